@@ -1,0 +1,1 @@
+"""What rankdeck does. Nothing here draws anything."""

@@ -1,0 +1,1 @@
+"""Runs on a node. Imports only the standard library, psutil and pynvml."""

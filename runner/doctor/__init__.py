@@ -1,0 +1,1 @@
+"""Pure rules that turn facts, probe results and logs into findings."""

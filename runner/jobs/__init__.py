@@ -1,0 +1,1 @@
+"""Runs: their specs, their control and their records."""

@@ -1,0 +1,1 @@
+"""Links to the nodes, their live state, and the project's files on them."""

@@ -1,0 +1,1 @@
+"""Runs in the training Python, beside the user's script."""
