@@ -1,0 +1,94 @@
+"""This rank's device, and the choices that depend on every rank's device."""
+
+import os
+import resource
+from dataclasses import dataclass
+
+import torch
+
+from .errors import UsageError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    gpu: bool
+    nccl: bool
+    bf16: bool
+
+
+def own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(f"This node has more ranks than its {count} GPUs. Set nproc to at most {count}.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def abilities(device: torch.device) -> Abilities:
+    if device.type != "cuda":
+        return Abilities(gpu=False, nccl=False, bf16=False)
+    # is_bf16_supported() also counts emulation, which is slower than fp16.
+    bf16 = torch.cuda.get_device_capability(device)[0] >= 8
+    return Abilities(gpu=True, nccl=torch.distributed.is_nccl_available(), bf16=bf16)
+
+
+def choose_backend(asked: str, ranks: list[Abilities]) -> str:
+    lacking = [rank for rank, able in enumerate(ranks) if not able.nccl]
+    if asked == "nccl" and lacking:
+        raise UsageError(f"--backend nccl needs a GPU and NCCL, which rank {lacking[0]} lacks. Use gloo.")
+    return "gloo" if lacking or asked == "gloo" else "nccl"
+
+
+def choose_precision(asked: str, ranks: list[Abilities]) -> str:
+    if asked == "auto":
+        if not all(able.gpu for able in ranks):
+            return "fp32"
+        return "bf16" if all(able.bf16 for able in ranks) else "fp16"
+    for rank, able in enumerate(ranks):
+        if (asked == "bf16" and able.gpu and not able.bf16) or (asked == "fp16" and not able.gpu):
+            device = "GPU" if able.gpu else "CPU"
+            raise UsageError(f"The {device} of rank {rank} cannot train in {asked}. Use --precision auto.")
+    return asked
+
+
+def first_pass_size(most: int, free: int | None, everyones: list[int | None]) -> int:
+    """The card with most room gets `most` samples a pass, and the others a part by their free memory."""
+    if free is None:
+        return most
+    return max(1, round(most * free / max(1, *(room or 0 for room in everyones))))
+
+
+def free_memory(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_allocated(device))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def settle(device: torch.device) -> None:
+    """Wait for queued computation, though not for NCCL's own stream, so that a clock can be read."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = (
+        "out of memory",
+        "can't allocate memory",
+        "ALLOC_FAILED",
+        "bad_alloc",
+        "could not create a primitive",
+    )
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or any(
+        sign in str(error) for sign in signs
+    )

@@ -1,0 +1,150 @@
+"""Progress lines, metrics.jsonl and TensorBoard."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from .events import warn
+from .group import Group
+from .output import Output, replacing, writing
+from .step import StepResult
+
+FORMAT = 1
+_PROGRESS_SECONDS = 0.5
+_RANKS_SECONDS = 2.0
+
+
+def record_of(result: StepResult) -> dict[str, Any]:
+    samples = sum(result.counts)
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "step": result.step,
+        "loss": result.loss,
+        "samples_per_second": samples / result.seconds,
+        "lr": result.learning_rate,
+        "gradient_norm": result.gradient_norm,
+        "time": time.time(),
+        "seconds": result.seconds,
+        "sync": result.sync,
+        "sync_seconds": result.sync_seconds,
+    }
+    if result.tokens is not None:
+        record["tokens_per_second"] = result.tokens / result.seconds
+    record["ranks"] = [
+        {
+            "samples": count,
+            "share": round(count / samples, 4),
+            "batch_size": int(report.pass_size),
+            "data_seconds": round(report.data_seconds, 6),
+            "compute_seconds": round(report.compute_seconds + report.update_seconds, 6),
+            "waiting_seconds": round(waiting, 6),
+            "peak_memory": int(report.peak_memory),
+        }
+        for count, report, waiting in zip(result.counts, result.reports, result.waiting_seconds, strict=True)
+    ]
+    return record
+
+
+def progress_line(results: list[StepResult], steps: int) -> str:
+    """The newest loss, and the speed over all of `results`."""
+    seconds = sum(each.seconds for each in results)
+    speed = sum(sum(each.counts) for each in results) / seconds
+    line = f"step {results[-1].step}/{steps}  loss {results[-1].loss:.4f}  {speed:.1f} samples/s"
+    tokens = sum(each.tokens or 0 for each in results)
+    return f"{line}  {tokens / seconds:.0f} tokens/s" if tokens else line
+
+
+def ranks_line(results: list[StepResult]) -> str:
+    seconds = sum(each.seconds for each in results)
+    counts = [sum(column) for column in zip(*(each.counts for each in results), strict=True)]
+    waits = [sum(column) for column in zip(*(each.waiting_seconds for each in results), strict=True)]
+    shares = " ".join(f"{count / sum(counts):.0%}" for count in counts)
+    return f"ranks  share {shares}  waiting {' '.join(f'{min(1, wait / seconds):.0%}' for wait in waits)}"
+
+
+def _drop_after(path: Path, step: int) -> None:
+    """Steps after the checkpoint are about to be taken again, and a crash may have left half a line."""
+    with replacing(path) as partial, partial.open("wb") as kept, path.open("rb") as lines:
+        for line in lines:
+            try:
+                if json.loads(line)["step"] <= step:
+                    kept.write(line.rstrip() + b"\n")
+            except (ValueError, KeyError, TypeError):
+                continue
+
+
+def _tensorboard(folder: Path, step: int) -> Any:
+    try:
+        from torch.utils.tensorboard.writer import SummaryWriter
+    except ImportError:
+        return None
+    except Exception as error:
+        warn(f"TensorBoard is installed but does not load, so it gets no metrics: {error}")
+        return None
+    return SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10, max_queue=1000)
+
+
+class Metrics:
+    """Every node writes metrics.jsonl, so the history is whole on whichever becomes rank 0 next."""
+
+    def __init__(self, output: Output, group: Group, resumed: int, steps: int) -> None:
+        self._group = group
+        self._steps = steps
+        self._path = output.folder / "metrics.jsonl"
+        self._file = self._board = None
+        with group.together(), writing(self._path):
+            if output.writes:
+                if self._path.exists():
+                    _drop_after(self._path, resumed)
+                self._file = self._path.open("ab", buffering=0)
+            if group.rank == 0:
+                self._board = _tensorboard(output.folder / "tensorboard", resumed)
+        self._for_progress: list[StepResult] = []
+        self._for_ranks: list[StepResult] = []
+        self._progress_at = -math.inf
+        self._ranks_at = time.monotonic()
+
+    def show(self, result: StepResult, last: bool) -> None:
+        if self._group.rank != 0:
+            return
+        now = time.monotonic()
+        self._for_progress.append(result)
+        if last or now - self._progress_at >= _PROGRESS_SECONDS:
+            self._group.say(progress_line(self._for_progress, self._steps))
+            self._for_progress, self._progress_at = [], now
+        if self._group.size > 1:
+            self._for_ranks.append(result)
+            if now - self._ranks_at >= _RANKS_SECONDS:
+                self._group.say(ranks_line(self._for_ranks))
+                self._for_ranks, self._ranks_at = [], now
+
+    def write(self, result: StepResult, extra: dict[str, float]) -> None:
+        if self._file is None:
+            return
+        record = record_of(result) | {name: value for name, value in extra.items() if math.isfinite(value)}
+        try:
+            self._file.write(json.dumps(record).encode() + b"\n")
+            if self._board:
+                self._plot(record)
+        except OSError as error:
+            warn(f"metrics are no longer written to {self._path.parent}: {error.strerror}")
+            self._file = self._board = None
+
+    def _plot(self, record: dict[str, Any]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        values = {
+            name: value for name, value in record.items() if isinstance(value, float) and name != "time"
+        }
+        for rank, figures in enumerate(record["ranks"]):
+            values |= {f"{name}/rank{rank}": value for name, value in figures.items()}
+        # One event a step: add_scalar() for each value would cost milliseconds.
+        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
+        self._board.file_writer.add_summary(summary, record["step"])
+
+    def close(self) -> None:
+        for sink in (self._file, self._board):
+            if sink:
+                sink.close()

@@ -1,0 +1,215 @@
+"""One training step over all ranks."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from . import hardware
+from .balance import Balancer
+from .errors import TrainError
+from .events import Stop
+from .group import Group
+from .options import Options
+from .passes import TOO_LARGE, Passes, Totals
+from .sync import Sync
+from .task import Course, Task
+
+_FIRST_SCALE = 2.0**12
+_STEPS_TO_DOUBLE_SCALE = 1000
+
+
+class Report(NamedTuple):
+    """What each rank tells all the others, once a step. Flags are 0 or 1."""
+
+    loss: float
+    data_seconds: float
+    compute_seconds: float
+    update_seconds: float
+    """Since the previous gradient arrived: clipping, the optimizer and logging."""
+    peak_memory: float
+    pass_size: float
+    out_of_memory: float
+    overflowed: float
+    stop: float
+    save: float
+
+    @property
+    def busy_seconds(self) -> float:
+        return self.update_seconds + self.data_seconds + self.compute_seconds
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int
+    loss: float
+    learning_rate: float
+    gradient_norm: float
+    tokens: int | None
+    seconds: float
+    sync: str
+    sync_seconds: float
+    counts: list[int]
+    reports: list[Report]
+
+    @property
+    def waiting_seconds(self) -> list[float]:
+        slowest = max(report.busy_seconds for report in self.reports)
+        return [slowest - report.busy_seconds for report in self.reports]
+
+
+class Stepper:
+    """Each rank's loss is a sum, divided by the labels in the whole batch. So gradients simply add up, and any
+    split over ranks and passes gives the gradient of one process.
+    """
+
+    def __init__(self, options: Options, task: Task, sync: Sync, group: Group, stop: Stop) -> None:
+        self.course = Course(options, task.train.ids)
+        self.sync = sync
+        self._options = options
+        self._task = task
+        self._group = group
+        self._stop = stop
+        self._weights = sync.weights
+        self._balancer = Balancer(group.size, options.balance)
+        free = hardware.free_memory(group.device)
+        self.passes = Passes(
+            task.model, group, hardware.first_pass_size(options.batch_size, free, group.gather(free))
+        )
+        self._loss_scale = _FIRST_SCALE
+        self._previous_end = self._gradient_arrived = time.perf_counter()
+
+    def restart_clock(self) -> None:
+        """Keep a pause, such as for a checkpoint, out of the next step's timings."""
+        self._previous_end = self._gradient_arrived = time.perf_counter()
+
+    def take(self, step: int, save_due: bool) -> StepResult:
+        # A rank that runs out of memory or overflows fp16 may have sent half a gradient, so all try again.
+        while (result := self._attempt(step, save_due)) is None:
+            self._gradient_arrived = time.perf_counter()
+        if step % _STEPS_TO_DOUBLE_SCALE == 0:
+            self._loss_scale = min(2 * self._loss_scale, 2.0**16)
+        return result
+
+    def _attempt(self, step: int, save_due: bool) -> StepResult | None:
+        samples, weights, sync = self._task.train, self._weights, self.sync
+        batch = self.course.batch(step)
+        costs = samples.costs(batch)
+        parts = self._balancer.split(batch, costs)
+        own = parts[self._group.rank]
+        weight, own_weight = samples.weight(batch), samples.weight(own)
+        # Scaling keeps small gradients from vanishing in fp16, in the passes and on the wire alike.
+        scale = self._loss_scale if "fp16" in (self._group.precision, sync.name) else 1.0
+
+        self._seed(step)
+        report = self._work(own, scale / max(1, own_weight if sync.local else weight), save_due)
+        reports = [Report(*row) for row in self._group.exchange(report)]
+        all_arrived = time.perf_counter()
+        loss = sum(each.loss for each in reports) / weight
+        if not math.isfinite(loss) or any(each.out_of_memory or each.overflowed for each in reports):
+            sync.discard()
+            self._prepare_retry(step, loss, reports, scale)
+            return None
+        sync.reduce(scale)
+        hardware.settle(weights.device)
+        self._gradient_arrived = time.perf_counter()
+        sync_seconds = self._gradient_arrived - all_arrived
+
+        norm = weights.gradient_norm() / scale
+        if not math.isfinite(norm):
+            self._lower_scale(step, scale)
+            return None
+        clip = self._options.clip
+        factor = (clip / norm if 0 < clip < norm else 1.0) / scale
+        if factor != 1:
+            weights.gradient.mul_(factor)
+        learning_rate = self.course.learning_rate(step)
+        weights.update(learning_rate)
+        hardware.settle(weights.device)
+        updated = time.perf_counter()
+        sync.after_update(step, own_weight)
+        end = time.perf_counter()
+        self._gradient_arrived += end - updated
+
+        self._balancer.observe(
+            [sum(samples.costs(part)) for part in parts],
+            [each.data_seconds + each.compute_seconds for each in reports],
+            [each.update_seconds for each in reports],
+        )
+        seconds, self._previous_end = end - self._previous_end, end
+        return StepResult(
+            step=step,
+            loss=loss,
+            learning_rate=learning_rate,
+            gradient_norm=norm,
+            tokens=None if samples.lengths is None else sum(costs),
+            seconds=seconds,
+            sync=sync.name,
+            sync_seconds=sync_seconds + end - updated,
+            counts=[len(part) for part in parts],
+            reports=reports,
+        )
+
+    def _seed(self, step: int) -> None:
+        """Dropout then repeats after a resume, with no generator state to save."""
+        seed = hash((self._options.seed, step, self._group.rank)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self._group.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _work(self, ids: list[int], factor: float, save_due: bool) -> Report:
+        self._weights.gradient.zero_()
+        start = time.perf_counter()
+        outcome = self.passes.train(self._task.train, ids, factor, self.sync.before_last_backward)
+        self.sync.after_passes()
+        overflowed = not self.sync.overlaps and not math.isfinite(self._weights.gradient_norm())
+        hardware.settle(self._weights.device)
+        totals = outcome or Totals()
+        return Report(
+            loss=totals.loss,
+            data_seconds=totals.data_seconds,
+            compute_seconds=time.perf_counter() - start - totals.data_seconds,
+            update_seconds=start - self._gradient_arrived,
+            peak_memory=hardware.peak_memory(self._group.device),
+            pass_size=self.passes.size,
+            out_of_memory=outcome is None,
+            overflowed=overflowed,
+            stop=self._stop.requested,
+            save=save_due,
+        )
+
+    def _prepare_retry(self, step: int, loss: float, reports: list[Report], scale: float) -> None:
+        if not math.isfinite(loss):
+            raise diverged(f"The loss is {loss} at step {step}")
+        for rank, report in enumerate(reports):
+            if not report.pass_size:
+                raise TrainError(f"Rank {rank} {TOO_LARGE}")
+        if any(report.overflowed for report in reports):
+            self._lower_scale(step, scale)
+
+    def _lower_scale(self, step: int, scale: float) -> None:
+        if "fp16" not in (self._group.precision, self.sync.name) or scale < 2**-8:
+            raise diverged(f"The gradient is not finite at step {step}")
+        self._loss_scale = scale / 4
+
+    def evaluate(self) -> tuple[float, float]:
+        """The held-out loss and accuracy, for each label."""
+        samples = self._task.held_out
+        own = self._balancer.split(samples.ids, samples.costs(samples.ids))[self._group.rank]
+        with self._group.together():
+            totals = self.passes.evaluate(samples, own)
+            if totals is None:
+                raise TrainError(f"Evaluation {TOO_LARGE}")
+        assert totals is not None
+        rows = self._group.exchange([totals.loss, totals.correct])
+        loss, accuracy = (sum(column) / samples.weight(samples.ids) for column in zip(*rows, strict=True))
+        return loss, accuracy
+
+
+def diverged(what: str) -> TrainError:
+    return TrainError(
+        f"{what}, so training stopped and left its checkpoints as they were. "
+        "Try a lower --lr or a higher --precision, with a new --output."
+    )

@@ -1,0 +1,93 @@
+"""What is trained: a model and its samples, whatever their kind."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .errors import UsageError
+from .options import Options
+
+IGNORED = -100
+"""A label that adds nothing to the loss."""
+
+Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
+"""The model's keyword arguments, and a label for each row of its logits."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    ids: Sequence[int]
+    load: Callable[[list[int]], Batch]
+    fingerprint: str
+    lengths: Sequence[int] | None = None
+    """Tokens in the sample of each id; None for images."""
+    targets: Sequence[int] | None = None
+    """Labels that count in the sample of each id; None where there is one."""
+
+    def weight(self, ids: Sequence[int]) -> int:
+        return len(ids) if self.targets is None else sum(self.targets[each] for each in ids)
+
+    def costs(self, ids: Sequence[int]) -> list[int]:
+        return [1] * len(ids) if self.lengths is None else [self.lengths[each] for each in ids]
+
+    def only(self, ids: Sequence[int]) -> "Samples":
+        return Samples(ids, self.load, self.fingerprint, self.lengths, self.targets)
+
+
+@dataclass(frozen=True)
+class Task:
+    model: torch.nn.Module
+    identity: str
+    """Tells this model from others, wherever its files lie."""
+    train: Samples
+    held_out: Samples
+    export: Callable[[Path], None]
+
+
+def hold_out(samples: Samples, separate: Samples | None, wanted: int | None) -> tuple[Samples, Samples]:
+    """Training and held-out samples. The choice ignores --seed, so that runs can be compared."""
+    chooser = random.Random(0)
+    if separate is not None:
+        count = min(len(separate.ids), len(separate.ids) if wanted is None else wanted)
+        return samples, separate.only(chooser.sample(separate.ids, count))
+    count = min(512, len(samples.ids) // 20) if wanted is None else wanted
+    if count >= len(samples.ids):
+        raise UsageError(f"--eval-samples {count} leaves none of the {len(samples.ids)} samples to train on.")
+    held = chooser.sample(samples.ids, count)
+    taken = set(held)
+    return samples.only([each for each in samples.ids if each not in taken]), samples.only(held)
+
+
+class Course:
+    """The samples and the learning rate of every step, which depend on nothing but the flags."""
+
+    def __init__(self, options: Options, ids: Sequence[int]) -> None:
+        self._options = options
+        self._ids = ids
+        self._epoch = -1
+        self._order: list[int] = []
+        self.steps = options.max_steps or math.ceil(options.epochs * len(ids) / options.global_batch_size)
+
+    def batch(self, step: int) -> list[int]:
+        """Steps count from 1. A batch runs on into the next epoch, so each is full and no sample is dropped."""
+        size = self._options.global_batch_size
+        batch: list[int] = []
+        while len(batch) < size:
+            epoch, start = divmod((step - 1) * size + len(batch), len(self._ids))
+            if epoch != self._epoch:
+                self._epoch, self._order = epoch, list(self._ids)
+                random.Random(f"{self._options.seed} {epoch}").shuffle(self._order)
+            batch += self._order[start : start + size - len(batch)]
+        return batch
+
+    def learning_rate(self, step: int) -> float:
+        peak, warmup = self._options.lr, self._options.warmup_steps
+        if step <= warmup:
+            return peak * step / warmup
+        done = (step - 1 - warmup) / max(1, self.steps - warmup)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return peak * left[self._options.schedule]
