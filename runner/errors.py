@@ -1,13 +1,20 @@
 """Failures that a user can act on. They are shown as a message and a fix, never as a traceback."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .doctor.finding import Finding
+
 
 class RankdeckError(Exception):
-    """Something went wrong out in the cluster."""
+    """Something went wrong out in the cluster. `findings` give the detail, where there is more."""
 
-    def __init__(self, message: str, fix: str = "") -> None:
+    def __init__(self, message: str, fix: str = "", findings: Sequence["Finding"] = ()) -> None:
         super().__init__(message)
         self.message = message
         self.fix = fix
+        self.findings = findings
 
 
 class UsageError(RankdeckError):

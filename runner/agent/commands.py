@@ -1,0 +1,72 @@
+"""Runs one program on the node for as long as the operator listens."""
+
+import contextlib
+import os
+import select
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from . import places
+from .environment import process_environment
+from .wire import Refusal
+
+
+@dataclass(frozen=True)
+class Output:
+    """Some of the program's stdout and stderr. The last item has `status`, negative for a signal."""
+
+    data: bytes = b""
+    status: int | None = None
+    timed_out: bool = False
+
+
+def run(
+    argv: list[str],
+    workdir: str = "~",
+    env: dict[str, str] | None = None,
+    python: str | None = None,
+    timeout: float | None = None,
+) -> Iterator[Output | None]:
+    """With `python`, the program gets a rank's environment. It is killed, children too, when cancelled."""
+    folder = places.expand(workdir)
+    if not folder.is_dir():
+        raise Refusal(f"The folder {folder} does not exist.", "`rankdeck sync` creates it.")
+    environment = process_environment(python, env or {}) if python else {**os.environ, **(env or {})}
+    deadline = time.monotonic() + (timeout or float("inf"))
+    with subprocess.Popen(
+        argv,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    ) as process:
+        assert process.stdout
+        try:
+            while time.monotonic() < deadline:
+                ended = process.poll() is not None
+                readable = select.select([process.stdout], [], [], 0 if ended else 0.2)[0]
+                data = os.read(process.stdout.fileno(), 1 << 16) if readable else b""
+                if ended and not data:
+                    break
+                if readable and not data:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(0.2)
+                yield Output(data) if data else None
+        finally:
+            timed_out = process.poll() is None
+            if timed_out:
+                _kill_tree(psutil.Process(process.pid))
+    yield Output(status=process.returncode, timed_out=timed_out)
+
+
+def _kill_tree(root: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()

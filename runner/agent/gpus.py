@@ -1,0 +1,112 @@
+"""Reads NVIDIA GPUs through NVML. Any one query may fail, and then only its field is unknown."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import pynvml
+
+from .readings import RUN_MARKER, Driver, Gpu, GpuProcess
+
+_NEVER_ANSWERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+@functools.cache
+def driver() -> Driver:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return Driver(error=None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error))
+    cuda = _attempt(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Driver(_attempt(pynvml.nvmlSystemGetDriverVersion), cuda and (cuda // 1000, cuda % 1000 // 10))
+
+
+def _attempt(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except Exception:  # Not only NVMLError: some WSL2 drivers return names that are not UTF-8.
+        return None
+
+
+class GpuReader:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._handle = _attempt(pynvml.nvmlDeviceGetHandleByIndex, index)
+        self._unsupported: set[str] = set()
+        self._error = None if self._handle else "The driver gives no handle for this GPU"
+        self._owners: dict[int, tuple[Any, ...]] = {}
+        self._fixed = (
+            self._query("GetUUID"),
+            self._query("GetName"),
+            self._query("GetCudaComputeCapability"),
+        )
+
+    def _query(self, name: str, *arguments: object) -> Any:
+        if not self._handle or name in self._unsupported:
+            return None
+        try:
+            return getattr(pynvml, f"nvmlDevice{name}")(self._handle, *arguments)
+        except pynvml.NVMLError as error:
+            if error.value in _NEVER_ANSWERED:
+                self._unsupported.add(name)
+            elif error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                self._error = str(error)
+        except Exception:  # An older pynvml lacks the function, or the driver's text is not UTF-8.
+            self._unsupported.add(name)
+        return None
+
+    def _either(self, newer: str, older: str, *arguments: object) -> Any:
+        value = self._query(newer, *arguments)
+        return self._query(older, *arguments) if value is None else value
+
+    def read(self) -> Gpu:
+        if self._handle:
+            self._error = None
+        load, memory = self._query("GetUtilizationRates"), self._query("GetMemoryInfo")
+        return Gpu(
+            self._index,
+            *self._fixed,
+            utilization=None if load is None else load.gpu,
+            memory_used=None if memory is None else memory.used,
+            memory_total=None if memory is None else memory.total,
+            temperature=self._either("GetTemperatureV", "GetTemperature", pynvml.NVML_TEMPERATURE_GPU),
+            power=_watts(self._query("GetPowerUsage")),
+            power_limit=_watts(self._either("GetEnforcedPowerLimit", "GetPowerManagementLimit")),
+            throttle=self._either("GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons"),
+            processes=self._processes(),
+            error=self._error,
+        )
+
+    def _processes(self) -> tuple[GpuProcess, ...] | None:
+        computing = self._query("GetComputeRunningProcesses")
+        if computing is None:
+            return None
+        self._owners = {item.pid: self._owners.get(item.pid) or _owner(item.pid) for item in computing}
+        return tuple(GpuProcess(item.pid, item.usedGpuMemory, *self._owners[item.pid]) for item in computing)
+
+
+def readers() -> list[GpuReader]:
+    driver()
+    return [GpuReader(index) for index in range(_attempt(pynvml.nvmlDeviceGetCount) or 0)]
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _owner(pid: int) -> tuple[str | None, str | None, str | None, int | None]:
+    """The user, command, run and rank of a process, as far as this user may see them."""
+    user = command = run = rank = None
+    with contextlib.suppress(psutil.Error, ValueError):
+        process = psutil.Process(pid)
+        user, words = process.username(), process.cmdline()
+        # Only the program and its script: arguments may hold anything, and this ends up in reports.
+        scripts = [word for word in words[1:] if word.endswith(".py") and not word.endswith("/shim.py")]
+        command = " ".join([process.name(), *scripts[:1]])
+        environment = process.environ()
+        if RUN_MARKER in environment:
+            run = environment.get("RANKDECK_RUN")
+            rank = int(environment.get("RANK", ""))
+    return user, command, run, rank

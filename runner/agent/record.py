@@ -1,0 +1,125 @@
+"""What a keeper writes down about its part of a run. Stored on the node: fields may only be added.
+
+Times are on the run's clock, which starts as the operator's and which the keepers hold in step.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .spec import FORMAT
+
+Outcome = Literal["succeeded", "failed", "stopped"]
+Phase = Literal["preparing", "ready", "starting", "running", "ending", "waiting", "cut-off", "ended"]
+"""`preparing` and `ready` come before Go. `waiting` is between attempts, or outside the current one.
+`cut-off` is waiting out of hearing of nodes that may be training on."""
+RankPhase = Literal["starting", "running", "saving", "frozen", "exited"]
+IncidentKind = Literal[
+    "exception",
+    "exit",
+    "signal",
+    "out-of-memory",
+    "launch",
+    "silent",
+    "lost",
+    "slept",
+    "rebooted",
+    "keeper-died",
+    "frozen",
+    "stalled",
+    "repeats",
+    "log-truncated",
+    "code-changed",
+    "on-finish",
+]
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Something that happened to `node`. A `fatal` one ended its attempt.
+
+    `witnesses` is set when a peer was lost: the reporter, then the nodes that it could still hear.
+    """
+
+    kind: IncidentKind
+    node: str
+    attempt: int
+    time: float
+    text: str
+    rank: int | None = None
+    detail: str = ""
+    fatal: bool = False
+    witnesses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    phase: RankPhase = "starting"
+    pid: int | None = None
+    exit_code: int | None = None
+    ended: float | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """This keeper's vote for an attempt, and what came of it."""
+
+    number: int
+    members: tuple[str, ...]
+    started: float
+    ended: float | None = None
+    outcome: Outcome | None = None
+    ranks: tuple[Rank, ...] = ()
+
+
+@dataclass(frozen=True)
+class Record:
+    """`alerts` hold for now; `incidents` are history, and include the first of each peer.
+
+    `alive` is not trusted from disk: the agent sets it. `torch` is what the waiting launcher found.
+    """
+
+    run: str
+    generation: int
+    node: str
+    job: str
+    created: float
+    nodes: tuple[str, ...]
+    command: tuple[str, ...]
+    args: tuple[str, ...] = ()
+    chosen: tuple[str, ...] = ()
+    min_nodes: int = 1
+    workdir: str = ""
+    python: str = ""
+    gpus: tuple[str, ...] = ()
+    container: str | None = None
+    stop_grace: float = 10
+    node_timeout: float = 60
+    address: str = ""
+    interface: str = ""
+    keeper_port: int = 0
+    boot: str = ""
+    phase: Phase = "preparing"
+    launched: bool = False
+    outcome: Outcome | None = None
+    attempts: tuple[Attempt, ...] = ()
+    incidents: tuple[Incident, ...] = ()
+    alerts: tuple[Incident, ...] = ()
+    hears: tuple[str, ...] = ()
+    torch: dict[str, str] | None = None
+    updated: float = 0.0
+    alive: bool = False
+    format: int = FORMAT
+
+    @property
+    def folder(self) -> str:
+        return folder_name(self.run, self.generation, self.node)
+
+    @property
+    def attempt(self) -> int:
+        return self.attempts[-1].number if self.attempts else 0
+
+
+def folder_name(run: str, generation: int, node: str) -> str:
+    """Run ids begin with the time, so these names sort from old to new."""
+    return f"{run}.{generation}.{node}"

@@ -1,0 +1,98 @@
+"""Describes the machine once, then samples it every second."""
+
+import contextlib
+import getpass
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from . import gpus, places
+from .boot import machine_identity
+from .readings import Machine, Sample
+
+T = TypeVar("T")
+INTERVAL = 1.0
+# Their traffic is local, or is counted again on the real interface.
+_VIRTUAL = ("lo", "docker", "veth", "br-", "virbr", "tailscale", "wg", "tun", "podman")
+
+
+def machine(workdir: str) -> Machine:
+    system = os.uname()
+    return Machine(
+        hostname=system.nodename,
+        user=_known(getpass.getuser) or str(os.getuid()),
+        home=str(Path.home()),
+        workdir=str(places.expand(workdir)),
+        identity=machine_identity(),
+        kernel=system.release,
+        architecture=system.machine,
+        wsl="microsoft" in system.release.lower(),
+        cpus=os.cpu_count(),
+        agent_python=sys.executable,
+        driver=gpus.driver(),
+    )
+
+
+def clock() -> float:
+    return time.time()
+
+
+def samples(workdir: str) -> Iterator[Sample]:
+    readers, folder = gpus.readers(), places.expand(workdir)
+    disk, network = _Rates(_disk_counters), _Rates(_network_counters)
+    # psutil's first reading only sets the baseline.
+    _known(psutil.cpu_percent)
+    cpu = None
+    while True:
+        began = time.monotonic()
+        memory = _known(psutil.virtual_memory)
+        space = _known(lambda: psutil.disk_usage(str(places.nearest_existing(folder))))
+        yield Sample(
+            tuple(reader.read() for reader in readers),
+            cpu,
+            *((memory.total - memory.available, memory.total) if memory else (None, None)),
+            *((space.free, space.total) if space else (None, None)),
+            *disk.read(),
+            *network.read(),
+        )
+        time.sleep(max(0.1, began + INTERVAL - time.monotonic()))
+        cpu = _known(psutil.cpu_percent)
+
+
+def _known(read: Callable[[], T]) -> T | None:
+    with contextlib.suppress(Exception):
+        return read()
+    return None
+
+
+class _Rates:
+    """Turns a pair of byte counters into bytes a second."""
+
+    def __init__(self, counters: Callable[[], tuple[int, int] | None]) -> None:
+        self._counters = counters
+        self._previous: tuple[int, int] | None = None
+        self._read_at = 0.0
+
+    def read(self) -> tuple[float | None, float | None]:
+        before, current, now = self._previous, _known(self._counters), time.monotonic()
+        span, self._previous, self._read_at = now - self._read_at, current, now
+        # A counter falls when a device goes away.
+        if not before or not current or current[0] < before[0] or current[1] < before[1]:
+            return None, None
+        return round((current[0] - before[0]) / span), round((current[1] - before[1]) / span)
+
+
+def _disk_counters() -> tuple[int, int] | None:
+    counters = psutil.disk_io_counters(nowrap=False)
+    return (counters.read_bytes, counters.write_bytes) if counters else None
+
+
+def _network_counters() -> tuple[int, int]:
+    cards = psutil.net_io_counters(pernic=True, nowrap=False)
+    real = [card for name, card in cards.items() if not name.startswith(_VIRTUAL)]
+    return sum(card.bytes_recv for card in real), sum(card.bytes_sent for card in real)

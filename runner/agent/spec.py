@@ -1,0 +1,66 @@
+"""What a run is to do. Every keeper of the run holds the same spec, and it holds no secret."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    """`gpus` is the value for CUDA_VISIBLE_DEVICES, or None to leave it alone.
+
+    The last three fields are filled in during the launch, once the network has been tested.
+    """
+
+    name: str
+    python: str
+    workdir: str
+    nproc: int = 1
+    gpus: tuple[str, ...] | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    secret_names: tuple[str, ...] = ()
+    container: str | None = None
+    address: str = ""
+    interface: str = ""
+    keeper_port: int = 0
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """An operator's restart keeps the `id` and starts a new `generation` of keepers.
+
+    A restart repeats what the user gave beyond the job: the `args` that end `command`, and the `chosen` nodes.
+    """
+
+    id: str
+    project: str
+    job: str
+    created: float
+    command: tuple[str, ...]
+    nodes: tuple[NodeSpec, ...]
+    args: tuple[str, ...] = ()
+    chosen: tuple[str, ...] = ()
+    generation: int = 1
+    launcher: str = "torchrun"
+    port: int | None = None
+    stop_grace: float = 10
+    restarts: int = 0
+    min_nodes: int = 1
+    node_timeout: float = 60
+    stall_timeout: float | None = None
+    on_finish: str | None = None
+    format: int = FORMAT
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.nodes)
+
+    def node(self, name: str) -> NodeSpec:
+        return next(node for node in self.nodes if node.name == name)
+
+
+def is_quorum(group: Collection[str], nodes: Sequence[str]) -> bool:
+    """More than half of `nodes`, or half including the first. Any two quorums share a node."""
+    twice = 2 * sum(node in group for node in nodes)
+    return twice > len(nodes) or (twice == len(nodes) and nodes[0] in group)

@@ -1,0 +1,120 @@
+"""A keeper's folder on its node: the record, the log, the lock that shows it alive, its control socket."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import codec, places
+from .record import Record
+
+RECORD_ROOM = 128 << 10
+"""A live record is padded to this size and rewritten in place, so that a full disk cannot refuse it."""
+
+
+def runs_folder(project: str) -> Path:
+    return places.state_folder(project) / "runs"
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "output.log"
+        self.pipes = path / "pipes"
+        self._record = path / "record.json"
+        self._spare = path / "record.spare"
+
+    @classmethod
+    def named(cls, project: str, name: str) -> "RunFolder":
+        return cls(runs_folder(project) / Path(name).name)
+
+    def create(self, record: Record) -> int:
+        """Make the folder. Returns a descriptor: the keeper counts as alive while any copy of it is open."""
+        self.path.mkdir(mode=0o700)
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for _ in range(2):
+                self.write(record)
+        except OSError:
+            os.close(lock)
+            raise
+        return lock
+
+    def is_alive(self) -> bool:
+        try:
+            probe = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            fcntl.flock(probe, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(probe)
+        return False
+
+    def write(self, record: Record, durable: bool = False) -> None:
+        """Replace the record atomically. The old file becomes the spare, so no block is ever freed."""
+        with open(self._spare, "r+b", opener=_private) as file:
+            file.write(codec.dumps(record).ljust(RECORD_ROOM))
+            file.truncate()
+            if durable:
+                os.fsync(file.fileno())
+        parked = self.path / "record.parked"
+        with contextlib.suppress(OSError):
+            os.link(self._record, parked)
+        os.replace(self._spare, self._record)
+        with contextlib.suppress(OSError):
+            os.replace(parked, self._spare)
+        if durable:
+            folder = os.open(self.path, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
+
+    def seal(self, record: Record) -> None:
+        """Write the last record, and give back the room that was held for it."""
+        self.write(record, durable=True)
+        os.truncate(self._record, len(codec.dumps(record)))
+        self._spare.unlink(missing_ok=True)
+
+    def read(self) -> Record | None:
+        """None where there is no record, or none that this release understands."""
+        for _ in range(3):
+            try:
+                return codec.loads(Record, self._record.read_bytes())
+            except OSError:
+                break
+            except codec.Malformed:
+                # The keeper may have taken this very file as its spare meanwhile.
+                time.sleep(0.005)
+        return None
+
+    @contextlib.contextmanager
+    def control_address(self) -> Iterator[str]:
+        """The control socket's name, kept short: a socket's path may have only 107 bytes."""
+        folder = os.open(self.path, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/control"
+        finally:
+            os.close(folder)
+
+    def connect(self, timeout: float, **request: object) -> socket.socket:
+        """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(timeout)
+            with self.control_address() as address:
+                connection.connect(address)
+            connection.sendall(codec.dumps(request) + b"\n")
+        except OSError:
+            connection.close()
+            raise
+        return connection

@@ -1,0 +1,145 @@
+"""Streams a project's run records: from their keepers while those live, and from disk afterwards."""
+
+import contextlib
+import dataclasses
+import os
+import selectors
+import socket
+import time
+from collections.abc import Iterator
+
+from . import codec
+from .record import Record
+from .store import RunFolder, runs_folder
+
+_BATCH = 100
+_SCAN_INTERVAL = 0.5
+_wakers: set[socket.socket] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class News:
+    """`complete` is False while more of the same change follows."""
+
+    records: tuple[Record, ...] = ()
+    removed: tuple[str, ...] = ()
+    complete: bool = True
+
+
+def wake() -> None:
+    """Have the watchers look now: this agent has just changed something."""
+    for waker in list(_wakers):
+        with contextlib.suppress(OSError):
+            waker.send(b".")
+
+
+def records(project: str, history: int | None) -> Iterator[News | None]:
+    """All live runs and the last `history` ended ones; after that, every change."""
+    with contextlib.closing(_Watcher(project)) as watcher:
+        yield from _batches(watcher.first_look(history)) or [News()]
+        while True:
+            yield from _batches(watcher.changes()) or [None]
+
+
+def _batches(changes: dict[str, Record | None]) -> list[News]:
+    present = [record for record in changes.values() if record]
+    removed = tuple(name for name, record in changes.items() if not record)
+    starts = range(0, max(len(present), len(removed) > 0), _BATCH)
+    return [News(tuple(present[at : at + _BATCH]), removed, at == starts[-1]) for at in starts]
+
+
+class _Watcher:
+    def __init__(self, project: str) -> None:
+        self._runs = runs_folder(project)
+        self._ended: set[str] = set()
+        self._live: dict[str, Record] = {}
+        self._feeds: dict[str, bytearray] = {}
+        self._listed: set[str] = set()
+        self._listed_at: int | None = None
+        self._selector = selectors.DefaultSelector()
+        self._alarm, self._waker = socket.socketpair()
+        self._selector.register(self._alarm, selectors.EVENT_READ)
+        _wakers.add(self._waker)
+
+    def close(self) -> None:
+        _wakers.discard(self._waker)
+        self._waker.close()
+        for key in self._selector.get_map().values():
+            assert isinstance(key.fileobj, socket.socket)
+            key.fileobj.close()
+        self._selector.close()
+
+    def first_look(self, history: int | None) -> dict[str, Record | None]:
+        names = self._list()
+        runs = sorted({name.partition(".")[0] for name in names}, reverse=True)
+        wanted = set(runs[:history])
+        wanted.update(name.partition(".")[0] for name in names if RunFolder(self._runs / name).is_alive())
+        self._ended = {name for name in names if name.partition(".")[0] not in wanted}
+        return self._scan()
+
+    def changes(self) -> dict[str, Record | None]:
+        # A keeper without a feed is about to start or to end, and someone is waiting for that.
+        in_transit = self._live.keys() - self._feeds.keys()
+        changes: dict[str, Record | None] = {}
+        for key, _ in self._selector.select(0.02 if in_transit else _SCAN_INTERVAL):
+            assert isinstance(key.fileobj, socket.socket)
+            if key.fileobj is self._alarm:
+                self._alarm.recv(4096)
+            elif record := self._hear(key.data, key.fileobj):
+                changes[key.data] = self._live[key.data] = record
+        return changes | self._scan()
+
+    def _list(self) -> set[str]:
+        try:
+            modified = self._runs.stat().st_mtime_ns
+            # Timestamps are coarse, so a recent one does not prove that nothing came after it.
+            if modified != self._listed_at or abs(time.time() - modified / 1e9) < 2:
+                self._listed, self._listed_at = set(os.listdir(self._runs)), modified
+        except OSError:
+            self._listed = set()
+        return self._listed
+
+    def _scan(self) -> dict[str, Record | None]:
+        names = self._list()
+        changes: dict[str, Record | None] = dict.fromkeys(self._ended - names)
+        self._ended &= names
+        for name in (names | self._live.keys()) - self._ended - self._feeds.keys():
+            folder = RunFolder(self._runs / name)
+            alive, record = folder.is_alive(), folder.read()
+            if record and alive:
+                self._subscribe(name, folder)
+                if name not in self._live:
+                    changes[name] = self._live[name] = dataclasses.replace(record, alive=True)
+            elif record:
+                self._live.pop(name, None)
+                changes[name] = record if record.phase == "ended" else _abandoned(folder, record)
+                self._ended.add(name)
+            elif self._live.pop(name, None):
+                changes[name] = None
+        return changes
+
+    def _subscribe(self, name: str, folder: RunFolder) -> None:
+        with contextlib.suppress(OSError):
+            self._selector.register(folder.connect(1, do="watch"), selectors.EVENT_READ, name)
+            self._feeds[name] = bytearray()
+
+    def _hear(self, name: str, feed: socket.socket) -> Record | None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = feed.recv(1 << 20)
+        if not data:
+            self._selector.unregister(feed)
+            feed.close()
+            del self._feeds[name]
+            return None
+        *lines, self._feeds[name] = (self._feeds[name] + data).split(b"\n")
+        with contextlib.suppress(codec.Malformed, IndexError):
+            return dataclasses.replace(codec.loads(Record, bytes(lines[-1])), alive=True)
+        return None
+
+
+def _abandoned(folder: RunFolder, record: Record) -> Record | None:
+    # Imported late: this is rare, and the agent should start quickly.
+    from .keeper.remains import settle
+
+    return settle(folder, record)

@@ -1,0 +1,197 @@
+"""Finds cluster.toml and turns it into a Config, or into an error that names the key and the fix."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from . import values
+from .encoding import read_text
+from .model import TRAINER_MODULE, Config, Job, Node, suggestion
+from .values import Invalid
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "cluster.toml"
+MAX_NODES = 1024
+TRAINER_STOP_GRACE = 120
+NAME = re.compile(r"\w[\w.-]{0,62}")
+
+Readers = Mapping[str, Callable[[object], object]]
+
+
+def _table(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Invalid("must be a table", "Write it as a heading in single brackets, such as [nodes.desktop].")
+    return value
+
+
+TOP_KEYS: Readers = {
+    "name": values.project_name,
+    "defaults": _table,
+    "nodes": _table,
+    "jobs": _table,
+    "keys": values.keymap,
+}
+NODE_KEYS: Readers = {
+    "local": values.flag,
+    "host": values.host,
+    "workdir": values.path,
+    "python": values.path,
+    "nproc": values.whole(1, 128),
+    "gpus": values.gpus,
+    "env": values.environment,
+    "identity_file": values.path,
+    "address": values.address,
+    "interface": values.text,
+    "sync": values.flag,
+    "container": values.image,
+}
+JOB_KEYS: Readers = {
+    "command": values.command,
+    "nodes": values.texts,
+    "env": values.environment,
+    "pass_env": values.variables,
+    "port": values.whole(1024, 65535),
+    "launcher": values.launcher,
+    "container": values.image,
+    "exclude": values.texts,
+    "stop_grace": values.seconds(0),
+    "restarts": values.whole(0, 10_000),
+    "min_nodes": values.whole(1, MAX_NODES),
+    "node_timeout": values.seconds(1),
+    "stall_timeout": values.seconds(1),
+    "on_finish": values.text,
+}
+
+
+def find_config(start: Path) -> Path | None:
+    """The cluster.toml in `start` or the nearest of its parents."""
+    return next((path for folder in (start, *start.parents) if (path := folder / FILE_NAME).is_file()), None)
+
+
+def load_config(path: Path) -> Config:
+    path = path.absolute()
+    if path.is_dir():
+        path /= FILE_NAME
+    return parse_config(read_text(path), path)
+
+
+def parse_config(text: str, path: Path) -> Config:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.", _syntax_fix(text, str(error))) from None
+    try:
+        return _config(document, path)
+    except Invalid as error:
+        problem, fix = error.args
+        raise UsageError(f"{path}: {problem}.", fix) from None
+
+
+def _syntax_fix(text: str, complaint: str) -> str:
+    place = re.search(r"at line (\d+)", complaint)
+    lines = text.split("\n")
+    line = lines[int(place[1]) - 1] if place else lines[-1]
+    if "\\" in line and '"' in line:
+        return (
+            "In double quotes a backslash starts an escape. Use forward slashes (in WSL2, C:\\work is "
+            "/mnt/c/work), or single quotes, which keep backslashes."
+        )
+    if re.search("[“”‘’]", line):
+        return 'Replace the curly quotes on that line with straight ones (").'
+    if re.search("[\u00a0\u200b\ufeff]", line):
+        return "That line holds a non-breaking or invisible space. Type the line again."
+    if "twice" in complaint or "overwrite" in complaint:
+        return "That key or table is there already. Remove one of the two."
+    return 'Each line is a [table] or key = value. Text needs quotes: host = "user@laptop".'
+
+
+def _read(table: Mapping[str, object], readers: Readers, prefix: str) -> dict[str, Any]:
+    settings = {}
+    for key, value in table.items():
+        if key not in readers:
+            raise Invalid(f"unknown key `{prefix}{key}`", _home_of(key) or suggestion(key, readers))
+        try:
+            settings[key] = readers[key](value)
+        except Invalid as error:
+            raise Invalid(f"`{prefix}{key}` {error.args[0]}", error.args[1]) from None
+    return settings
+
+
+def _home_of(key: str) -> str | None:
+    if key in NODE_KEYS:
+        return "It is a node's key: move it under [nodes.NAME] or [defaults]."
+    if key in JOB_KEYS:
+        return "It is a job's key: move it under [jobs.NAME]."
+    return "Move it to the top of the file, above the first table." if key in TOP_KEYS else None
+
+
+def _entries(section: str, tables: Mapping[str, object], readers: Readers) -> dict[str, dict[str, Any]]:
+    entries = {}
+    for name, table in tables.items():
+        if not NAME.fullmatch(name):
+            raise Invalid(
+                f"`{section}.{name}` has an unusable name", "Use up to 63 letters, digits, . _ and -."
+            )
+        if not isinstance(table, dict):
+            raise Invalid(f"`{section}.{name}` must be a table", f"Put its keys under [{section}.NAME].")
+        for key, value in table.items():
+            if (
+                key not in readers
+                and isinstance(value, dict)
+                and (key.isdigit() or value.keys() & readers.keys())
+            ):
+                raise Invalid(
+                    f"unknown key `{section}.{name}.{key}`", f'Quote a name with dots: [{section}."a.b"].'
+                )
+        entries[name] = _read(table, readers, f"{section}.{name}.")
+    return entries
+
+
+def _config(document: Mapping[str, object], path: Path) -> Config:
+    top = _read(document, TOP_KEYS, "")
+    defaults = _read(top.get("defaults", {}), NODE_KEYS, "defaults.")
+    nodes = {
+        name: Node(name, **{**defaults, **own, "env": {**defaults.get("env", {}), **own.get("env", {})}})
+        for name, own in _entries("nodes", top.get("nodes", {}), NODE_KEYS).items()
+    }
+    if not nodes:
+        raise Invalid("`nodes` names no node", "Add one:\n  [nodes.desktop]\n  local = true")
+    if len(nodes) > MAX_NODES:
+        raise Invalid(
+            f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects."
+        )
+    jobs = {
+        name: _job(name, own, nodes) for name, own in _entries("jobs", top.get("jobs", {}), JOB_KEYS).items()
+    }
+    root = path.parent.resolve()
+    return Config(top.get("name", root.name or "rankdeck"), root, path, nodes, jobs, top.get("keys", {}))
+
+
+def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:
+    if "command" not in settings:
+        raise Invalid(f"`jobs.{name}` has no `command`", 'Add one, such as command = "train.py".')
+    if settings["command"][:2] == ("-m", TRAINER_MODULE):
+        settings.setdefault("stop_grace", TRAINER_STOP_GRACE)
+    job = Job(name, **{"nodes": tuple(nodes), **settings})
+    for node in job.nodes:
+        if node not in nodes:
+            raise Invalid(f"`jobs.{name}.nodes` names `{node}`, which is not a node", suggestion(node, nodes))
+    if not job.nodes or len(set(job.nodes)) < len(job.nodes):
+        raise Invalid(f"`jobs.{name}.nodes` is empty or repeats a node", "Name each node once.")
+    if (job.min_nodes or 0) > len(job.nodes):
+        raise Invalid(f"`jobs.{name}.min_nodes` exceeds the job's nodes", f"Write at most {len(job.nodes)}.")
+    first = job.command[0]
+    starts_a_launcher = re.fullmatch(r"(.*/)?(torchrun|python[\d.]*|deepspeed|accelerate|mpirun)", first)
+    if (first.startswith("-") and first != "-m") or (job.launcher == "torchrun" and starts_a_launcher):
+        raise Invalid(
+            f"`jobs.{name}.command` starts with `{first}`",
+            'rankdeck supplies the launcher and its flags. Start with the script: "train.py --epochs 3".',
+        )
+    return job

@@ -1,0 +1,106 @@
+"""What a cluster.toml says, with its defaults applied."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import UsageError
+
+TRAINER_MODULE = "rankdeck.runner.train"
+_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSWORD", re.IGNORECASE)
+
+
+def is_secret(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """How to mend a misspelt `word`: the nearest choice, else all of them."""
+    choices = list(choices)
+    near = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean `{near[0]}`?" if near else f"Choose from: {', '.join(choices)}."
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    local: bool = False
+    host: str | None = None
+    workdir: str | None = None
+    python: str | None = None
+    nproc: int | None = None
+    gpus: tuple[int | str, ...] | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    identity_file: str | None = None
+    address: str | None = None
+    interface: str | None = None
+    sync: bool = True
+    container: str | None = None
+
+    @property
+    def target(self) -> str:
+        """What `ssh` would be given."""
+        return self.host or self.name
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    command: tuple[str, ...]
+    nodes: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    pass_env: tuple[str, ...] = ()
+    port: int | None = None
+    launcher: str = "torchrun"
+    container: str | None = None
+    exclude: tuple[str, ...] = ()
+    stop_grace: float = 10
+    restarts: int = 0
+    min_nodes: int | None = None
+    node_timeout: float = 60
+    stall_timeout: float | None = None
+    on_finish: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """`root` is the project folder. `path` is None for a cluster that no file describes."""
+
+    name: str
+    root: Path
+    path: Path | None
+    nodes: Mapping[str, Node]
+    jobs: Mapping[str, Job] = field(default_factory=dict)
+    keys: Mapping[str, str] = field(default_factory=dict)
+
+    def workdir(self, node: str) -> str:
+        """The project's folder on `node`. The node expands `~`."""
+        settings = self.nodes[node]
+        if not settings.local:
+            return settings.workdir or f"~/rankdeck/{self.name}"
+        return str(self.root / Path(settings.workdir or "").expanduser())
+
+    def job(self, name: str | None = None) -> Job:
+        """The job called `name`, or the only one."""
+        if not self.jobs:
+            raise UsageError(
+                f"{self.path or 'This cluster'} has no job.",
+                'Add one to cluster.toml:\n  [jobs.train]\n  command = "train.py"',
+            )
+        if name is None and len(self.jobs) > 1:
+            raise UsageError("There are several jobs.", f"Name one of: {', '.join(self.jobs)}.")
+        if name is not None and name not in self.jobs:
+            raise UsageError(f"{self.path} has no job `{name}`.", suggestion(name, self.jobs))
+        return self.jobs[name or next(iter(self.jobs))]
+
+    def select(self, names: Iterable[str] | None) -> tuple[str, ...]:
+        """`names`, checked and without repeats; all nodes where it is None."""
+        chosen = tuple(dict.fromkeys(self.nodes if names is None else names))
+        for name in chosen:
+            if name not in self.nodes:
+                raise UsageError(f"There is no node `{name}`.", suggestion(name, self.nodes))
+        if not chosen:
+            raise UsageError("No node is selected.", f"Choose from: {', '.join(self.nodes)}.")
+        return chosen

@@ -1,0 +1,167 @@
+"""Checks one value of cluster.toml. Each reader returns the value or raises `Invalid`."""
+
+import ipaddress
+import re
+import shlex
+from collections.abc import Callable
+
+from ..nodes.ssh.target import parse_target
+from .model import suggestion
+
+LAUNCHERS = ("torchrun", "env", "mpirun")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_PLACEHOLDERS = ("master_addr", "master_port", "node_rank")
+_YEAR = 365 * 86400
+
+
+class Invalid(Exception):
+    """Its arguments are what is wrong, worded to follow the key's name, and the fix."""
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise Invalid("must be text, and not empty", 'Put the value in quotes, such as "value".')
+    if "\0" in value:
+        raise Invalid("holds a NUL character", "Remove it.")
+    return value
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise Invalid("must be true or false", "Write true or false, without quotes.")
+    return value
+
+
+def whole(least: int, most: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise Invalid(f"must be a whole number from {least} to {most}", "Write it without quotes.")
+        return value
+
+    return read
+
+
+def seconds(least: float) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= _YEAR:
+            raise Invalid(
+                f"must be a number of seconds, from {least} up to a year",
+                "Write it without quotes or a unit.",
+            )
+        return value
+
+    return read
+
+
+def texts(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(item, str) and item for item in value):
+        raise Invalid("must be a list of texts", 'Write it like ["one", "two"].')
+    return tuple(text(item) for item in value)
+
+
+def path(value: object) -> str:
+    written = text(value)
+    if _WINDOWS_PATH.match(written):
+        raise Invalid(
+            "is a Windows path, with a drive letter or backslashes",
+            "Nodes run Linux or WSL2: use forward slashes. In WSL2, C:\\work is /mnt/c/work.",
+        )
+    if not written.isprintable():
+        raise Invalid(
+            "holds a control character; in double quotes a backslash starts an escape, such as \\t or \\n",
+            "Use forward slashes in place of backslashes.",
+        )
+    return written
+
+
+def project_name(value: object) -> str:
+    name = text(value)
+    if "/" in name or name in (".", "..") or not name.isprintable() or len(name.encode()) > 200:
+        raise Invalid("must be usable as a folder's name", 'Write something like name = "home-lab".')
+    return name
+
+
+def host(value: object) -> str:
+    target = text(value)
+    try:
+        parse_target(target)
+    except ValueError as error:
+        raise Invalid(
+            f"is not a host: {error}".rstrip("."), 'Write "user@host", "host:2222" or an alias.'
+        ) from None
+    return target
+
+
+def address(value: object) -> str:
+    try:
+        return str(ipaddress.ip_address(text(value)))
+    except ValueError:
+        raise Invalid(
+            "must be an IP address", "Copy it from `ip addr` on that node, without the /24."
+        ) from None
+
+
+def gpus(value: object) -> tuple[int | str, ...]:
+    def names_a_gpu(item: object) -> bool:
+        return item >= 0 if type(item) is int else isinstance(item, str) and item.startswith("GPU-")
+
+    if not isinstance(value, list) or not all(map(names_a_gpu, value)) or len(set(value)) < len(value):
+        raise Invalid(
+            "must be a list of different GPU numbers or UUIDs", "Write it like [0, 1], or [] for none."
+        )
+    return tuple(value)
+
+
+def variables(value: object) -> tuple[str, ...]:
+    names = texts(value)
+    if not all(map(_VARIABLE.fullmatch, names)):
+        # The entry itself is not quoted: it may be NAME=secret.
+        raise Invalid("holds something that is not a variable's name", "Use letters, digits and _ only.")
+    return names
+
+
+def environment(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise Invalid("must be a table", 'Write it like { NCCL_DEBUG = "INFO" }.')
+    for name in variables(list(value)):
+        if type(value[name]) not in (str, int, float) or "\0" in str(value[name]):
+            raise Invalid(f"needs text or a number for {name}", f'Write it like {name} = "1".')
+    return {name: str(setting) for name, setting in value.items()}
+
+
+def launcher(value: object) -> str:
+    if (name := text(value)) not in LAUNCHERS:
+        raise Invalid(f"names no launcher: `{name}`", suggestion(name, LAUNCHERS))
+    return name
+
+
+def image(value: object) -> str:
+    if not re.fullmatch(r"\w\S*", name := text(value)):
+        raise Invalid("must be an image's name", 'Write it like "pytorch/pytorch:latest".')
+    return name
+
+
+def command(value: object) -> tuple[str, ...]:
+    if isinstance(value, list):
+        if not all(type(word) in (str, int, float) and "\0" not in str(word) for word in value):
+            raise Invalid("must hold only texts", 'Write it like ["train.py", "--epochs", "3"].')
+        words = [str(word) for word in value]
+    else:
+        try:
+            words = shlex.split(text(value).replace("\\\n", " "))
+        except ValueError as error:
+            raise Invalid(f"cannot be split into words: {error}", "Close the quote, or use a list.") from None
+    if not words or not words[0] or words == ["-m"]:
+        raise Invalid("names nothing to run", 'Write it like "train.py --epochs 3" or "-m package.module".')
+    path(words[0])
+    for name in re.findall(r"\{\{(\w+)\}\}", " ".join(words)):
+        if name not in _PLACEHOLDERS and name.lower() in _PLACEHOLDERS:
+            raise Invalid(f"uses {{{{{name}}}}}", f"Write {{{{{name.lower()}}}}}.")
+    return tuple(words)
+
+
+def keymap(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise Invalid("must be a table", 'Write [keys], then lines like start = "ctrl+s".')
+    return {action: text(key) for action, key in value.items()}

@@ -1,0 +1,239 @@
+"""Starts and restarts runs in two phases: every node prepares, and only when all are ready do they go."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import secrets
+import time
+from collections.abc import Sequence
+
+from ..agent import keepers
+from ..agent.record import Record, folder_name
+from ..agent.spec import RunSpec
+from ..config import Job
+from ..doctor import postmortem
+from ..doctor.finding import Finding, by_urgency, has_error
+from ..errors import RankdeckError
+from ..nodes.cluster import Cluster
+from ..tasks import on_each, together
+from ..text import plural
+from . import guards
+from .prepare import job_spec
+from .report import Progress, Report
+from .runs import Run, could_train, run_by_id
+from .spec import secret_values, with_routes
+
+IMPORT_TIMEOUT = 600.0
+HEARING_TIMEOUT = 10.0
+
+
+async def start(
+    cluster: Cluster,
+    job: Job,
+    report: Report,
+    nodes: Sequence[str] | None = None,
+    args: Sequence[str] = (),
+    force: bool = False,
+) -> str:
+    """Launch `job`, on `nodes` in place of its own if given, and return the run's id once it has the Go.
+
+    If it fails or is cancelled before that, nothing is left on any node.
+    """
+    chosen = () if nodes is None else cluster.config.select(nodes)
+    report(Progress("Connecting"))
+    await cluster.settle(chosen or job.nodes)
+    # Another node of the project may be running this job, but a dead one must not hold up the launch.
+    await cluster.settle(timeout=1)
+    guards.refuse_second_run(cluster, job)
+    spec = dataclasses.replace(await job_spec(cluster, job, chosen or job.nodes, args), chosen=chosen)
+    await _Launch(cluster, job, spec, report, force).perform(None)
+    return spec.id
+
+
+async def restart(
+    cluster: Cluster, run: Run, report: Report, nodes: Sequence[str] | None = None, force: bool = False
+) -> str:
+    """Prepare the next attempt while `run` trains, then hand over. A run that is over is started anew.
+
+    Returns the id of the run that now trains.
+    """
+    job, settings = cluster.config.job(run.job), run.settings
+    chosen = tuple(nodes or [node for node in settings.chosen if node in cluster.config.nodes])
+    await cluster.settle(
+        {*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)}
+    )
+    run = run_by_id(cluster, run.id) or run
+    if not run.over and could_train(run.unseen, settings):
+        raise RankdeckError(
+            f"{', '.join(run.unseen)} cannot be reached and may still train, so a restart could train twice.",
+            "Try again when they are back; `rankdeck status` says why they are down.",
+        )
+    wanted = chosen or job.nodes
+    online = [node for node in wanted if cluster.nodes[node].online]
+    if job.min_nodes and len(wanted) > len(online) >= job.min_nodes:
+        report(f"Going without {', '.join(node for node in wanted if node not in online)}: unreachable.")
+        wanted = tuple(online)
+    spec = dataclasses.replace(await job_spec(cluster, job, wanted, settings.args), chosen=chosen)
+    if run.live and run.state != "stopping":
+        generation = 1 + max(
+            seen.record.generation for seen in run.sightings if seen.record.launched or seen.live
+        )
+        guards.refuse_second_restart(run)
+        spec = dataclasses.replace(spec, id=run.id, created=run.created, generation=generation)
+    else:
+        guards.refuse_second_run(cluster, job)
+    await _Launch(cluster, job, spec, report, force).perform(run if spec.id == run.id else None)
+    return spec.id
+
+
+class _Launch:
+    def __init__(self, cluster: Cluster, job: Job, spec: RunSpec, report: Report, force: bool) -> None:
+        self._cluster, self._job, self._spec, self._report, self._force = cluster, job, spec, report, force
+        self._key = secrets.token_hex(32)
+        self._ports: dict[str, int] = {}
+        self._told: set[Finding] = set()
+
+    def _folder(self, node: str) -> str:
+        return folder_name(self._spec.id, self._spec.generation, node)
+
+    async def perform(self, previous: Run | None) -> None:
+        guards.require_python(self._cluster, self._spec)
+        self._judge(guards.warnings(self._cluster, self._job, self._spec, os.environ))
+        if previous:
+            self._judge(guards.broken_script(self._cluster, self._spec))
+        # A keeper that has no Go ends when its stream does, so also when the operator is killed.
+        async with contextlib.AsyncExitStack() as streams:
+            try:
+                staged = await self._prepare(streams, previous)
+                first_attempt = self._next_attempt(previous)
+            except BaseException:
+                await asyncio.shield(on_each(self._ports, self._withdraw))
+                raise
+            await asyncio.shield(self._go(first_attempt, staged, previous))
+
+    async def _prepare(self, streams: contextlib.AsyncExitStack, previous: Run | None) -> dict[str, str]:
+        self._report(Progress("Preparing the nodes"))
+        # Of two operators, the one who gets the first node in this order gets them all.
+        first, *others = sorted(self._spec.names)
+        await self._start_keeper(streams, first)
+        for result in (await on_each(others, lambda node: self._start_keeper(streams, node))).values():
+            if result:
+                raise result
+        # Imported only now, while the nodes import torch.
+        from . import preflight, sync
+
+        project = await sync.list_project(self._cluster.config, self._job.exclude)
+        syncing = asyncio.ensure_future(
+            sync.sync_nodes(
+                self._cluster, project, self._spec.names, self._report, staged_for=previous and previous.id
+            )
+        )
+        checking = asyncio.ensure_future(self._check(project.paths, bool(previous)))
+        await together([syncing, checking])
+        self._judge(syncing.result().findings)
+        records = await self._await_ready()
+        facts = {node: record.torch for node, record in records.items() if record.torch}
+        self._judge(preflight.torch_checks(self._cluster, self._spec, facts))
+        return syncing.result().staged
+
+    async def _start_keeper(self, streams: contextlib.AsyncExitStack, node: str) -> None:
+        hidden = secret_values(self._cluster.config.nodes[node], self._job, os.environ)
+        stream = self._cluster.agent(node).stream(keepers.prepare, self._spec, node, self._key, hidden)
+        await streams.enter_async_context(contextlib.aclosing(stream))
+        self._ports[node] = await anext(stream)
+
+    async def _check(self, shipped: frozenset[str], restarting: bool) -> None:
+        from . import preflight
+
+        checked = await preflight.quick_checks(self._cluster, self._job, self._spec, shipped, restarting)
+        self._judge(checked.findings)
+        spec = with_routes(self._spec, checked.routes)
+        nodes = tuple(dataclasses.replace(node, keeper_port=self._ports[node.name]) for node in spec.nodes)
+        self._spec = spec = dataclasses.replace(spec, nodes=nodes)
+        agents = map(self._cluster.agent, spec.names)
+        await together(agent.call(keepers.introduce, spec, agent.node, time.time()) for agent in agents)
+
+    def _judge(self, findings: Sequence[Finding]) -> None:
+        news = [finding for finding in by_urgency(findings) if finding not in self._told]
+        self._told.update(news)
+        if has_error(news) and not self._force:
+            raise RankdeckError(
+                f"{self._job.name} was not launched.", "Mend that, or pass --force to try anyway.", news
+            )
+        for finding in news:
+            self._report(finding)
+
+    def _records(self) -> dict[str, Record]:
+        run = run_by_id(self._cluster, self._spec.id)
+        mine = (
+            [seen for seen in run.sightings if seen.record.generation == self._spec.generation] if run else []
+        )
+        return {seen.record.node: seen.record for seen in mine if seen.live}
+
+    async def _await_ready(self) -> dict[str, Record]:
+        names = self._spec.names
+        deaf_at, seen = time.monotonic() + HEARING_TIMEOUT, set[str]()
+
+        def ready() -> bool:
+            records = self._records()
+            for node in names:
+                self._cluster.agent(node)
+            if failures := postmortem.attempt_findings(0, list(records.values())) if records else []:
+                raise RankdeckError(f"{self._job.name} was not launched.", findings=failures)
+            if gone := seen - records.keys():
+                raise RankdeckError(
+                    f"The launch was stopped on {', '.join(sorted(gone))} before it was ready."
+                )
+            seen.update(records)
+            deaf = {node: set(names) - {node, *record.hears} for node, record in records.items()}
+            if any(deaf.values()) and time.monotonic() > deaf_at:
+                raise guards.keepers_cut_off(self._spec, deaf)
+            waiting = [
+                node for node in names if node not in records or records[node].phase != "ready" or deaf[node]
+            ]
+            self._report(Progress(f"Waiting for {', '.join(waiting)}", 1 - len(waiting) / len(names)))
+            return not waiting
+
+        if not await self._cluster.until(ready, IMPORT_TIMEOUT):
+            raise RankdeckError(
+                f"The nodes were not ready after {IMPORT_TIMEOUT:.0f} s.", "Run `rankdeck doctor`."
+            )
+        return self._records()
+
+    def _next_attempt(self, previous: Run | None) -> int:
+        if not previous:
+            return 1
+        run = run_by_id(self._cluster, previous.id) or previous
+        if any(seen.record.outcome == "stopped" for seen in run.current):
+            raise RankdeckError(f"{run.job} was stopped while its restart was being prepared.")
+        return run.attempt + 1
+
+    async def _go(self, first_attempt: int, staged: dict[str, str], previous: Run | None) -> None:
+        """Any one keeper that gets the Go passes it on. The keepers end their predecessors themselves."""
+        project, names = self._spec.project, self._spec.names
+
+        async def stage(node: str) -> None:
+            await self._cluster.agent(node).call(keepers.stage, project, self._folder(node), staged[node])
+
+        async def go(node: str) -> None:
+            await self._cluster.agent(node).call(keepers.go, project, self._folder(node), first_attempt)
+
+        await together(map(stage, staged))
+        failures = [result for result in (await on_each(names, go)).values() if result]
+        if len(failures) == len(names):
+            raise failures[0]
+        for seen in previous.current if previous else ():
+            if seen.live and seen.record.node not in names:
+                with contextlib.suppress(RankdeckError):
+                    await self._cluster.agent(seen.via).call(
+                        keepers.stop, project, seen.record.folder, None, 0
+                    )
+        await self._cluster.until(lambda: any(record.launched for record in self._records().values()), 5)
+        ranks = plural(sum(node.nproc for node in self._spec.nodes), "rank")
+        self._report(
+            f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {', '.join(names)}"
+        )
+
+    async def _withdraw(self, node: str) -> None:
+        await self._cluster.agent(node).call(keepers.stop, self._spec.project, self._folder(node), 0, 10)

@@ -1,0 +1,237 @@
+"""Runs as a user sees them: the records of all their keepers, merged."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ..agent.record import Outcome, RankPhase, Record
+from ..agent.spec import is_quorum
+from ..config.model import suggestion
+from ..doctor import postmortem
+from ..doctor.finding import Finding
+from ..errors import RankdeckError, UsageError
+
+if TYPE_CHECKING:
+    from ..nodes.cluster import Cluster
+
+State = Literal["starting", "running", "stopping", "succeeded", "failed", "stopped", "unknown"]
+# A success was seen by all members. A stop makes ranks fail, so it outranks a failure.
+_PRECEDENCE: tuple[Outcome, ...] = ("succeeded", "stopped", "failed")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A record, and the node of cluster.toml that reported it; that may have been renamed since the launch."""
+
+    record: Record
+    via: str
+    reachable: bool
+
+    @property
+    def live(self) -> bool:
+        return self.reachable and self.record.alive and self.record.phase != "ended"
+
+
+@dataclass(frozen=True)
+class RankView:
+    """`phase` is None while the rank's node is out of sight."""
+
+    rank: int
+    node: str
+    phase: RankPhase | None
+    pid: int | None
+    exit_code: int | None
+
+
+@dataclass(frozen=True)
+class AttemptView:
+    """`outcome` is None while it lasts, or where its end was not seen. `findings` say why it failed."""
+
+    number: int
+    members: tuple[str, ...]
+    started: float
+    ended: float | None
+    outcome: Outcome | Literal["restarted"] | None
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """`sightings` cover all generations of keepers; `current` those of the one that trains, or last did.
+
+    `unseen` are the nodes whose part is neither in sight nor known to be over.
+    """
+
+    id: str
+    job: str
+    created: float
+    state: State
+    attempt: int
+    nodes: tuple[str, ...]
+    attempts: tuple[AttemptView, ...]
+    ranks: tuple[RankView, ...]
+    findings: tuple[Finding, ...]
+    unseen: tuple[str, ...]
+    restarting: bool
+    current: tuple[Sighting, ...]
+    sightings: tuple[Sighting, ...]
+
+    @property
+    def over(self) -> bool:
+        return self.state in _PRECEDENCE
+
+    @property
+    def live(self) -> bool:
+        """Whether a keeper in sight is still at work."""
+        return any(sighting.live for sighting in self.sightings)
+
+    @property
+    def saving(self) -> bool:
+        return any(rank.phase == "saving" for rank in self.ranks)
+
+    @property
+    def ended(self) -> float | None:
+        return self.attempts[-1].ended if self.over and self.attempts else None
+
+    @property
+    def settings(self) -> Record:
+        """A record to read the run's command and limits from; all of `current` agree on those."""
+        return self.current[0].record
+
+
+_merged: "weakref.WeakKeyDictionary[Cluster, dict[str, Run]]" = weakref.WeakKeyDictionary()
+
+
+def runs(cluster: "Cluster") -> list[Run]:
+    """Every known run, newest first. A run that has not changed is the same object as before."""
+    nodes = cluster.nodes
+    grouped: dict[str, dict[str, Sighting]] = {}
+    for via, record in cluster.records():
+        sightings, sighting = grouped.setdefault(record.run, {}), Sighting(record, via, nodes[via].online)
+        rival = sightings.get(record.folder)
+        # Nodes on one machine all report each other's records.
+        if not rival or (sighting.reachable, via == record.node) > (
+            rival.reachable,
+            rival.via == record.node,
+        ):
+            sightings[record.folder] = sighting
+    before, now = _merged.get(cluster, {}), {}
+    for run, sightings in grouped.items():
+        ordered = tuple(sightings[folder] for folder in sorted(sightings))
+        now[run] = before[run] if run in before and before[run].sightings == ordered else merge(ordered)
+    _merged[cluster] = now
+    return sorted(now.values(), key=lambda run: (run.created, run.id), reverse=True)
+
+
+def run_by_id(cluster: "Cluster", run_id: str) -> Run | None:
+    return next((run for run in runs(cluster) if run.id == run_id), None)
+
+
+def find_run(cluster: "Cluster", name: str | None) -> Run:
+    """The newest run of the job `name`, the run whose id is, starts or ends with it, or the newest of all."""
+    known = runs(cluster)
+    if exact := [run for run in known if name in (None, run.id, run.job)]:
+        return exact[0]
+    partial = [run for run in known if name and (run.id.startswith(name) or run.id.endswith(name))]
+    if len(partial) == 1:
+        return partial[0]
+    if partial:
+        raise UsageError(
+            f"`{name}` fits {len(partial)} runs.", "Give more of the id; `rankdeck runs` lists them."
+        )
+    if down := [node.name for node in cluster.nodes.values() if not node.online]:
+        raise RankdeckError(
+            f"No such run is on the nodes in reach. Unreachable: {', '.join(down)}.",
+            "`rankdeck status` says why.",
+        )
+    if name is None or name in cluster.config.jobs:
+        raise UsageError(
+            f"There is no run{f' of {name}' if name else ''} yet.", "Start one with `rankdeck run`."
+        )
+    choices = [*cluster.config.jobs, *(run.id for run in known[:5])]
+    raise UsageError(f"There is no run or job `{name}`.", suggestion(name, choices))
+
+
+def merge(sightings: Sequence[Sighting]) -> Run:
+    """One run from the records of its keepers."""
+    generation = max(
+        sightings, key=lambda seen: (seen.record.launched, seen.record.generation)
+    ).record.generation
+    current = tuple(seen for seen in sightings if seen.record.generation == generation)
+    first = current[0].record
+    accounted = {seen.record.node for seen in current if seen.reachable or seen.record.phase == "ended"}
+    unseen = tuple(node for node in first.nodes if node not in accounted)
+    restarting = any(seen.live and seen.record.generation > generation for seen in sightings)
+    state = _state(current, unseen)
+    if state in _PRECEDENCE and any(seen.live for seen in sightings):
+        state = "starting" if restarting else "stopping"
+    attempts = _attempts([seen.record for seen in sightings], generation)
+    attempt = attempts[-1].number if attempts else 1
+    findings = postmortem.run_findings(
+        state,
+        {view.number: view.findings for view in attempts},
+        [seen.record for seen in sightings],
+        [seen.record for seen in current if seen.live],
+    )
+    ranks = [
+        RankView(
+            rank.rank, record.node, rank.phase if record.node in accounted else None, rank.pid, rank.exit_code
+        )
+        for record in (seen.record for seen in current)
+        if record.attempt == attempt
+        for rank in record.attempts[-1].ranks
+    ]
+    ordered_ranks = tuple(sorted(ranks, key=lambda view: view.rank))
+    return Run(
+        *(first.run, first.job, first.created, state, attempt, first.nodes, attempts, ordered_ranks),
+        *(tuple(findings), unseen, restarting, current, tuple(sightings)),
+    )
+
+
+def could_train(nodes: Sequence[str], settings: Record) -> bool:
+    """Whether `nodes` could hold an attempt by themselves."""
+    return bool(nodes) and len(nodes) >= settings.min_nodes and is_quorum(nodes, settings.nodes)
+
+
+def _state(current: Sequence[Sighting], unseen: Sequence[str]) -> State:
+    records = [seen.record for seen in current]
+    latest = max(record.attempt for record in records)
+    outcomes = {
+        record.outcome for record in records if record.attempt == latest or record.outcome == "stopped"
+    }
+    outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)
+    phases = {seen.record.phase for seen in current if seen.live}
+    if phases:
+        if outcome == "stopped":
+            return "stopping"
+        if "running" in phases or outcome == "succeeded":
+            return "running"
+        if outcome:
+            return "stopping"
+        return "unknown" if phases == {"cut-off"} else "starting"
+    if outcome in ("succeeded", "failed"):
+        return outcome
+    return "unknown" if could_train(unseen, records[0]) else outcome or "failed"
+
+
+def _attempts(records: Sequence[Record], generation: int) -> tuple[AttemptView, ...]:
+    views = []
+    for number in sorted({attempt.number for record in records for attempt in record.attempts}):
+        votes = [(record, vote) for record in records for vote in record.attempts if vote.number == number]
+        voter, vote = max(votes, key=lambda item: (item[0].generation, bool(item[1].ranks)))
+        outcomes = {vote.outcome for _, vote in votes}
+        outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)
+        abandoned = all(record.phase == "ended" for record, _ in votes) and not outcome
+        failed = outcome == "failed" or abandoned
+        views.append(
+            AttemptView(
+                number,
+                vote.members,
+                min(vote.started for _, vote in votes),
+                max((vote.ended for _, vote in votes if vote.ended), default=None),
+                "restarted" if outcome == "stopped" and voter.generation < generation else outcome,
+                tuple(postmortem.attempt_findings(number, records)) if failed else (),
+            )
+        )
+    return tuple(views)

@@ -1,0 +1,124 @@
+"""Config and the nodes' facts in, a run's spec out. Pure."""
+
+import dataclasses
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+
+from ..agent.readings import Gpu
+from ..agent.spec import NodeSpec, RunSpec
+from ..config import Config, Job, Node, is_secret
+from ..errors import UsageError
+from ..nodes.snapshot import NodeState
+
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+def new_run_id(now: float) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
+
+
+def build_spec(
+    config: Config, job: Job, states: Sequence[NodeState], run: str, created: float, args: Sequence[str] = ()
+) -> RunSpec:
+    """`states` are the run's nodes in rank order, online and with their Python found."""
+    gpus = _assign_gpus(config, job, states)
+    return RunSpec(
+        id=run,
+        project=config.name,
+        job=job.name,
+        created=created,
+        command=(*job.command, *args),
+        args=tuple(args),
+        nodes=tuple(_node_spec(config.nodes[state.name], job, state, gpus[state.name]) for state in states),
+        launcher=job.launcher,
+        port=job.port,
+        stop_grace=job.stop_grace,
+        restarts=job.restarts,
+        min_nodes=min(job.min_nodes or len(states), len(states)),
+        node_timeout=job.node_timeout,
+        stall_timeout=job.stall_timeout,
+        on_finish=job.on_finish,
+    )
+
+
+def with_routes(spec: RunSpec, routes: Mapping[str, tuple[str, str]]) -> RunSpec:
+    """`spec` with each node's training address and interface filled in."""
+    nodes = [
+        dataclasses.replace(n, address=routes[n.name][0], interface=routes[n.name][1]) for n in spec.nodes
+    ]
+    return dataclasses.replace(spec, nodes=tuple(nodes))
+
+
+def secret_values(node: Node, job: Job, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that travel outside the spec. A `pass_env` name that is not set here is left out."""
+    written = {name: value for name, value in _settings(node, job).items() if is_secret(name)}
+    return written | {name: environ[name] for name in job.pass_env if name in environ}
+
+
+def _settings(node: Node, job: Job) -> dict[str, str]:
+    """A job's `env` wins over a node's."""
+    return {**node.env, **job.env}
+
+
+def _node_spec(node: Node, job: Job, state: NodeState, gpus: tuple[str, ...] | None) -> NodeSpec:
+    assert state.machine and state.python
+    settings, container = _settings(node, job), job.container or node.container
+    return NodeSpec(
+        name=node.name,
+        python=(node.python or "python3") if container else state.python.path,
+        workdir=state.machine.workdir,
+        nproc=node.nproc or len(gpus or ()) or 1,
+        gpus=gpus,
+        env={name: value for name, value in settings.items() if not is_secret(name)},
+        secret_names=tuple(dict.fromkeys([*filter(is_secret, settings), *job.pass_env])),
+        container=container,
+    )
+
+
+def _identifier(gpu: Gpu) -> str:
+    return gpu.uuid or str(gpu.index)
+
+
+def _named_gpus(config: Config, job: Job, state: NodeState) -> tuple[str, ...] | None:
+    """The GPUs that cluster.toml gives the node, if it does."""
+    node = config.nodes[state.name]
+    known: dict[int | str, str] = {
+        key: _identifier(gpu) for gpu in state.gpus for key in (gpu.index, _identifier(gpu))
+    }
+    if (visible := _settings(node, job).get(VISIBLE_GPUS)) is not None:
+        words = [word.strip() for word in visible.split(",") if word.strip() not in ("", "-1")]
+        return tuple(known.get(int(word), word) if word.isdecimal() else word for word in words)
+    if node.gpus is None:
+        return None
+    if missing := [gpu for gpu in node.gpus if gpu not in known]:
+        present = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in state.gpus) or "none"
+        raise UsageError(
+            f"{config.path}: `nodes.{node.name}.gpus` names GPU {missing[0]}, which {node.name} does not have.",
+            f"Its GPUs: {present}. Correct the key, or run `rankdeck doctor` if a GPU is missing.",
+        )
+    return tuple(known[gpu] for gpu in node.gpus)
+
+
+def _assign_gpus(config: Config, job: Job, states: Sequence[NodeState]) -> dict[str, tuple[str, ...] | None]:
+    """Nodes on one machine get separate GPUs; where there are too few for that, they use the CPU."""
+    assigned = {state.name: _named_gpus(config, job, state) for state in states}
+    machines: dict[str, list[NodeState]] = {}
+    for state in states:
+        assert state.machine
+        machines.setdefault(state.machine.identity, []).append(state)
+    for neighbours in machines.values():
+        taken = {gpu for state in neighbours for gpu in assigned[state.name] or ()}
+        free = [_identifier(gpu) for gpu in neighbours[0].gpus if _identifier(gpu) not in taken]
+        unassigned = [config.nodes[state.name] for state in neighbours if assigned[state.name] is None]
+        if not unassigned or not neighbours[0].gpus:
+            continue
+        if len(neighbours) == 1:
+            assigned[unassigned[0].name] = tuple(free)
+            continue
+        spare = len(free) - sum(node.nproc or 1 for node in unassigned)
+        bonus = spare // max(1, sum(node.nproc is None for node in unassigned))
+        for node in unassigned:
+            count = 0 if spare < 0 else node.nproc or 1 + bonus
+            assigned[node.name], free = tuple(free[:count]), free[count:]
+    return assigned

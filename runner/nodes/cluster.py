@@ -1,0 +1,145 @@
+"""The live state of every node, and the way to each node's agent."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from ..agent.readings import Machine, Python
+from ..agent.record import Record
+from ..config import Config, Node
+from ..errors import RankdeckError
+from ..tasks import cancel
+from .agent import Agent
+from .link import Link, Prompter
+from .local import LocalLink
+from .session import Session, Site
+from .snapshot import NodeState
+
+if TYPE_CHECKING:
+    from .ssh.dialer import SshDialer
+
+RECENT_RUNS = 50
+
+
+class Cluster:
+    """Connects to all nodes at once on `async with`, and keeps reconnecting until it is left.
+
+    `history` is how many ended runs each node reports; None is all. Live runs are always reported.
+    """
+
+    def __init__(
+        self, config: Config, prompter: Prompter | None = None, history: int | None = RECENT_RUNS
+    ) -> None:
+        self.config = config
+        self._prompter, self._history = prompter, history
+        self._dialer: SshDialer | None = None
+        self._sessions: dict[str, Session] = {}
+        self._listeners: list[Callable[[], None]] = []
+
+    async def __aenter__(self) -> "Cluster":
+        await self.reload(self.config)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await cancel(session.task for session in self._sessions.values())
+        if self._dialer:
+            self._dialer.close()
+        # Transports close on the loop's next turn.
+        await asyncio.sleep(0)
+
+    async def reload(self, config: Config) -> None:
+        """Follow an edited config. Nodes whose settings are unchanged keep their connection."""
+        self.config, previous = config, self._sessions
+        self._sessions = {}
+        for name, node in config.nodes.items():
+            site = Site(node, config.name, config.workdir(name))
+            if name in previous and previous[name].site == site:
+                self._sessions[name] = previous.pop(name)
+            else:
+                self._sessions[name] = Session(site, self._connect, self._notify, self._history)
+        self._notify()
+        await cancel(session.task for session in previous.values())
+
+    @property
+    def dialer(self) -> "SshDialer":
+        if self._dialer is None:
+            # Imported late: a cluster of local nodes need not pay for asyncssh.
+            from .ssh.dialer import SshDialer
+
+            self._dialer = SshDialer(self._prompter)
+        return self._dialer
+
+    async def _connect(self, node: Node) -> Link:
+        return LocalLink() if node.local else await self.dialer.connect(node.target, node.identity_file)
+
+    @property
+    def nodes(self) -> dict[str, NodeState]:
+        """A snapshot of every node, in the config's order."""
+        return {name: session.state for name, session in self._sessions.items()}
+
+    def records(self) -> Iterator[tuple[str, Record]]:
+        """Every known record, with the node that reported it. An offline node's are as last seen."""
+        for name, session in self._sessions.items():
+            for record in session.records.values():
+                yield name, record
+
+    def _session(self, node: str) -> Session:
+        if node not in self._sessions:
+            raise RankdeckError(f"{node} is no longer in cluster.toml.")
+        return self._sessions[node]
+
+    def agent(self, node: str) -> Agent:
+        """Raises NodeDown, with the reason, unless the node is online."""
+        return self._session(node).agent
+
+    def link(self, node: str) -> Link:
+        session = self._session(node)
+        assert session.agent and session.link
+        return session.link
+
+    def machine(self, node: str) -> Machine:
+        session = self._session(node)
+        assert session.agent and session.state.machine
+        return session.state.machine
+
+    async def python(self, node: str, refresh: bool = False) -> Python:
+        """The node's training Python. It is looked for once a connection, or again with `refresh`."""
+        return await self._session(node).python(refresh)
+
+    def retry(self, node: str) -> None:
+        """Reconnect now, asking again for whatever the user declined."""
+        if self._dialer:
+            self._dialer.forget_refusals()
+        self._session(node).retry()
+
+    @contextlib.contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Call `listener` after every change. That is often, so it should only take note."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    def _notify(self) -> None:
+        for listener in self._listeners:
+            listener()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait until `condition` holds. False if it still does not after `timeout` seconds."""
+        changed = asyncio.Event()
+
+        async def wait() -> None:
+            while not condition():
+                changed.clear()
+                await changed.wait()
+
+        with self.listening(changed.set), contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(wait(), timeout)
+        return bool(condition())
+
+    async def settle(self, nodes: Iterable[str] | None = None, timeout: float | None = None) -> None:
+        """Wait until each of `nodes`, or all, is either online or known to be down."""
+        sessions = [self._session(name) for name in (self._sessions if nodes is None else nodes)]
+        await self.until(lambda: not any(session.state.connecting for session in sessions), timeout)

@@ -1,0 +1,151 @@
+"""Keeps one node connected and its snapshot fresh."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..agent import pythons, sampler, watch
+from ..agent.readings import Python
+from ..agent.record import Record
+from ..config import Node
+from ..errors import RankdeckError
+from ..tasks import together
+from .agent import Agent
+from .bootstrap import start_agent
+from .link import Link, NodeDown
+from .snapshot import Down, NodeState
+
+PING_INTERVAL = 2.0
+ANSWER_TIMEOUT = 60.0
+FIRST_RETRY, LAST_RETRY = 1.0, 15.0
+LOGIN_RETRY = 60.0
+"""sshd penalises a source that fails logins in quick succession."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Everything in the config that a session depends on. When it changes, the session is replaced."""
+
+    node: Node
+    project: str
+    workdir: str
+
+
+class Session:
+    def __init__(
+        self,
+        site: Site,
+        connect: Callable[[Node], Awaitable[Link]],
+        changed: Callable[[], None],
+        history: int | None,
+    ) -> None:
+        self.site = site
+        self.state = NodeState(site.node.name)
+        self.records: dict[str, Record] = {}
+        """The project's records on this node's machine, by their folder's name."""
+        self.link: Link | None = None
+        self._agent: Agent | None = None
+        self._python: asyncio.Task[Python] | None = None
+        self._connect, self._changed, self._history = connect, changed, history
+        self._wake = asyncio.Event()
+        self._arrived: set[str] = set()
+        self.task = asyncio.create_task(self._stay_connected())
+
+    @property
+    def agent(self) -> Agent:
+        if self._agent and self.state.online:
+            return self._agent
+        down = self.state.down or Down("time-out", "It is still connecting.", "")
+        raise NodeDown(down.reason, f"{self.state.name} is unreachable: {down.message}", down.fix)
+
+    async def python(self, refresh: bool = False) -> Python:
+        site = self.site
+        if refresh or self._python is None:
+            search = self.agent.call(pythons.training_python, site.node.python, site.workdir, site.project)
+            self._python = asyncio.create_task(search)
+            # Where every waiter was cancelled, the failure has no one else to receive it.
+            self._python.add_done_callback(lambda task: task.cancelled() or task.exception())
+        python = await asyncio.shield(self._python)
+        if python != self.state.python:
+            self._update(python=python)
+        return python
+
+    def retry(self) -> None:
+        self._wake.set()
+
+    def _update(self, **changes: Any) -> None:
+        self.state = dataclasses.replace(self.state, **changes)
+        self._changed()
+
+    async def _stay_connected(self) -> None:
+        delay = FIRST_RETRY
+        while True:
+            began = time.monotonic()
+            try:
+                await self._serve()
+            except RankdeckError as error:
+                reason = error.reason if isinstance(error, NodeDown) else "lost"
+                if self.state.online and time.monotonic() - began > LAST_RETRY:
+                    delay = FIRST_RETRY
+                wait = LOGIN_RETRY if reason in ("login", "host key") else delay * random.uniform(0.8, 1.2)
+                down = Down(reason, error.message, error.fix, time.monotonic() + wait)
+                self._update(online=False, down=down, ping=None)
+                self._wake.clear()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), wait)
+                delay = min(delay * 2, LAST_RETRY)
+
+    async def _serve(self) -> None:
+        self.link = link = await self._connect(self.site.node)
+        with contextlib.closing(link), contextlib.closing(await start_agent(link, self.site.node)) as agent:
+            self._agent, self._python, self._arrived = agent, None, set()
+            await together([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
+
+    def _arrive(self, part: str, **changes: Any) -> None:
+        """A node is online once its first sample and its runs are both known."""
+        self._arrived.add(part)
+        if len(self._arrived) == 2:
+            changes.update(online=True, down=None)
+        self._update(**changes)
+
+    async def _sample(self, agent: Agent) -> None:
+        self._update(machine=await agent.call(sampler.machine, self.site.workdir))
+        async for sample in agent.stream(sampler.samples, self.site.workdir):
+            self._arrive("sample", sample=sample, sampled_at=time.monotonic())
+        raise NodeDown("lost", "The agent stopped sending samples.")
+
+    async def _watch_runs(self, agent: Agent) -> None:
+        known: dict[str, Record] = {}
+        async for news in agent.stream(watch.records, self.site.project, self._history):
+            known.update((record.folder, record) for record in news.records)
+            for folder in news.removed:
+                known.pop(folder, None)
+            if news.complete:
+                self.records = dict(known)
+                self._arrive("runs")
+        raise NodeDown("lost", "The agent stopped reporting runs.")
+
+    async def _ping(self, agent: Agent) -> None:
+        # The quickest of a few, since a busy moment on either side says nothing about the network.
+        recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=4)
+        while True:
+            sent = time.monotonic()
+            try:
+                remote_time = await asyncio.wait_for(agent.call(sampler.clock), ANSWER_TIMEOUT)
+            except asyncio.TimeoutError:
+                raise NodeDown(
+                    "time-out", f"The agent has not answered for {ANSWER_TIMEOUT:.0f} s."
+                ) from None
+            round_trip = time.monotonic() - sent
+            recent.append((round_trip, remote_time - (time.time() - round_trip / 2)))
+            ping, offset = min(recent)
+            self._update(ping=ping, clock_offset=offset)
+            await asyncio.sleep(PING_INTERVAL if len(recent) > 1 else 0.5)
+            # Not at once: the search starts processes, which would slow the first samples of a large cluster.
+            if len(recent) > 2 and self._python is None and self.state.online:
+                await self.python()

@@ -1,0 +1,87 @@
+"""The `rankdeck` command: its subcommands, and what a failure looks like."""
+
+import gc
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...runner.errors import RankdeckError, UsageError
+from . import common, output
+
+# Each is the function of that name in the module of that name; a trailing _ avoids a keyword.
+COMMANDS = {
+    "Watch": ["demo", "status"],
+    "Train": ["run", "stop", "restart", "attach"],
+    "Look at runs": ["runs", "logs", "stacks"],
+    "Diagnose": ["doctor", "net", "explain", "plan"],
+    "Get machines ready": ["init", "add", "import_", "setup", "sync", "pull", "exec_"],
+}
+
+app = typer.Typer(
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.callback(invoke_without_command=True, epilog="Example: rankdeck -c ~/project/cluster.toml")
+def screen(
+    context: typer.Context,
+    config: common.ConfigOption = None,
+    readonly: Annotated[
+        bool, typer.Option("--readonly", help="Disable everything that changes a node.")
+    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Turn a few mismatched computers into a PyTorch cluster. With no command, open the screen."""
+    common.invocation.config, common.invocation.readonly = config, readonly
+    if version:
+        from importlib.metadata import version as installed
+
+        output.data(f"rankdeck {installed('rankdeck')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        _open_screen(config, readonly)
+
+
+def _open_screen(path: Path | None, readonly: bool) -> None:
+    config = common.load_or_local(path)
+    if not common.has_terminal():
+        raise UsageError(
+            "The screen needs a terminal.", "In a script, use a command such as `rankdeck status`."
+        )
+    from ..app import open_screen
+
+    gc.enable()
+    open_screen(config, readonly=readonly)
+
+
+def _register() -> None:
+    for names in COMMANDS.values():
+        for name in names:
+            try:
+                module = importlib.import_module(f".{name}", __package__)
+            except ModuleNotFoundError:
+                continue
+            app.command(name.rstrip("_"), epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
+
+
+def main() -> None:
+    # Imports make nothing to collect, and collecting through them is a fifth of a command's start-up.
+    gc.disable()
+    _register()
+    try:
+        app(prog_name="rankdeck")
+    except RankdeckError as error:
+        output.error(error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        gc.freeze()
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,103 @@
+"""What the commands share: options, finding the config, and a connected cluster."""
+
+import gc
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from ...runner.errors import UsageError
+
+if TYPE_CHECKING:
+    from ...runner.config import Config
+    from ...runner.nodes.cluster import Cluster
+
+T = TypeVar("T")
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", "-c", metavar="FILE", help="The cluster.toml; else the nearest one at or above here."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+NodesOption = Annotated[str | None, typer.Option("--nodes", metavar="A,B", help="Only these nodes.")]
+JobArgument = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="May be left out where there is one job.")
+]
+RunArgument = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", help="A run's id or a job's name; else the newest.")
+]
+
+
+@dataclass
+class Invocation:
+    """The options that came before the command's name."""
+
+    config: Path | None = None
+    readonly: bool = False
+
+
+invocation = Invocation()
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def config_path(path: Path | None) -> Path | None:
+    from ...runner.config import find_config
+
+    return path or invocation.config or find_config(Path.cwd())
+
+
+def load(path: Path | None) -> "Config":
+    from ...runner.config import load_config
+
+    if not (found := config_path(path)):
+        raise UsageError(
+            f"There is no cluster.toml in {Path.cwd()} or above it.",
+            "Write one with `rankdeck init HOST...`, name one with -c, or try `rankdeck demo`.",
+        )
+    return load_config(found)
+
+
+def load_or_local(path: Path | None) -> "Config":
+    """The config; where there is none, this machine alone."""
+    import socket
+
+    from ...runner.config import Config, Node
+
+    if config_path(path):
+        return load(path)
+    name = socket.gethostname().partition(".")[0]
+    return Config(Path.cwd().name or "rankdeck", Path.cwd(), None, {name: Node(name, local=True)})
+
+
+def split_nodes(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",") if name.strip()]
+
+
+def require_writable() -> None:
+    if invocation.readonly:
+        raise UsageError(
+            "This command changes the nodes, and --readonly forbids that.", "Leave --readonly out."
+        )
+
+
+def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], history: int | None = 0) -> T:
+    """Run `work` while the nodes connect. It should `settle` the ones that it needs."""
+    import asyncio
+
+    from ...runner.nodes.cluster import Cluster
+    from .prompts import terminal_prompter
+
+    async def session() -> T:
+        async with Cluster(config, terminal_prompter(), history) as cluster:
+            asyncio.get_running_loop().call_later(1, gc.enable)
+            return await work(cluster)
+
+    return asyncio.run(session())

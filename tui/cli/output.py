@@ -1,0 +1,101 @@
+"""Everything that the commands print. Data goes to stdout, the rest to stderr, and no escape gets through."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+from ...runner.errors import RankdeckError
+from ...runner.text import printable
+
+if TYPE_CHECKING:
+    from ...runner.doctor.finding import Finding
+    from ...runner.jobs.report import Progress
+
+UNKNOWN = "-"
+_COLOURS = {"error": "31", "warning": "33", "info": "36"}
+_CLEAR_LINE = "\r\x1b[K"
+_transient_shown = False
+
+
+def _write(stream: TextIO, text: str) -> None:
+    global _transient_shown
+    if _transient_shown:
+        _transient_shown = False
+        _write(sys.stderr, _CLEAR_LINE)
+    encoding = stream.encoding or "ascii"
+    stream.write(text.encode(encoding, "replace").decode(encoding))
+    stream.flush()
+
+
+def _label(stream: TextIO, severity: str) -> str:
+    coloured = stream.isatty() and not os.environ.get("NO_COLOR")
+    return f"\x1b[1;{_COLOURS[severity]}m{severity}\x1b[0m" if coloured else severity
+
+
+def data(text: str = "") -> None:
+    _write(sys.stdout, printable(text) + "\n")
+
+
+def note(text: str) -> None:
+    _write(sys.stderr, printable(text) + "\n")
+
+
+def transient(text: str) -> None:
+    """A line of progress that the next output replaces. It is left out where stderr is no terminal."""
+    global _transient_shown
+    if sys.stderr.isatty():
+        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        _write(sys.stderr, printable(text).replace("\n", " ")[: width - 1])
+        _transient_shown = True
+
+
+def as_json(value: object) -> None:
+    """`value` may hold dataclasses."""
+    import dataclasses
+    import json
+
+    _write(sys.stdout, json.dumps(value, indent=2, default=dataclasses.asdict) + "\n")
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [[printable(cell).replace("\n", " ") for cell in row] for row in (heading, *rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(heading))]
+    for line in lines:
+        data("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _indented(label: str, text: str) -> str:
+    lines = printable(text).strip("\n").split("\n")
+    return (
+        "".join(f"  {label if not number else '':<6}{line}\n" for number, line in enumerate(lines))
+        if text
+        else ""
+    )
+
+
+def findings(found: Iterable["Finding"], stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    for finding in found:
+        title = printable(f"{finding.id}{f' on {finding.node}' if finding.node else ''}: {finding.summary}")
+        body = _indented("seen", finding.evidence) + _indented("fix", finding.fix)
+        _write(stream, f"{_label(stream, finding.severity)} {title}\n{body}")
+
+
+def error(failure: RankdeckError) -> None:
+    findings(failure.findings, sys.stderr)
+    _write(sys.stderr, f"{_label(sys.stderr, 'error')}: {printable(failure.message)}\n")
+    if failure.fix:
+        note(failure.fix)
+
+
+def report(news: "str | Progress | Finding") -> None:
+    """The `Report` of every command."""
+    from ...runner.jobs.report import Progress
+
+    if isinstance(news, str):
+        note(news)
+    elif isinstance(news, Progress):
+        transient(news.text if news.fraction is None else f"{news.fraction:4.0%} {news.text}")
+    else:
+        findings([news], sys.stderr)

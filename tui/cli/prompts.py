@@ -1,0 +1,43 @@
+"""Asks for passwords and host keys on the controlling terminal, as ssh does."""
+
+import asyncio
+import os
+import termios
+
+from ...runner.text import printable
+
+
+class TerminalPrompter:
+    async def secret(self, question: str) -> str | None:
+        return await ask(question.rstrip(": ") + ": ", hidden=True) or None
+
+    async def trust(self, host: str, fingerprint: str) -> bool:
+        answer = await ask(f"The host key of {host} is not known yet:\n  {fingerprint}\nTrust it? [y/N] ")
+        return answer.strip().lower() in ("y", "yes")
+
+
+def terminal_prompter() -> TerminalPrompter | None:
+    """None where there is no one to ask."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR))
+    except OSError:
+        return None
+    return TerminalPrompter()
+
+
+async def ask(question: str, hidden: bool = False) -> str:
+    """One line from the terminal. Other nodes go on connecting meanwhile, and Ctrl-C still works."""
+    loop, typed = asyncio.get_running_loop(), asyncio.Event()
+    with open("/dev/tty", "r+b", buffering=0) as terminal:
+        settings = termios.tcgetattr(terminal)
+        try:
+            if hidden:
+                quiet = [*settings[:3], settings[3] & ~termios.ECHO | termios.ECHONL, *settings[4:]]
+                termios.tcsetattr(terminal, termios.TCSANOW, quiet)
+            terminal.write(printable(question).encode())
+            loop.add_reader(terminal, typed.set)
+            await typed.wait()
+            return (terminal.read(4096) or b"").decode(errors="replace").rstrip("\r\n")
+        finally:
+            loop.remove_reader(terminal)
+            termios.tcsetattr(terminal, termios.TCSANOW, settings)
