@@ -60,8 +60,8 @@ def parse_config(data: bytes) -> list[tuple[str, list[str]]]:
             continue
         name, rest = _LINE.findall(line)[0]
         try:
-            if "\0" in line:
-                raise ValueError("it has a NUL byte")
+            if "\0" in line or not name.isprintable():
+                raise ValueError("it has a control character")
             arguments = [rest] if name.lower() in _COMMANDS else _split(rest)
             if not any(arguments):
                 raise ValueError(f"{name!r} has no value")

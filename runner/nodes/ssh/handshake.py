@@ -102,9 +102,9 @@ def _explain_jump(error: asyncssh.ChannelOpenError, settings: Settings) -> NodeD
         ("refused", transport.refused),
         ("timed out", transport.timed_out),
         ("name", transport.unknown_name),
-        ("route", transport.no_route),
-        ("unreachable", transport.no_route),
     ):
         if word in error.reason.lower():
             return failure(settings)
-    return NodeDown("lost", f"The jump host did not reach {settings.place}: {printable(error.reason)}.")
+    if "connection closed" in error.reason.lower():
+        return NodeDown("lost", f"The connection to the jump host for {settings.place} was lost.")
+    return transport.no_route(settings)
