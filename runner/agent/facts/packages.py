@@ -1,0 +1,88 @@
+"""Asks the training Python what is installed, without importing any of it."""
+
+import contextlib
+import os
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import codec, places
+from ..environment import process_environment
+from ..wire import Refusal
+
+_FIND = """
+import importlib.machinery, importlib.util, sys
+def found(module):
+    top, *inner = module.split(".")
+    spec = importlib.util.find_spec(top)
+    for part in inner:
+        folders = spec and spec.submodule_search_locations
+        spec = folders and importlib.machinery.PathFinder.find_spec(part, list(folders))
+    return bool(spec)
+"""
+_HAS_MODULE = _FIND + "sys.exit(0 if found(sys.argv[1]) else 3)"
+# `packages_distributions` reads every package's list of files, so it is kept for names that need it.
+_LIST = (
+    _FIND
+    + """
+import functools, json, re
+from importlib import metadata
+modules, wanted = json.loads(sys.argv[1])
+owners = functools.cache(metadata.packages_distributions)
+def version(name):
+    try: return metadata.version(name)
+    except Exception: return None
+missing = [module for module in modules if not found(module)]
+for module in set(modules) - set(missing):
+    wanted += [module] if version(module) else owners().get(module, [])[:1]
+versions = {re.sub("[-_.]+", "-", name).lower(): version(name) for name in wanted}
+print("\\n" + json.dumps({"missing": missing, "versions": versions}))
+"""
+)
+
+
+@dataclass(frozen=True)
+class Packages:
+    """`missing` modules cannot be imported. `versions` has normalised names, and None for what is not installed."""
+
+    missing: tuple[str, ...] = ()
+    versions: dict[str, str | None] = field(default_factory=dict)
+
+
+def packages(
+    python: str, workdir: str, env: dict[str, str], modules: tuple[str, ...], distributions: tuple[str, ...]
+) -> Packages:
+    question = codec.dumps((modules, distributions)).decode()
+    try:
+        answer = _run(python, places.expand(workdir), process_environment(python, env), _LIST, question)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Refusal(f"{python} did not answer: {type(error).__name__}") from None
+    try:
+        return codec.loads(Packages, answer.stdout.rstrip().rpartition(b"\n")[2])
+    except codec.Malformed:
+        raise Refusal(answer.stderr.decode(errors="replace").strip()[-300:] or "no answer") from None
+
+
+def has_module(python: str, workdir: Path, environment: dict[str, str], module: str) -> bool | None:
+    """Python is started only for a module that is not in plain sight, as it may be installed through a hook."""
+    stem = module.replace(".", "/")
+    folders = [workdir / entry for entry in ("", *environment["PYTHONPATH"].split(os.pathsep))]
+    folders += Path(python).parent.parent.glob("lib/python3*/site-packages")
+    if any(os.path.exists(folder / name) for folder in folders for name in (stem, f"{stem}.py")):
+        return True
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return {0: True, 3: False}.get(_run(python, workdir, environment, _HAS_MODULE, module).returncode)
+    return None
+
+
+def _run(
+    python: str, workdir: Path, environment: dict[str, str], program: str, argument: str
+) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(
+        [python, "-c", program, argument],
+        cwd=workdir if workdir.is_dir() else "/",
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=60,
+    )

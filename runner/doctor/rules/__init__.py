@@ -1,0 +1,55 @@
+"""Pure rules: a `Case` in, findings out. An error is something that makes the job fail for certain."""
+
+from collections.abc import Callable, Iterable
+
+from ..finding import Finding, by_urgency
+from . import gpus, job, machine, settings, torch_build
+from .case import Case
+
+Rule = Callable[[Case], Iterable[Finding]]
+
+QUICK: tuple[Rule, ...] = (
+    job.entry_point,
+    job.programs,
+    job.checkpoints,
+    job.inputs,
+    job.script_choices,
+    settings.interface_names,
+    settings.nccl_settings,
+    settings.quorum,
+    gpus.drivers,
+    gpus.lost_gpus,
+    gpus.leftovers,
+    gpus.ranks,
+    gpus.mixed_devices,
+    gpus.bf16,
+    machine.disk,
+    machine.shared_memory,
+    machine.memory,
+    machine.file_limit,
+    machine.logout,
+    machine.sleep,
+    machine.clock,
+)
+"""Those that need only the nodes' snapshots and one `HostFacts` from each."""
+
+TORCH: tuple[Rule, ...] = (
+    torch_build.importable,
+    torch_build.cpu_only,
+    torch_build.driver_age,
+    torch_build.architectures,
+    torch_build.cuda_starts,
+    torch_build.nccl_library,
+    torch_build.versions,
+    torch_build.wsl_cumem,
+)
+"""Those that need the facts of an imported torch."""
+
+
+def judge(case: Case, rules: Iterable[Rule]) -> list[Finding]:
+    return by_urgency(finding for rule in rules for finding in rule(case))
+
+
+def skipped(node: str | None, summary: str, reason: str, fix: str = "") -> Finding:
+    """A check that could not run is never passed over in silence."""
+    return Finding("check-skipped", "info", node, summary, reason, fix)

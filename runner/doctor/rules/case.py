@@ -1,0 +1,122 @@
+"""What the rules are given: a job's spec, and what is known about each of its nodes."""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ...agent.facts.host import HostFacts
+from ...agent.facts.script import Script
+from ...agent.readings import Driver, Gpu
+from ...agent.spec import NodeSpec, RunSpec
+from ...config.model import TRAINER_MODULE
+from ...nodes.snapshot import NodeState
+from ..finding import Finding, Severity
+from .command import options
+
+if TYPE_CHECKING:
+    from ...agent.facts.packages import Packages
+    from ...agent.windows import WindowsFacts
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One node. A fact that was not gathered is None or empty, and then no rule passes judgement on it.
+
+    `host.paths` and `host.module_found` describe the node as it will be once the project is synced.
+    """
+
+    spec: NodeSpec
+    state: NodeState
+    host: HostFacts | None = None
+    torch: Mapping[str, str] = field(default_factory=dict)
+    packages: "Packages | None" = None
+    windows: "WindowsFacts | None" = None
+    syncs: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Those that the job's ranks can see."""
+        chosen = self.spec.gpus
+        return tuple(
+            gpu for gpu in self.state.gpus if chosen is None or (gpu.uuid or str(gpu.index)) in chosen
+        )
+
+    @property
+    def driver(self) -> Driver:
+        return self.state.machine.driver if self.state.machine else Driver()
+
+    @property
+    def wsl(self) -> bool:
+        return bool(self.state.machine and self.state.machine.wsl)
+
+    def finding(self, cause: str, severity: Severity, summary: str, evidence: str, fix: str) -> Finding:
+        return Finding(cause, severity, self.name, summary, evidence, fix)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`spec.command` is empty where there is no job. `live_runs` are the ids of the project's runs at work.
+
+    While `launching`, only what matters to this launch is said.
+    """
+
+    spec: RunSpec
+    nodes: tuple[Subject, ...]
+    script: Script | None = None
+    live_runs: frozenset[str] = frozenset()
+    launching: bool = False
+
+    def hosts(self) -> Iterator[tuple[Subject, HostFacts]]:
+        return ((node, node.host) for node in self.nodes if node.host)
+
+    @property
+    def traits(self) -> Mapping[str, str]:
+        return self.script.traits if self.script else {}
+
+    @property
+    def built_in(self) -> bool:
+        return self.spec.command[:2] == ("-m", TRAINER_MODULE)
+
+    @property
+    def needs_cuda(self) -> str | None:
+        """What shows that the job cannot run without CUDA, if anything does."""
+        if any(re.search("backend$", name) and value == "nccl" for name, value in options(self.spec.command)):
+            return "The command asks for the nccl backend."
+        if "nccl" in self.traits and not {"gloo", "asks-for-gpu"} & self.traits.keys():
+            return f"{self.traits['nccl']} asks for the nccl backend."
+        return None
+
+    @property
+    def takes_any_gpu(self) -> bool:
+        """Whether the job evidently trains on a GPU wherever torch offers one."""
+        return bool(self.needs_cuda) or self.built_in or "cuda" in self.traits
+
+    def gpu_fault(self, fatal: object) -> Severity:
+        """A GPU that does not work is an error to the doctor, but stops only a launch for which it is `fatal`."""
+        return "error" if fatal or not self.launching else "warning"
+
+
+def release(version: str | None) -> tuple[int, ...]:
+    """The leading numbers of a version, such as (2, 7, 1) for `2.7.1+cu128`."""
+    match = re.match(r"\d{1,9}(\.\d{1,9})*", version or "")
+    return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def odd_ones(values: Mapping[str, object]) -> list[str]:
+    """The nodes whose value is not the commonest. In a tie, the earliest node's value is the usual one."""
+    usual = [value for value, _ in collections.Counter(values.values()).most_common(1)]
+    return [node for node, value in values.items() if value not in usual]
+
+
+def comparison(values: Mapping[str, str]) -> str:
+    """One line for each distinct value, with the nodes that have it."""
+    groups: dict[str, list[str]] = {}
+    for node, value in values.items():
+        groups.setdefault(value, []).append(node)
+    return "\n".join(f"{', '.join(nodes)}: {value}" for value, nodes in groups.items())

@@ -1,0 +1,51 @@
+"""Tells from a job's command which files it will read."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ...agent.facts.paths import CHECKPOINT_SUFFIXES
+
+_WRITES = re.compile("save|out|export|log|cache")
+_LOADS = re.compile("resume|restore|pretrained|weights|(?<![a-z])(load|init)(?![a-z])")
+_KEEPS = re.compile("checkpoint|ckpt")
+_READS = re.compile("data|input|config|(train|val|valid|validation|eval|test).?(file|dir|path|set)")
+_MOST_PATHS = 32
+
+
+@dataclass(frozen=True)
+class NamedPath:
+    """A `resume` is a checkpoint that is surely read; a `checkpoint` may as well be about to be written."""
+
+    path: str
+    role: Literal["resume", "checkpoint", "input"]
+
+
+def options(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The script's arguments, each with the name of the option before it or in it, in lower case."""
+    name = ""
+    for word in command[2:] if command[:1] == ("-m",) else command[1:]:
+        if joined := re.fullmatch(r"[-+]*([\w.-]+)=(.*)", word):
+            name = ""
+            yield joined[1].lower(), joined[2]
+        elif word.startswith("-"):
+            name = word.lstrip("-").lower()
+            yield name, ""
+        else:
+            yield name, word
+
+
+def named_paths(command: Sequence[str]) -> list[NamedPath]:
+    """Words that may be paths. Whether they are shows only when one is found on a node."""
+    found: dict[str, NamedPath] = {}
+    for name, value in options(command):
+        if not value or "{{" in value or value.isdecimal() or _WRITES.search(name):
+            continue
+        if _LOADS.search(name):
+            found[value] = NamedPath(value, "resume")
+        elif _READS.search(name):
+            found.setdefault(value, NamedPath(value, "input"))
+        elif _KEEPS.search(name) or value.endswith(CHECKPOINT_SUFFIXES):
+            found.setdefault(value, NamedPath(value, "checkpoint"))
+    return list(found.values())[:_MOST_PATHS]

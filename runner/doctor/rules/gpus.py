@@ -1,0 +1,157 @@
+"""The GPUs and their driver, as NVML and the kernel show them."""
+
+import re
+from collections.abc import Iterator
+
+from ...agent.readings import Gpu, GpuProcess
+from ...text import plural, size
+from ..finding import Finding, Severity
+from .case import Case, Subject
+from .command import options
+
+GIB = 1 << 30
+_POWER_CYCLE = "Switch the machine off and on. If it recurs, reseat the card and its cables, and check power and cooling."
+
+
+def gpu_name(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
+
+
+def drivers(case: Case) -> Iterator[Finding]:
+    for node, host in case.hosts():
+        complaint, severity = node.driver.error or "", case.gpu_fault(case.needs_cuda)
+        if node.spec.gpus == () or node.gpus:
+            continue
+        evidence = f"NVML says: {complaint}."
+        if "mismatch" in complaint.lower():
+            loaded = host.nvidia.module_version
+            evidence += f" The kernel still runs driver {loaded}." * bool(loaded)
+            summary = "the NVIDIA driver was updated, and its old version is still loaded"
+            fix = "wsl --shutdown    # in Windows" if node.wsl else "sudo reboot"
+            yield node.finding("driver-library-mismatch", severity, summary, evidence, fix)
+        elif "unknown error" in complaint.lower() and host.in_container:
+            fix = "Restart the container. To prevent this, name each /dev/nvidia* with --device when you create it."
+            yield node.finding(
+                "container-lost-gpu", severity, "this container has lost its GPU", evidence, fix
+            )
+        elif complaint:
+            yield node.finding(
+                "driver-not-loaded",
+                severity,
+                "the NVIDIA driver does not answer",
+                evidence,
+                _load_driver(node),
+            )
+        elif host.nvidia.cards and not node.driver.version and not host.in_container:
+            evidence = f"There is an NVIDIA card at PCI {host.nvidia.cards[0]}, but no libnvidia-ml.so.1."
+            fix = "Install NVIDIA's driver (on Ubuntu: sudo ubuntu-drivers install), then reboot."
+            yield node.finding("driver-not-loaded", "warning", "its GPU has no driver", evidence, fix)
+
+
+def _load_driver(node: Subject) -> str:
+    if node.wsl:
+        return "Update the driver in Windows. Inside WSL, remove every Linux NVIDIA driver: dpkg -l | grep nvidia"
+    return "sudo apt install linux-headers-$(uname -r) && sudo dkms autoinstall && sudo modprobe nvidia"
+
+
+def lost_gpus(case: Case) -> Iterator[Finding]:
+    for node, host in case.hosts():
+        lost = [gpu for gpu in node.gpus if gpu.error]
+        for gpu in lost:
+            severity, summary = case.gpu_fault(case.needs_cuda), f"{gpu_name(gpu)} does not answer"
+            yield node.finding(
+                "gpu-fell-off-bus", severity, summary, f"NVML says: {gpu.error}.", _POWER_CYCLE
+            )
+        falls = [line for line in host.nvidia.faults if re.search(r"\): 79\b", line)]
+        if falls and not lost:
+            summary = "a GPU has fallen off the bus since the machine started"
+            yield node.finding("gpu-fell-off-bus", "warning", summary, falls[-1], _POWER_CYCLE)
+
+
+def leftovers(case: Case) -> Iterator[Finding]:
+    for node in case.nodes:
+        for gpu in node.gpus[: node.spec.nproc]:
+            holders = [process for process in gpu.processes or () if _is_in_the_way(process, case)]
+            if holders:
+                pids = " ".join(str(process.pid) for process in holders)
+                summary = f"{gpu_name(gpu)} is held by {'another process' if len(holders) == 1 else 'other processes'}"
+                evidence = "\n".join(map(_describe, holders))
+                fix = f"ps -fp '{pids}'    # and if that is a leftover: kill {pids}"
+                yield node.finding("orphan-holds-gpu", "warning", summary, evidence, fix)
+            elif gpu.memory_total and gpu.memory_used and not case.live_runs:
+                free = gpu.memory_total - gpu.memory_used
+                if free < min(GIB, gpu.memory_total / 8):
+                    summary = f"{gpu_name(gpu)} has only {size(free)} of {size(gpu.memory_total)} free"
+                    evidence = "The driver names no process that accounts for it."
+                    fix = "Close what uses the GPU in Windows." if node.wsl else "sudo fuser -v /dev/nvidia*"
+                    yield node.finding("cuda-oom", "warning", summary, evidence, fix)
+
+
+def _is_in_the_way(process: GpuProcess, case: Case) -> bool:
+    """A desktop's own programs take a little of the GPU, and are no one's leftovers."""
+    if process.run:
+        return process.run not in case.live_runs
+    trains = (process.command or "").startswith(("python", "pt_", "torchrun"))
+    return trains or (process.memory or 0) >= GIB
+
+
+def _describe(process: GpuProcess) -> str:
+    details = (
+        process.command,
+        process.user and f"user {process.user}",
+        process.memory and size(process.memory),
+        process.run and f"from run {process.run}, which is over or another project's",
+    )
+    return ", ".join([f"pid {process.pid}", *(detail for detail in details if detail)])
+
+
+def ranks(case: Case) -> Iterator[Finding]:
+    for node in case.nodes:
+        # `spec.gpus` may name MIG slices, which NVML does not list as GPUs.
+        slices = sum(name.startswith("MIG-") for name in node.spec.gpus or ())
+        count = len(node.gpus) + slices
+        if 0 < count < node.spec.nproc and (case.takes_any_gpu or "gloo" not in case.traits):
+            severity: Severity = "error" if case.needs_cuda else "warning"
+            summary = (
+                f"{node.spec.nproc} ranks would start on {plural(count, 'GPU')}; NCCL needs one for each"
+            )
+            evidence = "The node's ranks see " + ", ".join(map(gpu_name, node.gpus)) + "."
+            fix = f"Set `nproc = {count}` under [nodes.{node.name}], or leave it out."
+            yield node.finding("more-ranks-than-gpus", severity, summary, evidence, fix)
+
+
+def mixed_devices(case: Case) -> Iterator[Finding]:
+    """The built-in trainer agrees on a backend. A script that picks one for itself gets two."""
+    with_gpu = [node.name for node in case.nodes if node.gpus]
+    if not with_gpu or case.built_in or (case.script and not case.takes_any_gpu) or case.needs_cuda:
+        return
+    for node in case.nodes:
+        if not node.gpus and not node.driver.error:
+            yield node.finding(
+                "mixed-devices",
+                "warning" if case.takes_any_gpu else "info",
+                "it has no GPU for the job, while other nodes have; all ranks must then use Gloo",
+                f"With a GPU: {', '.join(with_gpu)}. A script that takes NCCL wherever it finds CUDA would hang.",
+                f'Use init_process_group("gloo") on every rank, or leave it out: --nodes {",".join(with_gpu)}',
+            )
+
+
+def bf16(case: Case) -> Iterator[Finding]:
+    asked = any(
+        value.startswith(("bf16", "bfloat16")) or name == "bf16" for name, value in options(case.spec.command)
+    )
+    if ("bf16", "false") in ((name, value.lower()) for name, value in options(case.spec.command)):
+        return
+    source = "The command" if asked else case.traits.get("bf16")
+    for node in case.nodes if source else ():
+        for gpu in node.gpus[: node.spec.nproc]:
+            if gpu.capability and gpu.capability < (8, 0):
+                evidence = f"{source} asks for it. It needs compute capability 8.0; this is {_dotted(gpu.capability)}."
+                summary = f"{gpu_name(gpu)} has no bfloat16"
+                yield node.finding(
+                    "bf16-unsupported", "warning", summary, evidence, "Use fp16 on every node."
+                )
+
+
+def _dotted(capability: tuple[int, int]) -> str:
+    return f"{capability[0]}.{capability[1]}"
