@@ -1,0 +1,152 @@
+"""Which causes a shared message can mean in this log, the likeliest first.
+
+A rule returns one id where the log decides, several where it does not, and none for a false alarm.
+"""
+
+import re
+from collections.abc import Callable
+
+from . import network
+from .messages import MESSAGES
+from .notes import Clue, Notes
+
+_UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SIZE = r"(\d+(?:\.\d+)?)(bytes|[kmg]ib)"
+_CHECKPOINT = re.compile(
+    r"checkpoint|ckpt|snapshot|\.pth?\b|\.safetensors|\.distcp|\.metadata|trainer_state|rng_state|torch\.load"
+)
+_OLDEST_NEW_GPU = 80
+"""No wheel has dropped a capability from here on, so a card that fails is too new."""
+
+
+def _size(pattern: str, text: str) -> float | None:
+    match = re.search(pattern.replace("SIZE", _SIZE), text)
+    return float(match[1]) * _UNITS[match[2]] if match else None
+
+
+def _gpu_memory(clue: Clue, notes: Notes) -> list[str]:
+    """Goes by the sums, as in a container torch lists the process itself among the others."""
+    text = clue.text
+    total = _size("totalcapac?i?ty?ofSIZE", text) or _size("SIZEtotalcapacity", text)
+    free = _size("SIZE(?:is)?free", text)
+    allocated = _size("SIZE(?:isallocatedbypytorch|alreadyallocated)", text)
+    if total is None or free is None or allocated is None:
+        return ["cuda-oom", "orphan-holds-gpu"]
+    cached = _size("SIZEisreservedbypytorch", text) or 0
+    own = _size("thisprocesshasSIZE", text) or _size("SIZEreservedintotal", text) or allocated + cached
+    share_of_others = (total - free - own) / total
+    if share_of_others > 0.4:
+        return ["orphan-holds-gpu", "cuda-oom"]
+    return ["cuda-oom", "orphan-holds-gpu"] if share_of_others > 0.2 else ["cuda-oom"]
+
+
+def _gpu_kernels(clue: Clue, notes: Notes) -> list[str]:
+    text = "".join(other.text for other in notes.named(clue.name) if other.node == clue.node)
+    card = re.search(r"capabilitysm_(\d+)|isof(?:cuda|compute)capability(?:\(cc\))?(\d+)\.(\d)", text)
+    if not card:
+        return ["gpu-arch-too-new", "gpu-arch-dropped"]
+    capability = int("".join(filter(None, card.groups())))
+    built = re.search(r"capabilitiessm_(\d+)|pytorchis\((\d+)\.(\d)\)", text)
+    oldest = int("".join(filter(None, built.groups()))) if built else _OLDEST_NEW_GPU
+    return ["gpu-arch-dropped" if capability < oldest else "gpu-arch-too-new"]
+
+
+def _cuda_unknown(clue: Clue, notes: Notes) -> list[str]:
+    if "cudafailure" in clue.text:
+        return ["wsl-nccl-cumem"] if "wsl" in notes.facts else ["wsl-nccl-cumem", "cuda-broken-after-resume"]
+    if clue.steps_before:
+        return ["gpu-fell-off-bus", "cuda-broken-after-resume"]
+    return ["cuda-broken-after-resume", "gpu-fell-off-bus"]
+
+
+def _no_nccl(clue: Clue, notes: Notes) -> list[str]:
+    if "windows" in notes.facts:
+        return ["native-windows-torch"]
+    return ["cpu-only-torch"] if 'file"/' in clue.frames else ["cpu-only-torch", "native-windows-torch"]
+
+
+def _no_space(clue: Clue, notes: Notes) -> list[str]:
+    if re.search(r"/dev/shm|/torch_\d|sharedmemory|semlock|_share_f", clue.frames + clue.text):
+        return ["shm-too-small"]
+    if re.search(r"ondevice:['\"]|save|write", clue.frames + clue.text):
+        return ["disk-full-checkpoint"]
+    return ["disk-full-checkpoint", "shm-too-small"]
+
+
+def _no_ram(clue: Clue, notes: Notes) -> list[str]:
+    return ["wsl-memory-cap", "host-oom-kill"] if "wsl" in notes.facts else ["host-oom-kill"]
+
+
+def _sigkill(clue: Clue, notes: Notes) -> list[str]:
+    if "wsl" in notes.facts:
+        return ["wsl-memory-cap", "host-oom-kill", "rank-killed"]
+    return ["host-oom-kill", "wsl-memory-cap", "rank-killed"]
+
+
+def _no_checkpoint(clue: Clue, notes: Notes) -> list[str]:
+    return ["no-shared-fs-resume", *(["c10d-ignores-node-rank"] if "c10d" in notes.facts else [])]
+
+
+def _no_file(clue: Clue, notes: Notes) -> list[str]:
+    line = clue.lines[-1].lower()
+    path = re.search(r"nosuchfileordirectory:(['\"]).*?\1", clue.text)
+    named = path[0] if path else line
+    if "nvidia-smi" in named:
+        return []
+    if "semlock._rebuild" in clue.frames:
+        return ["logind-removeipc"]
+    if _CHECKPOINT.search(named) or "torch.load(" in clue.frames:
+        return [*_no_checkpoint(clue, notes), "path-missing-on-worker"]
+    return ["rank-failed", "path-missing-on-worker"]
+
+
+def _no_module(clue: Clue, notes: Notes) -> list[str]:
+    """With an environment's paths in the log, the package is just not installed in it."""
+    if "environment" in notes.facts:
+        return ["rank-failed", "env-not-activated"]
+    return ["env-not-activated", "rank-failed"]
+
+
+def _no_nvidia_smi(clue: Clue, notes: Notes) -> list[str]:
+    return ["wsl-nvidia-smi-not-on-path", *([] if "wsl" in notes.facts else ["driver-not-loaded"])]
+
+
+def _address_family(clue: Clue, notes: Notes) -> list[str]:
+    if "ifname" in notes.facts and "family0" not in clue.text:
+        return ["ifname-not-found", "nccl-version-mismatch"]
+    return ["nccl-version-mismatch", "ifname-not-found"]
+
+
+def _no_gpu(clue: Clue, notes: Notes) -> list[str]:
+    causes = MESSAGES[clue.name].candidates
+    return list(dict.fromkeys(["container-lost-gpu", *causes] if "container" in notes.facts else causes))
+
+
+_RULES: dict[str, Callable[[Clue, Notes], list[str]]] = {
+    "gpu-memory": _gpu_memory,
+    "gpu-kernels": _gpu_kernels,
+    "cuda-unknown": _cuda_unknown,
+    "no-nccl": _no_nccl,
+    "no-space": _no_space,
+    "no-ram": _no_ram,
+    "sigkill": _sigkill,
+    "no-checkpoint": _no_checkpoint,
+    "no-file": _no_file,
+    "no-module": _no_module,
+    "no-nvidia-smi": _no_nvidia_smi,
+    "address-family": _address_family,
+    "no-gpu": _no_gpu,
+    "dial": network.dial,
+    "store-dial": network.store_dial,
+    "join-timeout": network.join_timeout,
+    "store-timeout": network.store_timeout,
+    "collective-timeout": network.collective_timeout,
+    "store-lost": network.store_lost,
+    "peer-gone": network.peer_gone,
+}
+
+
+def candidates(clue: Clue, notes: Notes) -> list[str]:
+    if clue.name in _RULES:
+        return list(dict.fromkeys(_RULES[clue.name](clue, notes)))
+    return list(MESSAGES[clue.name].candidates) if clue.name in MESSAGES else [clue.name]
