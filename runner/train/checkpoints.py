@@ -75,13 +75,13 @@ class Checkpoints:
         return 0
 
     def _describe(self, step: int) -> Checkpoint | None:
-        """What a file says of itself. Reading it all takes long, so that is done only before refusing it."""
+        """What a file says of itself. It is read in full, which takes long, only before being refused."""
         path = self._path(step)
         try:
             metadata = tensorfile.read_metadata(path)
             if int(metadata["rankdeck_format"]) > FORMAT:
                 raise UsageError(
-                    f"{path} has format {metadata['rankdeck_format']}, and this rankdeck reads up to {FORMAT}. "
+                    f"{path} has format {metadata['rankdeck_format']}, newer than this rankdeck's {FORMAT}. "
                     "Upgrade rankdeck, or choose another --output."
                 )
             checkpoint = Checkpoint(**json.loads(metadata["rankdeck"]))
@@ -97,9 +97,10 @@ class Checkpoints:
             return checkpoint
         if not self._is_whole(step):
             return None
+        different = differences(checkpoint.settings, self._settings, "there", "now")
         raise UsageError(
-            f"{path} comes from other settings: {differences(checkpoint.settings, self._settings, 'there', 'now')}. "
-            f"Use those settings to resume it, or choose another --output."
+            f"{path} comes from other settings: {different}. "
+            "Use those settings to resume it, or choose another --output."
         )
 
     def _is_whole(self, step: int) -> bool:
@@ -128,9 +129,8 @@ class Checkpoints:
         with group.together():
             for index, receiver in enumerate(lacking):
                 sender = holders[index % len(holders)]
-                group.say(
-                    f"rank {receiver} gets {path.name} ({sizes[sender] / 1e6:.1f} MB) from rank {sender}"
-                )
+                size = f"{sizes[sender] / 1e6:.1f} MB"
+                group.say(f"rank {receiver} gets {path.name} ({size}) from rank {sender}")
                 if group.rank == sender:
                     with path.open("rb") as file:
                         while data := file.read(tensorfile.CHUNK):

@@ -60,7 +60,7 @@ class Group:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Raise any rank's TrainError on every rank, so none waits for ever. The body must not communicate."""
+        """Raise any rank's TrainError on every rank, so none waits for ever. No collectives inside."""
         failure = None
         try:
             yield
@@ -74,7 +74,7 @@ class Group:
                 raise (UsageError if usage else TrainError)(where + message)
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
-        """Begin to sum a tensor on `wire_device` over the ranks, in place. Returns the function that waits."""
+        """Begin to sum a tensor on `wire_device` over the ranks, in place. Returns what waits for it."""
         if self.size == 1:
             return lambda: None
         work: Any = dist.all_reduce(tensor, group=self._bulk, async_op=True)

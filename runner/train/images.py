@@ -30,8 +30,6 @@ def load_images(options: Options) -> Images:
     samples, separate, classes = _load(options.dataset[0], options, None)
     if options.eval_dataset:
         separate = _load(options.eval_dataset[0], options, classes)[0]
-    elif separate is not None and options.eval_samples is None:
-        separate = separate.only(separate.ids[:: max(1, len(separate.ids) // 2000)])
     return samples, separate, classes
 
 
@@ -47,7 +45,7 @@ def _load(name: str, options: Options, classes: list[str] | None) -> Images:
 
 
 def synthetic_images(side: int) -> Samples:
-    """One of its class's coarse patterns under heavy noise. Made of integers, which every machine draws alike."""
+    """A coarse pattern of its class under heavy noise. Made of integers, which all machines draw alike."""
     generator = torch.Generator().manual_seed(0)
     kinds = _SYNTHETIC_CLASSES * _SYNTHETIC_STYLES
     cell = torch.arange(side) * 4 // side

@@ -47,7 +47,7 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a place for a file or a flat folder, which takes the name `path` once it is whole and on disk."""
+    """Yields a place for a file or a flat folder, which takes the name `path` once it is whole on disk."""
     partial, old = _partial(path), _partial(path)
     with writing(path):
         try:

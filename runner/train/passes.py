@@ -108,9 +108,7 @@ class Passes:
         gc.collect()
         torch.cuda.empty_cache()
         if self.size:
-            warn(
-                f"rank {self._group.rank} had no room for {failed} samples in a pass, and now takes {self.size}"
-            )
+            warn(f"rank {self._group.rank} had no room for {failed} samples a pass; now it takes {self.size}")
 
     @contextmanager
     def _norms_for(self, count: int) -> Iterator[None]:

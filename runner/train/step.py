@@ -61,8 +61,8 @@ class StepResult:
 
 
 class Stepper:
-    """Each rank's loss is a sum, divided by the labels in the whole batch. So gradients simply add up, and any
-    split over ranks and passes gives the gradient of one process.
+    """Each rank's loss is a sum, divided by the labels in the whole batch. So gradients add up, and
+    any split over ranks and passes gives the gradient of one process.
     """
 
     def __init__(self, options: Options, task: Task, sync: Sync, group: Group, stop: Stop) -> None:

@@ -11,6 +11,8 @@ import torch
 from .errors import UsageError
 from .options import Options
 
+_MOST_HELD_OUT = 512
+
 IGNORED = -100
 """A label that adds nothing to the loss."""
 
@@ -48,13 +50,14 @@ class Task:
     export: Callable[[Path], None]
 
 
-def hold_out(samples: Samples, separate: Samples | None, wanted: int | None) -> tuple[Samples, Samples]:
+def hold_out(samples: Samples, separate: Samples | None, options: Options) -> tuple[Samples, Samples]:
     """Training and held-out samples. The choice ignores --seed, so that runs can be compared."""
-    chooser = random.Random(0)
+    chooser, wanted = random.Random(0), options.eval_samples
     if separate is not None:
-        count = min(len(separate.ids), len(separate.ids) if wanted is None else wanted)
+        usual = len(separate.ids) if options.eval_dataset else _MOST_HELD_OUT
+        count = min(len(separate.ids), usual if wanted is None else wanted)
         return samples, separate.only(chooser.sample(separate.ids, count))
-    count = min(512, len(samples.ids) // 20) if wanted is None else wanted
+    count = min(_MOST_HELD_OUT, len(samples.ids) // 20) if wanted is None else wanted
     if count >= len(samples.ids):
         raise UsageError(f"--eval-samples {count} leaves none of the {len(samples.ids)} samples to train on.")
     held = chooser.sample(samples.ids, count)
@@ -73,7 +76,7 @@ class Course:
         self.steps = options.max_steps or math.ceil(options.epochs * len(ids) / options.global_batch_size)
 
     def batch(self, step: int) -> list[int]:
-        """Steps count from 1. A batch runs on into the next epoch, so each is full and no sample is dropped."""
+        """Steps count from 1. A batch runs on into the next epoch, so each is full and none is dropped."""
         size = self._options.global_batch_size
         batch: list[int] = []
         while len(batch) < size:

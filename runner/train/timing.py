@@ -41,11 +41,11 @@ class Timing:
 
     A step on `n` ranks, where rank `r` takes `samples[r]`, is composed like this:
 
-        busy[r]  = fixed_seconds + extra_seconds + samples[r] * seconds_per_sample        (rank r's figures)
+        busy[r]  = fixed_seconds + extra_seconds + samples[r] * seconds_per_sample    (r's figures)
         transfer = 2 * (n - 1) / n * bytes_per_step / (the slowest link's bytes a second)
                    + all_reduces_per_step * 2 * (n - 1) * (one-way latency)
-        hidden   = overlap_fraction * min(samples[r], batch_size) * seconds_per_sample    (the last rank to finish)
-                   if the mode overlaps, else 0
+        hidden   = overlap_fraction * min(samples[r], batch_size) * seconds_per_sample
+                   of the last rank to finish if the mode overlaps, else 0
         step     = max(busy) + one-way latency + max(0, transfer - hidden)
 
     With `balance`, samples are split so that every `busy` is the same, and each rank has at least one; without

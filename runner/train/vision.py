@@ -36,7 +36,7 @@ class SimpleCNN(nn.Module):
 
 def image_task(options: Options, group: Group) -> Task:
     samples, separate, classes = load_images(options)
-    train, held_out = hold_out(samples, separate, options.eval_samples)
+    train, held_out = hold_out(samples, separate, options)
     if options.model == "resnet50":
         transformers = require("transformers", "--model resnet50")
         transformers.logging.disable_progress_bar()

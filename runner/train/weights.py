@@ -29,7 +29,7 @@ class Weights:
         self.optimizer = adamw(self.parameters, weight_decay)
         for parameter, gradient in zip(self.parameters, self.views(self.gradient), strict=True):
             parameter.grad = gradient
-            # Made now, so that memory runs out in a forward pass, which can shrink, and not in the first update.
+            # Made now, so that memory runs out in a pass, which can shrink, and not in the first update.
             self.optimizer.state[parameter] = {
                 "step": torch.zeros((), device=self.device),
                 "exp_avg": torch.zeros_like(parameter),

@@ -5,21 +5,14 @@ python -m tests.benchmarks.trainer [uneven] [equal] [slow-link] [quality] [qlora
 
 import argparse
 import itertools
-import statistics
 
-from tests.benchmarks.trainer_hosts import PLAIN_DDP, TRAINER, train
+from tests.benchmarks.trainer_hosts import EQUAL, PLAIN_DDP, SLOW_LINK, TRAINER, UNEVEN, spread, train
+from tests.benchmarks.trainer_qlora import fine_tune
+from tests.benchmarks.trainer_quality import time_to_loss
 from tests.lab import Lab
 
-# Each set sums to under two cores, so that the quotas and not the machine set the speeds.
-UNEVEN = (0.7, 0.42, 0.35)
-EQUAL = (0.55, 0.55, 0.55)
-SLOW_LINK = "100mbit"
 LARGE_CNN = ("--width", 56)
 """6.5 million parameters."""
-
-
-def spread(values, digits):
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
 def compare(title, batch, flags, contenders, quotas, rate, repeats):
@@ -59,19 +52,13 @@ def slow_link(repeats):
     compare(title, 192, LARGE_CNN, contenders, EQUAL, SLOW_LINK, repeats)
 
 
-def quality(repeats):
-    from tests.benchmarks.trainer_quality import time_to_loss
-
-    time_to_loss(repeats)
-
-
-def qlora(_):
-    from tests.benchmarks.trainer_qlora import fine_tune
-
-    fine_tune()
-
-
-CASES = {"uneven": uneven, "equal": equal, "slow-link": slow_link, "quality": quality, "qlora": qlora}
+CASES = {
+    "uneven": uneven,
+    "equal": equal,
+    "slow-link": slow_link,
+    "quality": time_to_loss,
+    "qlora": lambda _: fine_tune(),
+}
 
 
 def main(arguments=None):

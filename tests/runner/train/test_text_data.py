@@ -1,0 +1,192 @@
+import contextlib
+import csv
+import json
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankdeck.runner.train.errors import UsageError
+from rankdeck.runner.train.examples import Chat, Columns, Pair, Text
+from rankdeck.runner.train.options import parse
+from rankdeck.runner.train.records import read_source
+from rankdeck.runner.train.task import IGNORED
+from rankdeck.runner.train.tokens import tokenize
+
+TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Two?"},
+    {"role": "assistant", "content": "Two"},
+    {"role": "user", "content": "Three?"},
+    {"role": "assistant", "content": "Three"},
+]
+
+
+def read(path, *flags, split=0):
+    columns = Columns(parse(flags))
+    return [columns.example(row) for row in read_source(str(path), None, columns.is_header)[split]]
+
+
+def read_content(tmp_path, name, content, *flags):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read(tmp_path / name, *flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"prompt": "Sum, é?", "completion": 4}\r\n\r\n'),
+        ("a.jsonl", '\ufeff{"Question": "Sum, é?", "Answer": "4", "id": 1}'),
+        ("a.json", '[\n  {\n    "instruction": "Sum, é?",\n    "input": "",\n    "output": "4"\n  }\n]\n'),
+        ("a.csv", 'prompt,completion\n"Sum, é?",4\n'),
+        ("a.csv", 'prompt, completion\n"Sum, é?", 4\n'),
+        ("a.CSV", "My questions;\n\nPrompt;Completion;\r\nSum, é?;4;\r\n;;\r\n"),
+        ("a.tsv", "prompt\tcompletion\nSum, é?\t4\n".encode("utf-16")),
+    ],
+)
+def test_a_pair_as_people_save_it(tmp_path, name, content):
+    (pair,) = read_content(tmp_path, name, content)
+    assert (pair.prompt, pair.completion) == ("Sum, é?", "4")
+
+
+def test_columns_by_flag(tmp_path):
+    content = "de,en,text\nja,yes,\n"
+    (pair,) = read_content(tmp_path, "a.csv", content, "--prompt-column", "de", "--completion-column", "en")
+    (text,) = read_content(tmp_path, "a.csv", content, "--text-column", "en")
+    assert (pair.prompt, pair.completion, text.text) == ("ja", "yes", "yes")
+
+
+def test_sharegpt_is_chat(tmp_path):
+    row = {"conversations": [{"from": "human", "value": "Two?"}, {"from": "gpt", "value": "Two"}]}
+    assert read_content(tmp_path, "a.jsonl", json.dumps(row))[0].messages == TURNS[1:3]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": }\n', "a.jsonl, line 3: the JSON"),
+        ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: expected an object"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: .* found 'body'"),
+        ("a.jsonl", '{"text": null}', "line 1: text must be text, not null"),
+        ("a.jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),
+        ("a.jsonl", '{"prompt": "a", "completion": " "}', "line 1: completion is empty"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: no message is an answer"),
+        ("a.jsonl", '{"messages": [{"role": "assistant"}]}', "line 1: the content of message 1"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: the array is not closed"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: expected 2 cells, but found 3"),
+        ("a.csv", 'text\nfine\n"open\nmore\n', "line 3: a quote is not closed"),
+        ("a.csv", "a,b\n1,2\n", "line 1: found no header"),
+        ("a.csv", "text,Text\n1,2\n", "line 1: two columns"),
+        ("a.txt", "fine\ncafé\n".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.txt", " \n", "is empty"),
+        ("a.xlsx", "PK", "unknown kind"),
+    ],
+)
+def test_bad_data_names_its_file_and_line(tmp_path, name, content, message):
+    with pytest.raises(UsageError, match=message):
+        read_content(tmp_path, name, content)
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub():
+    with pytest.raises(UsageError, match="does not exist"):
+        read("data/absent.jsonl")
+
+
+def test_a_folder_is_read_in_order(tmp_path):
+    for name in ("b.txt", "a.md", "README.md", ".hidden.txt"):
+        (tmp_path / name).write_text(name)
+    assert [each.text for each in read(tmp_path)] == ["a.md", "b.txt"]
+
+
+def test_a_datasets_folder_brings_its_own_held_out_split(tmp_path):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "validation")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    assert [read(tmp_path, split=split)[0].text for split in (0, 1)] == ["train", "validation"]
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r")).map(lambda text: f"x{text}x")
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_pairs_survive_csv_and_json(tmp_path, pairs, delimiter):
+    with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("prompt", "completion"), *pairs])
+    lines = [
+        json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) for prompt, answer in pairs
+    ]
+    for examples in (read(tmp_path / "a.csv"), read_content(tmp_path, "a.jsonl", "\n".join(lines))):
+        assert [(each.prompt, each.completion) for each in examples] == pairs
+
+
+fragments = [
+    b"text",
+    b'"text"',
+    b'"messages"',
+    b"prompt,completion",
+    b"\xff\xfe",
+    *(bytes([b]) for b in b'{}[]:,;"\n\r1 '),
+]
+
+
+@given(
+    st.lists(st.sampled_from(fragments) | st.binary(max_size=2)),
+    st.sampled_from(["a.csv", "a.jsonl", "a.txt"]),
+)
+def test_any_bytes_give_examples_or_a_plain_error(tmp_path, pieces, name):
+    with contextlib.suppress(UsageError):
+        assert all(name in each.place for each in read_content(tmp_path, name, b"".join(pieces)))
+
+
+@pytest.fixture
+def tokenizer(tiny_llama):
+    return transformers.AutoTokenizer.from_pretrained(tiny_llama)
+
+
+def learnt(tokenizer, examples, length=200):
+    """For each sample, the text that the loss is taken on."""
+    samples = tokenize(examples, tokenizer, length, "data", quiet=False)
+    _, labels = samples.load(list(samples.ids))
+    assert (labels != IGNORED).sum() == samples.weight(samples.ids)
+    return [tokenizer.decode(row[row != IGNORED]) for row in labels]
+
+
+def test_the_loss_is_on_the_completion_even_where_tokens_merge(tokenizer):
+    assert learnt(tokenizer, [Pair("", "Sure?", "no"), Pair("", "Sure? ", "yes")]) == ["no</s>", " yes</s>"]
+
+
+def test_the_loss_is_on_every_answer_of_a_chat(tokenizer):
+    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>\nThree</s>\n"]
+
+
+def test_a_template_that_rewrites_earlier_turns(tokenizer):
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{% if loop.last %}<think>{% endif %}{{ m.content }}</s>{% endfor %}"
+    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>Three</s>"]
+
+
+def test_a_tokenizer_with_no_template_gets_a_plain_one(tokenizer):
+    tokenizer.chat_template = None
+    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>\nThree</s>\n"]
+
+
+def test_a_template_that_refuses_names_the_line(tokenizer):
+    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    with pytest.raises(UsageError, match=r"line 7: .*roles must alternate"):
+        learnt(tokenizer, [Chat("a.jsonl, line 7", TURNS)])
+
+
+def test_plain_text_is_packed(tokenizer):
+    assert learnt(tokenizer, [Text("", "abcdef"), Text("", ""), Text("", "gh")], 4) == [
+        "bcd",
+        "f</s>g",
+        "</s>",
+    ]
+
+
+def test_long_samples_are_cut_or_left_out_with_a_warning(tokenizer, capsys):
+    assert learnt(tokenizer, [Pair("line 1", "a", "bcdefgh"), Pair("line 2", "abcdefg", "h")], 5) == ["bcd"]
+    cut, dropped = capsys.readouterr().err.splitlines()
+    assert "cut short; the first is line 1" in cut
+    assert "left out" in dropped
