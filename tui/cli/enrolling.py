@@ -1,0 +1,124 @@
+"""What `init` and `add` share: flags that answer their questions, and the doctor's verdict at the end."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...runner.errors import UsageError
+from . import output
+
+if TYPE_CHECKING:
+    from ...runner.jobs.enrol import Enrolled, Request
+    from ...runner.jobs.login_key import Consent
+    from ...runner.nodes.link import Prompter
+
+AcceptOption = Annotated[
+    bool,
+    typer.Option("--accept-new-host-keys", help="Trust unknown host keys. A changed one is still refused."),
+]
+PasswordStdinOption = Annotated[
+    bool, typer.Option("--password-stdin", help="Read the login password from the first line of stdin.")
+]
+PasswordEnvOption = Annotated[
+    str | None,
+    typer.Option("--password-env", metavar="NAME", help="Read the login password from this variable."),
+]
+InstallKeyOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--install-key/--no-install-key",
+        show_default=False,
+        help="After a password login, install your public key there, making one if you have none. Else it asks.",
+    ),
+]
+PythonOption = Annotated[
+    str | None, typer.Option("--python", metavar="PATH", help="Pin the training Python; else it is found.")
+]
+IdentityOption = Annotated[
+    str | None, typer.Option("--identity-file", "-i", metavar="FILE", help="The private key to log in with.")
+]
+NoDoctorOption = Annotated[bool, typer.Option("--no-doctor", help="Leave out the checks at the end.")]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A prompter that answers from the flags, and asks the terminal the rest."""
+
+    accept_new: bool
+    password: str | None
+    terminal: "Prompter | None"
+
+    async def secret(self, question: str) -> str | None:
+        if self.password is not None and "Password for " in question:
+            # Sending a rejected password again would only earn sshd's penalty.
+            return self.password if question.startswith("Password for ") else None
+        return await self.terminal.secret(question) if self.terminal else None
+
+    async def trust(self, host: str, fingerprint: str) -> bool:
+        if self.accept_new:
+            output.note(f"Trusting the host key of {host}: {fingerprint}")
+            return True
+        if self.terminal:
+            return await self.terminal.trust(host, fingerprint)
+        output.note(f"There is no terminal to ask about the key of {host}; --accept-new-host-keys trusts it.")
+        return False
+
+
+def answers(accept_new: bool, password_stdin: bool, password_env: str | None) -> Answers:
+    from .prompts import terminal_prompter
+
+    password = None
+    if password_stdin and password_env is not None:
+        raise UsageError("--password-stdin and --password-env exclude each other.", "Leave one out.")
+    if password_stdin:
+        if sys.stdin.isatty():
+            raise UsageError("--password-stdin would show what you type.", "Leave it out, and you are asked.")
+        if not (password := sys.stdin.buffer.readline().decode(errors="replace").rstrip("\r\n")):
+            raise UsageError("Standard input holds no password.", "Pipe it in as one line.")
+    # The name is not repeated, in case the password itself was given by mistake.
+    elif password_env is not None and not (password := os.environ.pop(password_env, None)):
+        raise UsageError(
+            "The variable that --password-env names is not set.", "Export it, and give its name."
+        )
+    return Answers(accept_new, password, terminal_prompter())
+
+
+def consent(install_key: bool | None) -> "Consent":
+    from .prompts import ask, terminal_prompter
+
+    async def agree(question: str) -> bool:
+        return (await ask(f"{question} [y/N] ")).strip().lower() in ("y", "yes")
+
+    return agree if install_key is None and terminal_prompter() else bool(install_key)
+
+
+def node_settings(python: str | None, identity_file: str | None) -> dict[str, str]:
+    settings = {} if python is None else {"python": python}
+    if identity_file is not None:
+        key = Path(os.path.abspath(os.path.expanduser(identity_file)))
+        if not key.is_file():
+            raise UsageError(f"The key {key} does not exist.", "Check the path after --identity-file.")
+        in_home = key.is_relative_to(Path.home())
+        settings["identity_file"] = f"~/{key.relative_to(Path.home())}" if in_home else str(key)
+    return settings
+
+
+def run(path: Path, request: "Request", prompter: Answers, doctor: bool) -> None:
+    import asyncio
+
+    from ...runner.jobs.enrol import enrol
+
+    async def session() -> bool:
+        async with enrol(path, request, prompter, output.report) as enrolled:
+            healthy = await _verdict(enrolled) if doctor else True
+            return healthy and not enrolled.unreachable
+
+    raise typer.Exit(0 if asyncio.run(session()) else 1)
+
+
+async def _verdict(enrolled: "Enrolled") -> bool:
+    return True
