@@ -1,0 +1,1 @@
+"""What a node knows of its network, and its two ends of a probe."""

@@ -1,0 +1,141 @@
+"""The listening end of a probe.
+
+It greets each caller with a token, which tells this node from another machine at the same address. It
+discards what it is sent, and answers a newline with a newline.
+"""
+
+import contextlib
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .. import ports
+from .facts import ListeningPort, NetworkFacts, listening_ports, network_facts
+
+MOST_CALLERS = 192
+_OTHER_PROBE_SECONDS = 8.0
+
+
+@dataclass(frozen=True)
+class Listening:
+    """`rendezvous` is None where that port was not asked for, or is taken; `holder` is then what has it."""
+
+    facts: NetworkFacts
+    ephemeral: int
+    rendezvous: int | None = None
+    holder: ListeningPort | None = None
+
+
+_open: dict[str, tuple[socket.socket, threading.Event]] = {}
+
+
+def listen(token: str, rendezvous: bool, port: int | None) -> Iterator[Listening | None]:
+    """Listen on a port of the kernel's choice and, with `rendezvous`, on the one that a launch would take."""
+    with contextlib.ExitStack() as stack:
+        closed = threading.Event()
+        stack.callback(closed.set)
+        stack.callback(_open.pop, token, None)
+        waker, woken = map(stack.enter_context, socket.socketpair())
+        _open[token] = waker, closed
+        servers = [stack.enter_context(ports.listen(0, MOST_CALLERS))]
+        reservation = _reserve(port) if rendezvous else None
+        if reservation:
+            stack.enter_context(_mark(reservation.port) or contextlib.nullcontext())
+            stack.callback(reservation.release)
+            servers.append(reservation.listener)
+        holder = _holder(port) if rendezvous and port and not reservation else None
+        held = reservation.port if reservation else None
+        yield Listening(network_facts(False), servers[0].getsockname()[1], held, holder)
+        yield from _serve(servers, woken, token.encode())
+
+
+def release(token: str) -> None:
+    """Returns once the ports of that `listen` are free again."""
+    if entry := _open.get(token):
+        with contextlib.suppress(OSError):
+            entry[0].send(b"\n")
+        entry[1].wait(10)
+
+
+def _mark(port: int) -> socket.socket | None:
+    """Tells other operators' probes that a probe has the port, and not a job. None if one already does."""
+    mark = socket.socket(socket.AF_UNIX)
+    try:
+        mark.bind(f"\0rankdeck-probe-{port}")
+    except OSError:
+        mark.close()
+        return None
+    return mark
+
+
+def _reserve(port: int | None) -> ports.Reservation | None:
+    deadline, unmarked = time.monotonic() + _OTHER_PROBE_SECONDS, 0
+    # The other probe marks the port just after taking it, so one look is not enough.
+    while not (reservation := ports.reserve(port)) and port and unmarked < 2 and time.monotonic() < deadline:
+        time.sleep(0.02)
+        if mark := _mark(port):
+            mark.close()
+            unmarked += 1
+    return reservation
+
+
+def _holder(port: int) -> ListeningPort:
+    return next((entry for entry in listening_ports() if entry.port == port), ListeningPort("", port))
+
+
+def _serve(servers: list[socket.socket], woken: socket.socket, token: bytes) -> Iterator[None]:
+    buffer = bytearray(1 << 18)
+    callers: dict[socket.socket, None] = {}
+
+    def hang_up(caller: socket.socket) -> None:
+        selector.unregister(caller)
+        del callers[caller]
+        caller.close()
+
+    with selectors.DefaultSelector() as selector:
+        for server in (*servers, woken):
+            server.setblocking(False)
+            selector.register(server, selectors.EVENT_READ, server)
+        try:
+            while True:
+                ready = [key.data for key, _ in selector.select(0.25)]
+                if woken in ready:
+                    return
+                for caller in ready:
+                    if caller in callers and not _drain(caller, buffer):
+                        hang_up(caller)
+                for server in servers:
+                    if server in ready and (caller := _greet(server, token)):
+                        if len(callers) >= MOST_CALLERS:
+                            hang_up(next(iter(callers)))
+                        callers[caller] = None
+                        selector.register(caller, selectors.EVENT_READ, caller)
+                yield None
+        finally:
+            for caller in list(callers):
+                hang_up(caller)
+
+
+def _greet(server: socket.socket, token: bytes) -> socket.socket | None:
+    try:
+        caller = server.accept()[0]
+    except OSError:
+        return None
+    caller.setblocking(False)
+    with contextlib.suppress(OSError):
+        caller.send(token)
+    return caller
+
+
+def _drain(caller: socket.socket, buffer: bytearray) -> bool:
+    """False once the caller has gone."""
+    try:
+        count = caller.recv_into(buffer)
+        if buffer.endswith(b"\n", 0, count):
+            caller.send(b"\n")
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return count > 0

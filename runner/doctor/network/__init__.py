@@ -1,0 +1,1 @@
+"""Pure rules: what the probes saw in, findings out."""

@@ -1,0 +1,1 @@
+"""Tests the links between nodes, from the nodes themselves, and chooses the addresses to train on."""
