@@ -1,0 +1,1 @@
+"""The node's half of sync and pull."""

@@ -1,0 +1,76 @@
+"""What both sides of a sync agree on about a file: its content, its stamp, and which ones never travel."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+
+STORE = ".rankdeck"
+OUTPUT_MARKER = ".rankdeck-output"
+NEVER = frozenset({".git", "__pycache__", "cluster.toml", STORE})
+LINK = "->"
+"""A link's content is this and its target. A regular file's is its SHA-256."""
+FOLDER = "/"
+BLOCK = 1 << 20
+# The coarsest clock of any file system is FAT's.
+_SETTLED_NS = 2_000_000_000
+
+
+def is_source(path: str) -> bool:
+    return path.endswith(".py")
+
+
+def is_file(content: str) -> bool:
+    return content != FOLDER and not content.startswith(LINK)
+
+
+def is_environment(names: Collection[str]) -> bool:
+    """Whether a folder that holds `names` is a virtual or a conda environment."""
+    return "pyvenv.cfg" in names or "conda-meta" in names
+
+
+def stamp(status: os.stat_result) -> str:
+    """Changes whenever the file does, also where a tool puts the modification time back."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def has_settled(status: os.stat_result) -> bool:
+    """A second write within one tick of the clock leaves the stamp as it is, so a fresh stamp proves nothing."""
+    return abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
+
+
+def hash_file(path: str, advance: Callable[[int], None] | None = None) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(BLOCK):
+            digest.update(block)
+            if advance:
+                advance(len(block))
+    return digest.hexdigest()
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above a relative path, nearest first."""
+    while path := parent(path):
+        yield path
+
+
+def within(path: str, places: Collection[str]) -> bool:
+    """Whether `path` is one of `places` or lies below one."""
+    return path in places or any(folder in places for folder in ancestors(path))
+
+
+def is_plain(path: str) -> bool:
+    """Whether `path` is relative and cannot name anything outside the folder that it starts in."""
+    return "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+
+
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None

@@ -1,0 +1,39 @@
+"""The project as the operator describes it to a node."""
+
+import json
+import zlib
+from typing import NamedTuple
+
+from ..wire import Refusal
+from .files import STORE, is_plain
+
+
+class Entry(NamedTuple):
+    path: str
+    content: str
+    mode: int
+    size: int
+
+
+class Listing(NamedTuple):
+    """`kept` are paths that only this job leaves out. `ignored` ones exist, but are no part of the project."""
+
+    entries: list[Entry]
+    kept: list[str]
+    ignored: list[str]
+
+
+def pack(listing: Listing) -> bytes:
+    # A line for each slice: encoding 100,000 entries in one call would hold up the operator's screen.
+    entries = listing.entries
+    slices = (entries[start : start + 2000] for start in range(0, len(entries), 2000))
+    return zlib.compress("\n".join(map(json.dumps, (listing.kept, listing.ignored, *slices))).encode(), 1)
+
+
+def unpack(data: bytes) -> Listing:
+    kept, ignored, *slices = map(json.loads, zlib.decompress(data).splitlines())
+    entries = [Entry(*fields) for part in slices for fields in part]
+    for entry in entries:
+        if not is_plain(entry.path) or entry.path.partition("/")[0] == STORE:
+            raise Refusal(f"{entry.path!r} is no path inside the project.")
+    return Listing(entries, kept, ignored)

@@ -1,0 +1,170 @@
+"""Compares the project, the manifest and the workdir, and decides what to do. It changes nothing."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from . import files
+from .files import FOLDER, LINK
+from .listing import Entry, Listing
+from .store import Known
+
+Reason = Literal["edited", "foreign", "in-the-way", "deleted", "missing"]
+"""Why a file is not as in the project: changed on the node since sync wrote it, never written by sync, held back
+by something else in its place, changed on the node and gone from the project, or just not there."""
+
+
+class Write(NamedTuple):
+    """`replaces` is the stamp of sync's own file at that path, if there is one."""
+
+    entry: Entry
+    replaces: str | None
+
+
+class Plan:
+    """`known` is the manifest as it stands before the steps. With `overwrite`, what is in the way is `displaced`."""
+
+    def __init__(self, root: str, listing: Listing, manifest: dict[str, Known], overwrite: bool) -> None:
+        self.known = dict(manifest)
+        self.writes: list[Write] = []
+        self.modes: list[Entry] = []
+        self.removals: dict[str, str] = {}
+        self.displaced: set[str] = set()
+        self.differences: dict[str, Reason] = {}
+        self._root, self._overwrite = root, overwrite
+        self._obstacles: dict[str, str | None] = {"": None}
+        self._linked: dict[str, list[Entry]] = {}
+        wanted = {entry.path for entry in listing.entries}
+        self.folders = {
+            *(entry.path for entry in listing.entries if entry.content == FOLDER),
+            *(
+                above
+                for folder in set(map(files.parent, wanted))
+                for above in (folder, *files.ancestors(folder))
+            ),
+        }
+        kept, ignored = set(listing.kept), set(listing.ignored)
+        for path in manifest.keys() - wanted:
+            if not files.within(path, kept):
+                self._retire(path, files.within(path, ignored))
+        for entry in listing.entries:
+            self._provide(entry)
+        for link in self._linked.keys() & self.displaced:
+            self.writes += [Write(entry, None) for entry in self._linked.pop(link)]
+
+    @property
+    def whole(self) -> bool:
+        """Whether the manifest accounts for every entry, so that its stamps alone can show that all is well."""
+        return not self.differences and not self._linked
+
+    @property
+    def changes(self) -> int:
+        return len(self.writes) + len(self.modes) + len(self.removals) + len(self.displaced)
+
+    def copies(self) -> Iterator[tuple[Write, int]]:
+        """Each write, with the number of earlier ones that have the same content."""
+        counts: dict[str, int] = {}
+        for write in self.writes:
+            counts[write.entry.content] = copy = counts.get(write.entry.content, -1) + 1
+            yield write, copy
+
+    def _obstacle(self, folder: str) -> str | None:
+        """The topmost part of `folder` that exists and is no real folder. Nothing is changed through a link."""
+        if folder not in self._obstacles:
+            found = self._obstacle(files.parent(folder))
+            status = None if found else files.status_of(f"{self._root}/{folder}")
+            self._obstacles[folder] = folder if status and not stat.S_ISDIR(status.st_mode) else found
+        return self._obstacles[folder]
+
+    def _content(self, path: str, status: os.stat_result, size: int | None = None) -> str | None:
+        """What lies at `path`; None where that is neither what sync left nor of `size`, and not worth reading."""
+        known = self.known.get(path)
+        if stat.S_ISDIR(status.st_mode):
+            return FOLDER
+        if known and known.stamp == files.stamp(status):
+            return known.content
+        if stat.S_ISLNK(status.st_mode):
+            return LINK + os.readlink(f"{self._root}/{path}")
+        plausible = status.st_size == size or (known and known.stamp.startswith(f"{status.st_size}:"))
+        try:
+            return (
+                files.hash_file(f"{self._root}/{path}")
+                if plausible and stat.S_ISREG(status.st_mode)
+                else None
+            )
+        except (PermissionError, FileNotFoundError):
+            return None
+
+    def _retire(self, path: str, ignored: bool) -> None:
+        known = self.known[path]
+        status = None if self._obstacle(files.parent(path)) else files.status_of(f"{self._root}/{path}")
+        # An adopted file that the operator still has may be the operator's very file, on a shared disk.
+        if (
+            not status
+            or (ignored and not known.written)
+            or (known.content == FOLDER and path in self.folders)
+        ):
+            del self.known[path]
+        elif self._content(path, status) == known.content:
+            self.removals[path] = files.stamp(status)
+        elif not files.is_source(path):
+            # It is the node's own now, as any other output is.
+            del self.known[path]
+        elif self._overwrite:
+            self.displaced.add(path)
+        else:
+            self.differences[path] = "deleted"
+
+    def _provide(self, entry: Entry) -> None:
+        path = entry.path
+        obstacle = self._obstacle(files.parent(path))
+        status = None if obstacle in self.removals else files.status_of(f"{self._root}/{path}")
+        content = status and self._content(path, status, entry.size)
+        known = self.known.get(path)
+        if obstacle and obstacle not in self.removals:
+            # A link to the same files elsewhere, such as on a bigger disk, serves as well.
+            if content == entry.content:
+                self._linked.setdefault(obstacle, []).append(entry)
+            else:
+                self._contest(entry, obstacle, "in-the-way")
+        elif not status:
+            self.writes.append(Write(entry, None))
+        elif content == entry.content:
+            self._adopt(entry, status, known)
+        elif content == FOLDER and self._will_be_empty(path):
+            self.writes.append(Write(entry, None))
+        elif content == FOLDER:
+            self._contest(entry, path, "in-the-way")
+        elif known and content == known.content:
+            self.writes.append(Write(entry, files.stamp(status)))
+        elif entry.content == FOLDER and os.path.isdir(f"{self._root}/{path}"):
+            self._linked.setdefault(path, []).append(entry)
+        else:
+            self._contest(entry, path, "edited" if known else "foreign")
+
+    def _adopt(self, entry: Entry, status: os.stat_result, known: Known | None) -> None:
+        stamp = files.stamp(status)
+        if not (known and known.stamp == stamp) and not files.has_settled(status):
+            stamp = f"{status.st_size}:"
+        written = bool(known and known.written)
+        # A mode that was changed on the node stays until the project's changes.
+        mode = known.mode if known else status.st_mode & 0o777
+        if files.is_file(entry.content) and mode != entry.mode:
+            self.modes.append(entry)
+        self.known[entry.path] = Known(entry.content, mode, stamp, written)
+
+    def _contest(self, entry: Entry, rival: str, reason: Reason) -> None:
+        if self._overwrite:
+            self.displaced.add(rival)
+            self.writes.append(Write(entry, None))
+        else:
+            self.differences[entry.path] = reason
+
+    def _will_be_empty(self, folder: str) -> bool:
+        return all(
+            item.name == "__pycache__" or self._will_be_empty(f"{folder}/{item.name}")
+            if item.is_dir(follow_symlinks=False)
+            else f"{folder}/{item.name}" in self.removals
+            for item in list(os.scandir(f"{self._root}/{folder}"))
+        )

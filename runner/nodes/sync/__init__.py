@@ -1,0 +1,1 @@
+"""The operator's half of sync and pull."""

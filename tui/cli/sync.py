@@ -1,0 +1,48 @@
+"""`rankdeck sync`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import common, output
+
+if TYPE_CHECKING:
+    from ...runner.jobs.sync import SyncResult
+    from ...runner.nodes.cluster import Cluster
+
+EXAMPLE = "rankdeck sync --nodes laptop --overwrite"
+
+
+def sync(
+    job: Annotated[
+        str | None,
+        typer.Argument(metavar="[JOB]", help="Whose nodes and `exclude`; else what any job needs."),
+    ] = None,
+    nodes: common.NodesOption = None,
+    overwrite: Annotated[
+        bool,
+        typer.Option("--overwrite", help="Also replace files changed on a node, keeping a backup there."),
+    ] = False,
+    config: common.ConfigOption = None,
+) -> None:
+    """Copy the project's changed files to the nodes. Every launch does this too."""
+    from ...runner.doctor.finding import by_urgency, has_error
+    from ...runner.jobs.sync import list_project, scope, sync_reachable
+
+    common.require_writable()
+    settings = common.load(config)
+    names, exclude = scope(settings, job, common.split_nodes(nodes))
+
+    async def work(cluster: "Cluster") -> "SyncResult":
+        project = await list_project(settings, exclude)
+        return await sync_reachable(cluster, project, names, output.report, overwrite=overwrite)
+
+    result = common.connected(settings, work)
+    for name in names:
+        if name in result.outcomes:
+            output.data(f"{name}: {result.outcomes[name]}")
+    for finding in by_urgency(result.findings):
+        output.report(finding)
+    for failure in {failure.message: failure for failure in result.failures.values()}.values():
+        output.error(failure)
+    raise typer.Exit(1 if result.failures or has_error(result.findings) else 0)
