@@ -46,7 +46,7 @@ def _gpu_kernels(clue: Clue, notes: Notes) -> list[str]:
     if not card:
         return ["gpu-arch-too-new", "gpu-arch-dropped"]
     capability = int("".join(filter(None, card.groups())))
-    built = re.search(r"capabilitiessm_(\d+)|pytorchis\((\d+)\.(\d)\)", text)
+    built = re.search(r"capabilitiessm_(\d+)|(?:pytorchis\(|itsupports:-)(\d+)\.(\d)", text)
     oldest = int("".join(filter(None, built.groups()))) if built else _OLDEST_NEW_GPU
     return ["gpu-arch-dropped" if capability < oldest else "gpu-arch-too-new"]
 

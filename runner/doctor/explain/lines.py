@@ -30,7 +30,8 @@ _NAMED_ERROR = r"(?:[A-Za-z_]\w*\.)*(?:[A-Z]\w*(?:Error|Exception|Interrupt)|Exc
 _EXCEPTION = re.compile(rf"\s*(?:{_NAMED_ERROR}(?:: (?![\d.e+-]+\s*$)|:?\s*$)|what\(\): )")
 _ANY_EXCEPTION = re.compile(r"\s*(?:(?:\w+\.)+\w+|_?[A-Z]+[a-z]\w*)(?:: |:?$)")
 _ERROR_LEVEL = re.compile(
-    r"\[E\d* |^E\d{4} |\bERROR\b(?![_=]| rate)|\b(?:CRITICAL|FATAL)\b|NCCL WARN|^(?:[\w./-]+: )?(?:[Ee]rror|[Ff]atal): (?![\d.e+-]+\s*$)"
+    r"\[E\d* |^E\d{4} |\bERROR\b(?![_=]| rate)|\b(?:CRITICAL|FATAL)\b|NCCL WARN"
+    r"|^(?:[\w./-]+: )?(?:[Ee]rror|[Ff]atal): (?![\d.e+-]+\s*$)"
     r"|terminate called|Fatal Python error|Segmentation fault|Bus error|\(core dumped\)|: command not found"
     r"|^Killed\s*$|: line \d+: +\d+ Killed"
 )

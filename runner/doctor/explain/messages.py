@@ -129,9 +129,10 @@ MESSAGES = {
         hyperv-firewall antivirus-firewall two-nics-same-subnet wifi-client-isolation""",
         """Connect to *<#> failed | connect to *<#> returned | exceeded error retry count
         Call to connect returned | socketStartConnect: exceeded | socketPollConnect: exceeded
-        socketPollConnect: Connect to | connectFullMesh failed | timed out connecting | SO_ERROR:
+        socketPollConnect: Connect to | socketPollConnect poll()
+        connectFullMesh failed | timed out connecting | SO_ERROR:
         failed to connect, willRetry | pair.cc:#] connect [ | pair.cc:#] Connect timeout
-        connect [*]:#: Connection refused""",
+        socketPollConnect: connect returned | connect [*]:#: Connection refused""",
     ),
     "store-dial": _message(
         Weight.SYMPTOM,

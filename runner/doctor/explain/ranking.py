@@ -105,6 +105,8 @@ def _is_accounted_for(lead: _Lead, found: list[Finding]) -> bool:
     """A symptom of something already reported, or a warning that the job got past."""
     if lead.weight == Weight.SYMPTOM and not (lead.event.certain or lead.event.uncaught):
         return True
+    if lead.causes[0] in {finding.id for finding in found if finding.severity == "error"}:
+        return lead.weight > Weight.EXCEPTION or lead.event.node is None
     nodes = (None, lead.event.node)
     return any(
         finding.id in lead.causes

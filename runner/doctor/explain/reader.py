@@ -13,6 +13,8 @@ from .stream import has_keyword
 
 _WRAPPED_LINES = 5
 """How many further lines a message may take."""
+_FULL_LINE = 60
+"""A shorter line was not wrapped."""
 _LOOK_BACK = 240
 _TRACEBACK_LINES = 40
 _MAX_VOICES = 1024
@@ -46,16 +48,22 @@ class _Voice:
     open_clues: list[tuple[Clue, int]] = field(default_factory=list)
 
 
+def _is_source(voice: _Voice, indent: int, body: str) -> bool:
+    return voice.frame_indent is not None and (indent > voice.frame_indent or body.startswith("raise "))
+
+
 class LogReader:
     def __init__(self, notes: Notes, node: str | None) -> None:
         self._notes = notes
         self._node = node
         self._logs: dict[str | None, Log] = {}
         self._voices: dict[tuple[str | None, str | None], _Voice] = {}
+        self._full_line_by: _Voice | None = None
 
     def read(self, raw: str) -> None:
         line = lines.split_prefix(lines.clean(raw))
-        voice = self._voice_of(line)
+        voice = self._wrapped_from(line) or self._voice_of(line)
+        self._full_line_by = voice if len(raw) >= _FULL_LINE else None
         text = line.text
         if voice.margin and _DIGIT.sub("0", text[: len(voice.margin)]) == voice.margin:
             text = lines.split_prefix(text[len(voice.margin) :]).text
@@ -81,6 +89,13 @@ class LogReader:
             self._note_failure(voice.log)
         self._note_clues(voice, text, host, search=telling or voice.since_error <= _WRAPPED_LINES)
         voice.recent.append(text)
+
+    def _wrapped_from(self, line: Line) -> _Voice | None:
+        """The rest of a wrapped error message has no prefix, but belongs to the rank that began it."""
+        voice = self._full_line_by
+        if voice is None or line.rank or line.node or voice.since_error > _WRAPPED_LINES:
+            return None
+        return None if lines.is_error_line(line.text) or lines.RUN_ENDED.search(line.text) else voice
 
     def _voice_of(self, line: Line) -> _Voice:
         key = (line.node, line.rank)
@@ -111,9 +126,7 @@ class LogReader:
         elif lines.FRAME.match(text):
             voice.frame_indent = indent
             voice.traceback.append(text)
-        elif body.startswith(("│", "╰")) and voice.traceback:
-            voice.traceback.append(text)
-        elif voice.frame_indent is not None and (indent > voice.frame_indent or body.startswith("raise ")):
+        elif (body.startswith(("│", "╰")) and voice.traceback) or _is_source(voice, indent, body):
             voice.traceback.append(text)
         else:
             return False
@@ -122,7 +135,7 @@ class LogReader:
     def _note_exception(self, voice: _Voice, text: str) -> None:
         traceback = [*voice.traceback, text]
         message, link, ignoring = text.strip(), voice.link, voice.ignoring
-        voice.frames = squash("".join(voice.traceback))[-4000:]
+        voice.frames = squash("".join(traceback))[-4000:]
         voice.traceback.clear()
         voice.frame_indent, voice.link, voice.ignoring = None, "", False
         voice.since_raised = voice.since_error = 0
@@ -138,7 +151,6 @@ class LogReader:
         else:
             raised = Raised(voice.log, voice.rank, None, self._notes.lines_read, traceback, message=message)
             raised.certain = True
-            raised.uncaught = message.startswith("what()")
             key = (voice.log, _LONG_NUMBER.sub("", message[:200]))
             voice.raised = self._notes.raised.add(key, raised)
 
@@ -192,9 +204,10 @@ class LogReader:
         is_warning = bool(
             re.search(r"\[W\d* |^W\d{4} |WARNING|Warning:|[Rr]etrying|willRetry=1", clue.lines[-1])
         )
-        if voice.since_raised and is_warning:
+        if voice.since_raised and (is_warning or "NVRM" in clue.lines[-1]):
             raised = None
         clue.certain = bool(raised) or (voice.since_error == 0 and not is_warning)
+        clue.certain |= "NVRM" in clue.lines[-1]
         clue.certain &= ": command not found" not in clue.lines[-1]
         clue.uncaught = bool(lines.RUN_ENDED.search(clue.lines[-1]))
         clue.frames = voice.frames if raised else ""
