@@ -1,6 +1,7 @@
 """Running several coroutines at once without leaving any behind."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -24,6 +25,15 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel(tasks)
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """See `work` through, ignoring any cancellation meanwhile."""
+    task = asyncio.ensure_future(work)
+    while not task.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([task])
+    return task.result()
 
 
 async def on_each(nodes: Iterable[str], work: Callable[[str], Awaitable[T]]) -> dict[str, T | RankdeckError]:

@@ -1,6 +1,7 @@
-"""The environment that training processes start in."""
+"""How the agent's own and the training processes are started."""
 
 import os
+import sys
 from collections.abc import Mapping
 
 from . import places
@@ -14,12 +15,15 @@ def process_environment(python: str, settings: Mapping[str, str]) -> dict[str, s
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_MEDDLING)}
     environment.update(settings)
     environment["PATH"] = _joined(os.path.dirname(python), environment.get("PATH", os.defpath))
-    environment["PYTHONPATH"] = with_rank_library(environment.get("PYTHONPATH"))
+    environment["PYTHONPATH"] = _joined(environment.get("PYTHONPATH"), str(places.rank_library()))
     return environment
 
 
-def with_rank_library(python_path: str | None) -> str:
-    return _joined(python_path, str(places.rank_library()))
+def module_command(module: str, *arguments: str) -> list[str]:
+    """A command line that calls `main` of one of the agent's modules, in this Python with this path."""
+    # Without site-packages' start-up hooks; sys.path is given in full.
+    program = f"import sys; sys.path[:] = {sys.path!r}; from {__package__}.{module} import main; main()"
+    return [sys.executable, "-I", "-S", "-c", program, *arguments]
 
 
 def _joined(*entries: str | None) -> str:

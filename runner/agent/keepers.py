@@ -1,23 +1,25 @@
 """What an operator asks of the keepers on this node."""
 
-import contextlib
 import fcntl
 import os
 import shutil
+import socket
 import subprocess
-import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import codec, places, watch
+from . import codec, places, ports, watch
 from .boot import boot_identity
+from .environment import module_command
 from .record import Record, folder_name
 from .spec import RunSpec
 from .store import RunFolder, runs_folder
 from .wire import Refusal
 
-ANSWER_TIMEOUT = 10.0
+ANSWER_TIMEOUT = 15.0
+_LAST_WORDS = 1.0
 
 
 def already_running(job: str, run: str) -> Refusal:
@@ -32,37 +34,40 @@ def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iter
     folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
     lock = _claim(folder, spec, node)
     try:
-        keeper = subprocess.Popen(
-            module_command("keeper.main", str(folder.path), str(lock)),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[lock],
-            cwd="/",
-            start_new_session=True,
-        )
+        # Made here, so that the operator need not wait for the keeper to start.
+        with ports.listen(0) as peers, socket.socket(socket.AF_UNIX) as commands:
+            with folder.control_address() as address:
+                commands.bind(address)
+            commands.listen()
+            folder.pipes.mkdir(mode=0o700)
+            folder.log.touch(mode=0o600)
+            folder.crash_log.touch(mode=0o600)
+            port, descriptors = peers.getsockname()[1], [lock, peers.fileno(), commands.fileno()]
+            with folder.crash_log.open("wb") as errors:
+                keeper = subprocess.Popen(
+                    module_command("keeper.main", str(folder.path), *map(str, descriptors)),
+                    stdin=subprocess.PIPE,
+                    stdout=errors,
+                    stderr=errors,
+                    pass_fds=descriptors,
+                    cwd="/",
+                    start_new_session=True,
+                )
+    except OSError:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        raise
     finally:
         os.close(lock)
-    assert keeper.stdin and keeper.stdout
-    with keeper.stdin, keeper.stdout:
-        keeper.stdin.write(codec.dumps((spec, node, key, secrets)) + b"\n")
+    threading.Thread(target=keeper.wait, daemon=True).start()
+    assert keeper.stdin
+    with keeper.stdin:
+        keeper.stdin.write(codec.dumps((spec, key, secrets)) + b"\n")
         keeper.stdin.flush()
-        answer = keeper.stdout.read().decode(errors="replace").strip()
-        if not answer.isdecimal():
-            shutil.rmtree(folder.path, ignore_errors=True)
-            raise Refusal(f"The keeper did not start: {answer[-500:]}")
         watch.wake()
-        yield int(answer)
+        yield port
         while True:
             time.sleep(0.1)
             yield None
-
-
-def module_command(module: str, *arguments: str) -> list[str]:
-    """A command line that calls `main` of one of the agent's modules, in this Python with this path."""
-    # Without site-packages' start-up hooks; sys.path is given in full.
-    program = f"import sys; sys.path[:] = {sys.path!r}; from {__package__}.{module} import main; main()"
-    return [sys.executable, "-I", "-S", "-c", program, *arguments]
 
 
 def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
@@ -135,31 +140,26 @@ def stacks(project: str, name: str) -> list[tuple[int, str]]:
     return answer
 
 
-def stop(project: str, name: str, grace: float | None, wait: float) -> None:
+def stop(project: str, name: str, grace: float | None, wait: float, superseded: bool = False) -> None:
     """Stop the run, and wait up to `wait` seconds until nothing is left of it here."""
-    from .keeper import remains
-
     folder = RunFolder.named(project, name)
-    deadline = time.monotonic() + wait
     try:
-        _ask(folder, do="stop", grace=grace)
+        _ask(folder, do="stop", grace=grace, superseded=superseded)
     except Refusal:
-        if not _ends(folder, time.monotonic() + 2):
+        if not _ends(folder, 2):
+            from .keeper import remains
+
             remains.overrule(folder)
-    if wait and not _ends(folder, deadline):
+    if wait and not _ends(folder, wait):
         raise Refusal("Some of the run's processes have outlasted SIGKILL; a GPU driver may be holding them.")
     watch.wake()
 
 
-def _ends(folder: RunFolder, deadline: float) -> bool:
-    """Wait until the keeper is gone, or stays only to tell an absent peer."""
-    while folder.is_alive():
-        record = folder.read()
-        if record and record.phase == "ended" and len(record.hears) < len(record.nodes) - 1:
-            with contextlib.suppress(OSError):
-                if time.time() - folder.path.stat().st_mtime > 0.5:
-                    break
-        if time.monotonic() > deadline:
-            return False
+def _ends(folder: RunFolder, timeout: float) -> bool:
+    """Wait until the keeper is gone, or has no ranks left and stays only to tell its peers."""
+    deadline, ended = time.monotonic() + timeout, False
+    while folder.is_alive() and time.monotonic() < deadline:
+        if not ended and (record := folder.read()) and record.phase == "ended":
+            deadline, ended = time.monotonic() + _LAST_WORDS, True
         time.sleep(0.01)
-    return True
+    return ended or not folder.is_alive()

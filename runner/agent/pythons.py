@@ -66,12 +66,14 @@ def _candidates(workdir: Path, project: str) -> Iterator[tuple[str, str]]:
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if prefix := os.environ.get(variable):
             yield f"{prefix}/bin/python", "the active environment"
+    if sys.prefix != sys.base_prefix:
+        yield sys.executable, "rankdeck's own venv"
     for environment in _conda_environments(workdir, project):
         yield f"{environment}/bin/python", "conda"
     for name in ("python", "python3"):
         if path := shutil.which(name):
             yield path, "PATH"
-    yield sys.executable, "the agent's Python"
+    yield sys.executable, "the system"
     for pattern in (
         "*/pyvenv.cfg",
         ".virtualenvs/*/pyvenv.cfg",

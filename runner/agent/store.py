@@ -27,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "output.log"
+        self.crash_log = path / "crash.log"
         self.pipes = path / "pipes"
         self._record = path / "record.json"
         self._spare = path / "record.spare"

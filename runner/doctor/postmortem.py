@@ -10,7 +10,7 @@ from .finding import Finding, Severity
 _RANK_FAILURES = ("exception", "exit", "signal", "out-of-memory")
 _ABSENCES = ("rebooted", "keeper-died", "slept")
 _NOTICES = ("log-truncated", "code-changed", "on-finish", "repeats")
-_GENERIC_READINGS = ("rank-failed", "rank-killed", "peer-lost")
+GENERIC_READINGS = ("rank-failed", "rank-killed", "peer-lost")
 _RESTART_ADVICE = "`restarts` and `min_nodes` in the job let a run go on by itself."
 _STALL_ADVICE = "`rankdeck stacks` shows where each rank is. `stall_timeout` in the job makes this a failure."
 _IDS_AND_FIXES = {
@@ -52,7 +52,7 @@ def run_findings(
     alerts = _credible([alert for record in live for alert in record.alerts], records[0].nodes)
     findings += [_finding(alert, "error" if alert.kind == "silent" else "warning") for alert in alerts]
     for number, found in sorted(failures.items(), reverse=True):
-        if found and not (state == "failed" and number == last):
+        if found and not (state in ("failed", "stopping") and number == last):
             summary = f"attempt {number}: {found[0].summary}"
             findings.append(dataclasses.replace(found[0], severity="warning", summary=summary))
     told = {(finding.id, finding.node) for finding in findings}
@@ -167,7 +167,7 @@ def _root_findings(root: Incident, absence: Incident | None) -> list[Finding]:
         explainer = Explainer()
         for line in (root.detail or root.text).splitlines():
             explainer.feed(line, root.node)
-        findings += [found for found in explainer.findings() if found.id not in _GENERIC_READINGS]
+        findings += [found for found in explainer.findings() if found.id not in GENERIC_READINGS]
     return findings
 
 

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Collection, Mapping
 
+from ..agent.keepers import already_running
 from ..agent.layout import runs_in_python
 from ..agent.spec import RunSpec
 from ..config import Job
@@ -15,8 +16,6 @@ from .runs import Run, runs
 
 
 def refuse_second_run(cluster: Cluster, job: Job) -> None:
-    from ..agent.keepers import already_running
-
     for run in runs(cluster):
         if run.job == job.name and run.live:
             refusal = already_running(job.name, run.id)
@@ -28,7 +27,7 @@ def refuse_second_restart(run: Run) -> None:
         raise RankdeckError(f"{run.job} is being started already.", "Wait until it trains, or stop it.")
 
 
-def require_python(cluster: Cluster, spec: RunSpec) -> None:
+def python_findings(cluster: Cluster, spec: RunSpec) -> list[Finding]:
     """Without these no launcher can start, so --force does not apply."""
     findings = []
     for node in spec.nodes:
@@ -44,8 +43,7 @@ def require_python(cluster: Cluster, spec: RunSpec) -> None:
             summary = f"{python.path} has no torch" if configured else "no Python with torch was found"
             evidence = "" if configured else "Looked in the project's venv, conda environments and PATH."
             findings.append(Finding("env-not-activated", "error", node.name, summary, evidence, fix))
-    if findings:
-        raise RankdeckError(f"{spec.job} was not launched.", findings=findings)
+    return findings
 
 
 def warnings(cluster: Cluster, job: Job, spec: RunSpec, environ: Mapping[str, str]) -> list[Finding]:
@@ -106,7 +104,7 @@ def keepers_cut_off(spec: RunSpec, unheard: Mapping[str, Collection[str]]) -> Ra
     counts = collections.Counter({node: len(peers) + 0.5 * bool(peers) for node, peers in unheard.items()})
     counts.update(peer for peers in unheard.values() for peer in peers)
     evidence = "\n".join(
-        f"{node} ({spec.node(node).address}, port {spec.node(node).keeper_port}) hears nothing from {', '.join(sorted(peers))}"
+        f"{node} (port {spec.node(node).keeper_port}) hears nothing from {', '.join(sorted(peers))}"
         for node, peers in unheard.items()
         if peers
     )

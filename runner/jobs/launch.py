@@ -16,7 +16,7 @@ from ..doctor import postmortem
 from ..doctor.finding import Finding, by_urgency, has_error
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
-from ..tasks import on_each, together
+from ..tasks import on_each, together, uninterrupted
 from ..text import plural
 from . import guards
 from .prepare import job_spec
@@ -98,7 +98,8 @@ class _Launch:
         return folder_name(self._spec.id, self._spec.generation, node)
 
     async def perform(self, previous: Run | None) -> None:
-        guards.require_python(self._cluster, self._spec)
+        if hopeless := guards.python_findings(self._cluster, self._spec):
+            raise RankdeckError(f"{self._job.name} was not launched.", findings=hopeless)
         self._judge(guards.warnings(self._cluster, self._job, self._spec, os.environ))
         if previous:
             self._judge(guards.broken_script(self._cluster, self._spec))
@@ -108,9 +109,10 @@ class _Launch:
                 staged = await self._prepare(streams, previous)
                 first_attempt = self._next_attempt(previous)
             except BaseException:
-                await asyncio.shield(on_each(self._ports, self._withdraw))
+                await uninterrupted(on_each(self._ports, self._withdraw))
                 raise
-            await asyncio.shield(self._go(first_attempt, staged, previous))
+            # Once the Go is on its way there is a run, and the caller must learn its id to stop it.
+            await uninterrupted(self._go(first_attempt, staged, previous))
 
     async def _prepare(self, streams: contextlib.AsyncExitStack, previous: Run | None) -> dict[str, str]:
         self._report(Progress("Preparing the nodes"))
@@ -141,7 +143,12 @@ class _Launch:
         hidden = secret_values(self._cluster.config.nodes[node], self._job, os.environ)
         stream = self._cluster.agent(node).stream(keepers.prepare, self._spec, node, self._key, hidden)
         await streams.enter_async_context(contextlib.aclosing(stream))
-        self._ports[node] = await anext(stream)
+        # Not cancelled half-way: the node may have made the keeper, which must then be withdrawn.
+        starting = asyncio.ensure_future(anext(stream))
+        try:
+            await asyncio.shield(starting)
+        finally:
+            self._ports[node] = await uninterrupted(starting)
 
     async def _check(self, shipped: frozenset[str], restarting: bool) -> None:
         from . import preflight

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..nodes.cluster import Cluster
 
 State = Literal["starting", "running", "stopping", "succeeded", "failed", "stopped", "unknown"]
+LOCATE_PATIENCE = 2.0
 # A success was seen by all members. A stop makes ranks fail, so it outranks a failure.
 _PRECEDENCE: tuple[Outcome, ...] = ("succeeded", "stopped", "failed")
 
@@ -87,6 +88,11 @@ class Run:
         return any(sighting.live for sighting in self.sightings)
 
     @property
+    def members(self) -> tuple[str, ...]:
+        """The nodes of the latest attempt, which may be fewer than the run began with."""
+        return self.attempts[-1].members if self.attempts else self.nodes
+
+    @property
     def saving(self) -> bool:
         return any(rank.phase == "saving" for rank in self.ranks)
 
@@ -151,6 +157,18 @@ def find_run(cluster: "Cluster", name: str | None) -> Run:
         )
     choices = [*cluster.config.jobs, *(run.id for run in known[:5])]
     raise UsageError(f"There is no run or job `{name}`.", suggestion(name, choices))
+
+
+async def locate_run(cluster: "Cluster", name: str | None) -> Run:
+    """`find_run` once the nodes have answered. Where a live run is found, it does not wait long for the rest."""
+    await cluster.settle(timeout=LOCATE_PATIENCE)
+    await cluster.until(
+        lambda: (
+            not any(node.connecting for node in cluster.nodes.values())
+            or any(run.live and name in (None, run.id, run.job) for run in runs(cluster))
+        )
+    )
+    return find_run(cluster, name)
 
 
 def merge(sightings: Sequence[Sighting]) -> Run:

@@ -13,6 +13,7 @@ from ...runner.errors import UsageError
 
 if TYPE_CHECKING:
     from ...runner.config import Config
+    from ...runner.jobs.runs import Run
     from ...runner.nodes.cluster import Cluster
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ ConfigOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Launch although a check found an error.")]
 NodesOption = Annotated[str | None, typer.Option("--nodes", metavar="A,B", help="Only these nodes.")]
 JobArgument = Annotated[
     str | None, typer.Argument(metavar="[JOB]", help="May be left out where there is one job.")
@@ -101,3 +103,15 @@ def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], histo
             return await work(cluster)
 
     return asyncio.run(session())
+
+
+def with_run(config: "Config", name: str | None, work: Callable[["Cluster", "Run"], Awaitable[T]]) -> T:
+    """Run `work` on the run that `name` stands for."""
+
+    async def locate(cluster: "Cluster") -> T:
+        from ...runner.jobs.runs import locate_run
+
+        return await work(cluster, await locate_run(cluster, name))
+
+    # The newest of all is among the last few. A name may be that of any.
+    return connected(config, locate, history=None if name else 5)

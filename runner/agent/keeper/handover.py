@@ -1,0 +1,91 @@
+"""What a keeper does around its attempts: take over from its predecessor, watch the code, announce the end."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..environment import process_environment
+from ..layout import base_environment
+from ..readings import RUN_MARKER
+from ..record import Record
+from ..spec import NodeSpec, RunSpec
+from ..store import RunFolder
+from . import processes
+
+ANNOUNCE_LIMIT = 600.0
+_MAX_SOURCES = 5000
+
+
+async def end_predecessors(folder: RunFolder, spec: RunSpec) -> None:
+    """Stop this run's earlier keepers on this machine, and wait until their ranks are gone."""
+    earlier = [RunFolder(path) for path in folder.path.parent.glob(f"{spec.id}.*")]
+    earlier = [other for other in earlier if int(other.path.name.split(".")[1]) < spec.generation]
+    for other in earlier:
+        with contextlib.suppress(OSError):
+            other.connect(1, do="stop", grace=None, superseded=True).close()
+    for other in earlier:
+        while other.is_alive() and (record := other.read()) and record.phase != "ended":
+            await asyncio.sleep(0.01)
+
+
+def source_stamps(workdir: str) -> dict[str, tuple[int, int]]:
+    """The size and time of the project's Python files, to notice that an attempt would run other code."""
+    stamps: dict[str, tuple[int, int]] = {}
+    for visited, (parent, folders, files) in enumerate(os.walk(workdir)):
+        if visited > _MAX_SOURCES:
+            break
+        foreign = {"pyvenv.cfg", "conda-meta", ".rankdeck-output"} & {*files, *folders}
+        folders[:] = [] if foreign else sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(parent, name) for name in files if name.endswith(".py") and not foreign):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                stamps[str(path.relative_to(workdir))] = status.st_size, status.st_mtime_ns
+    return stamps
+
+
+async def announce(
+    command: str,
+    record: Record,
+    node: NodeSpec,
+    secrets: Mapping[str, str],
+    folder: RunFolder,
+    children: processes.Children,
+) -> str | None:
+    """Run `on_finish`. Returns what went wrong with it, if anything."""
+    causes = [
+        incident for incident in record.incidents if incident.fatal and incident.attempt == record.attempt
+    ]
+    cause = min(causes, key=lambda incident: incident.time, default=None)
+    result = {
+        "RANKDECK_RUN": record.run,
+        "RANKDECK_JOB": record.job,
+        "RANKDECK_STATE": str(record.outcome),
+        "RANKDECK_ATTEMPT": str(record.attempt),
+        "RANKDECK_CAUSE": f"{cause.node}: {cause.text}".replace("\0", "")
+        if cause and record.outcome == "failed"
+        else "",
+        RUN_MARKER: f"{folder.path}/on_finish",
+    }
+    environment = process_environment(node.python, {**base_environment(node), **secrets, **result})
+    exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    try:
+        with open(os.memfd_create("on_finish"), "w+b") as output:
+            options = {
+                "cwd": node.workdir,
+                "env": environment,
+                "stdin": subprocess.DEVNULL,
+                "stdout": output,
+                "stderr": output,
+            }
+            children.start(["sh", "-c", command], exited.set_result, **options)
+            if not (await asyncio.wait([exited], timeout=ANNOUNCE_LIMIT))[0]:
+                processes.kill_all(lambda: processes.marked(result[RUN_MARKER]), 5)
+                return f"`on_finish` was ended after {ANNOUNCE_LIMIT:.0f} s"
+            output.seek(max(0, output.tell() - 300))
+            said = " ".join(output.read().decode(errors="replace").split())
+    except OSError as error:
+        return f"`on_finish` could not be started: {error}"
+    return f"`on_finish` exited with status {exited.result()}: {said}" if exited.result() else None

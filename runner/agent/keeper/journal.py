@@ -1,0 +1,72 @@
+"""Keeps the keeper's record: in memory, on disk, and in front of whoever watches."""
+
+import asyncio
+import contextlib
+import dataclasses
+from typing import Any
+
+from .. import codec
+from ..record import Attempt, Incident, Record
+from ..store import RunFolder
+from .clock import RunClock
+
+_DETAIL_ROOM = 64_000
+_MAX_INCIDENTS = 200
+_MAX_ATTEMPTS = 100
+_MAX_UNSENT = 8 << 20
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, record: Record, clock: RunClock) -> None:
+        self.record = self._published = record
+        self._folder, self._clock = folder, clock
+        self._watchers: list[asyncio.StreamWriter] = []
+
+    def update(self, **changes: Any) -> None:
+        if any(getattr(self.record, name) != value for name, value in changes.items()):
+            self.record = dataclasses.replace(self.record, **changes)
+
+    def begin_attempt(self, number: int, members: tuple[str, ...]) -> None:
+        attempts = (*self.record.attempts, Attempt(number, members, self._clock.now()))
+        self.update(attempts=attempts[-_MAX_ATTEMPTS:])
+
+    def update_attempt(self, **changes: Any) -> None:
+        *earlier, last = self.record.attempts
+        self.update(attempts=(*earlier, dataclasses.replace(last, **changes)))
+
+    def add(self, incident: Incident) -> None:
+        """The oldest tracebacks make way where the record would outgrow its room; the log still has them."""
+        if incident in self.record.incidents:
+            return
+        kept, room = [], _DETAIL_ROOM
+        for item in reversed((*self.record.incidents, incident)[-_MAX_INCIDENTS:]):
+            room -= len(item.detail)
+            kept.append(
+                item if room > 0 or item.attempt == incident.attempt else dataclasses.replace(item, detail="")
+            )
+        self.update(incidents=tuple(reversed(kept)))
+
+    def watch(self, watcher: asyncio.StreamWriter) -> None:
+        self._watchers.append(watcher)
+        watcher.write(codec.dumps(self._published) + b"\n")
+
+    def publish(self, last: bool = False) -> None:
+        before = self._published
+        if self.record is before and not last:
+            return
+        self._published = self.record = record = dataclasses.replace(self.record, updated=self._clock.now())
+        # A vote or a stop must be on disk before a peer hears of it.
+        durable = (record.attempt, record.outcome) != (before.attempt, before.outcome)
+        # With the disk failing, watchers and peers still learn the state.
+        with contextlib.suppress(OSError):
+            if last:
+                self._folder.seal(record)
+            else:
+                self._folder.write(record, durable)
+        line = codec.dumps(record) + b"\n"
+        for watcher in self._watchers:
+            if watcher.transport.get_write_buffer_size() > _MAX_UNSENT:
+                watcher.transport.abort()
+            elif not watcher.is_closing():
+                watcher.write(line)
+        self._watchers = [watcher for watcher in self._watchers if not watcher.is_closing()]

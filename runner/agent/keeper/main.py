@@ -1,0 +1,83 @@
+"""The keeper's entry point. Arguments: its folder, then the descriptors of its lock and its two sockets."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import codec
+from ..spec import RunSpec
+from ..store import RunFolder
+from . import control, guard, processes
+from .keeper import Keeper
+
+GO_PATIENCE = 2.0
+"""Seconds to wait for a peer to pass on the Go, after the operator has vanished."""
+_MOST_FILES = 1 << 20
+
+
+def main() -> None:
+    folder = RunFolder(Path(sys.argv[1]))
+    lock, peers, commands = map(int, sys.argv[2:])
+    spec, key, secrets = codec.decode(
+        tuple[RunSpec, str, dict[str, str]], codec.parse(sys.stdin.buffer.readline())
+    )
+    guard.split_off(folder, close=[peers, commands])
+    os.set_inheritable(lock, False)
+    processes.adopt_orphans()
+    # Loader workers pass tensors as descriptors, and run out at the usual soft limit.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
+    asyncio.run(
+        _keep(folder, spec, key, secrets, socket.socket(fileno=peers), socket.socket(fileno=commands))
+    )
+
+
+async def _keep(
+    folder: RunFolder,
+    spec: RunSpec,
+    key: str,
+    secrets: dict[str, str],
+    peers: socket.socket,
+    commands: socket.socket,
+) -> NoReturn:
+    loop, record = asyncio.get_running_loop(), folder.read()
+    assert record
+    loop.set_exception_handler(_crash)
+    keeper = Keeper(folder, record, spec, key, secrets)
+
+    def abandon() -> None:
+        if not keeper.consensus.stance.first_attempt:
+            keeper.stop(0)
+
+    def operator_left() -> None:
+        loop.remove_reader(0)
+        loop.call_later(GO_PATIENCE, abandon)
+
+    loop.add_reader(0, operator_left)
+    await asyncio.start_unix_server(functools.partial(control.serve, keeper), sock=commands, limit=1 << 24)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)
+    await keeper.run(peers)
+    if keeper.journal.record.launched:
+        with contextlib.suppress(OSError):
+            (folder.path / "control").unlink()
+    else:
+        shutil.rmtree(folder.path, ignore_errors=True)
+    # Not through asyncio's shutdown, which would wait for the watchers to hang up.
+    os._exit(0)
+
+
+def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A keeper that has lost a task cannot be trusted; its guard ends the ranks and records why."""
+    error = context.get("exception")
+    if error and not isinstance(error, OSError):
+        traceback.print_exception(error)
+        os._exit(1)

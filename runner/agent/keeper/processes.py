@@ -1,0 +1,110 @@
+"""Starting, finding and ending the processes of a run.
+
+psutil remembers when a process started and checks that before each signal, so a reused pid is never hit.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import psutil
+
+from ..readings import RUN_MARKER
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Whatever is started below this process stays below it, even if it leaves its session."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class Children:
+    """Starts children and reaps them, adopted ones too."""
+
+    def __init__(self) -> None:
+        self._watched: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(
+        self, argv: Sequence[str], exited: Callable[[int], None], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        child = subprocess.Popen(argv, start_new_session=True, **options)
+        self._watched[child.pid] = child, exited
+        return child
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if watched := self._watched.pop(ended[0], None):
+                    child, exited = watched
+                    child.returncode = os.waitstatus_to_exitcode(ended[1])
+                    exited(child.returncode)
+
+
+def find(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except (psutil.Error, ValueError, OverflowError):
+        return None
+
+
+def status(process: psutil.Process) -> str:
+    """psutil's status, with a process that is gone reading as a zombie."""
+    with contextlib.suppress(psutil.Error):
+        if process.is_running():
+            return str(process.status())
+    return psutil.STATUS_ZOMBIE
+
+
+def is_alive(process: psutil.Process) -> bool:
+    if status(process) != psutil.STATUS_ZOMBIE:
+        return True
+    # The main thread is a zombie while the others still hold the sockets and the GPU.
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.num_threads() > 1
+    return False
+
+
+def below(root: psutil.Process) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return list(filter(is_alive, root.children(recursive=True)))
+    return []
+
+
+def marked(marker: str) -> list[psutil.Process]:
+    """This user's processes that carry a keeper's marker in their environment."""
+    found = []
+    for process in filter(None, map(find, psutil.pids())):
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.uids().real == os.getuid() and process.environ().get(RUN_MARKER) == marker:
+                found.append(process)
+    return found
+
+
+def send(processes: Iterable[psutil.Process], *signals: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            for number in signals:
+                process.send_signal(number)
+
+
+def kill_all(search: Callable[[], list[psutil.Process]], timeout: float) -> None:
+    """Kill until `search` finds nothing, as a process may fork just before it dies."""
+    deadline = time.monotonic() + timeout
+    while (found := search()) and time.monotonic() < deadline:
+        send(found, signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def signal_name(exit_code: int) -> str:
+    try:
+        return signal.Signals(-exit_code).name
+    except ValueError:
+        return f"signal {-exit_code}"

@@ -1,0 +1,221 @@
+"""One rank as its keeper sees it: its output, what its shim says, and whether it moves."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import re
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import codec
+from ..record import IncidentKind, Rank, RankPhase
+from . import processes
+from .activity import Activity, out_of_memory_kills
+from .clock import RunClock, uptime
+from .output import LineSplitter, Log
+from .pipes import EventPipe, Pipe
+from .stalls import Pulse
+
+MAX_DETAIL = 8000
+_FROZEN_AFTER = 1.5
+_MEASURE_EVERY = 2.0
+_STACK_TIMEOUT = 3.0
+_FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
+_OUR_FRAME = re.compile(r"rankdeck/runner/rank/|runpy")
+
+Failed = Callable[[IncidentKind, str, int | None, str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """Everything that `runner.rank` and the trainer may say; `event` tells which fields are set."""
+
+    event: str
+    pid: int = 0
+    code: int = 0
+    message: str = ""
+    traceback: str = ""
+    active: bool = False
+    signal: int = 0
+    collectives: int | None = None
+    waiting: bool = False
+    spins: bool = False
+    place: str = ""
+
+
+class RankWatch:
+    def __init__(
+        self,
+        pipes: Path,
+        node: str,
+        local_rank: int,
+        rank: int,
+        store_port: int,
+        log: Log,
+        clock: RunClock,
+        failed: Failed,
+        changed: Callable[[], None],
+    ) -> None:
+        self.state = Rank(rank)
+        self.process: psutil.Process | None = None
+        self.frozen_since: float | None = None
+        self._pulse = Pulse(rank, node)
+        self._store_port, self._log, self._clock, self._failed, self._changed = (
+            store_port,
+            log,
+            clock,
+            failed,
+            changed,
+        )
+        self._lines, self._stack = LineSplitter(), bytearray()
+        self._activity: Activity | None = None
+        self._moved = self._computed = self._measured = uptime()
+        self._saving = self._reported = False
+        self._stack_signal = 0
+        self._memory_kills = [out_of_memory_kills()] * 2
+        self._output = Pipe(pipes / f"{local_rank}.out", self._printed)
+        self._output.enlarge()
+        self._pipes = [
+            self._output,
+            EventPipe(pipes / f"{local_rank}.events", self._hear),
+            Pipe(pipes / f"{local_rank}.stack", self._stack.extend),
+        ]
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        self._log.add(self.state.rank, self._lines.close())
+        self.state = dataclasses.replace(self.state, phase="exited")
+
+    @property
+    def running(self) -> bool:
+        return bool(self.process and self.state.phase != "exited" and processes.is_alive(self.process))
+
+    def pulse(self) -> Pulse:
+        now, frozen, exited = uptime(), self.state.phase == "frozen", self.state.phase == "exited"
+        still, idle = round(now - self._moved, 1), round(now - self._computed, 1)
+        return dataclasses.replace(self._pulse, still=still, idle=idle, frozen=frozen, exited=exited)
+
+    def stir(self) -> None:
+        """Start counting its stillness afresh."""
+        self._moved = uptime()
+
+    def check(self) -> None:
+        """Call a few times a second."""
+        self._log.add(self.state.rank, self._lines.unfinished())
+        now = uptime()
+        if not self.process or not self._activity or self.state.phase == "exited":
+            self._moved = now
+            return
+        if processes.status(self.process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            self.frozen_since = self.frozen_since or now
+        else:
+            self.frozen_since = None
+        frozen = self.frozen_since and now - self.frozen_since > _FROZEN_AFTER
+        phase: RankPhase = "frozen" if frozen else "saving" if self._saving else "running"
+        if phase != self.state.phase:
+            self.state = dataclasses.replace(self.state, phase=phase)
+        if now - self._measured > _MEASURE_EVERY:
+            self._measured = now
+            self._memory_kills = [self._memory_kills[1], out_of_memory_kills()]
+            # A rank that visibly moves need not be measured.
+            if now - self._moved > _MEASURE_EVERY:
+                computed, transferred = self._activity.read(now)
+                self._computed = now if computed else self._computed
+                self._moved = now if transferred else self._moved
+
+    async def stack(self) -> str:
+        if not self.process or not self.running:
+            return "(not running)"
+        if self.frozen_since:
+            return f"(stopped by a signal; last seen at {self._pulse.place or 'an unknown place'})"
+        if not self._stack_signal:
+            return "(a program of its own, not a Python script)"
+        self._stack.clear()
+        with contextlib.suppress(psutil.Error):
+            self.process.send_signal(self._stack_signal)
+        deadline, size = uptime() + _STACK_TIMEOUT, 0
+        while uptime() < deadline and (not size or size < len(self._stack)):
+            size = len(self._stack)
+            await asyncio.sleep(0.1)
+        # faulthandler prints the main thread last, innermost call first.
+        frames = _FRAME.findall(self._stack.decode(errors="replace").rpartition("most recent call first")[2])
+        lines = [
+            f"{_short(path)}:{line} in {name}" for path, line, name in frames if not _OUR_FRAME.search(path)
+        ]
+        return "\n".join(reversed(lines)) or "(it did not answer)"
+
+    def _printed(self, data: bytes) -> None:
+        self._moved = uptime()
+        self._log.add(self.state.rank, self._lines.feed(data))
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        event: Event = codec.decode(Event, message)
+        self._moved = uptime()
+        if event.event == "pulse":
+            self._pulse = dataclasses.replace(
+                self._pulse,
+                collectives=event.collectives,
+                waiting=event.waiting,
+                spins=event.spins,
+                place=event.place[:200],
+            )
+            return
+        if event.event == "hello":
+            self.process, self._stack_signal = processes.find(event.pid), event.signal
+            self._activity = self.process and Activity(self.process, self._store_port, uptime())
+            self.state = dataclasses.replace(self.state, phase="running", pid=event.pid)
+        elif event.event == "saving":
+            self._saving = event.active
+            self.check()
+        elif event.event == "exception":
+            self._fail("exception", f"raised {event.message}", event.traceback)
+        elif event.event == "error":
+            self._fail("exception", f"gave up: {event.message}", event.message)
+        elif event.event == "leaving":
+            self._fail("exit", f"exited with status {event.code}", event.message or self._last_words())
+        elif event.event == "exit":
+            self._exited(event.code)
+        self._changed()
+
+    def _exited(self, code: int) -> None:
+        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=self._clock.now())
+        before, after = self._memory_kills[0], out_of_memory_kills()
+        if code == -signal.SIGKILL and before is not None and after != before:
+            self._fail(
+                "out-of-memory",
+                "was killed by the kernel: the node ran out of RAM",
+                "oom_kill rose in /proc/vmstat",
+            )
+        elif code < 0:
+            cleared = ", and not for lack of memory" if code == -signal.SIGKILL and after is not None else ""
+            self._fail("signal", f"was killed by {processes.signal_name(code)}{cleared}", self._last_words())
+        elif code:
+            self._fail("exit", f"exited with status {code}", self._last_words())
+
+    def _last_words(self) -> str:
+        self._output.drain()
+        return b"\n".join(self._lines.recent).decode(errors="replace")
+
+    def _fail(self, kind: IncidentKind, what: str, detail: str) -> None:
+        if not self._reported:
+            self._reported = True
+            summary = f"rank {self.state.rank} {what.strip()}".partition("\n")[0][:500]
+            self._failed(kind, summary, self.state.rank, detail[-MAX_DETAIL:])
+
+    def terminate(self, whole_group: bool) -> None:
+        """A script alone gets the signal: were its loader workers to die first, it could not save."""
+        if self.process and self.running:
+            family = processes.below(self.process) if whole_group else []
+            processes.send([self.process, *family], signal.SIGTERM, signal.SIGCONT)
+
+
+def _short(path: str) -> str:
+    """Without the folders that differ from node to node."""
+    inside = re.split(r"(?:site|dist)-packages/|/lib/python3[\d.]*/|/ranks/", path)
+    return inside[-1] if len(inside) > 1 else os.path.basename(path)

@@ -1,0 +1,64 @@
+"""Clears up after a keeper that did not end in good order."""
+
+import contextlib
+import dataclasses
+import shutil
+import signal
+
+import psutil
+
+from .. import containers
+from ..boot import boot_identity
+from ..record import Incident, IncidentKind, Record
+from ..store import RunFolder
+from . import processes
+
+KILL_TIME = 10.0
+
+
+def settle(folder: RunFolder, record: Record, how: str = "was killed") -> Record | None:
+    """End what a dead keeper left, and close its record. None where the run never had its Go."""
+    rebooted = record.boot != boot_identity()
+    if not rebooted:
+        processes.kill_all(lambda: processes.marked(str(folder.path)), KILL_TIME)
+    if record.container:
+        with contextlib.suppress(containers.Unusable):
+            containers.remove(containers.engine(), str(folder.path))
+    if not record.launched:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        return None
+    kind: IncidentKind = "rebooted" if rebooted else "keeper-died"
+    text = (
+        f"{record.node} was rebooted, or lost its power" if rebooted else f"the keeper on {record.node} {how}"
+    )
+    crash = ""
+    with contextlib.suppress(OSError):
+        crash = folder.crash_log.read_text(errors="replace")[-4000:]
+    incident = Incident(kind, record.node, record.attempt, record.updated, text, detail=crash)
+    attempts = [
+        dataclasses.replace(
+            attempt, ranks=tuple(dataclasses.replace(rank, phase="exited") for rank in attempt.ranks)
+        )
+        for attempt in record.attempts
+    ]
+    incidents = record.incidents if record.phase == "ended" else (*record.incidents, incident)
+    settled = dataclasses.replace(
+        record, phase="ended", alerts=(), hears=(), incidents=incidents, attempts=tuple(attempts)
+    )
+    shutil.rmtree(folder.pipes, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.seal(settled)
+    return settled
+
+
+def overrule(folder: RunFolder) -> None:
+    """Kill a keeper that does not answer. Its guard does the rest."""
+    for process in filter(None, map(processes.find, psutil.pids())):
+        with contextlib.suppress(psutil.Error):
+            words = process.cmdline()
+            if str(folder.path) in words and any("keeper.main import main" in word for word in words):
+                parent = process.parent()
+                process.kill()
+                processes.send(
+                    [parent] if parent and "rankdeck-guard" in parent.cmdline() else [], signal.SIGCONT
+                )

@@ -1,0 +1,37 @@
+"""What a launch would run on each node, without starting it."""
+
+import shlex
+from collections.abc import Sequence
+
+from ..agent.layout import place
+from ..agent.ports import FIRST_PORT
+from ..config import Job
+from ..nodes.cluster import Cluster
+from . import guards
+from .network import check_network
+from .prepare import job_spec
+from .report import Report
+from .spec import with_routes
+
+
+async def dry_run(
+    cluster: Cluster, job: Job, report: Report, nodes: Sequence[str] | None = None, args: Sequence[str] = ()
+) -> str:
+    """A shell script's worth of lines for each node. Secrets are named, never shown."""
+    spec = await job_spec(cluster, job, job.nodes if nodes is None else cluster.config.select(nodes), args)
+    network = await check_network(cluster, spec.names, job.port, thorough=False)
+    for finding in [*guards.python_findings(cluster, spec), *network.findings]:
+        report(finding)
+    spec = with_routes(spec, network.routes)
+    sections = [] if job.port else [f"# The port is the first free one from {FIRST_PORT}."]
+    for node in spec.nodes:
+        placement = place(spec, node.name, spec.names, 1, job.port or FIRST_PORT)
+        inside = f", in the container {node.container}" if node.container else ""
+        lines = [
+            f"# {node.name}: ranks {', '.join(map(str, placement.ranks))} of {placement.world_size}{inside}"
+        ]
+        lines.append(f"cd {shlex.quote(node.workdir)}")
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in sorted(placement.env.items())]
+        lines += [f"# {name} is set too; it is a secret" for name in node.secret_names]
+        sections.append("\n".join([*lines, shlex.join(placement.argv)]))
+    return "\n\n".join(sections)

@@ -1,0 +1,27 @@
+"""Messages to the keeper, through the named pipes that it has laid out."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import json
+import os
+
+_writing = _thread.allocate_lock()
+
+
+def pipe_path(name: str) -> str:
+    return os.path.join(os.environ["RANKDECK_PIPES"], name)
+
+
+def open_pipe(path: str) -> int:
+    """Fails at once, rather than waiting for ever, where the keeper is gone."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def tell(path: str, event: str, **details: object) -> None:
+    # Opened anew each time, since a script may close descriptors that it does not know.
+    with _writing, contextlib.suppress(OSError), open(open_pipe(path), "wb") as pipe:
+        pipe.write(f"\n{json.dumps({'event': event, **details})}\n".encode())

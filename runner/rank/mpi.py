@@ -1,0 +1,67 @@
+"""Open MPI without SSH between the nodes: mpirun's remote shell is this module, which asks the keepers.
+
+Run as a program, it is that remote shell: `HOST COMMAND...`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .events import pipe_path, tell
+
+
+def launch(
+    order: dict[str, Any], settings: dict[str, Any], shim: list[str], daemon: Callable[[], str]
+) -> int:
+    """Run mpirun on the first node, and on the others the daemon that it asks for."""
+    placement, interface, scratch = order["placement"], order["interface"], order["scratch"]
+    # mpirun hands its own MCA settings to every rank, so each node's are set again by the shim.
+    own = {"OMPI_MCA_btl_tcp_if_include": interface, "OMPI_MCA_btl_vader_backing_directory": scratch}
+    own["TMPDIR"] = os.environ.get("TMPDIR", "/tmp")
+    os.environ["RANKDECK_SETTINGS"] = json.dumps({**settings, "env": {**own, **settings["env"]}})
+    # Python and folder differ from node to node, so ranks take their command from their daemon's environment.
+    os.environ.update(RANKDECK_START=shlex.join(shim), TMPDIR=scratch)
+    if placement["node_rank"]:
+        command = re.sub(
+            r'(oob_tcp_if_include"? +)\S+', lambda found: found[1] + shlex.quote(interface), daemon()
+        )
+        return subprocess.call(["sh", "-c", command])
+    remote_shell = os.path.join(scratch, "remote-shell")
+    with open(remote_shell, "w", opener=lambda path, flags: os.open(path, flags, 0o700)) as script:
+        script.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"\n')
+    parameters = {
+        "plm": "rsh",
+        "plm_rsh_agent": remote_shell,
+        "plm_rsh_no_tree_spawn": "1",
+        "plm_rsh_assume_same_shell": "1",
+        "routed": "direct",
+        "if_base_do_not_resolve": "1",
+        "orte_leave_session_attached": "1",
+        "oob_tcp_if_include": interface,
+    }
+    os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", SHELL="/bin/sh")
+    flags = placement["argv"][: placement["argv"].index("--bind-to") + 2]
+    flags += [word for name, value in parameters.items() for word in ("--mca", name, value)]
+    try:
+        return subprocess.call([*flags, "--wdir", "/", "/bin/sh", "-c", 'eval exec "$RANKDECK_START"'])
+    except FileNotFoundError:
+        sys.exit("mpirun is not on this node's PATH. Install Open MPI: sudo apt install openmpi-bin")
+
+
+if __name__ == "__main__":
+    tell(
+        pipe_path("launcher.events"),
+        "daemon",
+        host=int(sys.argv[1].rpartition("-")[2]),
+        message=" ".join(sys.argv[2:]),
+    )
+    # mpirun takes the end of its remote shell for the end of the daemon.
+    signal.pause()

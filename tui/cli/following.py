@@ -1,0 +1,138 @@
+"""Prints a run's output and findings as they come. Shared by `run`, `restart`, `attach` and `logs`."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from typing import Any, TypeVar
+
+from ...runner.doctor.finding import Finding
+from ...runner.jobs.logs import LogLine, read_log
+from ...runner.jobs.runs import Run, run_by_id
+from ...runner.nodes.cluster import Cluster
+from ...runner.tasks import cancel
+from ...runner.text import duration, plural
+from . import output
+
+T = TypeVar("T")
+INTERRUPTED = 130
+
+
+class Printer:
+    """One line of output for each finished line. A progress bar shows on a terminal, and then only its last state."""
+
+    def __init__(self, run: Run, keep: Callable[[LogLine], bool] = lambda line: True) -> None:
+        self._width, self._keep = max(map(len, run.nodes), default=0), keep
+        self._unfinished: dict[tuple[str, int | None], LogLine] = {}
+
+    def _format(self, line: LogLine) -> str:
+        return f"{line.node:<{self._width}} {'-' if line.rank is None else line.rank} | {line.text}"
+
+    def show(self, lines: Iterable[LogLine]) -> None:
+        finished = []
+        for line in filter(self._keep, lines):
+            self._unfinished.pop((line.node, line.rank), None)
+            if line.transient:
+                self._unfinished[line.node, line.rank] = line
+            else:
+                finished.append(self._format(line))
+        if finished:
+            output.data("\n".join(finished))
+        if self._unfinished:
+            output.transient(self._format(next(reversed(self._unfinished.values()))))
+
+    async def show_all(self, batches: AsyncIterator[list[LogLine]]) -> None:
+        try:
+            async for batch in batches:
+                self.show(batch)
+        finally:
+            self.show([line._replace(transient=False) for line in self._unfinished.values()])
+
+
+@contextlib.contextmanager
+def on_interrupt(handler: Callable[[], object]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGINT)
+
+
+async def unless_interrupted(work: Coroutine[Any, Any, T]) -> T | None:
+    """The result of `work`, or None where Ctrl-C cancelled it."""
+    task = asyncio.create_task(work)
+    with on_interrupt(task.cancel):
+        await asyncio.wait([task])
+    return None if task.cancelled() else task.result()
+
+
+async def follow(cluster: Cluster, run_id: str, from_attempt: int = 0) -> int:
+    """Print until the run is over, and return the exit status that stands for its result."""
+    run = run_by_id(cluster, run_id)
+    if not run:
+        return 1
+    printer = Printer(run, lambda line: not from_attempt or line.attempt >= from_attempt)
+    news = _News(cluster, run_id)
+    with cluster.listening(news.look):
+        news.look()
+        printing = asyncio.create_task(printer.show_all(read_log(cluster, run_id, follow=True)))
+        stranded = asyncio.create_task(news.stranded.wait())
+        try:
+            await asyncio.wait([printing, stranded], return_when=asyncio.FIRST_COMPLETED)
+            if printing.done():
+                printing.result()
+        finally:
+            await cancel([printing, stranded])
+    return _conclude(run_by_id(cluster, run_id) or run, news.told)
+
+
+class _News:
+    """Tells of findings while the run lasts, and of nodes that the operator loses sight of."""
+
+    def __init__(self, cluster: Cluster, run_id: str) -> None:
+        self._cluster, self._run_id = cluster, run_id
+        self._run: Run | None = None
+        self._unseen: tuple[str, ...] = ()
+        self.told: set[Finding] = set()
+        self.stranded = asyncio.Event()
+
+    def look(self) -> None:
+        run = run_by_id(self._cluster, self._run_id)
+        if not run or run is self._run or run.over:
+            return
+        self._run = run
+        unseen = tuple(
+            node for node in run.unseen if node in self._cluster.nodes and self._cluster.nodes[node].down
+        )
+        for node in set(unseen) - set(self._unseen):
+            output.note(f"{node} is out of sight from here. That does not end the run; reconnecting.")
+        for node in set(self._unseen) - set(unseen):
+            output.note(f"{node} is in sight again.")
+        self._unseen = unseen
+        # While an attempt is being ended its cause is not settled yet.
+        if not any(seen.live and seen.record.phase == "ending" for seen in run.current):
+            topics = {(finding.id, finding.node, finding.summary) for finding in self.told}
+            for finding in run.findings:
+                if (finding.id, finding.node, finding.summary) not in topics:
+                    output.report(finding)
+            self.told = set(run.findings)
+        if run.state == "unknown" and run.live:
+            self.stranded.set()
+
+
+def _conclude(run: Run, told: set[Finding]) -> int:
+    for finding in run.findings:
+        if run.state == "failed" or finding not in told:
+            output.report(finding)
+    if not run.over:
+        output.note(
+            f"{run.job} ({run.id}) does not train on the nodes in sight: they have no quorum. "
+            f"{', '.join(run.unseen) or 'Others'} may be training on; `rankdeck attach` looks again."
+        )
+        return 1
+    took = f" after {duration(run.ended - run.created)}" if run.ended else ""
+    attempts = f" and {plural(run.attempt, 'attempt')}" if took and run.attempt > 1 else ""
+    output.note(f"{run.job} ({run.id}) {run.state}{took}{attempts}.")
+    # A script that goes on after `rankdeck run` must not take a stopped run for a finished one.
+    return 0 if run.state == "succeeded" else 1

@@ -1,0 +1,52 @@
+"""`rankdeck logs`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...runner.errors import RankdeckError, UsageError
+from . import common
+
+if TYPE_CHECKING:
+    from ...runner.jobs.logs import LogLine
+    from ...runner.jobs.runs import Run
+    from ...runner.nodes.cluster import Cluster
+
+EXAMPLE = "rankdeck logs finetune -f --rank 0"
+
+
+def logs(
+    run: common.RunArgument = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Only this node.")] = None,
+    rank: Annotated[int | None, typer.Option(metavar="R", min=0, help="Only this rank.")] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this attempt.")] = None,
+    config: common.ConfigOption = None,
+) -> None:
+    """Print a run's output from all nodes and attempts, merged by time."""
+
+    def wanted(line: "LogLine") -> bool:
+        return node in (None, line.node) and rank in (None, line.rank) and attempt in (None, line.attempt)
+
+    async def work(cluster: "Cluster", found: "Run") -> None:
+        from ...runner.config.model import suggestion
+        from ...runner.jobs.logs import read_log
+        from ...runner.jobs.runs import run_by_id
+        from .following import Printer, unless_interrupted
+
+        if not follow:
+            await cluster.settle()
+        found = run_by_id(cluster, found.id) or found
+        nodes = dict.fromkeys(name for seen in found.sightings for name in seen.record.nodes)
+        if node is not None and node not in nodes:
+            raise UsageError(f"{found.job} ({found.id}) has no node `{node}`.", suggestion(node, nodes))
+        await unless_interrupted(Printer(found, wanted).show_all(read_log(cluster, found.id, follow)))
+        read = {
+            seen.record.node for seen in (run_by_id(cluster, found.id) or found).sightings if seen.reachable
+        }
+        if not follow and (missing := [name for name in nodes if name not in read and node in (None, name)]):
+            raise RankdeckError(
+                f"The lines of {', '.join(missing)} are missing: unreachable.", "See `rankdeck status`."
+            )
+
+    common.with_run(common.load(config), run, work)

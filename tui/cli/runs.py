@@ -1,0 +1,64 @@
+"""`rankdeck runs`."""
+
+import time
+from typing import TYPE_CHECKING
+
+import typer
+
+from ...runner.text import duration
+from . import common, output
+
+if TYPE_CHECKING:
+    from ...runner.jobs.runs import Run
+    from ...runner.nodes.cluster import Cluster
+
+EXAMPLE = "rankdeck runs --json"
+
+
+def runs(config: common.ConfigOption = None, json: common.JsonOption = False) -> None:
+    """List the project's runs, newest first. Exits 1 if a node could not be asked."""
+    found, down = common.connected(common.load(config), _collect, history=None)
+    if json:
+        output.as_json({"runs": [_as_json(run) for run in found]})
+    elif found:
+        output.table(
+            ("RUN", "JOB", "STATE", "ATTEMPT", "STARTED", "TOOK", "NODES", "FINDING"), map(_row, found)
+        )
+    else:
+        output.note("There are no runs yet. Start one with `rankdeck run`.")
+    if down:
+        output.note(f"Could not ask {', '.join(down)}; `rankdeck status` says why.")
+        raise typer.Exit(1)
+
+
+async def _collect(cluster: "Cluster") -> tuple[list["Run"], list[str]]:
+    from ...runner.jobs import runs as known
+
+    await cluster.settle()
+    return known.runs(cluster), [node.name for node in cluster.nodes.values() if not node.online]
+
+
+def _as_json(run: "Run") -> dict[str, object]:
+    return {
+        "id": run.id,
+        "job": run.job,
+        "state": run.state,
+        "attempt": run.attempt,
+        "nodes": run.members,
+        "unseen": run.unseen,
+        "started": run.created,
+        "ended": run.ended,
+        "findings": run.findings,
+    }
+
+
+def _row(run: "Run") -> tuple[str, ...]:
+    until = run.ended or (time.time() if run.live else None)
+    first = run.findings[0] if run.findings else None
+    return (
+        *(run.id, run.job, "saving" if run.saving else run.state, str(run.attempt)),
+        time.strftime("%b %d %H:%M", time.localtime(run.created)),
+        duration(until - run.created) if until else output.UNKNOWN,
+        ",".join(run.members) if len(run.members) <= 4 else f"{len(run.members)} nodes",
+        f"{first.id}{f' on {first.node}' if first.node else ''}: {first.summary}"[:90] if first else "",
+    )

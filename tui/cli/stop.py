@@ -1,0 +1,32 @@
+"""`rankdeck stop`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import common, output
+
+if TYPE_CHECKING:
+    from ...runner.jobs.runs import Run
+    from ...runner.nodes.cluster import Cluster
+
+EXAMPLE = "rankdeck stop finetune"
+
+
+def stop(
+    run: common.RunArgument = None,
+    now: Annotated[bool, typer.Option("--now", help="Kill at once, without the job's stop_grace.")] = False,
+    config: common.ConfigOption = None,
+) -> None:
+    """Stop a run and confirm that nothing is left of it. Exits 1 if a node cannot be reached."""
+    common.require_writable()
+
+    async def work(cluster: "Cluster", found: "Run") -> None:
+        from ...runner.jobs import stop as stopping
+
+        await stopping.stop(cluster, found, output.report, now)
+        output.note(
+            f"{found.job} ({found.id}) {f'had already {found.state}' if found.over else 'is stopped'}."
+        )
+
+    common.with_run(common.load(config), run, work)
