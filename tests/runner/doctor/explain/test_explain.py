@@ -34,11 +34,11 @@ def explain(*logs, nodes=None):
     return explainer.findings()
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("path", LOGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_stored_log_names_its_cause(path, form):
-    ids = [finding.id for finding in explain(FORMS[form](path.read_text()))]
-    assert path.stem in ids[: 2 if path.stem in UNDECIDABLE else 1]
+def test_a_stored_log_names_its_cause(path):
+    for name, form in FORMS.items():
+        ids = [finding.id for finding in explain(form(path.read_text()))]
+        assert path.stem in ids[: 2 if path.stem in UNDECIDABLE else 1], name
 
 
 @pytest.mark.parametrize(

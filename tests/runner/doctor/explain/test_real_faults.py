@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rankdeck.runner.doctor.explain import Explainer
+from tests.lab import wait_until
 
 START = """import datetime, os, signal, socket, time, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -29,7 +30,7 @@ FAULTS = {
         ALONE,
         JOIN + "from torch.utils.checkpoint import checkpoint\nplain = layer.forward\n"
         "once = lambda x: checkpoint(plain, x, use_reentrant=True)\nlayer.forward = lambda x: once(once(x))\n"
-        "m = DDP(layer)\nm(x).sum().backward()",
+        "m = DDP(layer, find_unused_parameters=True)\nfor _ in range(3): m(x).sum().backward()",
     ),
     "ddp-param-check-failed": (PAIR, JOIN + "DDP(torch.nn.Linear(4, 4, bias=bool(rank)))"),
     "corrupt-checkpoint": (ALONE, "torch.save(x, 'a.pt')\nos.truncate('a.pt', 300)\ntorch.load('a.pt')"),
@@ -43,6 +44,11 @@ FAULTS = {
         "s = socket.create_server(('', 29600))\ndist.TCPStore('127.0.0.1', 29600, 1, True)",
     ),
     "sighup-on-disconnect": (ALONE, "os.kill(os.getppid(), signal.SIGHUP)\ntime.sleep(60)"),
+    "fd-limit": (
+        ALONE,
+        "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))\n"
+        "kept = [torch.ones(1).share_memory_() for _ in range(100)]",
+    ),
     "host-oom-kill": (ALONE, "os.kill(os.getpid(), signal.SIGKILL)"),
     "node-never-joined": ([*ALONE, "--nnodes=2", "--rdzv-conf=timeout=2"], ""),
     "c10d-host-not-recognised": (
@@ -78,6 +84,30 @@ def test_a_real_fault_is_named(make_lab, cause):
         host.root("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder)
     argv = [word.replace("ADDRESS", host.address) for word in launcher]
     log, _ = host.popen(lab.python, "-m", *argv, "train.py").communicate(timeout=200)
+    check(cause, log)
+
+
+@pytest.mark.slow
+def test_gloo_offers_loopback_on_debian_hosts(make_lab):
+    lab = make_lab(2)
+    launchers = []
+    for place, host in enumerate(lab.hosts):
+        host.write(
+            "train.py", START + 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))'
+        )
+        meeting = ["--nnodes=2", f"--node-rank={place}", f"--master-addr={lab.hosts[0].address}"]
+        launchers.append(host.popen(lab.python, "-m", *ALONE, *meeting, "train.py"))
+    try:
+        wait_until(lambda: any(launcher.poll() for launcher in launchers), timeout=200, what="a node to fail")
+        failed = next(launcher for launcher in launchers if launcher.poll())
+        check("hostname-loopback", failed.communicate()[0])
+    finally:
+        for launcher in launchers:
+            launcher.kill()
+            launcher.stdout.close()
+
+
+def check(cause, log):
     if os.environ.get("CAPTURE_LOGS"):
         scrubbed = re.sub(r"/[\w./-]*/(lib/python[\d.]+/|bin/python)", r"/home/ops/venv/\1", log)
         (Path(__file__).parent / "logs/captured" / f"{cause}.log").write_text(scrubbed)
