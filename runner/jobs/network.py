@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..agent import windows
 from ..agent.network import tailscale
 from ..agent.network.facts import NetworkFacts
+from ..config import Config
 from ..doctor.finding import Finding, by_urgency
 from ..doctor.network import paths
 from ..doctor.network.judge import judge, port_in_use
@@ -16,6 +17,7 @@ from ..nodes.cluster import Cluster
 from ..nodes.network.links import PairLink, Survey
 from ..nodes.network.probing import Probing
 from ..nodes.network.survey import survey
+from ..nodes.snapshot import Down
 from ..tasks import on_each, together
 from .runs import runs
 
@@ -87,19 +89,42 @@ async def check_network(
     routes = {
         node: (chosen[node].ip, chosen[node].interface.name) if node in chosen else LOOPBACK for node in nodes
     }
-    tested = {(link.source, link.target): link for link in seen.links}
-    links = [
-        tested.get((source, target)) or PairLink(source, target, routes[target][0])
-        for source in nodes
-        for target in nodes
-        if source != target
-    ]
+    links = _all_pairs(routes, seen.links)
     return NetworkReport(
         routes, links, by_urgency(findings), {node: chosen[node].medium for node in chosen}, seen
     )
 
 
-def _lost(node: str, error: RankdeckError) -> Finding:
+def usual_port(config: Config) -> int | None:
+    """The fixed port, where all jobs have the same."""
+    ports = {job.port for job in config.jobs.values()}
+    return ports.pop() if len(ports) == 1 else None
+
+
+async def map_network(cluster: Cluster, nodes: Sequence[str]) -> NetworkReport:
+    """What `net` shows: all links of `nodes`, which may be down or training. It sends no bulk data."""
+    online = [node for node in nodes if cluster.nodes[node].online]
+    # A run that is between attempts will want its fixed port back.
+    port = None if training_nodes(cluster) else usual_port(cluster.config)
+    report = await check_network(cluster, online, port, thorough=True, sample_speed=False)
+    return with_unreachable(cluster, report, nodes)
+
+
+def with_unreachable(cluster: Cluster, report: NetworkReport, nodes: Sequence[str]) -> NetworkReport:
+    """`report`, widened to those of `nodes` that were down: untested links and a finding each."""
+    routes = {node: report.routes.get(node, LOOPBACK) for node in nodes}
+    states = [cluster.nodes[node] for node in nodes if node not in report.routes]
+    down = [_lost(state.name, state.down) for state in states if state.down]
+    links = _all_pairs(routes, report.links)
+    return dataclasses.replace(report, routes=routes, links=links, findings=[*down, *report.findings])
+
+
+def _all_pairs(routes: Mapping[str, tuple[str, str]], tested: Sequence[PairLink]) -> list[PairLink]:
+    known = {(link.source, link.target): link for link in tested}
+    return [known.get((a, b)) or PairLink(a, b, routes[b][0]) for a in routes for b in routes if a != b]
+
+
+def _lost(node: str, error: RankdeckError | Down) -> Finding:
     return Finding(
         "node-lost", "error", node, f"The links of {node} could not be tested.", error.message, error.fix
     )

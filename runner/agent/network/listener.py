@@ -139,3 +139,14 @@ def _drain(caller: socket.socket, buffer: bytearray) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return count > 0
+
+
+def spare_port() -> Iterator[int | None]:
+    """Keeps an ephemeral port from being given to anyone else, while a server that asks for it may have it."""
+    with socket.socket() as placeholder:
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(("", 0))
+        yield placeholder.getsockname()[1]
+        while True:
+            time.sleep(0.25)
+            yield None

@@ -90,7 +90,7 @@ def _mtu_fix(survey: Survey, node: str) -> str:
 
 
 def relayed(survey: Survey, relays: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
-    """`relays` has, for each node that was asked, the relay of each address that it reaches indirectly."""
+    """`relays` has, by node, the relay of each address that it reaches indirectly."""
     indirect = [link for link in survey.links if link.address in relays.get(link.source, {})]
     for node, links in either_end(indirect, survey.links, lambda _: 0):
         yield Finding(
@@ -104,7 +104,7 @@ def relayed(survey: Survey, relays: Mapping[str, Mapping[str, str]]) -> Iterator
                     for link in links
                 ]
             ),
-            f"Put the nodes on one LAN, or let UDP port 41641 through the router and firewall of {node or 'each node'}.",
+            f"Put the nodes on one LAN, or let UDP port 41641 through to {node or 'each node'}.",
         )
 
 

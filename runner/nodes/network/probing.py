@@ -122,5 +122,7 @@ class Probing:
     async def throughput(
         self, link: PairLink, warm_up: float, seconds: float, enough: int | None = None
     ) -> float:
+        if link.target in self.failed:
+            raise self.failed[link.target]
         target = self.target(link.target, link.address)
         return await self._cluster.agent(link.source).call(dial.throughput, target, warm_up, seconds, enough)

@@ -1,0 +1,89 @@
+"""One rank of a trial all-reduce. Usage: python -m rankdeck.runner.rank.all_reduce BACKEND TIMEOUT [BYTES...]
+
+It reports on lines that start with MARKER, and imports torch only when run.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+import traceback
+from datetime import timedelta
+
+MARKER = "rankdeck-all-reduce "
+_SECONDS_A_SIZE = 1.0
+_MOST_ROUNDS = 20
+_LONGEST_ROUND = 4.0
+
+
+def _say(**news: object) -> None:
+    os.write(1, f"\n{MARKER}{json.dumps(news)}\n".encode())
+
+
+def _trial(backend: str, timeout: timedelta, sizes: list[int]) -> None:
+    import torch
+    import torch.distributed as dist
+
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = torch.device("cpu")
+    if backend == "nccl":
+        if not dist.is_nccl_available():
+            raise RuntimeError("Distributed package doesn't have NCCL built in")
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    _say(stage="the rendezvous")
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), world, rank == 0, timeout
+    )
+    _say(stage="connecting to the other ranks")
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+
+    def slowest(seconds: float) -> float:
+        """The same on all ranks, so that they decide alike. It also lines them up for the next round."""
+        value = torch.tensor([seconds], device=device)
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return float(value.item())
+
+    def timed_round(values: torch.Tensor) -> float:
+        values.fill_(rank + 1)
+        slowest(0)
+        started = time.perf_counter()
+        dist.all_reduce(values)
+        if backend == "nccl":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - started
+        if not values.min().item() == values.max().item() == world * (world + 1) // 2:
+            raise RuntimeError("The all-reduce returned a wrong sum")
+        return slowest(seconds)
+
+    _say(stage="the all-reduce")
+    seconds_a_byte = 0.0
+    for size in sizes:
+        if size * seconds_a_byte > _LONGEST_ROUND:
+            break
+        values = torch.empty(max(1, size // 4), dtype=torch.float32, device=device)
+        # The first round opens TCP's window and allocates buffers.
+        rounds = min(_MOST_ROUNDS, int(_SECONDS_A_SIZE / timed_round(values)) + 1)
+        seconds = statistics.median(timed_round(values) for _ in range(rounds))
+        _say(size=size, seconds=seconds)
+        # Latency outweighs bandwidth in a small message, which therefore foretells nothing.
+        seconds_a_byte = seconds / size if size >= 1 << 20 else 0.0
+    slowest(0)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    backend, timeout, *sizes = sys.argv[1:]
+    try:
+        _trial(backend, timedelta(seconds=float(timeout)), sorted(map(int, sizes)))
+    except Exception as error:
+        traceback.print_exc()
+        _say(error=f"{type(error).__name__}: {error}"[:2000])
+        os._exit(1)
+    # Tearing torch down takes longer than the trial.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
