@@ -217,10 +217,10 @@ class _Sync:
     async def _deliver(self, node: str, contents: Contents, status: Status) -> Status:
         agent = self._cluster.agent(node)
         parts = await asyncio.to_thread(parts_wanted, node, contents.entries, status)
-        sizes = {part.entry.path: part.entry.size - part.start for part in parts}
+        sizes = {path: end - start for _, path, start, end in parts}
         await self._warn_of_size(sizes)
         warned = self._warn_of_runs(node, set())
-        if resumed := sum(part.start for part in parts):
+        if resumed := sum(start for _, _, start, _ in parts):
             self._report(f"{node}: carrying on after the {size(resumed)} that an earlier copy left")
         self._meter.expect(sum(sizes.values()))
         await send(agent, status.session, self._project.root, parts, self._meter.advance)

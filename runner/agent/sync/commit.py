@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import time
+from collections.abc import Mapping
 
 from ..wire import Refusal
 from . import files, listing
@@ -48,8 +49,8 @@ def commit(workdir: str, token: str) -> None:
 class Mover:
     """Carries out a plan while the store is `changing`. What it has to leave joins the plan's differences."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
-        self._store, self._plan = store, plan
+    def __init__(self, store: Store, plan: Plan, modified: Mapping[str, int] | None = None) -> None:
+        self._store, self._plan, self._modified = store, plan, modified or {}
         self._made = {""}
         self.backup = ""
         self.written = self.removed = 0
@@ -155,7 +156,7 @@ class Mover:
             os.symlink(entry.content.removeprefix(LINK), waiting)
         else:
             # Finer than the file system's clock, so that even an immediate write changes the stamp.
-            now = time.time_ns()
+            now = self._modified.get(entry.path) or time.time_ns()
             # Python trusts bytecode, wherever it is kept, while the source's size and second are the same.
             if present and files.is_source(entry.path):
                 now = max(now, present.st_mtime_ns + 1_000_000_000)

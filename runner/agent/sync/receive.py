@@ -1,10 +1,6 @@
 """One sync as the node sees it: `survey` says what is missing, `receive` stores it, and `finish` uses it."""
 
-import contextlib
-import fcntl
-import hashlib
 import os
-import shutil
 import stat
 import threading
 import time
@@ -16,12 +12,15 @@ from .. import places
 from ..boot import machine_identity
 from ..wire import Refusal
 from . import commit, files, listing
+from .batches import Batch
+from .intake import Intake
 from .plan import Plan, Reason
-from .store import PARTIAL, Manifest, Store
+from .store import Manifest, Store, try_lock
 
 NAMED_DIFFERENCES = 20
-# For the manifest and a run's first logs.
-_SPARE_BYTES = 1 << 20
+_MAKE_ROOM = (
+    "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
+)
 
 
 @dataclass(frozen=True)
@@ -46,13 +45,12 @@ class Differences:
 class Status:
     """`unsure` asks for the listing, and `busy` means that another sync is being waited for.
 
-    With `open`, the node wants the listing's entries numbered `wanted`, and holds the first bytes of the `begun`.
+    With `open`, `wanted` are the numbers of the entries to send, each with the position to start at.
     """
 
     state: Literal["same-folder", "unsure", "busy", "open", "done"]
     session: str = ""
-    wanted: list[int] = field(default_factory=list)
-    begun: dict[str, int] = field(default_factory=dict)
+    wanted: list[tuple[int, int]] = field(default_factory=list)
     sources: Differences = Differences()
     others: Differences = Differences()
     written: int = 0
@@ -78,33 +76,10 @@ class _Session:
         self.over = threading.Event()
         self.turn = threading.Condition()
         self.batches = 0
-        self.digest = hashlib.sha256()
-        self.digest_of = -1
+        self.intake = Intake(store, self.listing.entries)
 
     def plan(self) -> Plan:
         return Plan(self.store.root, self.listing, self.store.read_manifest().files, self.overwrite)
-
-    def append(self, number: int, data: memoryview) -> None:
-        entry = self.listing.entries[number]
-        partial = f"{self.store.objects}/{entry.content}{PARTIAL}"
-        with open(partial, "a+b") as file:
-            if self.digest_of != number:
-                self.digest, self.digest_of = hashlib.sha256(), number
-                if file.tell():
-                    file.seek(0)
-                    while block := file.read(files.BLOCK):
-                        self.digest.update(block)
-            file.write(data)
-            self.digest.update(data)
-            if file.tell() < entry.size:
-                return
-        if self.digest.hexdigest() != entry.content:
-            os.unlink(partial)
-            raise Refusal(
-                f"{entry.path} changed while it was being copied.",
-                "Try again. If a program keeps writing it, list it in .gitignore or in the job's `exclude`.",
-            )
-        os.replace(partial, self.store.object(entry.content))
 
 
 _sessions: dict[str, _Session] = {}
@@ -132,7 +107,7 @@ def survey(
     store = Store(workdir)
     store.create()
     with store.lock_file("transfer") as lock:
-        while not _try_lock(lock):
+        while not try_lock(lock):
             yield Status("busy")
             time.sleep(0.1)
         with store.changing():
@@ -152,14 +127,6 @@ def survey(
     yield status
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _assess(
     store: Store, version: str, packed: bytes | None, overwrite: bool
 ) -> tuple[Status, _Session | None]:
@@ -176,11 +143,11 @@ def _assess(
         if (settled := Manifest(plan.known, version, plan.whole)) != manifest:
             store.write_manifest(settled)
         return _with_differences(plan.differences), None
-    wanted, begun = _shortfall(session, plan)
+    wanted = session.intake.shortfall(plan, _MAKE_ROOM)
     if plan.known != manifest.files:
         # What was adopted need not be read again.
         store.write_manifest(Manifest(plan.known))
-    return Status("open", os.urandom(8).hex(), wanted, begun), session
+    return Status("open", os.urandom(8).hex(), wanted), session
 
 
 def _untouched(root: str, manifest: Manifest) -> bool:
@@ -199,56 +166,28 @@ def _untouched(root: str, manifest: Manifest) -> bool:
     return True
 
 
-def _shortfall(session: _Session, plan: Plan) -> tuple[list[int], dict[str, int]]:
-    """What has yet to be sent. Raises Refusal where it would not fit."""
-    store, disk = session.store, os.statvfs(session.store.objects)
-    held = {item.name: item.stat(follow_symlinks=False).st_size for item in os.scandir(store.objects)}
-    numbers = {entry.path: number for number, entry in enumerate(session.listing.entries)}
-    wanted, begun, needed = [], {}, _SPARE_BYTES + 400 * len(numbers)
-    for (entry, _), copy in plan.copies():
-        if not files.is_file(entry.content) or held.get(f"{entry.content}.{copy}") == entry.size:
-            continue
-        needed += entry.size + -entry.size % max(1, disk.f_frsize)
-        if not copy:
-            wanted.append(numbers[entry.path])
-            if size := held.get(f"{entry.content}{PARTIAL}"):
-                begun[entry.content] = size = min(size, entry.size)
-                os.truncate(f"{store.objects}/{entry.content}{PARTIAL}", size)
-                needed -= size
-    fix = "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
-    if disk.f_blocks and needed > (free := disk.f_bavail * disk.f_frsize):
-        raise Refusal(
-            f"There is no room in {store.root}: the sync needs {needed / 2**20:,.1f} MiB "
-            f"and {free / 2**20:,.1f} MiB are free. Nothing was copied.",
-            fix,
-        )
-    if disk.f_files and len(plan.writes) > disk.f_favail:
-        raise Refusal(
-            f"There is no room in {store.root}: its disk can hold only {disk.f_favail:,} more files, "
-            f"not {len(plan.writes):,}. Nothing was copied.",
-            fix,
-        )
-    return wanted, begun
-
-
 def _find(session: str) -> _Session:
     if found := _sessions.get(session):
         return found
     raise Refusal("The sync was interrupted.", "Try again; it carries on where it stopped.")
 
 
-def receive(session: str, batch: int, pieces: list[tuple[int, int]], data: bytes) -> None:
-    """`data` holds the next bytes of several entries; `pieces` give each one's number and length."""
+def changed_midway(path: str) -> Refusal:
+    return Refusal(
+        f"{path} changed while it was being copied.",
+        "Try again. If a program keeps writing it, list it in .gitignore or in the job's `exclude`.",
+    )
+
+
+def receive(session: str, number: int, batch: Batch) -> None:
     current = _find(session)
     with current.turn:
         # Batches travel several at a time and each has a thread, but files must only ever grow at their end.
-        current.turn.wait_for(lambda: current.batches == batch or current.over.is_set())
+        current.turn.wait_for(lambda: current.batches == number or current.over.is_set())
         if current.over.is_set():
             return
-        rest = memoryview(data)
-        for number, length in pieces:
-            current.append(number, rest[:length])
-            rest = rest[length:]
+        if spoilt := current.intake.take(batch):
+            raise changed_midway(spoilt[0])
         current.batches += 1
         current.turn.notify_all()
 
@@ -260,7 +199,7 @@ def finish(session: str, defer: bool) -> Status:
     try:
         with store.changing():
             plan = current.plan()
-            _make_copies(store, plan)
+            current.intake.make_copies(plan)
             if defer:
                 commit.stage(
                     store, current.version, current.packed, current.overwrite, list(plan.differences)
@@ -271,13 +210,6 @@ def finish(session: str, defer: bool) -> Status:
             return _with_differences(plan.differences, mover.written, mover.removed, mover.backup)
     finally:
         current.over.set()
-
-
-def _make_copies(store: Store, plan: Plan) -> None:
-    for (entry, _), copy in plan.copies():
-        if copy and files.is_file(entry.content):
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(store.object(entry.content), store.object(entry.content, copy))
 
 
 def compare(workdir: str, origin: Origin, version: str, packed: bytes) -> Status:

@@ -1,0 +1,89 @@
+"""Collects arriving files in a store: on a node for sync, and on the operator's machine for pull."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+
+from ..wire import Refusal
+from . import files
+from .batches import Batch
+from .listing import Entry
+from .plan import Plan
+from .store import PARTIAL, Store
+
+# For a run's first logs, and for each entry's line in the manifest and in a stage.
+_SPARE_BYTES, _BYTES_PER_ENTRY = 1 << 20, 400
+
+
+class Intake:
+    def __init__(self, store: Store, entries: Sequence[Entry]) -> None:
+        self._store, self._entries = store, entries
+        self._digest, self._digest_of = hashlib.sha256(), -1
+
+    def _partial(self, entry: Entry) -> str:
+        return f"{self._store.objects}/{entry.content}{PARTIAL}"
+
+    def shortfall(self, plan: Plan, remedy: str) -> list[tuple[int, int]]:
+        """The numbers of the entries still needed, each with the bytes already here. Refuses what would not fit."""
+        store, disk = self._store, os.statvfs(self._store.objects)
+        held = {item.path: item.stat(follow_symlinks=False).st_size for item in os.scandir(store.objects)}
+        numbers = {entry.path: number for number, entry in enumerate(self._entries)}
+        wanted, needed, count = [], _SPARE_BYTES + _BYTES_PER_ENTRY * len(numbers), 0
+        for (entry, _), copy in plan.copies():
+            if not files.is_file(entry.content) or held.get(store.object(entry.content, copy)) == entry.size:
+                continue
+            needed += entry.size + -entry.size % max(1, disk.f_frsize)
+            count += 1
+            if not copy:
+                if start := min(held.get(self._partial(entry), 0), entry.size):
+                    os.truncate(self._partial(entry), start)
+                wanted.append((numbers[entry.path], start))
+                needed -= start
+        # Some network file systems report no size at all, and btrfs no limit on files.
+        if disk.f_blocks and needed > (free := disk.f_bavail * disk.f_frsize):
+            lack = f"{needed / 2**20:,.1f} MiB are needed and {free / 2**20:,.1f} MiB are free"
+        elif disk.f_files and count > disk.f_favail:
+            lack = f"its disk can hold only {disk.f_favail:,} more files, not {count:,}"
+        else:
+            return wanted
+        raise Refusal(f"There is no room in {store.root}: {lack}. Nothing was copied.", remedy)
+
+    def take(self, batch: Batch) -> list[str]:
+        """Store `batch`. Returns the paths of the files that it completed and that are not what was listed."""
+        rest, spoilt = memoryview(batch.data), []
+        for number, length in batch.pieces:
+            if not self._append(number, rest[:length]):
+                spoilt.append(self._entries[number].path)
+            rest = rest[length:]
+        return spoilt
+
+    def _append(self, number: int, data: memoryview) -> bool:
+        entry = self._entries[number]
+        with open(self._partial(entry), "a+b") as file:
+            if self._digest_of != number:
+                self._digest, self._digest_of = hashlib.sha256(), number
+                if file.tell():
+                    file.seek(0)
+                    while block := file.read(files.BLOCK):
+                        self._digest.update(block)
+            file.write(data)
+            self._digest.update(data)
+            if file.tell() < entry.size:
+                return True
+        self._digest_of = -1
+        if self._digest.hexdigest() != entry.content:
+            os.unlink(self._partial(entry))
+            return False
+        os.replace(self._partial(entry), self._store.object(entry.content))
+        return True
+
+    def make_copies(self, plan: Plan) -> None:
+        """Equal files travel once."""
+        for (entry, _), copy in plan.copies():
+            if copy and files.is_file(entry.content):
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copyfile(
+                        self._store.object(entry.content), self._store.object(entry.content, copy)
+                    )

@@ -1,0 +1,125 @@
+"""The node's half of pull: which files there are, what they hold, and their bytes. It changes nothing."""
+
+import contextlib
+import glob
+import hashlib
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from . import files
+from .batches import Batch, Part, read_batches
+from .store import Known, Store
+
+PAGE = 2000
+_CACHES = frozenset(
+    {".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".ipynb_checkpoints"}
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A file, or with `link` a link. `stamp` is empty while the file is too fresh for it to mean anything."""
+
+    path: str
+    mode: int = 0
+    size: int = 0
+    modified: int = 0
+    stamp: str = ""
+    link: str | None = None
+    error: str | None = None
+
+
+def find(workdir: str, paths: list[str]) -> Iterator[list[Found]]:
+    """Everything at `paths`, which may be patterns; without any, everything that is not as sync left it."""
+    store = Store(workdir)
+    found = _named(store.root, paths) if paths else _below(store.root, "", store.read_manifest().files)
+    while page := list(itertools.islice(found, PAGE)):
+        yield page
+
+
+def absent(workdir: str, paths: list[str]) -> list[str]:
+    return [path for path in paths if not _matches(Store(workdir).root, path)]
+
+
+def _matches(root: str, given: str) -> list[str]:
+    if os.path.exists(f"{root}/{given}"):
+        return [given]
+    return sorted(path for path in glob.glob(given, root_dir=root) if files.NEVER.isdisjoint(path.split("/")))
+
+
+def _named(root: str, paths: list[str]) -> Iterator[Found]:
+    for given in paths:
+        for path in _matches(root, given):
+            # A link that the user names is followed: outputs often lie on another disk.
+            if os.path.isdir(f"{root}/{path}"):
+                yield from _below(root, "" if path == "." else f"{path}/", {}, named=True)
+            elif os.path.isfile(f"{root}/{path}"):
+                yield _file(root, path, os.stat(f"{root}/{path}"))
+
+
+def _below(root: str, base: str, synced: dict[str, Known], named: bool = False) -> Iterator[Found]:
+    try:
+        items = {item.name: item for item in os.scandir(f"{root}/{base}")}
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        yield Found(base[:-1] or ".", error=error.strerror)
+        return
+    if base and not named and (files.is_environment(items) or "CACHEDIR.TAG" in items):
+        return
+    for name in sorted(items.keys() - _CACHES):
+        path = base + name
+        if name.casefold() in files.NEVER:
+            continue
+        # What the built-in trainer is still writing, and its lock.
+        if name.startswith(".partial-") or (name == ".lock" and files.OUTPUT_MARKER in items):
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            status, known = items[name].stat(follow_symlinks=False), synced.get(path)
+            if stat.S_ISDIR(status.st_mode):
+                yield from _below(root, f"{path}/", synced)
+            elif stat.S_ISLNK(status.st_mode):
+                target = os.readlink(items[name])
+                if not known or known.content != files.LINK + target:
+                    yield Found(path, link=target)
+            elif stat.S_ISREG(status.st_mode) and not (
+                known and _is_as_synced(items[name].path, status, known)
+            ):
+                yield _file(root, path, status)
+
+
+def _is_as_synced(path: str, status: os.stat_result, known: Known) -> bool:
+    if known.stamp == files.stamp(status):
+        return True
+    same_size = known.stamp.startswith(f"{status.st_size}:")
+    return same_size and os.access(path, os.R_OK) and files.hash_file(path) == known.content
+
+
+def _file(root: str, path: str, status: os.stat_result) -> Found:
+    if not os.access(f"{root}/{path}", os.R_OK):
+        return Found(path, error="Permission denied")
+    stamp = f"{status.st_ino}:{files.stamp(status)}" if files.has_settled(status) else ""
+    return Found(path, status.st_mode & 0o777, status.st_size, status.st_mtime_ns, stamp)
+
+
+def contents(workdir: str, sizes: dict[str, int]) -> Iterator[dict[str, str] | None]:
+    """The content of each file's first so many bytes, so that a log may go on growing. Lost files are left out."""
+    root, digests = Store(workdir).root, {}
+    for path, left in sizes.items():
+        digest = hashlib.sha256()
+        with contextlib.suppress(OSError), open(f"{root}/{path}", "rb", buffering=0) as file:
+            while left and (block := file.read(min(left, files.BLOCK))):
+                digest.update(block)
+                left -= len(block)
+                yield None
+            if not left:
+                digests[path] = digest.hexdigest()
+    yield digests
+
+
+def read(workdir: str, parts: list[Part]) -> Iterator[Batch]:
+    """A file that has gone is left incomplete, which the operator notices."""
+    yield from read_batches(Store(workdir).root, parts, lambda path, error: None)

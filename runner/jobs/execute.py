@@ -1,0 +1,159 @@
+"""Runs one command on several nodes, where and as a job would run."""
+
+import contextlib
+import hashlib
+import os
+import re
+import signal
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ..agent import commands
+from ..agent.layout import base_environment
+from ..agent.sync.store import create_workdir
+from ..config import Job
+from ..errors import RankdeckError, UsageError
+from ..nodes.cluster import Cluster
+from ..tasks import on_each
+from ..text import printable
+from .report import Progress, Report
+from .spec import build_spec, secret_values
+
+_PLAIN_WORD = re.compile(r"[\w@%+:,./-]+")
+_LONGEST_LINE = 1 << 20
+_IN_MEMORY = 1 << 16
+
+
+class Lines:
+    """Turns a stream of bytes into whole lines. Of a line that redraws itself with \\r, the last state is kept."""
+
+    def __init__(self, emit: Callable[[str], None]) -> None:
+        self._emit, self._open = emit, b""
+
+    def feed(self, data: bytes) -> None:
+        whole, newline, self._open = (self._open + data).rpartition(b"\n")
+        if newline:
+            self._show(whole)
+        if len(self._open) > _LONGEST_LINE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._open:
+            self._show(self._open)
+        self._open = b""
+
+    def _show(self, data: bytes) -> None:
+        lines = data.decode(errors="replace").split("\n")
+        self._emit(printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)))
+
+
+class Outcome:
+    """One node's output, which moves to a file as it grows. `status` is None until the command has ended."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self.error: RankdeckError | None = None
+        self._digest = hashlib.sha256()
+        self._output = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+
+    def keep(self, data: bytes) -> None:
+        self._digest.update(data)
+        try:
+            self._output.write(data)
+        except OSError as error:
+            raise RankdeckError(
+                f"Cannot keep the output in {tempfile.gettempdir()}: {error.strerror}.",
+                "Send it to a file on the node instead.",
+            ) from None
+
+    def output(self) -> Iterator[bytes]:
+        self._output.seek(0)
+        return iter(lambda: self._output.read(_IN_MEMORY), b"")
+
+    def close(self) -> None:
+        self._output.close()
+
+    @property
+    def key(self) -> tuple[bytes, str]:
+        return self._digest.digest(), self.verdict
+
+    @property
+    def verdict(self) -> str:
+        """Empty for a success."""
+        if self.status is None:
+            return "failed" if self.error else "interrupted"
+        if self.status < 0:
+            names = {number.value: number.name for number in signal.Signals}
+            return f"killed by {names.get(-self.status, f'signal {-self.status}')}"
+        return f"exit {self.status}" if self.status else ""
+
+
+def command_line(words: Sequence[str]) -> list[str]:
+    """Several words are passed as they are. One word that is more than a name goes to the shell, as with ssh."""
+    if not words or not words[0].strip():
+        raise UsageError("There is no command to run.", "Put it after `--`: rankdeck exec -- nvidia-smi")
+    return ["sh", "-c", words[0]] if len(words) == 1 and not _PLAIN_WORD.fullmatch(words[0]) else list(words)
+
+
+class Execution:
+    """`outcomes` fill in while `run` runs, so that an interrupted caller can still show them."""
+
+    def __init__(self, words: Sequence[str], nodes: Iterable[str], job: Job | None = None) -> None:
+        self._argv = command_line(words)
+        self._job = job or Job("exec", (), ())
+        self.outcomes = {node: Outcome() for node in nodes}
+
+    def close(self) -> None:
+        for outcome in self.outcomes.values():
+            outcome.close()
+
+    async def run(
+        self, cluster: Cluster, report: Report, watch: Callable[[bytes], None] | None = None
+    ) -> None:
+        """With `watch`, the output goes there as it comes, and is not kept. Cancelling ends the commands."""
+        running = list(self.outcomes)
+
+        async def on_node(node: str) -> None:
+            outcome = self.outcomes[node]
+            try:
+                outcome.status = await self._run_on(cluster, node, watch or outcome.keep)
+            except RankdeckError as error:
+                outcome.error = error
+            running.remove(node)
+            if running:
+                report(Progress(f"Waiting for {', '.join(running)}", 1 - len(running) / len(self.outcomes)))
+
+        if not watch:
+            report(Progress(f"Running on {', '.join(running)}"))
+        await on_each(self.outcomes, on_node)
+
+    async def _run_on(self, cluster: Cluster, node: str, sink: Callable[[bytes], None]) -> int:
+        await cluster.settle([node])
+        agent, workdir = cluster.agent(node), cluster.config.workdir(node)
+        await agent.call(create_workdir, workdir)
+        python = await cluster.python(node)
+        stream = agent.stream(
+            commands.run, self._argv, workdir, self._environment(cluster, node), python.path
+        )
+        async with contextlib.aclosing(stream):
+            async for item in stream:
+                sink(item.data)
+                if item.status is not None:
+                    return item.status
+        raise RankdeckError(f"{node} did not say how the command ended.")
+
+    def _environment(self, cluster: Cluster, node: str) -> dict[str, str]:
+        settings = cluster.config.nodes[node]
+        environment = {"RANKDECK_NODE": node, **settings.env, **self._job.env}
+        # A GPU that cluster.toml names may be missing; finding out why is what this command is for.
+        with contextlib.suppress(UsageError):
+            spec = build_spec(cluster.config, self._job, [cluster.nodes[node]], "exec", 0)
+            environment |= base_environment(spec.nodes[0])
+        return environment | secret_values(settings, self._job, os.environ)
+
+    def folded(self) -> list[tuple[list[str], Outcome]]:
+        """The nodes whose output and end are equal, in the order of each group's first."""
+        groups: dict[tuple[bytes, str], tuple[list[str], Outcome]] = {}
+        for node, outcome in self.outcomes.items():
+            groups.setdefault(outcome.key, ([], outcome))[0].append(node)
+        return list(groups.values())
