@@ -1,4 +1,4 @@
-"""The checks before each launch. They run while torch is importing, so they start no program and call each node once."""
+"""The checks before each launch. They run while torch is importing, so they ask each node once, and for little."""
 
 import asyncio
 import dataclasses

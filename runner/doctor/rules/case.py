@@ -114,9 +114,9 @@ def odd_ones(values: Mapping[str, object]) -> list[str]:
     return [node for node, value in values.items() if value not in usual]
 
 
-def comparison(values: Mapping[str, str]) -> str:
-    """One line for each distinct value, with the nodes that have it."""
+def comparison(values: Mapping[str, str], separator: str = "\n") -> str:
+    """Each distinct value, with the nodes that have it."""
     groups: dict[str, list[str]] = {}
     for node, value in values.items():
         groups.setdefault(value, []).append(node)
-    return "\n".join(f"{', '.join(nodes)}: {value}" for value, nodes in groups.items())
+    return separator.join(f"{value} on {', '.join(nodes)}" for value, nodes in groups.items())

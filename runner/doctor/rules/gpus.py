@@ -10,7 +10,9 @@ from .case import Case, Subject
 from .command import options
 
 GIB = 1 << 30
-_POWER_CYCLE = "Switch the machine off and on. If it recurs, reseat the card and its cables, and check power and cooling."
+_POWER_CYCLE = (
+    "Switch the machine off and on. If it recurs, check the card's seat, cables, power and cooling."
+)
 
 
 def gpu_name(gpu: Gpu) -> str:

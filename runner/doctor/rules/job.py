@@ -49,7 +49,7 @@ def entry_point(case: Case) -> Iterator[Finding]:
 
 def _missing(node: Subject, summary: str, evidence: str) -> Finding:
     if node.syncs:
-        fix = "Correct the job's `command`. If the file is in the project, .gitignore or `exclude` keeps it from the nodes."
+        fix = "Correct the job's `command`. If the file is in the project, take it out of .gitignore or `exclude`."
     else:
         fix = f"Copy it there, or correct `workdir` or remove `sync = false` under [nodes.{node.name}]."
     return node.finding("path-missing-on-worker", "error", summary, evidence, fix)

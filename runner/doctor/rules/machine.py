@@ -42,7 +42,7 @@ def shared_memory(case: Case) -> Iterator[Finding]:
             if host.shm.total > 4 * LITTLE_SHM:
                 fix = "ls -lS /dev/shm    # then remove what ended programs left there"
             elif host.in_container:
-                fix = "Start this node's container with --shm-size=8g. Outside one: sudo mount -o remount,size=8G /dev/shm"
+                fix = "sudo mount -o remount,size=8G /dev/shm    # or start its container with --shm-size=8g"
             else:
                 fix = "sudo mount -o remount,size=8G /dev/shm"
             summary = f"/dev/shm has only {size(host.shm.free)} free; loader workers and NCCL may crash"

@@ -63,7 +63,7 @@ def importable(case: Case) -> Iterator[Finding]:
 
 def _unshadow(node: Subject) -> str:
     remove = f"{shlex.quote(node.spec.python)} -m pip uninstall -y nvidia-nccl-cu11 nvidia-nccl-cu12 nvidia-nccl-cu13"
-    return f"Take other copies of libnccl off LD_LIBRARY_PATH and LD_PRELOAD. If that is not it:\n{remove}\n{_install(node)}"
+    return f"Take other copies of libnccl off LD_LIBRARY_PATH and LD_PRELOAD. Or:\n{remove}\n{_install(node)}"
 
 
 def cpu_only(case: Case) -> Iterator[Finding]:

@@ -1,0 +1,18 @@
+"""Nodes that the doctor could not get at."""
+
+from ...nodes.snapshot import Down
+from ..finding import Finding
+
+_CAUSES = {
+    "login": ("ssh-auth", "SSH refused the login"),
+    "host key": ("ssh-auth", "its SSH host key is not trusted"),
+    "Windows": ("native-windows-torch", "its address leads to Windows itself, not to WSL2"),
+}
+
+
+def unreachable(node: str, down: Down | None, failure: object) -> Finding:
+    """A node that is not `down` answered at first, and `failure` is what came of the next question."""
+    down = down or Down("lost", str(failure), "")
+    cause, summary = _CAUSES.get(down.reason, ("node-unreachable", f"it cannot be reached ({down.reason})"))
+    fix = down.fix or "Check that it is on, and that `ssh` reaches it."
+    return Finding(cause, "error", node, f"{summary}, so nothing on it was checked", down.message, fix)
