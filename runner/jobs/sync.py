@@ -113,6 +113,7 @@ class _Sync:
         self._folders: dict[tuple[str, str], tuple[str, asyncio.Task[Status]]] = {}
         self._meter = Meter(report, "Copying")
         self._warned_of_size = False
+        self._resumed: set[str] = set()
         self.result = SyncResult()
 
     async def __aenter__(self) -> "_Sync":
@@ -199,6 +200,9 @@ class _Sync:
         status = await self._offer(node, contents, contents.packed if small else None)
         if status.state == "unsure":
             status = await self._offer(node, contents, await asyncio.to_thread(lambda: contents.packed))
+        if node in self._resumed and "unsteady" in (status.sources.named | status.others.named).values():
+            # What the earlier copy left was damaged, as by a power cut, and has now been dropped.
+            status = await self._offer(node, contents, contents.packed)
         if status.state not in ("done", "same-folder"):
             raise RankdeckError(f"{node} did not finish the sync.", "Try again.")
         return status
@@ -221,6 +225,7 @@ class _Sync:
         await self._warn_of_size(sizes)
         warned = self._warn_of_runs(node, set())
         if resumed := sum(start for _, _, start, _ in parts):
+            self._resumed.add(node)
             self._report(f"{node}: carrying on after the {size(resumed)} that an earlier copy left")
         self._meter.expect(sum(sizes.values()))
         await send(agent, status.session, self._project.root, parts, self._meter.advance)

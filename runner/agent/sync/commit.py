@@ -130,7 +130,7 @@ class Mover:
     def _write(self, write: Write, waiting: str) -> None:
         entry, full = write.entry, self._full(write.entry.path)
         if files.is_file(entry.content) and not os.path.exists(waiting):
-            self._plan.differences[entry.path] = "missing"
+            self._plan.differences[entry.path] = "unsteady"
             return
         if not self._make_folder(files.parent(entry.path)):
             self._plan.differences[entry.path] = "in-the-way"

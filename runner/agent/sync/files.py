@@ -39,14 +39,20 @@ def has_settled(status: os.stat_result) -> bool:
     return abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
 
 
-def hash_file(path: str, advance: Callable[[int], None] | None = None) -> str:
-    digest = hashlib.sha256()
+def measure(path: str, advance: Callable[[int], None] | None = None) -> tuple[str, int]:
+    """A regular file's content and the size that goes with it, which a growing log soon leaves behind."""
+    digest, size = hashlib.sha256(), 0
     with open(path, "rb", buffering=0) as file:
         while block := file.read(BLOCK):
             digest.update(block)
+            size += len(block)
             if advance:
                 advance(len(block))
-    return digest.hexdigest()
+    return digest.hexdigest(), size
+
+
+def hash_file(path: str) -> str:
+    return measure(path)[0]
 
 
 def parent(path: str) -> str:

@@ -1,6 +1,5 @@
 """Collects arriving files in a store: on a node for sync, and on the operator's machine for pull."""
 
-import contextlib
 import hashlib
 import os
 import shutil
@@ -50,16 +49,14 @@ class Intake:
             return wanted
         raise Refusal(f"There is no room in {store.root}: {lack}. Nothing was copied.", remedy)
 
-    def take(self, batch: Batch) -> list[str]:
-        """Store `batch`. Returns the paths of the files that it completed and that are not what was listed."""
-        rest, spoilt = memoryview(batch.data), []
+    def take(self, batch: Batch) -> None:
+        """A file that turns out not to be what was listed is dropped, and `complete` notices."""
+        rest = memoryview(batch.data)
         for number, length in batch.pieces:
-            if not self._append(number, rest[:length]):
-                spoilt.append(self._entries[number].path)
+            self._append(number, rest[:length])
             rest = rest[length:]
-        return spoilt
 
-    def _append(self, number: int, data: memoryview) -> bool:
+    def _append(self, number: int, data: memoryview) -> None:
         entry = self._entries[number]
         with open(self._partial(entry), "a+b") as file:
             if self._digest_of != number:
@@ -71,19 +68,19 @@ class Intake:
             file.write(data)
             self._digest.update(data)
             if file.tell() < entry.size:
-                return True
+                return
         self._digest_of = -1
-        if self._digest.hexdigest() != entry.content:
+        if self._digest.hexdigest() == entry.content:
+            os.replace(self._partial(entry), self._store.object(entry.content))
+        else:
             os.unlink(self._partial(entry))
-            return False
-        os.replace(self._partial(entry), self._store.object(entry.content))
-        return True
 
-    def make_copies(self, plan: Plan) -> None:
-        """Equal files travel once."""
+    def complete(self, plan: Plan) -> None:
+        """Copy the equal files, which travelled once, and note in `plan` those that did not arrive."""
         for (entry, _), copy in plan.copies():
-            if copy and files.is_file(entry.content):
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.copyfile(
-                        self._store.object(entry.content), self._store.object(entry.content, copy)
-                    )
+            if not files.is_file(entry.content):
+                continue
+            if not os.path.exists(first := self._store.object(entry.content)):
+                plan.differences[entry.path] = "unsteady"
+            elif copy:
+                shutil.copyfile(first, self._store.object(entry.content, copy))

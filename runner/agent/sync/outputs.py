@@ -121,5 +121,4 @@ def contents(workdir: str, sizes: dict[str, int]) -> Iterator[dict[str, str] | N
 
 
 def read(workdir: str, parts: list[Part]) -> Iterator[Batch]:
-    """A file that has gone is left incomplete, which the operator notices."""
-    yield from read_batches(Store(workdir).root, parts, lambda path, error: None)
+    yield from read_batches(Store(workdir).root, parts)

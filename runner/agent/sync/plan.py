@@ -10,9 +10,9 @@ from .files import FOLDER, LINK
 from .listing import Entry, Listing
 from .store import Known
 
-Reason = Literal["edited", "foreign", "in-the-way", "deleted", "missing"]
-"""Why a file is not as in the project: changed on the node since sync wrote it, never written by sync, held back
-by something else in its place, changed on the node and gone from the project, or just not there."""
+Reason = Literal["edited", "foreign", "in-the-way", "deleted", "unsteady", "missing"]
+"""Why a file is not as at its source: changed here since it was copied, never copied, held back by something in
+its place, changed here and gone there, changed there during the copy, or just not here."""
 
 
 class Write(NamedTuple):

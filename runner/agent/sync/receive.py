@@ -172,13 +172,6 @@ def _find(session: str) -> _Session:
     raise Refusal("The sync was interrupted.", "Try again; it carries on where it stopped.")
 
 
-def changed_midway(path: str) -> Refusal:
-    return Refusal(
-        f"{path} changed while it was being copied.",
-        "Try again. If a program keeps writing it, list it in .gitignore or in the job's `exclude`.",
-    )
-
-
 def receive(session: str, number: int, batch: Batch) -> None:
     current = _find(session)
     with current.turn:
@@ -186,8 +179,7 @@ def receive(session: str, number: int, batch: Batch) -> None:
         current.turn.wait_for(lambda: current.batches == number or current.over.is_set())
         if current.over.is_set():
             return
-        if spoilt := current.intake.take(batch):
-            raise changed_midway(spoilt[0])
+        current.intake.take(batch)
         current.batches += 1
         current.turn.notify_all()
 
@@ -199,7 +191,7 @@ def finish(session: str, defer: bool) -> Status:
     try:
         with store.changing():
             plan = current.plan()
-            current.intake.make_copies(plan)
+            current.intake.complete(plan)
             if defer:
                 commit.stage(
                     store, current.version, current.packed, current.overwrite, list(plan.differences)

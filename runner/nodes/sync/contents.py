@@ -58,14 +58,14 @@ class Contents:
             is_link = stat.S_ISLNK(status.st_mode)
             content = files.LINK + os.readlink(f"{self._project.root}/{path}") if is_link else files.FOLDER
             return Entry(path, content, 0, 0)
-        if known := self._stored.get(key):
-            content, lasting = known, True
+        if content := self._stored.get(key):
+            size, lasting = status.st_size, True
         else:
             lasting = files.has_settled(status)
-            content = files.hash_file(f"{self._project.root}/{path}", advance)
+            content, size = files.measure(f"{self._project.root}/{path}", advance)
         if self._cache and lasting:
             self._cache.used[key] = content
-        return Entry(path, content, status.st_mode & 0o777, status.st_size)
+        return Entry(path, content, status.st_mode & 0o777, size)
 
     @functools.cached_property
     def packed(self) -> bytes:

@@ -32,8 +32,7 @@ _REASONS: dict[Reason, str] = {
     "edited": "you changed the copy here",
     "foreign": "a different file is here, which pull did not write",
     "in-the-way": "a link, file or folder here is in its way",
-    "deleted": "you changed the copy here",
-    "missing": _CHANGED,
+    "unsteady": _CHANGED,
 }
 
 
@@ -186,12 +185,12 @@ class Fetch:
 
         def finish() -> None:
             plan = self._plan(entries)
-            intake.make_copies(plan)
+            intake.complete(plan)
             mover = Mover(self._store, plan, modified)
             mover.move_in("")
             self.result.written, self.result.backup = mover.written, mover.backup
             self.result.missed |= {path: _REASONS[reason] for path, reason in plan.differences.items()}
-            self.result.clashes = bool(set(plan.differences.values()) - {"missing"})
+            self.result.clashes = bool(set(plan.differences.values()) - {"unsteady"})
 
         parts = await _finishing(prepare)
         self._gauge.expect(sum(end - start for _, _, start, end in parts))

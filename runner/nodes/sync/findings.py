@@ -17,6 +17,7 @@ _REASONS: dict[Reason, str] = {
     "foreign": "not written by rankdeck",
     "in-the-way": "a link, file or folder of the node's is in its way",
     "deleted": "changed on the node, and no longer in the project",
+    "unsteady": "changed here while it was being copied; sync again",
     "missing": "not on the node",
 }
 

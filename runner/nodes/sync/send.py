@@ -28,13 +28,6 @@ def parts_wanted(node: str, entries: Sequence[Entry], status: receive.Status) ->
     return [(number, entries[number].path, start, entries[number].size) for number, start in status.wanted]
 
 
-def _give_up(path: str, error: Exception) -> None:
-    if isinstance(error, OSError):
-        raise unreadable(error)
-    refusal = receive.changed_midway(path)
-    raise RankdeckError(refusal.message, refusal.fix)
-
-
 async def send(
     agent: Agent, session: str, root: str, parts: Sequence[Part], advance: Callable[[int], None]
 ) -> None:
@@ -44,7 +37,7 @@ async def send(
         await agent.call(receive.receive, session, number, batch)
         advance(len(batch.data))
 
-    batches, number = read_batches(root, parts, _give_up), 0
+    batches, number = read_batches(root, parts), 0
     flying: collections.deque[asyncio.Task[None]] = collections.deque()
     try:
         while batch := await asyncio.to_thread(lambda: next(batches, None)):
@@ -54,5 +47,7 @@ async def send(
             number += 1
         while flying:
             await flying.popleft()
+    except OSError as error:
+        raise unreadable(error) from None
     finally:
         await cancel(flying)
