@@ -87,15 +87,14 @@ class Columns:
         if isinstance(first, list) and isinstance(last, list):
             return _chat(place, first + last)
         prompt, completion = _string(place, chosen[0], first), _string(place, chosen[1], last)
-        if not completion.strip():
-            raise UsageError(
-                f"{place}: {chosen[1]} is empty, so there is nothing to learn. Fill or remove it."
-            )
         if chosen[0] == "instruction":
             details = [
                 _string(place, name, values[name]) for name in ("input", "context") if values.get(name)
             ]
             prompt = "\n\n".join([prompt, *details])
+        for name, text in zip(chosen, (prompt, completion), strict=True):
+            if not text.strip():
+                raise UsageError(f"{place}: {name} is empty. Fill it, or remove the row.")
         return Pair(place, prompt, completion)
 
 

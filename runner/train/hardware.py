@@ -1,6 +1,7 @@
 """This rank's device, and the choices that depend on every rank's device."""
 
 import os
+import re
 import resource
 from dataclasses import dataclass
 
@@ -82,13 +83,8 @@ def settle(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = (
-        "out of memory",
-        "can't allocate memory",
-        "ALLOC_FAILED",
-        "bad_alloc",
-        "could not create a primitive",
-    )
-    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or any(
-        sign in str(error) for sign in signs
-    )
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    # The last is all that oneDNN says when it cannot allocate.
+    signs = r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc|could not create a primitive$"
+    return re.search(signs, str(error)) is not None

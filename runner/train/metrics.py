@@ -4,8 +4,9 @@ import json
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from .errors import require
 from .events import warn
 from .group import Group
 from .output import Output, replacing, writing
@@ -93,7 +94,8 @@ class Metrics:
         self._group = group
         self._steps = steps
         self._path = output.folder / "metrics.jsonl"
-        self._file = self._board = None
+        self._file: BinaryIO | None = None
+        self._board: Any = None
         with group.together(), writing(self._path):
             if output.writes:
                 if self._path.exists():
@@ -133,16 +135,15 @@ class Metrics:
             self._file = self._board = None
 
     def _plot(self, record: dict[str, Any]) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
+        summary = require("tensorboard.compat.proto.summary_pb2", "TensorBoard").Summary
         values = {
             name: value for name, value in record.items() if isinstance(value, float) and name != "time"
         }
         for rank, figures in enumerate(record["ranks"]):
             values |= {f"{name}/rank{rank}": value for name, value in figures.items()}
         # One event a step: add_scalar() for each value would cost milliseconds.
-        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
-        self._board.file_writer.add_summary(summary, record["step"])
+        event = summary(value=[summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
+        self._board.file_writer.add_summary(event, record["step"])
 
     def close(self) -> None:
         for sink in (self._file, self._board):

@@ -25,6 +25,7 @@ _ENCODINGS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LINES_ABOVE_HEADER = 20
+_NO_DELIMITER = "\x1f"
 
 
 def read_source(name: str, config: str | None, is_header: Callable[[list[str]], bool]) -> list[Iterator[Row]]:
@@ -127,7 +128,8 @@ def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tu
     for number, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
         for delimiter in sorted(",;\t|", key=lambda each: -line.count(each)):
             if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
-                return number, delimiter
+                # With one column there is nothing to divide, and spreadsheets may leave its commas unquoted.
+                return number, delimiter if delimiter in line else _NO_DELIMITER
     return None
 
 

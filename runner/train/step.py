@@ -14,7 +14,7 @@ from .events import Stop
 from .group import Group
 from .options import Options
 from .passes import TOO_LARGE, Passes, Totals
-from .sync import Sync
+from .sync.base import Sync
 from .task import Course, Task
 
 _FIRST_SCALE = 2.0**12

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -97,7 +96,7 @@ def read_into(path: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:
             name for name, each in tensors.items() if header.get(name, {}).get("shape") != [*each.shape]
         }
         for name, tensor in tensors.items():
-            if name not in absent and math.prod(tensor.shape):
+            if name not in absent and tensor.numel():
                 file.seek(start + header[name]["data_offsets"][0])
                 data = bytearray(file.read(4 * tensor.numel()))
                 tensor.copy_(as_tensor(data).view(torch.float32).view(tensor.shape))

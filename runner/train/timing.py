@@ -11,7 +11,8 @@ from .errors import TrainError
 from .group import Group
 from .options import SYNC_MODES, Options
 from .passes import TOO_LARGE, Passes
-from .sync import Sync, make_sync
+from .sync import make_sync
+from .sync.base import Sync
 from .sync.dense import Dense
 from .task import Course, Task
 from .weights import Weights

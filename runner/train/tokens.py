@@ -116,7 +116,7 @@ def _shared_start(one: list[int], other: list[int]) -> int:
 
 
 def _pair(tokenizer: Any, pair: Pair) -> tuple[list[int], bytearray]:
-    apart = not pair.prompt or pair.prompt[-1].isspace() or pair.completion[0].isspace()
+    apart = pair.prompt[-1].isspace() or pair.completion[0].isspace()
     prompt = pair.prompt if apart else pair.prompt + "\n"
     tokens = _closed(tokenizer, _encode(tokenizer, prompt + pair.completion))
     start = _shared_start(_encode(tokenizer, prompt), tokens)

@@ -32,7 +32,11 @@ def compare(title, batch, flags, contenders, quotas, rate, repeats):
 
 
 def uneven(repeats):
-    contenders = [("plain DDP", PLAIN_DDP, 4, 25), ("trainer", TRAINER, 10, 30)]
+    contenders = [
+        ("plain DDP", PLAIN_DDP, 4, 25),
+        ("trainer", TRAINER, 10, 30),
+        ("trainer, --no-balance", [*TRAINER, "--no-balance"], 6, 20),
+    ]
     compare("Speeds 1 : 0.6 : 0.5, simple_cnn, batches of 384", 384, [], contenders, UNEVEN, None, repeats)
 
 

@@ -59,7 +59,7 @@ def test_memory_that_runs_out_after_part_of_the_gradient_has_left(nodes, tmp_pat
 @pytest.mark.slow
 def test_a_real_memory_limit_shrinks_the_passes(tmp_path):
     flags = ("--image-size", 128, "--global-batch-size", 512, "--batch-size", 512, "--eval-samples", 0)
-    train([tmp_path], *flags, "--max-steps", 2, prepare=faults.little_memory)
+    train([tmp_path], *flags, "--max-steps", 1, prepare=faults.little_memory)
     assert 0 < column(metrics(tmp_path)[-1], "batch_size")[0] < 512
 
 

@@ -57,6 +57,11 @@ def test_columns_by_flag(tmp_path):
     assert (pair.prompt, pair.completion, text.text) == ("ja", "yes", "yes")
 
 
+def test_one_column_may_hold_unquoted_commas(tmp_path):
+    examples = read_content(tmp_path, "a.csv", 'text\nOne, two\n"Three; four"\n')
+    assert [each.text for each in examples] == ["One, two", "Three; four"]
+
+
 def test_sharegpt_is_chat(tmp_path):
     row = {"conversations": [{"from": "human", "value": "Two?"}, {"from": "gpt", "value": "Two"}]}
     assert read_content(tmp_path, "a.jsonl", json.dumps(row))[0].messages == TURNS[1:3]
@@ -73,6 +78,7 @@ def test_sharegpt_is_chat(tmp_path):
         ("a.jsonl", '{"prompt": "a", "completion": " "}', "line 1: completion is empty"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: no message is an answer"),
         ("a.jsonl", '{"messages": [{"role": "assistant"}]}', "line 1: the content of message 1"),
+        ("a.json", '[{"instruction": null, "input": "", "output": "b"}]', "line 1: input is empty"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: the array is not closed"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: expected 2 cells, but found 3"),
         ("a.csv", 'text\nfine\n"open\nmore\n', "line 3: a quote is not closed"),
@@ -162,7 +168,10 @@ def test_the_loss_is_on_every_answer_of_a_chat(tokenizer):
 
 
 def test_a_template_that_rewrites_earlier_turns(tokenizer):
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{% if loop.last %}<think>{% endif %}{{ m.content }}</s>{% endfor %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:"
+        "{% if loop.last %}<think>{% endif %}{{ m.content }}</s>{% endfor %}"
+    )
     assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>Three</s>"]
 
 
