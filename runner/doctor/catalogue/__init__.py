@@ -15,6 +15,7 @@ WAYS_MET = {
     "launch": "rankdeck's launch prevents it.",
     "log": "Only a log shows it: use `explain`.",
     "run": "A run reports it.",
+    "screen": "The screen shows it.",
 }
 
 

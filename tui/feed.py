@@ -1,0 +1,61 @@
+"""Reads a run's log in the background, never for so long that a key has to wait."""
+
+import asyncio
+import contextlib
+import time
+
+from ..runner.jobs.log_store import LogStore
+from ..runner.jobs.logs import read_log
+from ..runner.jobs.progress import Training
+from ..runner.nodes.cluster import Cluster
+
+_SLICE_LINES = 500
+_SLICE_SECONDS = 0.008
+_KEY_SECONDS = 0.04
+
+
+class Pacer:
+    """Bulk work calls `breathe` often. Textual needs many turns of the loop for one key, so it gets them all."""
+
+    def __init__(self) -> None:
+        self._key_at = self._rested_at = 0.0
+
+    def key_pressed(self) -> None:
+        self._key_at = time.monotonic()
+
+    async def breathe(self) -> None:
+        now = time.monotonic()
+        if now - self._key_at < _KEY_SECONDS:
+            await asyncio.sleep(self._key_at + _KEY_SECONDS - now)
+        elif now - self._rested_at > _SLICE_SECONDS:
+            await asyncio.sleep(0.002)
+        else:
+            return
+        self._rested_at = time.monotonic()
+
+
+class Feed:
+    """One run's lines so far, and the progress that they tell of."""
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self.store, self.training = LogStore(), Training()
+        self.complete = False
+        self._backlog_at = 0.0
+
+    @property
+    def behind(self) -> bool:
+        """Whether old lines are still being read."""
+        return not self.complete and time.monotonic() - self._backlog_at < 1
+
+    async def follow(self, cluster: Cluster, pacer: Pacer) -> None:
+        async with contextlib.aclosing(read_log(cluster, self.run_id, follow=True)) as batches:
+            async for batch in batches:
+                if len(batch) > _SLICE_LINES and time.time() - batch[-1].time > 3:
+                    self._backlog_at = time.monotonic()
+                for start in range(0, len(batch), _SLICE_LINES):
+                    lines = batch[start : start + _SLICE_LINES]
+                    self.store.add(lines)
+                    self.training.read(lines)
+                    await pacer.breathe()
+        self.complete = True

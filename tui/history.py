@@ -1,0 +1,43 @@
+"""The last minutes of a node's readings, as one flat array: 64 nodes of 8 GPUs take 6 MB."""
+
+import math
+import time
+from array import array
+from collections.abc import Sequence
+
+from ..runner.nodes.snapshot import NodeState
+
+SAMPLES = 600
+NODE_READINGS = ("cpu", "memory_used", "disk_read", "disk_write", "net_down", "net_up")
+GPU_READINGS = ("utilization", "memory_used", "temperature", "power")
+_EPOCH = time.monotonic()
+
+
+class History:
+    """Oldest first. An unknown reading is NaN."""
+
+    def __init__(self) -> None:
+        self._values = array("f")
+        self._stride = 1
+        self._sampled_at = 0.0
+
+    def note(self, node: NodeState) -> None:
+        if not node.sample or node.sampled_at == self._sampled_at:
+            return
+        self._sampled_at = node.sampled_at
+        row = [node.sampled_at - _EPOCH, *[getattr(node.sample, name) for name in NODE_READINGS]]
+        row += [getattr(gpu, name) for gpu in node.gpus for name in GPU_READINGS]
+        if len(row) != self._stride:
+            self._values, self._stride = array("f"), len(row)
+        self._values.extend([math.nan if value is None else value for value in row])
+        del self._values[: -SAMPLES * self._stride]
+
+    def ages(self, now: float) -> list[float]:
+        return [now - _EPOCH - then for then in self._values[:: self._stride]]
+
+    def of_node(self, reading: str) -> Sequence[float]:
+        return self._values[1 + NODE_READINGS.index(reading) :: self._stride]
+
+    def of_gpu(self, position: int, reading: str) -> Sequence[float]:
+        column = 1 + len(NODE_READINGS) + position * len(GPU_READINGS) + GPU_READINGS.index(reading)
+        return self._values[column :: self._stride]

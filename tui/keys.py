@@ -1,0 +1,133 @@
+"""Every action of the screen with its key, and the user's own keys from the `[keys]` table."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from textual.binding import Binding, BindingType
+from textual.keys import Keys, key_to_character
+
+from ..runner.config.model import suggestion
+
+
+@dataclass(frozen=True)
+class Action:
+    """`changes` marks what `--readonly` forbids."""
+
+    key: str
+    label: str
+    help: str
+    changes: bool = False
+
+
+ACTIONS = {
+    "start": Action("s", "Start", "Start the job; with several, choose one", changes=True),
+    "stop": Action("x", "Stop", "Stop the run, giving it time to save", changes=True),
+    "restart": Action("r", "Restart", "Restart the run with the project's present files", changes=True),
+    "kill": Action("K", "Kill", "Kill the run at once", changes=True),
+    "run": Action("v", "Run", "Show the run's ranks and plots"),
+    "runs": Action("h", "History", "List past and present runs"),
+    "next_run": Action("]", "Next run", "Watch the next of the runs that are training"),
+    "logs": Action("l", "Logs", "Read the run's log"),
+    "findings": Action("f", "Findings", "Read the findings and their fixes"),
+    "stacks": Action("T", "Stacks", "Show every rank's Python stack"),
+    "tensorboard": Action("t", "TensorBoard", "Open TensorBoard through an SSH tunnel", changes=True),
+    "network": Action("n", "Network", "Test the links between the nodes"),
+    "doctor": Action("d", "Doctor", "Check the whole cluster"),
+    "add": Action("a", "Add node", "Add a machine to cluster.toml", changes=True),
+    "down": Action("j", "Down", "Move down"),
+    "up": Action("k", "Up", "Move up"),
+    "top": Action("g", "Top", "Go to the first line"),
+    "bottom": Action("G", "Bottom", "Go to the last line"),
+    "cancel": Action("ctrl+c", "Cancel", "Cancel the work in progress; with none, quit"),
+    "palette": Action(":", "Commands", "Find a command or a theme by name"),
+    "back": Action("escape", "Back", "Go back, or clear the filter"),
+    "help": Action("?", "Help", "List this view's keys"),
+    "quit": Action("q", "Quit", "Quit; runs go on training"),
+    "open": Action("enter", "Open", "Open the selected row"),
+    "leave_out": Action("space", "Leave out", "Leave the node out of the next run, or take it back"),
+    "shell": Action("!", "Shell", "Open a shell on the node", changes=True),
+    "reconnect": Action("R", "Reconnect", "Connect to the node again now"),
+    "filter": Action("/", "Filter", "Show only the rows that hold some text"),
+    "sort": Action("o", "Sort", "Sort by the next column"),
+    "next_tab": Action("tab", "Next tab", "Show the next tab"),
+    "previous_tab": Action("shift+tab", "Previous tab", "Show the previous tab"),
+    "next_pane": Action("tab", "Next pane", "Move to the next pane, to scroll it"),
+    "copy": Action("c", "Copy", "Copy the fix, or the text, to the clipboard"),
+    "again": Action("u", "Again", "Look again"),
+    "speed": Action("m", "Measure", "Measure throughput and a real all-reduce", changes=True),
+    "follow": Action("space", "Pause", "Pause the log, or follow it again"),
+    "search": Action("/", "Search", "Search the log"),
+    "next_match": Action("n", "Next", "Go to the next match"),
+    "previous_match": Action("N", "Previous", "Go to the previous match"),
+    "first_error": Action("e", "Error", "Go to the first error"),
+    "only": Action("o", "Only", "Show only some nodes or ranks"),
+    "wrap": Action("w", "Wrap", "Wrap long lines"),
+    "fold": Action("z", "Fold", "Show a line that many ranks printed once"),
+    "save": Action("S", "Save", "Save the lines to a file"),
+}
+EVERYWHERE = tuple(ACTIONS)[: tuple(ACTIONS).index("quit") + 1]
+_FOR_LOGS = tuple(ACTIONS)[tuple(ACTIONS).index("follow") :]
+_SHARED = ("next_tab", "previous_tab", "copy", "again")
+# Actions that can meet in one view, and so need different keys.
+_GROUPS = (
+    [name for name in ACTIONS if name not in (*_FOR_LOGS, "next_tab")],
+    [*EVERYWHERE, *_SHARED],
+    [*(name for name in EVERYWHERE if name != "network"), *_FOR_LOGS, *_SHARED, "shell", "reconnect"],
+)
+_FIXED = ("up", "down", "left", "right", "pageup", "pagedown", "home", "end", "ctrl+p", "ctrl+q")
+_NAMES = {key.value for key in Keys if not key.value.startswith("<")} | {"space"}
+_SHOWN = {"escape": "Esc", "pageup": "PgUp", "pagedown": "PgDn"}
+
+
+def bindings(*names: str) -> list[BindingType]:
+    return [Binding(ACTIONS[name].key, f"key('{name}')", ACTIONS[name].label, id=name) for name in names]
+
+
+def _spelling(key: str) -> str | None:
+    """How this module writes `key`; None if there is no such key."""
+    if len(key) == 1:
+        return "space" if key == " " else key if key.isprintable() and key != "," else None
+    key = {"esc": "escape", "return": "enter"}.get(key.lower(), key.lower())
+    if key in _NAMES or (key.startswith("alt+") and len(key) == 5 and key[-1].isalnum()):
+        return key
+    character = key_to_character(key) if key.isidentifier() else None
+    return _spelling(character) if character else None
+
+
+class KeyMap:
+    """The keys in force. An entry of `wanted` that cannot work is left out, and named in `problems`."""
+
+    def __init__(self, wanted: Mapping[str, str]) -> None:
+        self.problems: list[str] = []
+        self.changed: dict[str, str] = {}
+        for name, key in wanted.items():
+            if name not in ACTIONS:
+                self.problems.append(f"There is no action `{name}`. {suggestion(name, ACTIONS)}")
+            elif not (spelt := _spelling(key)):
+                near = difflib.get_close_matches(key.lower(), _NAMES, n=1)
+                fix = f"Did you mean `{near[0]}`?" if near else "Write one as `S`, `f5` or `ctrl+s`."
+                self.problems.append(f"`{key}`, given for `{name}`, is no key. {fix}")
+            elif spelt in _FIXED:
+                self.problems.append(f"`{key}`, given for `{name}`, is reserved. Choose another key.")
+            else:
+                self.changed[name] = spelt
+        while clash := self._clash():
+            name, other = clash
+            key = self.changed.pop(name)
+            self.problems.append(f"`{key}`, given for `{name}`, is the key of `{other}`. Move that one too.")
+
+    def _clash(self) -> tuple[str, str] | None:
+        pairs = (
+            (name, other) for group in _GROUPS for name in self.changed if name in group for other in group
+        )
+        return next(
+            (pair for pair in pairs if pair[0] != pair[1] and len(set(map(self.key, pair))) == 1), None
+        )
+
+    def key(self, name: str) -> str:
+        return self.changed.get(name, ACTIONS[name].key)
+
+    def shown(self, name: str) -> str:
+        key = self.key(name)
+        return key if len(key) == 1 else _SHOWN.get(key, key.title().replace("+", "-"))

@@ -1,0 +1,67 @@
+"""What each plot shows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...runner.nodes.snapshot import NodeState
+from ..history import History
+from .units import GIB
+
+Points = Sequence[tuple[float, float]]
+_SPANS = (60, 120, 240, 600)
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`top` fixes the scale from zero; `span` the x axis. `empty` says why there are no points."""
+
+    title: str
+    curves: Sequence[Points]
+    labels: Sequence[str] = ()
+    top: float | None = None
+    span: tuple[float, float] | None = None
+    x_label: Callable[[float], str] = "{:,.0f}".format
+    empty: str = "Not reported."
+
+
+def _ago(seconds: float) -> str:
+    minutes = -seconds / 60
+    return "now" if not seconds else f"{minutes:g}m ago" if minutes >= 1 else f"{-seconds:.0f}s ago"
+
+
+def node_charts(node: NodeState, history: History) -> list[Chart]:
+    """Four of its GPUs, if it has any, then four of the machine."""
+    ages = history.ages(node.sampled_at)
+    span = next((span for span in _SPANS if ages and span >= ages[0]), _SPANS[-1])
+
+    def chart(
+        title: str, series: Sequence[Sequence[float]], labels: Sequence[str], top: float, unit: float = 1
+    ) -> Chart:
+        curves = [
+            [(-age, y / unit) for age, y in zip(ages, ys, strict=False) if age <= span] for ys in series
+        ]
+        return Chart(title, curves, labels, top / unit or 1, (-span, 0), _ago)
+
+    def of_gpus(title: str, reading: str, top: float, unit: float = 1) -> Chart:
+        series = [history.of_gpu(position, reading) for position in range(len(node.gpus))]
+        return chart(
+            title, series, [str(gpu.index) for gpu in node.gpus] if len(series) > 1 else (), top, unit
+        )
+
+    gpus = [
+        of_gpus("GPU load %", "utilization", 100),
+        of_gpus("VRAM GiB", "memory_used", max((gpu.memory_total or 0 for gpu in node.gpus), default=0), GIB),
+        of_gpus("Temperature °C", "temperature", 100),
+        of_gpus("Power W", "power", max((gpu.power_limit or 0 for gpu in node.gpus), default=0)),
+    ]
+    memory = (node.sample and node.sample.memory_total) or 0
+    disk = [history.of_node("disk_read"), history.of_node("disk_write")]
+    return [
+        *(gpus if node.gpus else ()),
+        chart("CPU %", [history.of_node("cpu")], (), 100),
+        chart("RAM GiB", [history.of_node("memory_used")], (), memory, GIB),
+        chart("Disk MB/s", disk, ("read", "write"), 1e6, 1e6),
+        chart(
+            "Network MB/s", [history.of_node("net_down"), history.of_node("net_up")], ("down", "up"), 1e6, 1e6
+        ),
+    ]

@@ -1,0 +1,52 @@
+"""The top line: the project, the cluster's totals and the run. Detail gives way on a narrow screen."""
+
+from collections.abc import Collection
+
+from ...runner.jobs.runs import Run
+from ...runner.nodes.snapshot import NodeState
+from ...runner.text import plural
+from . import run as run_text
+from .line import Line, clip, joined, length
+from .units import gibibytes, reading
+
+
+def _totals(nodes: Collection[NodeState]) -> list[Line]:
+    online = [node for node in nodes if node.online]
+    gpus = [gpu for node in online for gpu in node.gpus]
+    down = any(node.down for node in nodes)
+    parts: list[Line] = [
+        [(f"{len(online)}/{len(nodes)}", "error" if down else "strong"), (" nodes", "muted")]
+    ]
+    if gpus:
+        parts.append([(plural(len(gpus), "GPU"), "muted")])
+    memory = [(gpu.memory_used, gpu.memory_total) for gpu in gpus]
+    if known := [(used, total) for used, total in memory if used is not None and total is not None]:
+        parts.append([(f"{gibibytes(*map(sum, zip(*known, strict=True)))} GiB", "muted")])
+    if watts := [gpu.power for gpu in gpus if gpu.power is not None]:
+        parts.append([(reading(sum(watts), " W"), "muted")])
+    return parts
+
+
+def header(
+    project: str,
+    nodes: Collection[NodeState],
+    run: Run | None,
+    others: int,
+    readonly: bool,
+    now: float,
+    width: int,
+) -> Line:
+    """`others` counts the runs that train beside `run`."""
+    left: Line = [("rankdeck", "key"), ("  ", ""), *clip([(project, "strong")], width // 5)]
+    left = [*left, ("  read-only" * readonly, "warning")]
+    right: Line = [("no run", "muted")]
+    if run:
+        right = [*clip([(run.job, "")], width // 6), (" ", ""), run_text.badge(run_text.state_word(run))]
+        right = [*right, (f" {run_text.age(run, now)}".rstrip() + f" +{others}" * bool(others), "muted")]
+    totals = _totals(nodes)
+    while len(totals) > 1 and length([*left, *joined(totals), *right]) + 6 > width:
+        totals.pop()
+    middle = joined(totals)
+    spare = max(2, width - length([*left, *middle, *right]))
+    gap = min(max(1, (width - length(middle)) // 2 - length(left)), max(1, spare - 3))
+    return [*left, (" " * gap, ""), *middle, (" " * (spare - gap), ""), *right]

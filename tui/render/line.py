@@ -1,0 +1,106 @@
+"""A line of the screen: pieces of plain text, each with a role that the theme colours. No text is markup."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from rich.cells import cell_len, chop_cells, set_cell_size
+
+from ...runner.text import printable
+
+Role = Literal[
+    "",
+    "muted",
+    "faint",
+    "strong",
+    "heading",
+    "accent",
+    "key",
+    "good",
+    "warning",
+    "error",
+    "match",
+    "selected",
+]
+Span = tuple[str, Role]
+Line = Sequence[Span]
+
+UNKNOWN = "–"
+BLANK: Line = ()
+
+
+def flat(text: str) -> str:
+    """`text` as one safe line."""
+    return text if text.isprintable() else printable(text).replace("\n", " ").expandtabs(4)
+
+
+def length(line: Line) -> int:
+    return sum(cell_len(flat(text)) for text, _ in line)
+
+
+def cell(text: str, width: int, role: Role = "", right: bool = False) -> Span:
+    text = flat(text)
+    spare = width - cell_len(text)
+    if spare < 0:
+        return set_cell_size(text, max(0, width - 1)) + "…" * (width > 0), role
+    return " " * spare + text if right else text + " " * spare, "muted" if text == UNKNOWN else role
+
+
+def clip(line: Line, width: int) -> Line:
+    """`line`, ending in an ellipsis if it is too long."""
+    kept: list[Span] = []
+    if length(line) <= width:
+        return line
+    for text, role in line:
+        room = width - length(kept)
+        if length([(text, role)]) >= room:
+            return [*kept, cell(text + "  ", room, role)]
+        kept.append((text, role))
+    return kept
+
+
+def joined(parts: Iterable[Line], separator: str = " · ") -> Line:
+    spans = [span for part in parts if part for span in ((separator, "muted"), *part)]
+    return spans[1:]  # type: ignore[return-value]
+
+
+def paragraph(text: str, width: int, role: Role = "", label: Span = ("", "")) -> list[Line]:
+    """`text` wrapped beside `label`. Its own line breaks and indents stay."""
+    indent = length([label])
+    room = max(10, width - indent)
+    rows = [
+        piece
+        for given in printable(text).expandtabs(4).strip("\n").split("\n")
+        for row in textwrap.wrap(given, room, break_on_hyphens=False) or [""]
+        for piece in chop_cells(row, room) or [""]
+    ]
+    return [[(" " * indent, "") if number else label, (row, role)] for number, row in enumerate(rows)]
+
+
+def fields(pairs: Iterable[tuple[str, str | Span | None]], width: int) -> list[Line]:
+    """Names down the left, values beside them."""
+    pairs = list(pairs)
+    indent = 2 + max((cell_len(flat(name)) for name, _ in pairs), default=0)
+    lines = []
+    for name, value in pairs:
+        text, role = value if isinstance(value, tuple) else (value or UNKNOWN, "" if value else "muted")
+        lines += paragraph(text, width, role, cell(name, indent, "muted"))  # type: ignore[arg-type]
+    return lines
+
+
+def table(
+    heading: Sequence[str], rows: Iterable[Sequence[str | Span]], right: Iterable[int] = ()
+) -> list[Line]:
+    """The heading's line, then one for each row. The columns in `right` hold numbers."""
+    grid: list[list[Span]] = [[(title, "heading") for title in heading]]
+    grid += [[(item, "") if isinstance(item, str) else item for item in row] for row in rows]
+    widths = [max(length([row[column]]) for row in grid) for column in range(len(heading))]
+    numbers = set(right)
+    return [
+        joined(([cell(text, widths[at], role, at in numbers)] for at, (text, role) in enumerate(row)), "  ")
+        for row in grid
+    ]
+
+
+def section(title: str, lines: Sequence[Line]) -> list[Line]:
+    return [[(title, "accent")], *lines, BLANK]

@@ -1,0 +1,149 @@
+"""A run's state and progress, its ranks, and the list of runs."""
+
+from collections.abc import Sequence
+
+from ...runner.jobs.progress import Training
+from ...runner.jobs.runs import AttemptView, Run
+from ...runner.text import duration, plural
+from .line import UNKNOWN, Line, Role, Span, cell, joined, length, table
+from .units import figure, meter, sparkline, thinned
+
+_STATES: dict[str, tuple[str, Role]] = {
+    "running": ("●", "good"),
+    "succeeded": ("✓", "good"),
+    "failed": ("✗", "error"),
+    "frozen": ("✗", "error"),
+    "stopped": ("■", "muted"),
+    "restarted": ("■", "muted"),
+    "unknown": ("?", "warning"),
+}
+
+
+def badge(word: str) -> Span:
+    mark, role = _STATES.get(word, ("◐", "warning"))
+    return f"{mark} {word}", role
+
+
+def state_word(run: Run) -> str:
+    if run.saving and not run.over:
+        return "saving"
+    return "restarting" if run.restarting and run.live else run.state
+
+
+def age(run: Run, now: float) -> str:
+    """How long it has lasted, or how long ago it ended."""
+    if run.over:
+        return f"{duration(now - run.ended)} ago" if run.ended else ""
+    return duration(now - run.created)
+
+
+def _steps(training: Training) -> str | None:
+    if training.step is None:
+        return None
+    return f"step {training.step}/{training.steps}" if training.steps else f"step {training.step}"
+
+
+def title(run: Run, training: Training) -> Line:
+    left = training.seconds_left if run.state == "running" else None
+    words = [run.job, _steps(training), f"{duration(left)} left" if left else None]
+    return joined([(word, "")] for word in words if word)
+
+
+def speed(training: Training) -> str | None:
+    return None if training.speed is None else f"{figure(training.speed)} {training.unit}/s"
+
+
+def standing(run: Run) -> Line:
+    nodes = len(run.attempts[-1].members if run.attempts else run.nodes)
+    parts: list[Line] = [[badge(state_word(run))]]
+    parts.append([(f"attempt {run.attempt}", "")] if run.attempt > 1 else [])
+    parts.append(
+        [(f"{plural(len(run.ranks), 'rank')} on {plural(nodes, 'node')}", "muted")] if run.ranks else []
+    )
+    parts.append(
+        [(f"out of sight: {', '.join(run.unseen)}", "warning")] if run.unseen and not run.over else []
+    )
+    return joined(parts)
+
+
+def laggard(run: Run, training: Training) -> Line:
+    slow = training.laggard
+    node = next((view.node for view in run.ranks if slow and view.rank == slow[0]), None)
+    if not slow or not node or run.over:
+        return []
+    return [(f"others wait {slow[1]:.0%} for rank {slow[0]} on {node}", "warning")]
+
+
+def summary(run: Run, training: Training, width: int) -> list[Line]:
+    lines = [standing(run)]
+    if training.loss is not None:
+        loss: Line = [("loss ", "muted"), (f"{figure(training.loss):<7} ", "strong")]
+        pace = f"  {text}" if (text := speed(training)) and not run.over else ""
+        room = width - length(loss) - len(pace)
+        curve = thinned([loss for _, loss in training.losses.points], room) if room > 3 else []
+        lines.append([*loss, cell(sparkline(curve, len(curve)), room, "accent"), (pace, "")])
+    return [*lines, *filter(None, [completion(run, training, width), laggard(run, training)])]
+
+
+def completion(run: Run, training: Training, width: int) -> Line:
+    if not training.steps or training.step is None:
+        return []
+    done = training.step / training.steps
+    return [*meter(done, width - 5, "muted" if run.over else "accent"), (f"{int(100 * done):4}%", "")]
+
+
+def rank_table(run: Run, training: Training) -> list[Line]:
+    balanced = len(training.shares) == len(run.ranks)
+    slow = training.laggard if balanced and not run.over else None
+    rows = []
+    for position, view in enumerate(run.ranks):
+        state = badge(view.phase or "unknown")
+        if view.phase == "exited":
+            code = view.exit_code
+            ending = "exited" if code is None else f"signal {-code}" if code < 0 else f"exit {code}"
+            blamed = code and run.state != "stopped"
+            state = (f"✗ {ending}", "error") if blamed else (f"■ {ending}", "muted")
+        row: list[str | Span] = [str(view.rank), view.node, state, str(view.pid or UNKNOWN)]
+        if balanced:
+            note = "holds the others up" if slow and slow[0] == position else ""
+            row += [
+                f"{training.shares[position]:.0%}",
+                f"{training.waiting[position]:.0%}",
+                (note, "warning"),
+            ]
+        rows.append(row)
+    heading = ["RANK", "NODE", "STATE", "PID", *(["SHARE", "WAITING", ""] if balanced else [])]
+    return table(heading, rows, right=(0, 3, 4, 5))
+
+
+def history(runs: Sequence[Run], now: float) -> tuple[list[tuple[str, int | None]], list[Line]]:
+    """A row for each run and, where it had several, each attempt; and the run and attempt of each row."""
+    keys: list[tuple[str, int | None]] = []
+    rows: list[list[str | Span]] = []
+    for run in runs:
+        keys.append((run.id, None))
+        cause = run.findings[0].summary if run.findings and run.state == "failed" else ""
+        spent = _spent(run.created, run.ended if run.over else now)
+        rows.append(
+            [run.job, badge(state_word(run)), f"{duration(now - run.created)} ago", spent, run.id, cause]
+        )
+        for attempt in reversed(run.attempts if len(run.attempts) > 1 else ()):
+            keys.append((run.id, attempt.number))
+            rows.append(_attempt_row(run, attempt, now))
+    return keys, table(["JOB", "STATE", "STARTED", "TOOK", "RUN", "CAUSE"], rows, right=(2, 3))
+
+
+def _spent(began: float, ended: float | None) -> str:
+    return duration(ended - began) if ended else UNKNOWN
+
+
+def _attempt_row(run: Run, attempt: AttemptView, now: float) -> list[str | Span]:
+    lasting = attempt.number == run.attempt and not run.over
+    return [
+        (f" attempt {attempt.number}", "muted"),
+        badge(attempt.outcome or (run.state if attempt.number == run.attempt else "unknown")),
+        (f"{duration(now - attempt.started)} ago", "muted"),
+        (_spent(attempt.started, attempt.ended or (now if lasting else None)), "muted"),
+        (plural(len(attempt.members), "node"), "muted"),
+        attempt.findings[0].summary if attempt.findings else "",
+    ]

@@ -1,0 +1,72 @@
+"""Readings as short text, meters and sparklines. None is a dash, never a zero."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ...runner.text import size
+from .line import UNKNOWN, Line, Role
+
+GIB = 1 << 30
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+
+def reading(value: float | None, unit: str) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}{unit}"
+
+
+def gibibytes(used: int | None, total: int | None) -> str:
+    if used is None and total is None:
+        return UNKNOWN
+    part = UNKNOWN if used is None else f"{used / GIB:,.{0 if used >= 99.95 * GIB else 1}f}"
+    return f"{part}/{UNKNOWN if total is None else f'{total / GIB:,.0f}'}"
+
+
+def megabytes(rate: float | None) -> str:
+    return UNKNOWN if rate is None else f"{rate / 1e6:.{1 if rate < 9.95e6 else 0}f}"
+
+
+def per_second(rate: float | None) -> str:
+    return UNKNOWN if rate is None else f"{size(rate)}/s"
+
+
+def milliseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    return (
+        f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
+    )
+
+
+def figure(value: float) -> str:
+    """Three or four digits of a number of any size."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def meter(fraction: float | None, width: int, role: Role = "good") -> Line:
+    whole, part = divmod(round(min(1, max(0, fraction or 0)) * width * 8), 8)
+    filled = "█" * whole + _EIGHTHS[part].strip()
+    return [(filled, role), ("·" * (width - len(filled)), "faint")]
+
+
+def sparkline(values: Sequence[float], width: int, scale: tuple[float, float] | None = None) -> str:
+    """The last `width` values, on `scale` or on their own range. NaN leaves a gap."""
+    values = values[-width:]
+    known = [value for value in values if math.isfinite(value)]
+    low, high = scale or (min(known, default=0), max(known, default=0))
+    span = high - low
+    if not 0 < span < math.inf:
+        return ("▄" * len(known)).rjust(width)
+    return "".join(
+        _LEVELS[min(7, max(0, int((value - low) / span * 8)))] if math.isfinite(value) else " "
+        for value in values
+    ).rjust(width)
+
+
+def thinned(values: Sequence[float], count: int) -> list[float]:
+    """At most `count` means of neighbouring values."""
+    if len(values) <= count:
+        return list(values)
+    edges = [len(values) * index // count for index in range(count + 1)]
+    return [sum(values[start:end]) / (end - start) for start, end in itertools.pairwise(edges)]

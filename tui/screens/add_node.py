@@ -1,0 +1,76 @@
+"""The form that adds a machine to cluster.toml, as `rankdeck add` does."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import Input
+
+from ...runner.errors import RankdeckError
+from ...runner.jobs.enrol import add_nodes
+from ..render.line import paragraph
+from .dialogs import Confirm, Dialog, Problem, Reading, text_page
+
+if TYPE_CHECKING:
+    from ..app import RankdeckApp
+
+_ABOUT = (
+    "Name the machine as you would to ssh. It needs sshd and Python 3.10 or later. `local` is this machine."
+)
+
+
+class NodeForm(Dialog[tuple[str, str]]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down", "app.focus_next"),
+        Binding("up", "app.focus_previous"),
+    ]
+
+    def __init__(self, hosts: str, name: str) -> None:
+        buttons = [
+            ("Enter", "Connect", "submit"),
+            ("Tab", "Next", "app.focus_next"),
+            ("Esc", "Cancel", "answer(None)"),
+        ]
+        super().__init__("Add a node", buttons)
+        self._hosts = Input(
+            hosts, "Host: [user@]host[:port]; several with spaces", compact=True, select_on_focus=False
+        )
+        self._node = Input(name, "Name; left empty, it follows from the host", compact=True)
+
+    def body(self) -> ComposeResult:
+        yield from (text_page(lambda width: paragraph(_ABOUT, width), focus=False), self._hosts, self._node)
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+    def action_submit(self) -> None:
+        if self._hosts.value.strip():
+            self.action_answer((self._hosts.value, self._node.value.strip()))
+
+
+async def add_node(app: "RankdeckApp") -> None:
+    """After a failure the form comes back as it was filled in. It ends with the doctor's verdict."""
+
+    async def consent(question: str) -> bool:
+        return bool(await app.ask(Confirm("Install your key?", question, "Install it", enter=False)))
+
+    # A first cluster.toml should keep the machine that the screen has been showing.
+    answer: tuple[str, str] | None = ("" if app.deck.cluster.config.path else "local ", "")
+    while answer and (answer := await app.ask(NodeForm(*answer))):
+        hosts, name = answer[0].split(), answer[1] or None
+        try:
+            with app.working(f"Adding {', '.join(hosts)}") as work:
+                path = app.config_watch.path
+                config = await add_nodes(
+                    path, hosts, app.prompter, work.report, name=name, install_key=consent
+                )
+        except RankdeckError as error:
+            await app.ask(Problem("Add a node", error))
+            continue
+        await app.config_watch.adopt(config)
+        break
+    else:
+        return
+    if app.view:
+        app.view.action_key("doctor")
+    await app.ask(Reading("Added", lambda width: paragraph("\n".join(work.notes), width)))

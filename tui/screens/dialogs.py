@@ -1,0 +1,171 @@
+"""Small windows that ask one thing, or tell of one failure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Input
+
+from ...runner.errors import RankdeckError
+from ..keys import bindings
+from ..render import findings
+from ..render.line import Line, flat, paragraph, table
+from ..widgets.bars import Bar
+from ..widgets.lines import Page, Table
+
+if TYPE_CHECKING:
+    from ..app import RankdeckApp
+
+T = TypeVar("T")
+
+
+class Dialog(ModalScreen[T | None]):
+    """`buttons` are a key, a label and an action. Escape answers None."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,ctrl+c", "answer(None)", priority=True),
+        *bindings("down", "up"),
+    ]
+
+    def __init__(self, title: str, buttons: Sequence[tuple[str, str, str]], kind: str = "") -> None:
+        super().__init__(classes=kind)
+        self._heading, self._buttons = title, buttons
+        self._answered = False
+
+    def body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        with Vertical(id="dialog") as frame:
+            frame.border_title = Content(flat(self._heading))
+            yield from self.body()
+            yield (bar := Bar("buttons"))
+        bar.show([([(key, "key"), (f" {label}   ", "")], action) for key, label, action in self._buttons])
+
+    def action_answer(self, answer: T | None) -> None:
+        if self.is_current and not self._answered:
+            self._answered = True
+            self.dismiss(answer)
+
+    def action_key(self, name: str) -> None:
+        if isinstance(self.focused, Page):
+            self.focused.action_move(1 if name == "down" else -1)
+
+
+def text_page(write: Callable[[int], Sequence[Line]], focus: bool = True) -> Page:
+    page = Page(classes="text")
+    page.can_focus = focus
+    page.show(write)
+    return page
+
+
+class Confirm(Dialog[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y,Y", "answer(True)"),
+        Binding("n,N,q", "answer(False)"),
+    ]
+
+    def __init__(self, title: str, text: str, verb: str, dangerous: bool = False, enter: bool = True) -> None:
+        """Without `enter`, only `y` agrees: a dialog that comes unbidden must not take a stray key for a yes."""
+        buttons = [("y/Enter" if enter else "y", verb, "answer(True)"), ("n/Esc", "Cancel", "answer(False)")]
+        super().__init__(title, buttons, "dangerous" * dangerous)
+        self._text, self._enter = text, enter
+
+    def body(self) -> ComposeResult:
+        yield text_page(lambda width: paragraph(self._text, width))
+
+    def key_enter(self) -> None:
+        if self._enter:
+            self.action_answer(True)
+
+
+class Ask(Dialog[str]):
+    def __init__(self, title: str, text: str, value: str = "", secret: bool = False) -> None:
+        super().__init__(title, [("Enter", "OK", "submit"), ("Esc", "Cancel", "answer(None)")])
+        self._text, self._value, self._secret = text, value, secret
+
+    def body(self) -> ComposeResult:
+        yield text_page(lambda width: paragraph(self._text, width), focus=False)
+        yield Input(self._value, password=self._secret, compact=True)
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+    def action_submit(self) -> None:
+        self.action_answer(self.query_one(Input).value)
+
+
+class Choose(Dialog[str]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "key('open')"), Binding("q", "answer(None)")]
+
+    def __init__(self, title: str, choices: Mapping[str, str]) -> None:
+        super().__init__(title, [("Enter", "Choose", "key('open')"), ("Esc", "Cancel", "answer(None)")])
+        self._choices = choices
+
+    def body(self) -> ComposeResult:
+        _, *rows = table(
+            ["", ""], [[(name, "strong"), (text, "muted")] for name, text in self._choices.items()]
+        )
+        yield (choices := Table(classes="text", pinned=0))
+        choices.show_rows([], list(self._choices), rows.__getitem__)
+
+    def action_key(self, name: str) -> None:
+        if name == "open":
+            self.action_answer(list(self._choices)[self.query_one(Table).cursor])
+        else:
+            super().action_key(name)
+
+
+class Reading(Dialog[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,q,?", "answer(None)")]
+
+    def __init__(self, title: str, write: Callable[[int], Sequence[Line]]) -> None:
+        super().__init__(title, [("Esc", "Close", "answer(None)")], "wide")
+        self._write = write
+
+    def body(self) -> ComposeResult:
+        yield text_page(self._write)
+
+
+class Problem(Dialog[bool]):
+    """Answers True if the user wants to go on all the same."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter,q", "answer(None)"),
+        Binding("F", "force"),
+        Binding("c", "copy"),
+    ]
+
+    def __init__(self, title: str, error: RankdeckError, forceable: bool = False) -> None:
+        self.error, self._forceable = error, forceable
+        self._fix = next((finding.fix for finding in error.findings if finding.fix), error.fix)
+        buttons = [("Esc", "Close", "answer(None)"), *[("c", "Copy the fix", "copy")] * bool(self._fix)]
+        super().__init__(title, buttons + [("F", "Force the launch", "force")] * forceable, "wide dangerous")
+
+    def body(self) -> ComposeResult:
+        yield text_page(lambda width: findings.failure(self.error, width))
+
+    def action_force(self) -> None:
+        if self._forceable:
+            self.action_answer(True)
+
+    def action_copy(self) -> None:
+        cast("RankdeckApp", self.app).copy(self._fix, "fix")
+
+
+class DialogPrompter:
+    """The screen's `Prompter`."""
+
+    def __init__(self, app: "RankdeckApp") -> None:
+        self._app = app
+
+    async def secret(self, question: str) -> str | None:
+        return await self._app.ask(Ask("Log in", question, secret=True)) or None
+
+    async def trust(self, host: str, fingerprint: str) -> bool:
+        text = f"The host key of {host} is not known yet:\n\n{fingerprint}"
+        return bool(await self._app.ask(Confirm("Trust this host?", text, "Trust it", enter=False)))

@@ -1,0 +1,53 @@
+"""The doctor's verdict: findings, what passed, and how the nodes differ."""
+
+from textual.app import ComposeResult
+
+from ...runner.doctor.drift import ODD_MARK
+from ...runner.jobs.examine import Examination, examine
+from ..render.line import BLANK, UNKNOWN, Line, Span, paragraph, table
+from ..widgets.lines import Page
+from ..work import Work
+from .findings import FindingKeys
+from .looking import Looking
+
+
+class DoctorView(Looking, FindingKeys):
+    NAME = "Doctor"
+    DOING = "Checking the cluster"
+    KEYS = ("copy", "again", "next_pane")
+    HINTS = ("back", "copy", "again", "next_pane", "network", "start")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._drift = Page("drift", "panel")
+        self._result: Examination | None = None
+
+    def body(self) -> ComposeResult:
+        yield from (self.findings, self._drift)
+
+    async def look(self, work: Work) -> None:
+        self._result = None
+        cluster = self.deck.cluster
+        chosen = [node for node in cluster.config.nodes if node not in self.deck.left_out]
+        self._result = await examine(cluster, None, work.report, chosen if self.deck.left_out else None)
+        self.deck.examination, self.deck.launch_findings = self._result, []
+
+    def draw(self) -> None:
+        result = self._result
+        self.findings.show(result.findings if result else (), "No fault found." if result else self.pending())
+        self.set_class(not (result and result.findings), "no-findings")
+        odd: Line = [(f"{ODD_MARK} the odd one out", "warning")] if result and result.drift.has_odd else []
+        self._drift.entitle([("Nodes side by side", "")], odd)
+        self._drift.show(lambda width: _comparison(result, width) if result else [])
+
+
+def _comparison(result: Examination, width: int) -> list[Line]:
+    def marked(text: str) -> Span:
+        return UNKNOWN if text == "-" else text, "warning" if text.endswith(ODD_MARK) else ""
+
+    heading, *rows = result.drift.cells()
+    lines = (
+        table(heading, [[(label, "muted"), *map(marked, values)] for label, *values in rows]) if rows else []
+    )
+    passed = [row for text in result.passed for row in paragraph(text, width, label=("✓ ok  ", "good"))]
+    return [*passed, *[BLANK] * bool(passed and lines), *lines]

@@ -1,0 +1,156 @@
+"""The first view: the grid, the run, the findings and the end of the log."""
+
+import time
+from collections.abc import Sequence
+
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+
+from ...runner.text import plural
+from ..keys import ACTIONS
+from ..render import findings, grid
+from ..render import run as run_text
+from ..render.line import Line, clip, joined, paragraph
+from ..widgets.lines import Page, Table
+from ..widgets.log import LogView
+from ..widgets.prompt import Prompt
+from .node_keys import NodeKeys
+
+_BORDER, _BARS = 2, 2
+
+
+class MainView(NodeKeys):
+    NAME = "Nodes"
+    KEYS = ("open", "leave_out", "shell", "reconnect", "filter", "sort")
+    HINTS = (
+        *("start", "stop", "restart", "open", "logs", "network", "doctor", "filter", "run", "findings"),
+        *("runs", "leave_out", "sort", "shell", "kill", "stacks", "tensorboard", "add", "palette"),
+    )
+    AUTO_FOCUS = "#grid"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._wanted, self._order = "", next(iter(grid.ORDERS))
+        self._rows: list[grid.RowKey] = []
+        self._grid = Table("grid", "panel")
+        self._summary, self._findings = Page("summary", "panel"), Page("findings", "panel")
+        self._middle = Horizontal(self._summary, self._findings, id="middle")
+        self._log = LogView(self.deck.pacer)
+        self._prompt = Prompt()
+        self._summary.can_focus = self._findings.can_focus = self._log.can_focus = False
+
+    @property
+    def node_name(self) -> str | None:
+        return self._rows[self._grid.cursor][0] if self._rows else None
+
+    def body(self) -> ComposeResult:
+        yield from (self._grid, self._middle, self._log, self._prompt)
+
+    def hints(self) -> Sequence[tuple[str, str]]:
+        names = self.HINTS
+        if not self.deck.cluster.config.path:
+            names = ("add", "open", "doctor", "shell", "palette")
+        elif len(self.deck.live_runs) > 1:
+            names = (*names[:3], "next_run", *names[3:])
+        return [(name, "Node" if name == "open" else ACTIONS[name].label) for name in names]
+
+    def draw(self) -> None:
+        deck, now = self.deck, time.monotonic()
+        self._rows = rows = grid.rows(deck.nodes.values(), self._wanted, self._order, now)
+        height, scrolls = self._share_height(max(1, len(rows)) + 1 + _BORDER)
+        local = [node.name for node in deck.cluster.config.nodes.values() if node.local]
+        ports = deck.ports.status if deck.ports else lambda node: None
+        layout = grid.columns(deck.nodes.values(), self.app.size.width - 4 - scrolls)
+        drawn = grid.Grid(deck.nodes, deck.history, deck.run, deck.left_out, local, ports, now, *layout)
+
+        def row(index: int) -> Line:
+            return drawn.row(rows[index], leads=not index or rows[index - 1][0] != rows[index][0])
+
+        self._grid.show_rows(drawn.heading(), rows, row, "No node fits the filter.")
+        self._grid.entitle(self._scope())
+        self._summary.show(lambda width: [clip(line, width) for line in self._run_lines(width)[:height]])
+        self._findings.show(lambda width: self._finding_lines(width, height))
+        more = [(f"{self.app.keys.shown('findings')} shows the fixes", "muted")] if deck.findings else []
+        self._findings.entitle(joined([[("Findings", "")], findings.tally(deck.findings)]), more)  # type: ignore[arg-type]
+
+    def follow(self) -> None:
+        run = self.deck.run
+        self._log.attach(run, self.deck.feed(run) if run else None)
+
+    def _share_height(self, wanted: int) -> tuple[int, bool]:
+        """Sizes the panels. Returns the lines in the middle ones, and whether the grid must scroll."""
+        free = self.app.size.height - _BARS
+        middle = 3 if free < 28 and wanted > 8 else 4 if free < 45 else 6
+        height = min(wanted, max(4, free - middle - _BORDER - max(5, free // 5)))
+        self._grid.styles.height, self._middle.styles.height = height, middle + _BORDER
+        return middle, height < wanted
+
+    def _scope(self) -> Line:
+        shown, total = len({name for name, _ in self._rows}), len(self.deck.nodes)
+        parts = ["Nodes", f"/{self._wanted} ({shown} of {total})" * bool(self._wanted)]
+        parts.append(f"by {self._order}" * (self._order != next(iter(grid.ORDERS))))
+        parts.append(f"{len(self.deck.left_out)} left out" * bool(self.deck.left_out))
+        return joined([(part, "")] for part in parts if part)
+
+    def _run_lines(self, width: int) -> list[Line]:
+        run, config, keys = self.deck.run, self.deck.cluster.config, self.app.keys
+        if run:
+            training = self.deck.feed(run).training
+            self._summary.entitle(run_text.title(run, training))
+            return run_text.summary(run, training, width)
+        self._summary.entitle([("Run" if config.path else "No cluster.toml here", "")])
+        if not config.path:
+            text = f"This is your machine alone. Press {keys.shown('add')} to add another, "
+            text += "or run `rankdeck init HOST...`."
+        elif not config.jobs:
+            text = 'No job yet. Add one to cluster.toml:\n[jobs.train]\ncommand = "train.py"'
+        else:
+            what = (
+                next(iter(config.jobs))
+                if len(config.jobs) == 1
+                else f"one of {plural(len(config.jobs), 'job')}"
+            )
+            text = "No run yet." + f" Press {keys.shown('start')} to start {what}." * (not self.app.readonly)
+        return paragraph(text, width, "muted")
+
+    def _finding_lines(self, width: int, height: int) -> list[Line]:
+        found, lines = self.deck.findings, []
+        label = max((len(finding.severity) for finding in found[:height]), default=0)
+        for finding in found[:height]:
+            severity, (summary, _) = findings.headline(finding, label)
+            wrapped = paragraph(summary, width, label=severity)
+            fits = len(lines) + len(wrapped) + len(found) - found.index(finding) - 1 <= height
+            lines += wrapped if fits else [clip([severity, (summary, "")], width)]
+        return lines or paragraph(f"None. {self.app.keys.shown('doctor')} runs the doctor.", width, "muted")
+
+    def on_click(self, event: events.Click) -> None:
+        opens = {self._summary: "run", self._findings: "findings", self._log: "logs"}
+        if event.widget in opens:
+            self.action_key(opens[event.widget])  # type: ignore[index]
+
+    def action_open(self) -> None:
+        from .node import NodeView
+
+        if name := self.node_name:
+            self.app.show(NodeView(name))
+
+    def action_leave_out(self) -> None:
+        if name := self.node_name:
+            self.deck.left_out ^= {name}
+            self.draw()
+
+    def action_filter(self) -> None:
+        self._prompt.open("Filter by node, GPU or state", self._wanted, self._filter, live=True)
+
+    def _filter(self, wanted: str) -> None:
+        self._wanted = wanted.strip()
+        self.draw()
+
+    def action_sort(self) -> None:
+        orders = list(grid.ORDERS)
+        self._order = orders[(orders.index(self._order) + 1) % len(orders)]
+        self.draw()
+
+    def action_back(self) -> None:
+        self._filter("")

@@ -1,0 +1,184 @@
+"""One node, in tabs."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Grid
+
+from ...runner.agent.network.facts import NetworkFacts, network_facts
+from ...runner.jobs.log_selection import Choice
+from ...runner.nodes.snapshot import NodeState
+from ..keys import ACTIONS
+from ..render import network
+from ..render import node as node_text
+from ..render.charts import Chart, node_charts
+from ..render.grid import node_state
+from ..render.line import Line, joined, paragraph
+from ..render.units import milliseconds
+from ..widgets.bars import Bar
+from ..widgets.lines import Page
+from ..widgets.plot import Plot
+from ..work import Work
+from .findings import FindingKeys
+from .logs import LogKeys
+from .looking import Looking
+from .node_keys import NodeKeys
+
+if TYPE_CHECKING:
+    from ...runner.doctor.drift import Drift
+    from ...runner.jobs.examine import NodeFacts
+
+TABS = ("Overview", "Processes", "Network", "Environment", "Findings", "Log")
+_TAB_KEYS = {
+    "Network": ("again",),
+    "Environment": ("again",),
+    "Findings": ("copy",),
+    "Log": ("follow", "search", "first_error", "wrap", "save", "next_match", "previous_match", "fold"),
+}
+_ALL_PLOTS_FROM = 46
+
+
+class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
+    NAME = "Node"
+    DOING = "Asking the node"
+    KEYS = ("next_tab", "previous_tab", "shell", "reconnect", "again", "copy", *_TAB_KEYS["Log"])
+    AUTO_FOCUS = "#page"
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._node, self._tab = name, TABS[0]
+        self._tabs, self._page = Bar("tabs"), Page("page", "panel")
+        self._plots = [Plot() for _ in range(8)]
+        self._plot_grid = Grid(*self._plots, id="plots")
+        self._charts: list[tuple[Plot, Chart]] = []
+        self._network: NetworkFacts | None = None
+        self._environment: tuple[NodeFacts, Drift] | None = None
+        self.lines.choice = Choice(nodes=frozenset([name]))
+        self.findings.display = self.lines.display = False
+
+    @property
+    def node_name(self) -> str:
+        return self._node
+
+    def body(self) -> ComposeResult:
+        yield from (self._tabs, self._page, self._plot_grid, self.findings, self.lines, self.prompt)
+
+    def available(self) -> list[str]:
+        own = _TAB_KEYS.get(self._tab, ())
+        elsewhere = {name for names in _TAB_KEYS.values() for name in names if name not in own}
+        return [
+            name
+            for name in super().available()
+            if name not in elsewhere and (name, self._tab) != ("network", "Log")
+        ]
+
+    def hints(self) -> Sequence[tuple[str, str]]:
+        names = ("back", "next_tab", *_TAB_KEYS.get(self._tab, ()), "shell", "reconnect", "doctor")
+        return [(name, ACTIONS[name].label) for name in names]
+
+    async def look(self, work: Work) -> None:
+        if self._tab == "Network":
+            self._network = await self.deck.cluster.agent(self._node).call(network_facts)
+        else:
+            from ...runner.jobs.environments import compare_environment
+
+            self._environment = await compare_environment(self.deck.cluster, self._node)
+
+    def draw(self) -> None:
+        if not (node := self.deck.nodes.get(self._node)):
+            self.call_later(self.action_back)
+            return
+        found = [finding for finding in self.deck.findings if finding.node == node.name]
+        self._show_tabs(len(found))
+        plotted = self._tab == "Overview" and node.online
+        self._page.display = self._tab not in ("Findings", "Log")
+        self._plot_grid.display, self.lines.display = plotted, self._tab == "Log"
+        self.findings.display = self._tab == "Findings"
+        self.findings.show(found, f"None. {self.app.keys.shown('doctor')} runs the doctor.")
+        ping: Line = [(f"ping {milliseconds(node.ping)}", "muted")] if node.ping else []
+        self._page.entitle(joined([[(node.name, "")], [node_state(node, time.monotonic())]]), ping)
+        self._page.show(lambda width: self._text(node, width))
+        rows = min(len(node.gpus) + bool(node.gpus) + 4, self.app.size.height // 3)
+        self._page.styles.height = rows + 2 if plotted else "1fr"
+        charts = node_charts(node, self.deck.history[node.name]) if plotted else []
+        del charts[8 if self.app.size.height >= _ALL_PLOTS_FROM else 4 :]
+        for position, plot in enumerate(self._plots):
+            plot.display = position < len(charts)
+        self._charts = list(zip(self._plots, charts, strict=False))
+
+    def follow(self) -> None:
+        # One plot a tick: all of them at once would hold up a key.
+        while self._charts:
+            plot, chart = self._charts.pop(0)
+            plot.show(chart)
+            if plot.size:
+                break
+        if self._tab == "Log":
+            super().follow()
+
+    def _show_tabs(self, findings: int) -> None:
+        pieces: list[tuple[Line, str | None]] = []
+        for number, tab in enumerate(TABS):
+            label = f"{tab} ({findings})" if tab == "Findings" and findings else tab
+            line: Line = [(f" {label} ", "selected" if tab == self._tab else "muted"), (" ", "")]
+            pieces.append((line, f"tab({number})"))
+        self._tabs.show(pieces)
+
+    def _text(self, node: NodeState, width: int) -> list[Line]:
+        if not node.online:
+            return node_text.why_down(node, time.monotonic(), self.app.keys.shown("reconnect"), width)
+        if self._tab == "Overview":
+            return node_text.overview(node, self.deck.history[node.name], width)
+        if self._tab == "Processes":
+            return node_text.processes(node, {run.id: run.job for run in self.deck.runs}, width)
+        if self._tab == "Network" and self._network:
+            return node_text.network(self._network, self._chosen_address(), self._links(width), width)
+        if self._tab == "Environment" and self._environment:
+            return node_text.environment(node, *self._environment, width)
+        return paragraph(self.pending(), width, "muted")
+
+    def _chosen_address(self) -> str | None:
+        used = [
+            seen.record.address
+            for run in self.deck.live_runs
+            for seen in run.current
+            if seen.via == self._node
+        ]
+        report = self.deck.ports and self.deck.ports.report
+        return used[0] if used else report.routes.get(self._node, (None,))[0] if report else None
+
+    def _links(self, width: int) -> list[Line]:
+        ports = self.deck.ports
+        status = ports.status(self._node) if ports else None
+        lines = network.both_ways(ports.report.links, self._node) if ports and ports.report else []
+        lines += paragraph(status.detail, width, "muted" if status.ok else "error") if status else []
+        return lines or [[(f"Not tested yet. {self.app.keys.shown('network')} tests them now.", "muted")]]
+
+    def on_key(self, event: events.Key) -> None:
+        """Digits choose a tab. So do the arrows, unless there is more to see at the side."""
+        sideways = self._tab == "Log" or self._page.max_scroll_x
+        steps = {} if sideways else {"left": TABS.index(self._tab) - 1, "right": TABS.index(self._tab) + 1}
+        steps |= {str(number + 1): number for number in range(len(TABS))}
+        if event.key in steps and self.focused is not self.prompt:
+            event.stop()
+            self.action_tab(steps[event.key])
+
+    def action_next_tab(self) -> None:
+        self.action_tab(TABS.index(self._tab) + 1)
+
+    def action_previous_tab(self) -> None:
+        self.action_tab(TABS.index(self._tab) - 1)
+
+    def action_tab(self, number: int) -> None:
+        self._tab = TABS[number % len(TABS)]
+        if self.work:
+            self.work.cancel()
+        self.work = self.failure = None
+        self._page.scroll_to(0, 0, animate=False)
+        self.tick(True)
+        self.set_focus({"Findings": self.findings.table, "Log": self.lines}.get(self._tab, self._page))
+        if self._tab == "Network" or (self._tab == "Environment" and not self._environment):
+            self.action_key("again")

@@ -1,0 +1,74 @@
+"""One run: its progress as plots, and the state of each rank."""
+
+import shlex
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+
+from ...runner.jobs.progress import Training
+from ...runner.jobs.runs import Run
+from ..render import findings
+from ..render import run as run_text
+from ..render.charts import Chart
+from ..render.line import Line, clip
+from ..render.units import figure
+from ..widgets.lines import Page
+from ..widgets.plot import Plot
+from .view import View
+
+_SHOWN_FINDINGS = 2
+
+
+class RunView(View):
+    NAME = "Run"
+    HINTS = (
+        "back",
+        "stop",
+        "restart",
+        "logs",
+        "findings",
+        "stacks",
+        "tensorboard",
+        "runs",
+        "next_run",
+        "kill",
+    )
+    AUTO_FOCUS = "#ranks"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._about, self._ranks = Page("about", "panel"), Page("ranks", "panel", pinned=1)
+        self._loss, self._speed = Plot(), Plot()
+        self._about.can_focus = False
+
+    def body(self) -> ComposeResult:
+        yield from (self._about, Horizontal(self._loss, self._speed, id="plots"), self._ranks)
+
+    def draw(self) -> None:
+        if not (run := self.run):
+            return
+        training = self.deck.feed(run).training
+        self._about.entitle(run_text.title(run, training), [(run.id, "muted")])
+        self._about.show(lambda width: [clip(line, width) for line in _about(run, training, width)])
+        self._about.styles.height = len(_about(run, training, 80)) + 2
+        ranks = run_text.rank_table(run, training)
+        self._ranks.entitle([(f"Ranks · attempt {run.attempt}", "")])
+        self._ranks.show(lambda width: ranks)
+        self._ranks.styles.height = min(len(ranks), self.app.size.height // 4) + 2
+        along = "by step" if training.by_step else "by reading"
+        loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
+        unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
+        self._loss.show(Chart(loss, [list(training.losses.points)], empty=unread))
+        speeds = list(training.speeds.points)
+        pace = f"Throughput {run_text.speed(training) or ''}".rstrip()
+        top = max((speed for _, speed in speeds), default=0) * 1.1
+        self._speed.show(Chart(pace, [speeds], top=top, empty="Not known."))
+
+
+def _about(run: Run, training: Training, width: int) -> list[Line]:
+    return [
+        run_text.standing(run),
+        [(shlex.join(run.settings.command), "muted")],
+        *filter(None, [run_text.completion(run, training, width), run_text.laggard(run, training)]),
+        *map(findings.headline, run.findings[:_SHOWN_FINDINGS]),
+    ]

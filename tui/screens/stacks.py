@@ -1,0 +1,60 @@
+"""Where every rank is in its Python code. Equal stacks are shown once, and the odd one first."""
+
+import itertools
+from collections.abc import Sequence
+
+from textual.app import ComposeResult
+
+from ...runner.jobs.runs import Run
+from ...runner.jobs.stacks import StackGroup, stacks
+from ...runner.text import plural
+from ..render.line import BLANK, Line, paragraph
+from ..widgets.lines import Page
+from ..work import Work
+from .looking import Looking
+
+
+class StacksView(Looking):
+    NAME = "Stacks"
+    DOING = "Asking the ranks"
+    KEYS = ("again", "copy")
+    HINTS = ("back", "again", "copy", "logs", "restart", "kill")
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self._groups: Sequence[StackGroup] = ()
+        self._page = Page("stacks", "panel")
+
+    @property
+    def run(self) -> Run:
+        return self.deck.run_by_id(self._run.id) or self._run
+
+    def body(self) -> ComposeResult:
+        yield self._page
+
+    async def look(self, work: Work) -> None:
+        self._groups = ()
+        self._groups = await stacks(self.deck.cluster, self.run)
+
+    def draw(self) -> None:
+        self._page.entitle([(f"Stacks · {self.run.job} · innermost call last", "")])
+        self._page.show(lambda width: self._lines(width) or paragraph(self.pending(), width, "muted"))
+
+    def _lines(self, width: int) -> list[Line]:
+        lines: list[Line] = []
+        for group in self._groups:
+            odd = len(group.ranks) < len(self._groups[-1].ranks)
+            title = _members(group) + " · the odd one out" * odd
+            lines += paragraph(title, width, "warning" if odd else "key")
+            lines += [*paragraph(group.stack, width, label=("  ", "")), BLANK]
+        return lines
+
+    def action_copy(self) -> None:
+        self.app.copy("\n\n".join(f"{_members(group)}\n{group.stack}" for group in self._groups), "text")
+
+
+def _members(group: StackGroup) -> str:
+    by_node = itertools.groupby(group.ranks, key=lambda member: member[1])
+    places = [f"{', '.join(str(rank) for rank, _ in ranks)} on {node}" for node, ranks in by_node]
+    return f"{plural(len(group.ranks), 'rank')}: {'; '.join(places[:8])}{'; …' * (len(places) > 8)}"

@@ -1,0 +1,47 @@
+"""Work that takes a while: what it is doing now, and what it has reported so far."""
+
+import traceback
+from dataclasses import dataclass, field
+
+from textual.worker import Worker
+
+from ..runner.doctor.finding import Finding
+from ..runner.errors import RankdeckError
+from ..runner.jobs.report import Progress
+
+
+@dataclass(eq=False)
+class Work:
+    """`subject` is what it acts on, such as a job's name. `report` is the runner's `Report`."""
+
+    title: str
+    subject: str = ""
+    progress: Progress | None = None
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    worker: Worker[None] | None = None
+
+    def report(self, news: str | Progress | Finding) -> None:
+        if isinstance(news, Finding):
+            self.findings.append(news)
+        elif isinstance(news, Progress):
+            self.progress = news
+        else:
+            self.notes.append(news)
+            self.progress = Progress(news)
+
+    def cancel(self) -> None:
+        if self.worker and not self.worker.is_cancelled:
+            self.worker.cancel()
+
+
+def explained(error: Exception) -> RankdeckError:
+    """Any failure as something to show. The screen outlives even its own bugs, and does not hide them."""
+    if isinstance(error, RankdeckError):
+        return error
+    if isinstance(error, OSError):
+        return RankdeckError(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+    return RankdeckError(
+        "This is a bug in rankdeck. Runs are not affected; please report it with these lines.",
+        "".join(traceback.format_exception(error)),
+    )
