@@ -52,13 +52,18 @@ def samples(workdir: str) -> Iterator[Sample]:
         began = time.monotonic()
         memory = _known(psutil.virtual_memory)
         space = _known(lambda: psutil.disk_usage(str(places.nearest_existing(folder))))
+        (disk_read, disk_write), (net_down, net_up) = disk.read(), network.read()
         yield Sample(
-            tuple(reader.read() for reader in readers),
-            cpu,
-            *((memory.total - memory.available, memory.total) if memory else (None, None)),
-            *((space.free, space.total) if space else (None, None)),
-            *disk.read(),
-            *network.read(),
+            gpus=tuple(reader.read() for reader in readers),
+            cpu=cpu,
+            memory_used=memory.total - memory.available if memory else None,
+            memory_total=memory.total if memory else None,
+            disk_free=space.free if space else None,
+            disk_total=space.total if space else None,
+            disk_read=disk_read,
+            disk_write=disk_write,
+            net_down=net_down,
+            net_up=net_up,
         )
         time.sleep(max(0.1, began + INTERVAL - time.monotonic()))
         cpu = _known(psutil.cpu_percent)

@@ -38,7 +38,8 @@ def records(project: str, history: int | None) -> Iterator[News | None]:
     with contextlib.closing(_Watcher(project)) as watcher:
         yield from _batches(watcher.first_look(history)) or [News()]
         while True:
-            yield from _batches(watcher.changes()) or [None]
+            yield from _batches(watcher.changes())
+            yield None
 
 
 def _batches(changes: dict[str, Record | None]) -> list[News]:

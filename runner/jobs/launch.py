@@ -128,7 +128,11 @@ class _Launch:
         project = await sync.list_project(self._cluster.config, self._job.exclude)
         syncing = asyncio.ensure_future(
             sync.sync_nodes(
-                self._cluster, project, self._spec.names, self._report, staged_for=previous and previous.id
+                self._cluster,
+                project,
+                self._spec.names,
+                self._report,
+                staged_for=previous.id if previous else None,
             )
         )
         checking = asyncio.ensure_future(self._check(project.paths, bool(previous)))

@@ -26,7 +26,7 @@ def main() -> None:
     keeper = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_read_orders, args=(keeper, orders), daemon=True).start()
-    _complete_paths()
+    library = sys.path[0]
     tell(events, "ready", torch=_import_torchrun() if launcher == "torchrun" else None)
     while (order := orders.get())["do"] == "check":
         problem = _network_problem(order["address"], order["peers"])
@@ -35,8 +35,10 @@ def main() -> None:
     for stale in ("RANK", "LOCAL_RANK"):
         os.environ.pop(stale, None)
     os.environ.update(placement["env"])
+    _complete_paths(library)
+    env = {name: os.environ[name] for name in placement["env"]}
     os.chdir(order["workdir"])
-    settings = {"env": placement["env"], "workdir": order["workdir"], "first_rank": placement["ranks"][0]}
+    settings = {"env": env, "workdir": order["workdir"], "first_rank": placement["ranks"][0]}
     command = placement["command"] if order["in_python"] else ["--program", *placement["command"]]
     shim = [sys.executable, "-u", "-m", SHIM, *command]
     if launcher == "mpirun":
@@ -57,9 +59,9 @@ def _read_orders(keeper: int, orders: queue.SimpleQueue[dict[str, Any]]) -> None
     os._exit(1)
 
 
-def _complete_paths() -> None:
-    """In a container, only now is it known what the image sets and where its Python lies."""
-    library, programs = sys.path[0], os.path.dirname(sys.executable)
+def _complete_paths(library: str) -> None:
+    """Done here, as only inside a container is it known what the image sets and where its Python lies."""
+    programs = os.path.dirname(sys.executable)
     python_path = [
         entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", library)
     ]

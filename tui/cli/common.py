@@ -102,7 +102,10 @@ def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], histo
             asyncio.get_running_loop().call_later(1, gc.enable)
             return await work(cluster)
 
-    return asyncio.run(session())
+    try:
+        return asyncio.run(session())
+    finally:
+        gc.enable()
 
 
 def with_run(config: "Config", name: str | None, work: Callable[["Cluster", "Run"], Awaitable[T]]) -> T:

@@ -168,7 +168,7 @@ class RankWatch:
             return
         if event.event == "hello":
             self.process, self._stack_signal = processes.find(event.pid), event.signal
-            self._activity = self.process and Activity(self.process, self._store_port, uptime())
+            self._activity = Activity(self.process, self._store_port, uptime()) if self.process else None
             self.state = dataclasses.replace(self.state, phase="running", pid=event.pid)
         elif event.event == "saving":
             self._saving = event.active
