@@ -126,7 +126,12 @@ def _all_pairs(routes: Mapping[str, tuple[str, str]], tested: Sequence[PairLink]
 
 def _lost(node: str, error: RankdeckError | Down) -> Finding:
     return Finding(
-        "node-lost", "error", node, f"The links of {node} could not be tested.", error.message, error.fix
+        "node-unreachable",
+        "error",
+        node,
+        f"The links of {node} could not be tested.",
+        error.message,
+        error.fix,
     )
 
 

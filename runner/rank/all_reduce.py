@@ -33,9 +33,8 @@ def _trial(backend: str, timeout: timedelta, sizes: list[int]) -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     _say(stage="the rendezvous")
-    store = dist.TCPStore(
-        os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), world, rank == 0, timeout
-    )
+    master, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(master, port, world, rank == 0, timeout)  # type: ignore[attr-defined]
     _say(stage="connecting to the other ranks")
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
 
