@@ -26,7 +26,7 @@ from .config_watch import ConfigWatch
 from .controls import Controls
 from .deck import Deck
 from .keys import ACTIONS, KeyMap
-from .screens.dialogs import DialogPrompter, Problem
+from .screens.dialogs import Dialog, DialogPrompter, Problem
 from .screens.main import MainView
 from .screens.view import View
 from .work import Work, explained
@@ -67,6 +67,8 @@ class RankdeckApp(App[None]):
         self.register_theme(look.DARK)
         self.register_theme(look.LIGHT)
         self.theme = name if (name := look.preferred_theme()) in self.available_themes else look.DARK.name
+        # Textual takes the name from TEXTUAL_THEME before these two are known, and so sees no change.
+        self.mutate_reactive(App.theme)
         self._first_theme = self.theme
 
     @property
@@ -112,6 +114,10 @@ class RankdeckApp(App[None]):
         if isinstance(event, events.Key | events.MouseDown | events.MouseScrollDown | events.MouseScrollUp):
             self.deck.pacer.key_pressed()
         await super().on_event(event)
+        if isinstance(event, events.Key):
+            # Lets the key's worker open its dialog, which a key typed ahead is meant for.
+            for _ in range(3):
+                await asyncio.sleep(0)
 
     async def action_quit(self) -> None:
         """A cancelled launch gets the time to withdraw from its nodes."""
@@ -164,7 +170,7 @@ class RankdeckApp(App[None]):
             self.copy_to_clipboard(printable(text))
         self.tell(f"Copied the {what}" if text else f"There is no {what} to copy")
 
-    async def ask(self, dialog: Screen[T]) -> T | None:
+    async def ask(self, dialog: Dialog[T]) -> T | None:
         answer: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
 
         def answered(result: T | None) -> None:

@@ -15,6 +15,7 @@ from ..runner.nodes.cluster import Cluster
 from ..runner.nodes.snapshot import NodeState
 from .feed import Feed, Pacer
 from .history import History
+from .render.findings import sentence
 
 if TYPE_CHECKING:
     from ..runner.jobs.examine import Examination
@@ -140,7 +141,7 @@ class Deck:
 
     def _announce_end(self, run: Run) -> None:
         failed = run.state == "failed"
-        cause = run.findings[0].summary if failed and run.findings else run.id
+        cause = sentence(run.findings[0]) if failed and run.findings else run.id
         self._notices.append(Notice(f"{run.job} {run.state}", cause, "error" if failed else "information"))
 
     def _take_findings(self) -> None:
@@ -156,7 +157,7 @@ class Deck:
         errors = [finding for finding in by_urgency(current) if finding.severity == "error"]
         if news := [finding for finding in errors if (finding.id, finding.node) not in self._told]:
             more = f" (and {len(news) - 1} more)" if len(news) > 1 else ""
-            self._notices.append(Notice(news[0].id, news[0].summary + more, "error"))
+            self._notices.append(Notice(news[0].id, sentence(news[0]) + more, "error"))
         self._told = {(finding.id, finding.node) for finding in errors}
 
     def _with_cost(self, finding: Finding) -> Finding:

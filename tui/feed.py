@@ -49,6 +49,8 @@ class Feed:
         return not self.complete and time.monotonic() - self._backlog_at < 1
 
     async def follow(self, cluster: Cluster, pacer: Pacer) -> None:
+        # The lines of a node that connected a moment later would otherwise follow all the others.
+        await cluster.settle(timeout=2)
         async with contextlib.aclosing(read_log(cluster, self.run_id, follow=True)) as batches:
             async for batch in batches:
                 if len(batch) > _SLICE_LINES and time.time() - batch[-1].time > 3:

@@ -81,7 +81,8 @@ _SHOWN = {"escape": "Esc", "pageup": "PgUp", "pagedown": "PgDn"}
 
 
 def bindings(*names: str) -> list[BindingType]:
-    return [Binding(ACTIONS[name].key, f"key('{name}')", ACTIONS[name].label, id=name) for name in names]
+    """With priority, a key takes effect before the next one is routed, so typing ahead works."""
+    return [Binding(ACTIONS[name].key, f"key('{name}')", id=name, priority=True) for name in names]
 
 
 def _spelling(key: str) -> str | None:

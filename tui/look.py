@@ -76,10 +76,11 @@ def role_styles(variables: Mapping[str, str]) -> dict[str, Style]:
 
     if ground.ansi is not None:
         muted = faint = Style(dim=True)
-        cursor = Style(reverse=True)
+        cursor, trend = Style(reverse=True, dim=False), named("primary") + muted
     else:
         muted, faint = (Style(color=ground.blend(ink, part).rich_color) for part in (0.62, 0.3))
-        cursor = Style(bgcolor=ground.blend(Color.parse(variables["primary"]), 0.18).rich_color)
+        tint, shade = (ground.blend(Color.parse(variables["primary"]), part) for part in (0.18, 0.55))
+        cursor, trend = Style(bgcolor=tint.rich_color), Style(color=shade.rich_color)
     return {
         "": Style(),
         "muted": muted,
@@ -87,6 +88,7 @@ def role_styles(variables: Mapping[str, str]) -> dict[str, Style]:
         "strong": Style(bold=True),
         "heading": muted + Style(bold=True),
         "accent": named("primary"),
+        "trend": trend,
         "key": named("primary", bold=True),
         "good": named("success"),
         "warning": named("warning"),
@@ -108,9 +110,9 @@ def locale_is_utf8() -> bool:
 
 _LOOKALIKES = {
     "+": "╭╮╰╯┌┐└┘├┤┬┴┼✓",
-    "-": "─━–—▔▄",
+    "-": "─–—▔▄╸",
     "|": "│┃▏▎▍▕",
-    "#": "█▌▋▊▉▇",
+    "#": "█▌▋▊▉▇━",
     "_": "▁",
     ".": "▂▃·",
     "=": "▅▆",
@@ -123,6 +125,7 @@ _LOOKALIKES = {
     "<": "←",
     ">": "→›▸",
     "C": "°",
+    "u": "µ",
 }
 _TO_ASCII = {glyph: plain for plain, glyphs in _LOOKALIKES.items() for glyph in glyphs}
 

@@ -25,7 +25,7 @@ def live_findings(node: "NodeState") -> list[Finding]:
         summary = f"The NVIDIA driver of {node.name} does not answer"
         found.append(Finding(cause, "warning", node.name, summary, f"NVML: {complaint}", CAUSES[cause].fix))
     for gpu in node.gpus:
-        name = f"GPU {gpu.index} of {node.name}" if len(node.gpus) > 1 else f"The GPU of {node.name}"
+        name = f"GPU {gpu.index} of {node.name}" if len(node.gpus) > 1 else f"{node.name}'s GPU"
         if gpu.error:
             cause, summary = "gpu-fell-off-bus", f"{name} does not answer"
             found.append(Finding(cause, "error", node.name, summary, f"NVML: {gpu.error}", CAUSES[cause].fix))

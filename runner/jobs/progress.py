@@ -28,6 +28,7 @@ _SPEED = re.compile(r"(?<![\w.,])(\d[\d,]{0,15}(?:\.\d+)?) ?(tokens|samples|imag
 _RANKS = re.compile(r"ranks  share((?: \d{1,3}%)+)  waiting((?: \d{1,3}%)+)$")
 # Progress lines are short, and a bound keeps the patterns quick on any input.
 _LONGEST = 600
+_SHORTEST_SILENCE = 15.0
 
 
 @dataclass
@@ -91,6 +92,14 @@ class Training:
         if not pace or self.step is None or not self.steps or self._in_epochs:
             return None
         return (self.steps - self.step) / pace
+
+    def silence(self, now: float) -> float | None:
+        """Seconds since the last news, if that is so much longer than usual that the speed no longer holds."""
+        if len(self._pace) < 2:
+            return None
+        usual = (self._pace[-1][0] - self._pace[0][0]) / (len(self._pace) - 1)
+        quiet = now - self._pace[-1][0]
+        return quiet if quiet > max(_SHORTEST_SILENCE, 4 * usual) else None
 
     @property
     def laggard(self) -> tuple[int, float] | None:

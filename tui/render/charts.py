@@ -51,7 +51,7 @@ def node_charts(node: NodeState, history: History) -> list[Chart]:
     gpus = [
         of_gpus("GPU load %", "utilization", 100),
         of_gpus("VRAM GiB", "memory_used", max((gpu.memory_total or 0 for gpu in node.gpus), default=0), GIB),
-        of_gpus("Temperature °C", "temperature", 100),
+        of_gpus("GPU temperature", "temperature", 100),
         of_gpus("Power W", "power", max((gpu.power_limit or 0 for gpu in node.gpus), default=0)),
     ]
     memory = (node.sample and node.sample.memory_total) or 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ..keys import ACTIONS, KeyMap
+from ..look import locale_is_utf8
 from ..work import Work
 from .line import Line, cell, clip, length, paragraph, section
 from .units import meter
@@ -12,14 +13,15 @@ _PULSE = ("●··", "·●·", "··●", "·●·")
 
 
 def _hint(name: str, label: str, keys: KeyMap) -> Piece:
-    return [(keys.shown(name), "key"), (f" {label}  ", "muted")], f"key('{name}')"
+    key = "⏎" if keys.key(name) == "enter" and locale_is_utf8() else keys.shown(name)
+    return [(key, "key"), (f" {label}  ", "muted")], f"key('{name}')"
 
 
 def hints(wanted: Sequence[tuple[str, str]], keys: KeyMap, width: int) -> list[Piece]:
     """As many of `wanted` as fit before help and quit."""
     last = [_hint(name, ACTIONS[name].label, keys) for name in ("help", "quit")]
     pieces = [_hint(name, label, keys) for name, label in wanted]
-    while pieces and sum(length(line) for line, _ in (*pieces, *last)) > width + 2:
+    while pieces and sum(length(line) for line, _ in (*pieces, *last)) > width + 3:
         pieces.pop()
     return [*pieces, *last]
 

@@ -6,15 +6,34 @@ from collections.abc import Sequence
 from ...runner.doctor.finding import Finding, Severity
 from ...runner.errors import RankdeckError
 from ...runner.text import plural
-from .line import BLANK, Line, Role, cell, joined, paragraph
+from .line import BLANK, Line, Role, cell, clip, flat, joined, paragraph
 
 _ROLES: dict[Severity, Role] = {"error": "error", "warning": "warning", "info": "muted"}
+_MARKS = {"error": "✗ ", "warning": "! ", "info": "· "}
 
 
-def headline(finding: Finding, width: int = 7) -> Line:
+def sentence(finding: Finding) -> str:
     named = not finding.node or finding.node in finding.summary
-    summary = finding.summary if named else f"{finding.node}: {finding.summary}"
-    return [cell(finding.severity, width + 1, _ROLES[finding.severity]), (summary, "")]
+    return finding.summary if named else f"{finding.node}: {finding.summary}"
+
+
+def headline(finding: Finding) -> Line:
+    return [cell(finding.severity, 8, _ROLES[finding.severity]), (sentence(finding), "")]
+
+
+def digest(findings: Sequence[Finding], width: int, height: int) -> list[Line]:
+    """As many as fit. The first is the likeliest cause, so it may take the others' room."""
+    lines: list[Line] = []
+    for position, finding in enumerate(findings[:height]):
+        label = (_MARKS[finding.severity], _ROLES[finding.severity])
+        rows = paragraph(flat(sentence(finding)), width, label=label)
+        others = len(findings) - position - 1
+        room = max(1, height - len(lines) - (others if position else min(others, height // 2)))
+        rest = " ".join(row[1][0] for row in rows[room - 1 :])
+        lines += (
+            rows if len(rows) <= room else [*rows[: room - 1], clip([rows[room - 1][0], (rest, "")], width)]
+        )
+    return lines[:height]
 
 
 def tally(findings: Sequence[Finding]) -> Line:

@@ -72,9 +72,8 @@ def absence(node: NodeState, now: float) -> Line:
         if retry_at > now
         else "retrying"
     )
-    return joined(
-        [[(f"✗ down: {node.down.reason}", "error")], *([(text, "muted")] for text in (seen, retry) if text)]
-    )
+    more = "".join(f" · {text}" for text in (seen, retry) if text)
+    return [(f"✗ down: {node.down.reason}", "error"), (more, "muted")]
 
 
 def rows(nodes: Collection[NodeState], wanted: str, order: str, now: float) -> list[RowKey]:
@@ -188,7 +187,7 @@ class Grid:
             return [number]
         bar = min(20, max(8, width // 3)) if width >= 19 else width - 5
         spark = width - bar - 6
-        trend: Line = [(" " + sparkline(past, spark, (0, 100)), "accent")] if spark > 0 else []
+        trend: Line = [(" " + sparkline(past, spark, (0, 100)), "trend")] if spark > 0 else []
         return [*meter(None if percent is None else percent / 100, bar), (" ", ""), number, *trend]
 
     def _gpu_cells(self, node: NodeState, gpu: Gpu, position: int) -> dict[str, Span | Line]:
@@ -219,8 +218,9 @@ class Grid:
         ports: Span = (UNKNOWN, "")
         if status := self.ports(node.name):
             mark = "✓ " if status.ok else "✗ "
-            fits = len(mark + status.word) <= self.widths["PORTS"]
-            ports = (mark * fits + status.word, "good" if status.ok else "error")
+            forms = (mark + status.word, status.word, mark + status.word.split()[-1])
+            fitting = next((form for form in forms if len(form) <= self.widths["PORTS"]), status.word)
+            ports = (fitting, "good" if status.ok else "error")
         rates = (sample.net_down, sample.net_up)
         return {
             "STATE": node_state(node, self.now),

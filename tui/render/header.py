@@ -48,5 +48,5 @@ def header(
         totals.pop()
     middle = joined(totals)
     spare = max(2, width - length([*left, *middle, *right]))
-    gap = min(max(1, (width - length(middle)) // 2 - length(left)), max(1, spare - 3))
+    gap = min(max(3, (width - length(middle)) // 2 - length(left)), max(1, spare - 3))
     return [*left, (" " * gap, ""), *middle, (" " * (spare - gap), ""), *right]

@@ -1,5 +1,6 @@
 """A line of the screen: pieces of plain text, each with a role that the theme colours. No text is markup."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -15,6 +16,7 @@ Role = Literal[
     "strong",
     "heading",
     "accent",
+    "trend",
     "key",
     "good",
     "warning",
@@ -61,7 +63,7 @@ def clip(line: Line, width: int) -> Line:
 
 def joined(parts: Iterable[Line], separator: str = " · ") -> Line:
     spans = [span for part in parts if part for span in ((separator, "muted"), *part)]
-    return spans[1:]  # type: ignore[return-value]
+    return spans[1:]
 
 
 def paragraph(text: str, width: int, role: Role = "", label: Span = ("", "")) -> list[Line]:
@@ -84,7 +86,7 @@ def fields(pairs: Iterable[tuple[str, str | Span | None]], width: int) -> list[L
     lines = []
     for name, value in pairs:
         text, role = value if isinstance(value, tuple) else (value or UNKNOWN, "" if value else "muted")
-        lines += paragraph(text, width, role, cell(name, indent, "muted"))  # type: ignore[arg-type]
+        lines += paragraph(text, width, role, cell(name, indent, "muted"))
     return lines
 
 
@@ -96,10 +98,12 @@ def table(
     grid += [[(item, "") if isinstance(item, str) else item for item in row] for row in rows]
     widths = [max(length([row[column]]) for row in grid) for column in range(len(heading))]
     numbers = set(right)
-    return [
-        joined(([cell(text, widths[at], role, at in numbers)] for at, (text, role) in enumerate(row)), "  ")
-        for row in grid
-    ]
+
+    def fitted(column: int, span: Span) -> Line:
+        ragged = column == len(widths) - 1 and column not in numbers
+        return [cell(span[0], length([span]) if ragged else widths[column], span[1], column in numbers)]
+
+    return [joined(itertools.starmap(fitted, enumerate(row)), "  ") for row in grid]
 
 
 def section(title: str, lines: Sequence[Line]) -> list[Line]:

@@ -43,7 +43,7 @@ def matrix(report: NetworkReport, width: int) -> list[Line]:
     if len(nodes) <= _WORDED_UP_TO:
         brief = 17 * len(nodes) + 12 > width
         rows = [[(a, "strong"), *(_link(links.get((a, b)), brief) for b in nodes)] for a in nodes]
-        return table(["FROM ↓  TO →", *nodes], rows)  # type: ignore[arg-type]
+        return table(["FROM ↓  TO →", *nodes], rows)
     margin = max(map(len, nodes)) + 5
     ruler = "".join(f"{number:<5}" for number in range(1, len(nodes) + 1, 5))
     lines: list[Line] = [[("FROM ↓".ljust(margin) + ruler, "heading")]]

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ...runner.doctor.drift import Drift
     from ...runner.jobs.examine import NodeFacts
 
+_TREND_SECONDS = 60
+
 
 def why_down(node: NodeState, now: float, reconnect: str, width: int) -> list[Line]:
     lines = [absence(node, now)]
@@ -67,10 +69,10 @@ def overview(node: NodeState, history: History, width: int) -> list[Line]:
     ]
     for name, text, key, top in meters:
         line: Line = [cell(name, 9, "heading"), cell(text, 37)]
-        room = max(1, width - length(line))
+        room = max(1, min(_TREND_SECONDS, width - length(line)))
         past = history.of_node(key)[-room:]
         highest = top or max([1e6, *(value for value in past if value > 0)])
-        lines.append([*line, (sparkline(past, room, (0, highest)), "accent")])
+        lines.append([*line, (sparkline(past, room, (0, highest)), "trend")])
     return lines
 
 
@@ -80,7 +82,7 @@ def processes(node: NodeState, jobs: Mapping[str, str], width: int) -> list[Line
     for gpu in node.gpus:
         for process in gpu.processes or ():
             owner: Span = ("another project's run", "muted") if process.run else ("", "")
-            if process.run in jobs:
+            if process.run and process.run in jobs:
                 owner = (
                     f"● {jobs[process.run]}" + f" rank {process.rank}" * (process.rank is not None),
                     "good",

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from ...runner.jobs.progress import Training
 from ...runner.jobs.runs import AttemptView, Run
 from ...runner.text import duration, plural
+from .findings import sentence
 from .line import UNKNOWN, Line, Role, Span, cell, joined, length, table
 from .units import figure, meter, sparkline, thinned
 
+_WHOLE_IDS_FROM = 110
 _STATES: dict[str, tuple[str, Role]] = {
     "running": ("●", "good"),
     "succeeded": ("✓", "good"),
@@ -43,10 +45,11 @@ def _steps(training: Training) -> str | None:
     return f"step {training.step}/{training.steps}" if training.steps else f"step {training.step}"
 
 
-def title(run: Run, training: Training) -> Line:
-    left = training.seconds_left if run.state == "running" else None
+def title(run: Run, training: Training, now: float, width: int) -> Line:
+    left = training.seconds_left if run.state == "running" and not training.silence(now) else None
     words = [run.job, _steps(training), f"{duration(left)} left" if left else None]
-    return joined([(word, "")] for word in words if word)
+    whole, short = (joined([(word, "")] for word in words[first:] if word) for first in (0, 1))
+    return short if short and length(whole) > width else whole
 
 
 def speed(training: Training) -> str | None:
@@ -55,18 +58,21 @@ def speed(training: Training) -> str | None:
 
 def standing(run: Run) -> Line:
     nodes = len(run.attempts[-1].members if run.attempts else run.nodes)
-    parts: list[Line] = [[badge(state_word(run))]]
-    parts.append([(f"attempt {run.attempt}", "")] if run.attempt > 1 else [])
-    parts.append(
-        [(f"{plural(len(run.ranks), 'rank')} on {plural(nodes, 'node')}", "muted")] if run.ranks else []
-    )
-    parts.append(
-        [(f"out of sight: {', '.join(run.unseen)}", "warning")] if run.unseen and not run.over else []
-    )
+    parts: list[Line] = [
+        [badge(state_word(run))],
+        [(f"attempt {run.attempt}", "")] if run.attempt > 1 else [],
+    ]
+    if run.unseen and not run.over:
+        parts.append([(f"out of sight: {', '.join(run.unseen)}", "warning")])
+    elif run.ranks and not run.unseen:
+        parts.append([(f"{plural(len(run.ranks), 'rank')} on {plural(nodes, 'node')}", "muted")])
     return joined(parts)
 
 
-def laggard(run: Run, training: Training) -> Line:
+def delay(run: Run, training: Training, now: float) -> Line:
+    """What holds the run up, if anything does."""
+    if run.state == "running" and (silence := training.silence(now)):
+        return [(f"no new step for {duration(silence)}", "warning")]
     slow = training.laggard
     node = next((view.node for view in run.ranks if slow and view.rank == slow[0]), None)
     if not slow or not node or run.over:
@@ -74,15 +80,15 @@ def laggard(run: Run, training: Training) -> Line:
     return [(f"others wait {slow[1]:.0%} for rank {slow[0]} on {node}", "warning")]
 
 
-def summary(run: Run, training: Training, width: int) -> list[Line]:
+def summary(run: Run, training: Training, now: float, width: int) -> list[Line]:
     lines = [standing(run)]
     if training.loss is not None:
         loss: Line = [("loss ", "muted"), (f"{figure(training.loss):<7} ", "strong")]
-        pace = f"  {text}" if (text := speed(training)) and not run.over else ""
+        pace = f"  {text}" if (text := speed(training)) and not run.over and not training.silence(now) else ""
         room = width - length(loss) - len(pace)
         curve = thinned([loss for _, loss in training.losses.points], room) if room > 3 else []
         lines.append([*loss, cell(sparkline(curve, len(curve)), room, "accent"), (pace, "")])
-    return [*lines, *filter(None, [completion(run, training, width), laggard(run, training)])]
+    return [*lines, *filter(None, [completion(run, training, width), delay(run, training, now)])]
 
 
 def completion(run: Run, training: Training, width: int) -> Line:
@@ -116,16 +122,18 @@ def rank_table(run: Run, training: Training) -> list[Line]:
     return table(heading, rows, right=(0, 3, 4, 5))
 
 
-def history(runs: Sequence[Run], now: float) -> tuple[list[tuple[str, int | None]], list[Line]]:
+def history(runs: Sequence[Run], now: float, width: int) -> tuple[list[tuple[str, int | None]], list[Line]]:
     """A row for each run and, where it had several, each attempt; and the run and attempt of each row."""
     keys: list[tuple[str, int | None]] = []
     rows: list[list[str | Span]] = []
     for run in runs:
         keys.append((run.id, None))
-        cause = run.findings[0].summary if run.findings and run.state == "failed" else ""
+        cause = sentence(run.findings[0]) if run.findings and run.state == "failed" else ""
+        # Commands take the end of an id, too.
+        name = run.id if width >= _WHOLE_IDS_FROM else run.id.rpartition("-")[2]
         spent = _spent(run.created, run.ended if run.over else now)
         rows.append(
-            [run.job, badge(state_word(run)), f"{duration(now - run.created)} ago", spent, run.id, cause]
+            [run.job, badge(state_word(run)), f"{duration(now - run.created)} ago", spent, name, cause]
         )
         for attempt in reversed(run.attempts if len(run.attempts) > 1 else ()):
             keys.append((run.id, attempt.number))
@@ -144,6 +152,6 @@ def _attempt_row(run: Run, attempt: AttemptView, now: float) -> list[str | Span]
         badge(attempt.outcome or (run.state if attempt.number == run.attempt else "unknown")),
         (f"{duration(now - attempt.started)} ago", "muted"),
         (_spent(attempt.started, attempt.ended or (now if lasting else None)), "muted"),
-        (plural(len(attempt.members), "node"), "muted"),
-        attempt.findings[0].summary if attempt.findings else "",
+        "",
+        sentence(attempt.findings[0]) if attempt.findings else (f"on {', '.join(attempt.members)}", "muted"),
     ]

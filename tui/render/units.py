@@ -8,8 +8,8 @@ from ...runner.text import size
 from .line import UNKNOWN, Line, Role
 
 GIB = 1 << 30
-_EIGHTHS = " ▏▎▍▌▋▊▉"
-_LEVELS = "▁▂▃▄▅▆▇█"
+# The full block is left out, so that the lines of neighbouring rows do not touch.
+_LEVELS = "▁▂▃▄▅▆▇"
 
 
 def reading(value: float | None, unit: str) -> str:
@@ -24,7 +24,7 @@ def gibibytes(used: int | None, total: int | None) -> str:
 
 
 def megabytes(rate: float | None) -> str:
-    return UNKNOWN if rate is None else f"{rate / 1e6:.{1 if rate < 9.95e6 else 0}f}"
+    return UNKNOWN if rate is None else f"{rate / 1e6:.{1 if 5e4 <= rate < 9.95e6 else 0}f}"
 
 
 def per_second(rate: float | None) -> str:
@@ -34,6 +34,8 @@ def per_second(rate: float | None) -> str:
 def milliseconds(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
+    if seconds < 0.000095:
+        return f"{seconds * 1e6:.0f} µs"
     return (
         f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
     )
@@ -45,9 +47,9 @@ def figure(value: float) -> str:
 
 
 def meter(fraction: float | None, width: int, role: Role = "good") -> Line:
-    whole, part = divmod(round(min(1, max(0, fraction or 0)) * width * 8), 8)
-    filled = "█" * whole + _EIGHTHS[part].strip()
-    return [(filled, role), ("·" * (width - len(filled)), "faint")]
+    whole, part = divmod(round(min(1, max(0, fraction or 0)) * width * 2), 2)
+    filled = "━" * whole + "╸" * part
+    return [(filled, role), ("─" * (width - len(filled)), "faint")]
 
 
 def sparkline(values: Sequence[float], width: int, scale: tuple[float, float] | None = None) -> str:
@@ -59,7 +61,7 @@ def sparkline(values: Sequence[float], width: int, scale: tuple[float, float] | 
     if not 0 < span < math.inf:
         return ("▄" * len(known)).rjust(width)
     return "".join(
-        _LEVELS[min(7, max(0, int((value - low) / span * 8)))] if math.isfinite(value) else " "
+        _LEVELS[min(6, max(0, int((value - low) / span * 7)))] if math.isfinite(value) else " "
         for value in values
     ).rjust(width)
 

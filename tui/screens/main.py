@@ -24,7 +24,7 @@ class MainView(NodeKeys):
     NAME = "Nodes"
     KEYS = ("open", "leave_out", "shell", "reconnect", "filter", "sort")
     HINTS = (
-        *("start", "stop", "restart", "open", "logs", "network", "doctor", "filter", "run", "findings"),
+        *("start", "stop", "restart", "open", "network", "doctor", "logs", "filter", "run", "findings"),
         *("runs", "leave_out", "sort", "shell", "kill", "stacks", "tensorboard", "add", "palette"),
     )
     AUTO_FOCUS = "#grid"
@@ -48,7 +48,7 @@ class MainView(NodeKeys):
         yield from (self._grid, self._middle, self._log, self._prompt)
 
     def hints(self) -> Sequence[tuple[str, str]]:
-        names = self.HINTS
+        names: Sequence[str] = self.HINTS
         if not self.deck.cluster.config.path:
             names = ("add", "open", "doctor", "shell", "palette")
         elif len(self.deck.live_runs) > 1:
@@ -70,9 +70,10 @@ class MainView(NodeKeys):
         self._grid.show_rows(drawn.heading(), rows, row, "No node fits the filter.")
         self._grid.entitle(self._scope())
         self._summary.show(lambda width: [clip(line, width) for line in self._run_lines(width)[:height]])
-        self._findings.show(lambda width: self._finding_lines(width, height))
-        more = [(f"{self.app.keys.shown('findings')} shows the fixes", "muted")] if deck.findings else []
-        self._findings.entitle(joined([[("Findings", "")], findings.tally(deck.findings)]), more)  # type: ignore[arg-type]
+        none: Line = [(f"None. {self.app.keys.shown('doctor')} runs the doctor.", "muted")]
+        self._findings.show(lambda width: findings.digest(deck.findings, width, height) or [none])
+        more: Line = [(f"{self.app.keys.shown('findings')} shows the fixes" * bool(deck.findings), "muted")]
+        self._findings.entitle(joined([[("Findings", "")], findings.tally(deck.findings)]), more)
 
     def follow(self) -> None:
         run = self.deck.run
@@ -97,8 +98,8 @@ class MainView(NodeKeys):
         run, config, keys = self.deck.run, self.deck.cluster.config, self.app.keys
         if run:
             training = self.deck.feed(run).training
-            self._summary.entitle(run_text.title(run, training))
-            return run_text.summary(run, training, width)
+            self._summary.entitle(run_text.title(run, training, time.time(), width - 3))
+            return run_text.summary(run, training, time.time(), width)
         self._summary.entitle([("Run" if config.path else "No cluster.toml here", "")])
         if not config.path:
             text = f"This is your machine alone. Press {keys.shown('add')} to add another, "
@@ -114,20 +115,10 @@ class MainView(NodeKeys):
             text = "No run yet." + f" Press {keys.shown('start')} to start {what}." * (not self.app.readonly)
         return paragraph(text, width, "muted")
 
-    def _finding_lines(self, width: int, height: int) -> list[Line]:
-        found, lines = self.deck.findings, []
-        label = max((len(finding.severity) for finding in found[:height]), default=0)
-        for finding in found[:height]:
-            severity, (summary, _) = findings.headline(finding, label)
-            wrapped = paragraph(summary, width, label=severity)
-            fits = len(lines) + len(wrapped) + len(found) - found.index(finding) - 1 <= height
-            lines += wrapped if fits else [clip([severity, (summary, "")], width)]
-        return lines or paragraph(f"None. {self.app.keys.shown('doctor')} runs the doctor.", width, "muted")
-
     def on_click(self, event: events.Click) -> None:
         opens = {self._summary: "run", self._findings: "findings", self._log: "logs"}
         if event.widget in opens:
-            self.action_key(opens[event.widget])  # type: ignore[index]
+            self.action_key(opens[event.widget])
 
     def action_open(self) -> None:
         from .node import NodeView

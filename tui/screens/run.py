@@ -1,6 +1,7 @@
 """One run: its progress as plots, and the state of each rank."""
 
 import shlex
+import time
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal
@@ -48,7 +49,9 @@ class RunView(View):
         if not (run := self.run):
             return
         training = self.deck.feed(run).training
-        self._about.entitle(run_text.title(run, training), [(run.id, "muted")])
+        self._about.entitle(
+            run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")]
+        )
         self._about.show(lambda width: [clip(line, width) for line in _about(run, training, width)])
         self._about.styles.height = len(_about(run, training, 80)) + 2
         ranks = run_text.rank_table(run, training)
@@ -69,6 +72,8 @@ def _about(run: Run, training: Training, width: int) -> list[Line]:
     return [
         run_text.standing(run),
         [(shlex.join(run.settings.command), "muted")],
-        *filter(None, [run_text.completion(run, training, width), run_text.laggard(run, training)]),
+        *filter(
+            None, [run_text.completion(run, training, width), run_text.delay(run, training, time.time())]
+        ),
         *map(findings.headline, run.findings[:_SHOWN_FINDINGS]),
     ]

@@ -38,7 +38,7 @@ class RunsView(View):
             for run in self.deck.runs
             if all(w in f"{run.job} {run.id} {run.state}".lower() for w in words)
         ]
-        self._rows, (heading, *lines) = run_text.history(runs, time.time())
+        self._rows, (heading, *lines) = run_text.history(runs, time.time(), self.app.size.width)
         self._table.show_rows(
             heading, self._rows, lines.__getitem__, "No run fits." if words else "No run yet."
         )

@@ -15,6 +15,7 @@ from ..render.header import header
 from ..widgets.bars import Bar
 from ..widgets.lines import FAR, Page
 from ..widgets.log import LogView
+from ..widgets.prompt import Prompt
 from .dialogs import Confirm, Reading
 
 if TYPE_CHECKING:
@@ -107,8 +108,8 @@ class View(Screen[None]):
         return [name for name in self.available() if not (self.app.readonly and ACTIONS[name].changes)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """Lets two actions share a key, where they are never offered together."""
-        return action != "key" or parameters[0] in self.available()
+        """Lets two actions share a key, where they are never offered together, and leaves a prompt its keys."""
+        return action != "key" or (parameters[0] in self.available() and not isinstance(self.focused, Prompt))
 
     def action_key(self, name: str) -> None:
         """Every key, click on a hint and command of the palette comes through here."""

@@ -122,9 +122,7 @@ class LogView(Painted, can_focus=True):
         if self.top is not None:
             parts += [[("paused", "warning")], [(f"line {first + 1:,} of {count:,}", "muted")]]
         else:
-            parts += [[("following", "muted")]] * (not self._feed.complete) + [
-                [(plural(count, "line"), "muted")]
-            ]
+            parts.append([("following · " * (not self._feed.complete) + plural(count, "line"), "muted")])
         return joined(parts)
 
     def go_to(self, index: int) -> None:

@@ -78,9 +78,9 @@ class Painted(Widget):
         if row not in self._strips:
             spans, selected, shift = row
             styles = cast("RankdeckApp", self.app).roles
-            base = self.rich_style + styles["cursor"] if selected else self.rich_style
-            strip = Strip([Segment(flat(text), base + styles[role]) for text, role in spans if text])
-            self._strips[row] = strip.simplify().crop_extend(shift, shift + self.size.width, base)
+            base, over = self.rich_style, styles["cursor" if selected else ""]
+            strip = Strip([Segment(flat(text), base + styles[role] + over) for text, role in spans if text])
+            self._strips[row] = strip.simplify().crop_extend(shift, shift + self.size.width, base + over)
         return self._strips[row]
 
 

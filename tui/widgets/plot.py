@@ -28,6 +28,8 @@ class Plot(PlotextPlot):
     def __init__(self) -> None:
         super().__init__(classes="panel")
         self._chart = Chart("", ())
+        # The one theme of plotext that leaves the background alone.
+        self.theme = "pro"
 
     def show(self, chart: Chart) -> None:
         if chart != self._chart:

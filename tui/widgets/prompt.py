@@ -11,7 +11,7 @@ from textual.widgets import Input
 class Prompt(Input):
     """Hidden until it is opened. Escape answers with an empty text."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "abandon")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "abandon")]
 
     def __init__(self) -> None:
         super().__init__(compact=True, disabled=True)
