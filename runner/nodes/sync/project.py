@@ -31,6 +31,7 @@ class Project:
         self.found: dict[str, os.stat_result] = {}
         self.kept: list[str] = []
         self.ignored: list[str] = []
+        self._passed_over = 0
         self._own = Patterns(exclude)
         let_in = [line for job in config.jobs.values() for line in job.exclude if line.startswith("!")]
         self._any_job = Patterns(let_in)
@@ -62,6 +63,7 @@ class Project:
             items = {item.name: item for item in scan}
         if base and (files.OUTPUT_MARKER in items or files.is_environment(items) or self._is_workdir(items)):
             self.ignored.append(base[:-1])
+            self._passed_over += 1
             return
         if ".gitignore" in items and items[".gitignore"].is_file():
             gitignores = (Patterns(read_lines(Path(items[".gitignore"]).read_bytes()), base), *gitignores)
@@ -69,7 +71,7 @@ class Project:
         names = sorted(items.keys() - files.NEVER)
         folders = {name for name in names if items[name].is_dir(follow_symlinks=False)}
         verdicts = self._judge_all(base, names, folders, gitignores, rules_key)
-        before = len(self.found)
+        before = len(self.found), self._passed_over
         for name, verdict in zip(names, verdicts, strict=True):
             path = base + name
             try:
@@ -81,7 +83,8 @@ class Project:
                     self.found[path] = status
             except FileNotFoundError:
                 continue
-        if base and len(self.found) == before:
+        # A script may count on an empty folder, but not on one that only holds outputs, such as `pulled`.
+        if base and (len(self.found), self._passed_over) == before:
             self.found[base[:-1]] = os.lstat(f"{self.root}/{base}")
 
     @staticmethod

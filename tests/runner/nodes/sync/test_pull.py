@@ -41,7 +41,7 @@ async def test_by_default_all_that_sync_did_not_write_comes_back_and_is_never_se
     again = await site.pull()
     assert (again.written, again.size) == (0, 0)
     await site.sync()
-    assert not (site.node / "pulled/a").exists()
+    assert not (site.node / "pulled").exists()
 
 
 async def test_paths_patterns_and_named_links(site):
