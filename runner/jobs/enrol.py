@@ -37,11 +37,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Enrolled:
-    """`cluster` holds only the new nodes, and remembers the passwords that were given."""
+    """`cluster` remembers the passwords that were given. It must be reloaded with `config` before use."""
 
     config: Config
     cluster: Cluster
-    added: tuple[str, ...]
     unreachable: tuple[str, ...]
 
 
@@ -86,8 +85,7 @@ async def enrol(
         report(f"{'Added ' + ', '.join(named) + ' to' if existing else 'Wrote'} {path}.")
         for line in _remarks(config, list(named), why if not existing else ""):
             report(line)
-        await cluster.reload(_only(config, named))
-        yield Enrolled(config, cluster, tuple(named), tuple(failures))
+        yield Enrolled(config, cluster, tuple(failures))
 
 
 def _check(request: Request, existing: Config | None) -> None:

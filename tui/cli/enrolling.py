@@ -121,4 +121,26 @@ def run(path: Path, request: "Request", prompter: Answers, doctor: bool) -> None
 
 
 async def _verdict(enrolled: "Enrolled") -> bool:
-    return True
+    """What `setup` is about to install is no fault in a new cluster."""
+    from ...runner.doctor.finding import has_error
+    from ...runner.jobs.examine import examine
+
+    nodes = enrolled.config.nodes
+    await enrolled.cluster.reload(enrolled.config)
+    examination = await examine(enrolled.cluster, None, output.report)
+    for_setup = [
+        finding
+        for finding in examination.findings
+        if finding.id == "env-not-activated" and finding.node in nodes and not nodes[finding.node].python
+    ]
+    faults = [found for found in examination.findings if found not in for_setup and found.severity != "info"]
+    for line in examination.passed:
+        output.data(f"ok {line}")
+    output.findings(faults)
+    if has_error(faults):
+        output.data("The doctor found errors. Mend them, then check with: rankdeck doctor")
+    if lacking := ", ".join(dict.fromkeys(str(finding.node) for finding in for_setup)):
+        output.data(f"torch or other packages are missing on {lacking}. Next: rankdeck setup")
+    elif not has_error(faults):
+        output.data("The doctor found no error. Next: rankdeck run")
+    return not has_error(faults)

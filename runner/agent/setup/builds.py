@@ -1,0 +1,163 @@
+"""A project's environments on this node.
+
+Each is built in a folder of its own and marked once it is whole. The training Python is found through one
+link, which only ever points at a marked build.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from .. import codec, places, store
+from ..wire import Refusal
+
+FORMAT = 1
+PREFIX = "build-"
+_MARKER = "rankdeck-build.json"
+
+
+@dataclass(frozen=True)
+class Build:
+    """`name` is its folder's, `recipe` a digest of what was asked for, and `python` a version. Stored on the node."""
+
+    name: str
+    recipe: str
+    python: str
+    packages: dict[str, str]
+    format: int = FORMAT
+
+
+def builds_folder(project: str) -> Path:
+    return places.environment_folder(project).parents[1] / "builds" / project
+
+
+def active_name(project: str) -> str | None:
+    link = places.environment_folder(project)
+    return link.readlink().name if link.is_symlink() else None
+
+
+def _inspect(folder: Path, recipe: str) -> Build:
+    command = [
+        str(folder / "bin/python"),
+        "-I",
+        "-S",
+        "-c",
+        "import sys; print('%d.%d.%d' % sys.version_info[:3])",
+    ]
+    version = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
+    site = folder / f"lib/python{version.rpartition('.')[0]}/site-packages"
+    named = (path.stem.rpartition("-") for path in sorted(site.glob("*.dist-info")))
+    packages = {re.sub(r"[-_.]+", "-", name).lower(): number for name, _, number in named}
+    return Build(folder.name, recipe, version, packages)
+
+
+def mark(folder: Path, recipe: str) -> Build:
+    build = _inspect(folder, recipe)
+    (folder / _MARKER).write_bytes(codec.dumps(build))
+    return build
+
+
+@contextlib.contextmanager
+def unmarked(folder: Path) -> Iterator[None]:
+    """A build is not whole while it is being changed. An installer that refuses undoes its own work."""
+    marker = folder / _MARKER
+    before = marker.read_bytes() if marker.exists() else None
+    marker.unlink(missing_ok=True)
+    try:
+        yield
+    except Refusal:
+        if before:
+            marker.write_bytes(before)
+        raise
+
+
+def read(folder: Path) -> Build | None:
+    """None unless the build was finished, its Python still runs, and none of its packages has changed since."""
+    try:
+        marked = codec.loads(Build, (folder / _MARKER).read_bytes())
+        present = _inspect(folder, marked.recipe)
+    except (OSError, codec.Malformed, subprocess.SubprocessError):
+        return None
+    if not marked.packages.items() <= present.packages.items():
+        return None
+    return dataclasses.replace(present, packages=marked.packages)
+
+
+def whole_builds(project: str) -> tuple[Build, ...]:
+    found = map(read, sorted(builds_folder(project).glob(f"{PREFIX}*")))
+    return tuple(build for build in found if build)
+
+
+@contextlib.contextmanager
+def lock_file(project: str) -> Iterator[int]:
+    builds_folder(project).mkdir(parents=True, exist_ok=True)
+    with open(builds_folder(project) / "lock", "a") as file:
+        yield file.fileno()
+
+
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def check_link(project: str) -> None:
+    link = places.environment_folder(project)
+    if link.exists() and not link.is_symlink():
+        raise Refusal(
+            f"{link} is not rankdeck's, and is left alone.", "Move it away, or name it as `python`."
+        )
+
+
+def _user_of(project: str, folder: Path) -> str | None:
+    """A live run or a process that needs the environment at `folder`."""
+    inside = f"{folder}/"
+    for path in store.runs_folder(project).glob("*"):
+        run = store.RunFolder(path)
+        if run.is_alive() and (record := run.read()) and record.python.startswith(inside):
+            return f"run {record.run}"
+    for process in psutil.process_iter(["cmdline"]):
+        # A script's interpreter comes first, and the script second.
+        if any(word.startswith(inside) for word in (process.info["cmdline"] or ())[:2]):
+            return f"process {process.pid}"
+    return None
+
+
+def prune(project: str, keep: str | None = None) -> None:
+    """Remove every build but the active one, `keep` and those in use. The caller holds the lock."""
+    for folder in builds_folder(project).glob(f"{PREFIX}*"):
+        if folder.name not in (keep, active_name(project)) and not _user_of(project, folder):
+            (folder / _MARKER).unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def activate(project: str, name: str) -> None:
+    """Make the build the training environment, unless something runs in the present one."""
+    link, folder = places.environment_folder(project), builds_folder(project) / Path(name).name
+    with lock_file(project) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not read(folder):
+            raise Refusal("Another setup removed the new environment.", "Run `rankdeck setup` again.")
+        if active_name(project) != name:
+            check_link(project)
+            if user := _user_of(project, link):
+                raise Refusal(
+                    f"The new environment is built, but {user} is using the old one.",
+                    "Run `rankdeck setup` again when that has ended; it then only switches over.",
+                )
+            link.parent.mkdir(parents=True, exist_ok=True)
+            draft = folder.with_name("link")
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(folder)
+            draft.replace(link)
+        prune(project)

@@ -1,0 +1,197 @@
+"""Builds one environment with uv, venv or conda. It is no training Python until `builds.activate`."""
+
+import collections
+import io
+import re
+import tempfile
+import time
+import urllib.error
+import urllib.request
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from .. import commands
+from ..wire import Refusal
+from . import builds
+from .builds import Build
+
+Tool = Literal["uv", "venv", "conda"]
+_SHOWN_LINES = 12
+_TRY_TORCH = "import importlib.util as u; u.find_spec('torch') and __import__('torch')"
+_FIXES = {
+    "No space left": "Free some space in the home folder; a CUDA build of torch takes about 8 GB to install.",
+    "name resolution|Name or service|dns error|NewConnectionError|Network is unreachable|resolve host": (
+        "The node cannot reach the package index. Set HTTPS_PROXY in its `env`, or install with --wheels DIR."
+    ),
+    "ResolutionImpossible|conflicting dependencies": "If another torch would end the conflict, name it with --torch.",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`program` is uv, conda or the Python that makes the venv. `python` is a path or a version, for uv.
+
+    With `wheels`, a folder on the node, no index is asked. Paths in `requirements` start at `workdir`.
+    """
+
+    digest: str
+    tool: Tool
+    program: str
+    python: str
+    requirements: tuple[str, ...]
+    constraints: tuple[str, ...] = ()
+    conda_arguments: tuple[str, ...] = ()
+    torch_index: str | None = None
+    wheels: str | None = None
+    workdir: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A `lasting` step begins a stage; the others are the installer's chatter. The last has the `build`."""
+
+    text: str
+    lasting: bool = False
+    build: Build | None = None
+
+
+def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = None) -> Iterator[Step | None]:
+    """`pip` is an archive for a Python that brings none. `amend` names a waiting build to change in place."""
+    builds.check_link(project)
+    parent = builds.builds_folder(project)
+    with builds.lock_file(project) as lock:
+        while not builds.try_lock(lock):
+            yield Step("waiting for another setup to end")
+            time.sleep(0.5)
+        waiting = amend if amend != builds.active_name(project) else None
+        builds.prune(project, keep=waiting)
+        is_new = not (waiting and builds.read(parent / Path(waiting).name))
+        try:
+            # Beside the build, as /tmp is often too small for torch's wheels.
+            with tempfile.TemporaryDirectory(dir=parent, prefix=builds.PREFIX) as scratch:
+                folder = Path(f"{scratch}-env") if is_new else parent / Path(waiting or "").name
+                installer = _Installer(recipe, folder, Path(scratch), parent / "setup.log")
+                if is_new:
+                    yield from installer.create(pip)
+                with builds.unmarked(folder):
+                    yield from installer.fill()
+            finished = builds.mark(folder, recipe.digest)
+        except BaseException:
+            builds.prune(project, keep=waiting)
+            raise
+    yield Step("built", build=finished)
+
+
+def _answers(url: str, env: dict[str, str]) -> bool:
+    # Behind a proxy, or with a login in the address, only the installer can tell.
+    if "@" in url or urllib.request.getproxies() or any(name.lower().endswith("_proxy") for name in env):
+        return True
+    try:
+        urllib.request.urlopen(f"{url}/torch/", timeout=10).close()
+    except urllib.error.HTTPError:
+        return True
+    except OSError as error:
+        return "CERTIFICATE" in str(error)
+    return True
+
+
+class _Installer:
+    def __init__(self, recipe: Recipe, folder: Path, scratch: Path, log: Path) -> None:
+        self._recipe, self._folder, self._scratch, self._log = recipe, folder, scratch, log
+        self._python = str(folder / "bin/python")
+        self._advice = ""
+        log.write_bytes(b"")
+
+    def create(self, pip: bytes) -> Iterator[Step | None]:
+        recipe, folder = self._recipe, str(self._folder)
+        yield Step(
+            f"making the environment with {Path(recipe.program).name if recipe.tool != 'venv' else 'venv'}",
+            True,
+        )
+        arguments = {
+            "uv": [
+                "venv",
+                "--no-project",
+                *["--offline"] * bool(recipe.wheels),
+                "--python",
+                recipe.python,
+                folder,
+            ],
+            "venv": ["-I", "-m", "venv", *["--without-pip"] * bool(pip), folder],
+            "conda": ["create", "--yes", "--prefix", folder, *recipe.conda_arguments],
+        }
+        yield from self._run("Making the environment", [recipe.program, *arguments[recipe.tool]])
+        if pip:
+            zipfile.ZipFile(io.BytesIO(pip)).extractall(next(self._folder.glob("lib/python*/site-packages")))
+
+    def fill(self) -> Iterator[Step | None]:
+        recipe = self._recipe
+        if not recipe.requirements:
+            return
+        argv = [self._python, "-I", "-m", "pip", "install", "--no-compile", "--no-input", "--no-user"]
+        if recipe.tool == "uv":
+            argv = [recipe.program, "pip", "install", "--python", self._python]
+        sources = []
+        if recipe.wheels:
+            argv += ["--no-index", "--find-links", recipe.wheels]
+            self._advice = (
+                "The folder must hold a wheel of every package, for this node's Python and processor."
+            )
+        elif recipe.torch_index and _answers(recipe.torch_index, recipe.env):
+            # In the file, since an address can hold a password.
+            sources = [f"--extra-index-url {recipe.torch_index}"]
+            # As pip does. Otherwise PyTorch's old copies of common packages would hide the current ones.
+            argv += ["--index-strategy", "unsafe-best-match"] * (recipe.tool == "uv")
+        elif recipe.torch_index:
+            self._advice = (
+                f"{recipe.torch_index} did not answer. Name a mirror with --torch-index, or use --wheels."
+            )
+        for flag, lines in (("-r", [*sources, *recipe.requirements]), ("-c", list(recipe.constraints))):
+            if lines:
+                listing = self._scratch / f"list{flag}.txt"
+                listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
+                argv += [flag, str(listing)]
+        yield Step("installing packages", True)
+        yield from self._run("Installing the packages", argv)
+        self._advice = "This build of torch does not run there. Name another with --torch."
+        yield Step("importing torch")
+        yield from self._run("Importing torch", [self._python, "-I", "-c", _TRY_TORCH])
+
+    def _run(self, what: str, argv: list[str]) -> Iterator[Step | None]:
+        recipe = self._recipe
+        env = {
+            **recipe.env,
+            "TMPDIR": str(self._scratch),
+            "NO_COLOR": "1",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            # Either would send the packages into a folder of the user's.
+            "PIP_TARGET": "",
+            "PIP_PREFIX": "",
+        }
+        if recipe.wheels:
+            env.update(PIP_CONFIG_FILE="/dev/null", PIP_FIND_LINKS="", UV_NO_CONFIG="1")
+        tail: collections.deque[str] = collections.deque(maxlen=200)
+        unfinished, status = b"", None
+        with self._log.open("ab") as log:
+            for output in commands.run(argv, recipe.workdir or str(self._scratch), env):
+                lines = []
+                if output:
+                    log.write(output.data)
+                    status = output.status
+                    *complete, unfinished = re.split(rb"[\r\n]", unfinished + (output.data or b"\n"))
+                    lines = [
+                        line.decode(errors="replace").rstrip()[:300] for line in complete if line.strip()
+                    ]
+                    tail.extend(lines)
+                yield Step(lines[-1].strip()) if lines else None
+        if status != 0:
+            said = "\n".join(tail)
+            fixes = [fix for signs, fix in _FIXES.items() if re.search(signs, said)][:1]
+            raise Refusal(
+                "\n  ".join([f"{what} failed:", *list(tail)[-_SHOWN_LINES:]]),
+                " ".join(filter(None, [*fixes, self._advice, f"The whole output is in {self._log} there."])),
+            )

@@ -1,0 +1,74 @@
+"""Reads pip's requirements format, following its includes, so that a node needs none of the files."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ...config.encoding import read_text
+from ...errors import UsageError
+
+_INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")
+_EDITABLE = re.compile(r"(?:-e|--editable)[\s=]*")
+_URL = re.compile(r"[\w+.-]+://")
+_LOCAL = re.compile(r"\.|/|[\w.-]+/|\S+\.(whl|zip|tar\.gz)$")
+_FIND_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*")
+
+
+@dataclass
+class Listing:
+    """Lines for pip. Those that `uses_project` files hold paths, relative to the project's folder."""
+
+    requirements: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    uses_project: bool = False
+
+
+def parse_requirement(line: str) -> Requirement | None:
+    """With its name normalised. None for an option, a path or an address."""
+    try:
+        requirement = Requirement(re.split(r"\s--", line)[0])
+    except InvalidRequirement:
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
+
+
+def read_requirements(path: Path) -> Listing:
+    listing = Listing()
+    add_lines(listing, read_text(path).split("\n"), path)
+    return listing
+
+
+def add_lines(
+    listing: Listing, lines: Iterable[str], path: Path, constrain: bool = False, above: tuple[Path, ...] = ()
+) -> None:
+    """`path` is the file that holds `lines`, and `above` those that include it."""
+    for line in _logical(lines):
+        if (include := _INCLUDE.fullmatch(line)) and not _URL.match(include[2]):
+            other = Path(os.path.realpath(path.parent / include[2].strip("'\"").replace("\0", "")))
+            if other in (*above, path.resolve()):
+                raise UsageError(
+                    f"{path} includes {other}, which leads back to it.", "Remove one of the two lines."
+                )
+            add_lines(listing, read_text(other).split("\n"), other, not include[1], (*above, path.resolve()))
+            continue
+        place = _FIND_LINKS.sub("", _EDITABLE.sub("", line, 1), 1) if line.startswith("-") else line
+        if _LOCAL.match(place):
+            listing.uses_project = True
+        elif not (line.startswith("-") or _URL.match(line) or "${" in line or parse_requirement(line)):
+            raise UsageError(
+                f"{path}: `{line[:80]}` is not a requirement.",
+                "Write one to a line, such as numpy or numpy>=2.",
+            )
+        (listing.constraints if constrain else listing.requirements).append(line)
+
+
+def _logical(lines: Iterable[str]) -> list[str]:
+    uncommented = (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)
+    joined = "\n".join(uncommented).replace("\\\n", " ")
+    return [" ".join(line.split()) for line in joined.split("\n") if line.strip()]
