@@ -65,9 +65,8 @@ def drift(nodes: Sequence[Subject]) -> Drift:
 
         return row(package, read)
 
-    packages = sorted(
-        {name for node in nodes if node.packages for name in node.packages.versions} - {"torch"}
-    )
+    installed = (node.packages.versions for node in nodes if node.packages)
+    packages = sorted({name for own in installed for name, version in own.items() if version} - {"torch"})
     rows = [
         row("Python", lambda node: node.torch.get("python") or _installed(node, "version")),
         row("torch", lambda node: node.torch.get("torch") or _installed(node, "torch")),

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from ..config import Config, Job, Node, is_secret
 from ..text import printable, size
@@ -48,6 +49,14 @@ def redact_finding(finding: Finding, secrets: Iterable[str]) -> Finding:
     return Finding(finding.id, finding.severity, finding.node, summary, evidence, fix)
 
 
+def fold(findings: Iterable[Finding]) -> list[Finding]:
+    """For reading: findings that differ only in their node become one, whose `node` lists them."""
+    nodes: dict[Finding, list[str]] = {}
+    for finding in findings:
+        nodes.setdefault(replace(finding, node=None), []).extend(filter(None, [finding.node]))
+    return [replace(finding, node=", ".join(names) or None) for finding, names in nodes.items()]
+
+
 def render(
     about: str,
     findings: Sequence[Finding],
@@ -65,7 +74,9 @@ def render(
         return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *body))
 
     parts = [TITLE, _inline(about), "## Findings"]
-    parts += [part for finding in findings for part in _finding(redact_finding(finding, hidden))] or ["None."]
+    parts += [part for finding in fold(findings) for part in _finding(redact_finding(finding, hidden))] or [
+        "None."
+    ]
     if nodes:
         heading = ("Node", "System", "CPUs", "RAM", "Free disk", "GPUs", "Python", "Training address")
         parts += ["## Nodes", table([heading, *map(_node, nodes)]), "## Versions", table(drift.cells())]

@@ -121,7 +121,8 @@ def _parts(jobs: Sequence[Job], online: Sequence[str]) -> list[Job]:
     """Each job on those of its nodes that are being checked, and no job on the rest."""
     spare = tuple(node for node in online if not any(node in job.nodes for job in jobs))
     narrowed = [dataclasses.replace(job, nodes=tuple(n for n in job.nodes if n in online)) for job in jobs]
-    return [*narrowed, Job("", (), spare)]
+    needs_torch = not jobs or any(job.launcher == "torchrun" and not job.container for job in jobs)
+    return [*narrowed, Job("", (), spare, launcher="torchrun" if needs_torch else "env")]
 
 
 async def _check_network(cluster: Cluster, whole: Job, parts: Sequence[Job]) -> NetworkReport:

@@ -10,12 +10,15 @@ from packaging.requirements import Requirement
 
 from ..agent import codec, commands
 from ..agent.facts import packages, script
+from ..agent.layout import runs_in_python
 from ..agent.spec import NodeSpec, RunSpec
 from ..agent.windows import WindowsFacts, windows_facts
 from ..config.model import TRAINER_MODULE
 from ..doctor.finding import Finding
 from ..doctor.rules import skipped
 from ..doctor.rules.case import Case, Subject
+from ..doctor.rules.job import entry_module
+from ..doctor.rules.packages import trainer_script
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..rank import torch_facts
@@ -25,7 +28,6 @@ from .preflight import ANSWER_TIMEOUT, ask_host, live_runs, own_script
 T = TypeVar("T")
 IMPORT_TIMEOUT = 180.0
 _DECIDES_IMPORTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
-_TRAINER_PACKAGES = ("transformers", "peft", "safetensors", "datasets", "bitsandbytes")
 
 
 async def import_torch(cluster: Cluster, node: str, python: str, env: Mapping[str, str]) -> dict[str, str]:
@@ -62,13 +64,22 @@ class Gatherer:
         await cancel(self._shared.values())
 
     async def case(self, spec: RunSpec, shipped: frozenset[str]) -> Case:
-        source = own_script(self._cluster, spec, follow=True) or await self._remote_script(spec)
+        source = await self._script(spec)
+        if spec.command and not source and runs_in_python(spec):
+            summary = f"the imports of {entry_module(spec) or spec.command[0]} were not checked"
+            self.gaps.append(
+                skipped(None, summary, "Its source is not in the project, or cannot be parsed here.")
+            )
         nodes = await together(self._subject(spec, node, source, shipped) for node in spec.nodes)
         return Case(spec, tuple(nodes), source, live_runs(self._cluster))
 
-    async def _remote_script(self, spec: RunSpec) -> script.Script | None:
+    async def _script(self, spec: RunSpec) -> script.Script | None:
         if not spec.command:
             return None
+        if spec.command[:2] == ("-m", TRAINER_MODULE):
+            return trainer_script(spec.command)
+        if own := own_script(self._cluster, spec, follow=True):
+            return own
         first = spec.nodes[0]
         with contextlib.suppress(RankdeckError, asyncio.TimeoutError):
             reading = self._cluster.agent(first.name).call(
@@ -84,7 +95,7 @@ class Gatherer:
         questions: dict[str, Awaitable[object]] = {
             "the machine was": ask_host(self._cluster, spec, node, shipped, thorough=True),
             "torch was": self._torch(node),
-            "the job's packages were": self._packages(spec, node, source, shipped),
+            "the job's packages were": self._packages(node, source, shipped),
             "Windows was": self._windows(name),
         }
         answers: list[Any] = await together(self._or_gap(name, *question) for question in questions.items())
@@ -122,7 +133,7 @@ class Gatherer:
         return await self._once(node, lambda: self._cluster.agent(node).call(windows_facts))
 
     async def _packages(
-        self, spec: RunSpec, node: NodeSpec, source: script.Script | None, shipped: frozenset[str]
+        self, node: NodeSpec, source: script.Script | None, shipped: frozenset[str]
     ) -> packages.Packages | None:
         python = self._cluster.nodes[node.name].python
         if node.container or not python or python.error:
@@ -130,7 +141,6 @@ class Gatherer:
         # torch has rules of its own, and rankdeck's modules travel with the launch.
         imported = {*source.required, *source.optional} - {"torch", "rankdeck"} if source else set()
         names = [requirement.name for requirement in self._wanted]
-        names += _TRAINER_PACKAGES if spec.command[:2] == ("-m", TRAINER_MODULE) else ()
         if not imported and not names:
             return packages.Packages()
         found = await self._cluster.agent(node.name).call(

@@ -108,6 +108,7 @@ async def ask_host(
         paths=tuple(path for path in paths if path not in sent),
         programs=tuple(program for group in needed_programs(spec, node) for program in group),
         module=module,
+        container=bool(node.container),
         thorough=thorough,
     )
     try:

@@ -47,17 +47,19 @@ def doctor(
 
 def _show(result: "Examination") -> None:
     from ...runner.doctor.drift import ODD_MARK
+    from ...runner.doctor.report import fold
 
     if result.drift.rows:
         heading, *rows = result.drift.cells()
         output.table(heading, rows)
         output.data(f"{ODD_MARK} the odd one out\n" * result.drift.has_odd)
+    folded = fold(result.findings)
     for line in result.passed:
         output.data(f"ok {line}")
-    output.findings(result.findings)
-    counts = collections.Counter(finding.severity for finding in result.findings)
+    output.findings(folded)
+    counts = collections.Counter(finding.severity for finding in folded)
     faults = [plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
-    skipped = sum(finding.id == "check-skipped" for finding in result.findings)
+    skipped = sum(finding.id == "check-skipped" for finding in folded)
     output.data(
         f"\n{', '.join(faults) or 'No fault found'}."
         + f" {plural(skipped, 'check')} did not run." * bool(skipped)

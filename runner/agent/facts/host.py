@@ -30,6 +30,7 @@ class Question:
     paths: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
     module: str | None = None
+    container: bool = False
     thorough: bool = False
 
 
@@ -64,6 +65,7 @@ class HostFacts:
     paths: dict[str, PathFacts] = field(default_factory=dict)
     programs: tuple[str, ...] = ()
     module_found: bool | None = None
+    engine_problem: str | None = None
     nccl_settings: dict[str, str] = field(default_factory=dict)
     power: Power = field(default_factory=Power)
     nvidia: Nvidia = field(default_factory=Nvidia)
@@ -88,11 +90,22 @@ def host_facts(question: Question) -> HostFacts:
         paths=path_facts(str(workdir), question.paths),
         programs=tuple(name for name in question.programs if shutil.which(name, path=environment["PATH"])),
         module_found=module_found,
+        engine_problem=_engine_problem() if question.container and question.thorough else None,
         nccl_settings=_nccl_settings(),
         power=power(question.thorough),
         nvidia=_nvidia() if question.thorough else Nvidia(),
         in_container=os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"),
     )
+
+
+def _engine_problem() -> str | None:
+    from .. import containers
+
+    try:
+        containers.engine()
+    except containers.Unusable as problem:
+        return str(problem)
+    return None
 
 
 def _space(folder: Path) -> Space | None:

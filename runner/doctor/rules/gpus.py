@@ -24,7 +24,7 @@ def drivers(case: Case) -> Iterator[Finding]:
         complaint, severity = node.driver.error or "", case.gpu_fault(case.needs_cuda)
         if node.spec.gpus == () or node.gpus:
             continue
-        evidence = f"NVML says: {complaint}."
+        evidence = f"NVML says: {complaint.rstrip('.')}."
         if "mismatch" in complaint.lower():
             loaded = host.nvidia.module_version
             evidence += f" The kernel still runs driver {loaded}." * bool(loaded)

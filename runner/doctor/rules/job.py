@@ -12,6 +12,7 @@ from .case import Case, Subject, comparison, odd_ones
 from .command import named_paths
 
 _ENGINES = ("docker", "podman")
+_INSTALL_PODMAN = "sudo apt install podman    # or remove `container` from cluster.toml"
 
 
 def entry_file(spec: RunSpec) -> str | None:
@@ -57,7 +58,7 @@ def _missing(node: Subject, summary: str, evidence: str) -> Finding:
 
 def programs(case: Case) -> Iterator[Finding]:
     fixes = {
-        _ENGINES: "sudo apt install podman    # or remove `container` from cluster.toml",
+        _ENGINES: _INSTALL_PODMAN,
         ("mpirun",): "sudo apt install openmpi-bin",
     }
     for node, host in case.hosts():
@@ -68,6 +69,21 @@ def programs(case: Case) -> Iterator[Finding]:
                 yield node.finding(
                     "program-missing", "error", f"{' or '.join(group)} is missing", evidence, fix
                 )
+
+
+def container_engine(case: Case) -> Iterator[Finding]:
+    for node, host in case.hosts():
+        if not host.engine_problem or not host.programs:
+            continue
+        if "Docker Desktop" in host.engine_problem:
+            summary = "other nodes cannot reach a container of Docker Desktop"
+            yield node.finding(
+                "docker-bridge-network", "error", summary, host.engine_problem, _INSTALL_PODMAN
+            )
+        else:
+            summary = "Docker is installed, but its daemon does not answer this user"
+            fix = 'sudo systemctl start docker && sudo usermod -aG docker "$USER"'
+            yield node.finding("program-missing", "error", summary, "`docker info` fails.", fix)
 
 
 def checkpoints(case: Case) -> Iterator[Finding]:

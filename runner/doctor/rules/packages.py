@@ -7,8 +7,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from ...agent.facts.script import Script
 from ..finding import Finding
 from .case import Case, Subject, comparison, odd_ones
+from .command import options
 
 # Imports whose package goes by another name.
 _PACKAGE_NAMES = {
@@ -24,6 +26,18 @@ _PACKAGE_NAMES = {
 
 def _install(node: Subject, requirements: Sequence[str]) -> str:
     return shlex.join([node.spec.python, "-m", "pip", "install", *requirements])
+
+
+def trainer_script(command: Sequence[str]) -> Script:
+    """What the built-in trainer will import for these flags."""
+    flags = dict(options(command))
+    quantised = "load-in-4bit" in flags
+    needed = {
+        "transformers": flags.get("model", "simple_cnn") != "simple_cnn",
+        "peft": quantised or "lora" in flags,
+        "bitsandbytes": quantised,
+    }
+    return Script({package: "The built-in trainer" for package, wanted in needed.items() if wanted})
 
 
 def imports(case: Case) -> Iterator[Finding]:
@@ -50,14 +64,14 @@ def requirements(case: Case, wanted: Sequence[Requirement]) -> Iterator[Finding]
         for requirement in wanted if node.packages else ():
             version = installed.get(canonicalize_name(requirement.name))
             if _applies(requirement, node) and not _satisfies(version, requirement):
-                unmet[f"{requirement.name}{requirement.specifier}"] = version or "not installed"
+                unmet[str(requirement).partition(";")[0].strip()] = version or "not installed"
         if unmet:
             yield node.finding(
                 "package-missing",
                 "warning",
                 f"requirements.txt is not met: {', '.join(unmet)}",
                 "\n".join(f"{name}: {version}" for name, version in unmet.items()),
-                f"cd {shlex.quote(node.spec.workdir)} && {_install(node, ['-r', 'requirements.txt'])}",
+                f"{_install(node, [*unmet])}    # or: rankdeck setup",
             )
 
 

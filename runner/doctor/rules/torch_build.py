@@ -48,17 +48,16 @@ def supports(node: Subject, gpu: Gpu) -> bool | None:
 
 def importable(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
+        renew = f"{_install(node)}    # or: rankdeck setup"
         if error := node.torch.get("import_error"):
             if re.search(r"undefined symbol: _?nccl", error):
                 summary = "torch cannot be imported, as an older libnccl is loaded in place of its own"
                 yield node.finding("nccl-library-shadowed", "error", summary, error, _unshadow(node))
             else:
-                yield node.finding("torch-broken", "error", "torch cannot be imported", error, _install(node))
+                yield node.finding("torch-broken", "error", "torch cannot be imported", error, renew)
         elif () < release(node.torch.get("torch")) < OLDEST_TORCH:
             summary = f"torch {node.torch['torch']} is older than the 2.1 that rankdeck needs"
-            yield node.finding(
-                "torch-broken", "error", summary, f"Found in {node.spec.python}.", _install(node)
-            )
+            yield node.finding("torch-broken", "error", summary, f"Found in {node.spec.python}.", renew)
 
 
 def _unshadow(node: Subject) -> str:

@@ -164,6 +164,8 @@ FAULTS = [
     ("corrupt-checkpoint warning", alone({"command": "train.py --ckpt last.pt"}, files={"last.pt": TORN}), "earlier"),
     ("program-missing error", alone({"launcher": "mpirun"}), "openmpi-bin"),
     ("program-missing error", b(spec={"container": "image"}), "docker or podman"),
+    ("program-missing error", b(spec={"container": "x"}, programs=("docker",), engine_problem="neither"), "usermod"),
+    ("docker-bridge-network error", b(programs=("docker",), engine_problem="Docker Desktop's host network"), "podman"),
     ("program-missing error", alone({"launcher": "env", "command": "deepspeed x.py"}), "deepspeed is missing"),
 ]
 
