@@ -191,9 +191,8 @@ class _Sync:
     async def _compare(self, node: str, contents: Contents) -> Status:
         config, packed = self._cluster.config, await asyncio.to_thread(lambda: contents.packed_sources)
         agent = self._cluster.agent(node)
-        return await agent.call(
-            receive.compare, config.workdir(node), origin_of(config), contents.version, packed
-        )
+        staged = contents.version if self.result.staged else None
+        return await agent.call(receive.compare, config.workdir(node), origin_of(config), staged, packed)
 
     async def _update(self, node: str, contents: Contents) -> Status:
         small = len(contents.entries) + len(self._project.kept) + len(self._project.ignored) <= _SMALL_PROJECT

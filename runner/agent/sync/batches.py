@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-BATCH_BYTES = 1 << 20
+# With twice as much, the allocator hands the buffers back to the system after every message.
+BATCH_BYTES = 1 << 19
 BATCH_FILES = 500
 _GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 

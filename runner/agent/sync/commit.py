@@ -129,7 +129,7 @@ class Mover:
 
     def _write(self, write: Write, waiting: str) -> None:
         entry, full = write.entry, self._full(write.entry.path)
-        if files.is_file(entry.content) and not os.path.exists(waiting):
+        if files.is_file(entry.content) and not files.has_size(waiting, entry.size):
             self._plan.differences[entry.path] = "unsteady"
             return
         if not self._make_folder(files.parent(entry.path)):

@@ -80,3 +80,8 @@ def status_of(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def has_size(path: str, size: int) -> bool:
+    status = status_of(path)
+    return status is not None and status.st_size == size

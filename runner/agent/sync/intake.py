@@ -58,6 +58,12 @@ class Intake:
 
     def _append(self, number: int, data: memoryview) -> None:
         entry = self._entries[number]
+        if len(data) == entry.size:
+            # Most files are small, and a cut-off one is known by its size, so they are spared the renaming.
+            if hashlib.sha256(data).hexdigest() == entry.content:
+                with open(self._store.object(entry.content), "wb") as whole:
+                    whole.write(data)
+            return
         with open(self._partial(entry), "a+b") as file:
             if self._digest_of != number:
                 self._digest, self._digest_of = hashlib.sha256(), number
@@ -80,7 +86,7 @@ class Intake:
         for (entry, _), copy in plan.copies():
             if not files.is_file(entry.content):
                 continue
-            if not os.path.exists(first := self._store.object(entry.content)):
+            if not files.has_size(first := self._store.object(entry.content), entry.size):
                 plan.differences[entry.path] = "unsteady"
             elif copy:
                 shutil.copyfile(first, self._store.object(entry.content, copy))

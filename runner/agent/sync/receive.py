@@ -204,14 +204,14 @@ def finish(session: str, defer: bool) -> Status:
         current.over.set()
 
 
-def compare(workdir: str, origin: Origin, version: str, packed: bytes) -> Status:
+def compare(workdir: str, origin: Origin, staged: str | None, packed: bytes) -> Status:
     """For a node that gets nothing: how its files differ from the listing's. It only creates the workdir."""
     if is_origin(workdir, origin):
         return Status("same-folder")
     store = Store(workdir)
     os.makedirs(store.root, exist_ok=True)
     # Another node, with which this one shares a disk, is about to bring the folder up to date.
-    if os.path.exists(store.stage(version)):
+    if staged and os.path.exists(store.stage(staged)):
         return Status("done")
     found: dict[str, Reason] = {}
     for entry in listing.unpack(packed).entries:

@@ -19,6 +19,8 @@ class Contents:
     """The entries at `paths` of the project. `unread` are the files that `read` has to open."""
 
     def __init__(self, project: Project, paths: Iterable[str]) -> None:
+        if project.errors:
+            raise unreadable(project.errors[0])
         self._project = project
         self._found = found = {path: project.found[path] for path in paths}
         small = len(found) < _FEW_FILES and sum(status.st_size for status in found.values()) < _FEW_BYTES
@@ -58,8 +60,8 @@ class Contents:
             is_link = stat.S_ISLNK(status.st_mode)
             content = files.LINK + os.readlink(f"{self._project.root}/{path}") if is_link else files.FOLDER
             return Entry(path, content, 0, 0)
-        if content := self._stored.get(key):
-            size, lasting = status.st_size, True
+        if key in self._stored:
+            content, size, lasting = self._stored[key], status.st_size, True
         else:
             lasting = files.has_settled(status)
             content, size = files.measure(f"{self._project.root}/{path}", advance)

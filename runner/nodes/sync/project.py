@@ -31,6 +31,8 @@ class Project:
         self.found: dict[str, os.stat_result] = {}
         self.kept: list[str] = []
         self.ignored: list[str] = []
+        self.errors: list[OSError] = []
+        """What could not be listed. That matters only where a node needs a copy."""
         self._passed_over = 0
         self._own = Patterns(exclude)
         let_in = [line for job in config.jobs.values() for line in job.exclude if line.startswith("!")]
@@ -83,6 +85,8 @@ class Project:
                     self.found[path] = status
             except FileNotFoundError:
                 continue
+            except OSError as error:
+                self.errors.append(error)
         # A script may count on an empty folder, but not on one that only holds outputs, such as `pulled`.
         if base and (len(self.found), self._passed_over) == before:
             self.found[base[:-1]] = os.lstat(f"{self.root}/{base}")

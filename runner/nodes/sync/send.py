@@ -13,7 +13,7 @@ from ...tasks import cancel
 from ..agent import Agent
 from .project import unreadable
 
-IN_FLIGHT = 3
+IN_FLIGHT = 4
 
 
 def parts_wanted(node: str, entries: Sequence[Entry], status: receive.Status) -> list[Part]:

@@ -65,6 +65,11 @@ def test_a_folder_on_another_disk_and_an_unreadable_file(make_lab):
     assert result.returncode == 1
     assert "Cannot read /home/ops/project/secret: Permission denied" in result.stderr
     (project / "secret").unlink()
+    (project / "roots").mkdir(mode=0o700)
+    assert "Cannot read /home/ops/project/roots/" in lab.rankdeck("sync").stderr
+    lab.project({"local.toml": "[nodes.here]\nlocal = true\n"})
+    lab.rankdeck("sync", "-c", "local.toml", check=True)
+    (project / "roots").rmdir()
     lab.rankdeck("sync", check=True)
     assert lab["n1"].run("sh", "-c", "cd rankdeck/project/data; ls -A; cat x").stdout == "x\n1"
 
