@@ -1,0 +1,60 @@
+"""The trainer as a rankdeck job, on hosts that have torch but not rankdeck."""
+
+import json
+
+import pytest
+
+from tests.lab import wait_until
+from tests.runner.train.ranks import TINY_CNN, checkpoints, losses, metrics, train
+
+FLAGS = (*TINY_CNN, "--sync", "full", "--checkpoint-every", 5, "--keep-checkpoints", 1000)
+CLUSTER = """
+name = "resume"
+[defaults]
+python = "{python}"
+[nodes.n1]
+[nodes.n2]
+[nodes.n3]
+[jobs.train]
+command = "-m rankdeck.runner.train {flags} --max-steps 1000000"
+restarts = 2
+min_nodes = 2
+node_timeout = 8
+"""
+
+
+def ranks_at_last_step(folder):
+    path = folder / "output/metrics.jsonl"
+    whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return len(json.loads(whole_lines[-1])["ranks"]) if len(whole_lines) > 5 else 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_losing_the_first_node_costs_only_the_steps_since_the_checkpoint(lab, tmp_path):
+    project = lab.project(
+        {"cluster.toml": CLUSTER.format(python=lab.python, flags=" ".join(map(str, FLAGS)))}
+    )
+    second, third = (host.home / "rankdeck/resume" for host in lab.hosts[1:])
+    lab.rankdeck("run", "--detach", check=True, timeout=240)
+    wait_until(lambda: ranks_at_last_step(second) == 3, timeout=200, what="training on three nodes")
+    lab["n1"].power_off()
+    reached = (second / "output/metrics.jsonl").read_text().count("\n")
+    wait_until(lambda: ranks_at_last_step(second) == 2, timeout=200, what="training on two nodes")
+    lab.rankdeck("stop")
+    wait_until(lambda: not lab["n2"].processes() and not lab["n3"].processes(), what="the stop")
+
+    records = metrics(second)
+    resumed = sum(len(record["ranks"]) == 3 for record in records)
+    assert [record["step"] for record in records] == list(range(1, len(records) + 1))
+    assert reached - 5 <= resumed
+    assert checkpoints(second)[-1] == checkpoints(third)[-1] == f"step-{len(records):08d}.safetensors"
+
+    name = f"output/checkpoints/step-{resumed:08d}.safetensors"
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_bytes((third / name).read_bytes())
+    train([tmp_path], *FLAGS, "--max-steps", resumed + 1)
+    assert losses(tmp_path) == pytest.approx([records[resumed]["loss"]], abs=2e-5)
+
+    lab.rankdeck("pull", "--nodes", "n2", check=True)
+    assert list(project.rglob("metrics.jsonl"))
