@@ -23,7 +23,7 @@ from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..rank import torch_facts
 from ..tasks import cancel, together
-from .preflight import ANSWER_TIMEOUT, ask_host, live_runs, own_script
+from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery
 
 T = TypeVar("T")
 IMPORT_TIMEOUT = 180.0
@@ -70,7 +70,8 @@ class Gatherer:
             self.gaps.append(
                 skipped(None, summary, "Its source is not in the project, or cannot be parsed here.")
             )
-        nodes = await together(self._subject(spec, node, source, shipped) for node in spec.nodes)
+        delivery = plan_delivery(self._cluster.config.root, spec, shipped)
+        nodes = await together(self._subject(spec, node, source, delivery) for node in spec.nodes)
         return Case(spec, tuple(nodes), source, live_runs(self._cluster))
 
     async def _script(self, spec: RunSpec) -> script.Script | None:
@@ -89,13 +90,13 @@ class Gatherer:
         return None
 
     async def _subject(
-        self, spec: RunSpec, node: NodeSpec, source: script.Script | None, shipped: frozenset[str]
+        self, spec: RunSpec, node: NodeSpec, source: script.Script | None, delivery: Delivery
     ) -> Subject:
         name = node.name
         questions: dict[str, Awaitable[object]] = {
-            "the machine was": ask_host(self._cluster, spec, node, shipped, thorough=True),
+            "the machine was": ask_host(self._cluster, spec, node, delivery, thorough=True),
             "torch was": self._torch(node),
-            "the job's packages were": self._packages(node, source, shipped),
+            "the job's packages were": self._packages(node, source, delivery.files),
             "Windows was": self._windows(name),
         }
         answers: list[Any] = await together(self._or_gap(name, *question) for question in questions.items())

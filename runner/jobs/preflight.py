@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
+import os
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..agent.facts import host
-from ..agent.facts.paths import path_facts
+from ..agent.facts.paths import PathFacts, path_facts
 from ..agent.facts.script import Script, module_files, read_script
 from ..agent.spec import NodeSpec, RunSpec
 from ..config import Job
@@ -20,6 +22,7 @@ from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..tasks import on_each, together
+from .network import check_network
 from .runs import runs
 from .spec import with_routes
 
@@ -35,17 +38,30 @@ class Checked:
     findings: list[Finding]
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """What sync is about to do. `paths` are those of the command that it brings; for `gone`, see `host.Question`."""
+
+    files: frozenset[str] = frozenset()
+    paths: Mapping[str, PathFacts] = field(default_factory=dict)
+    gone: tuple[str, ...] = ()
+
+    def brings(self, module: str, python_path: str) -> bool:
+        folders = ["", "src", *python_path.split(":")]
+        places = (posixpath.join(folder, name) for folder in folders for name in module_files(module))
+        return not self.files.isdisjoint(map(posixpath.normpath, places))
+
+
 async def quick_checks(
     cluster: Cluster, job: Job, spec: RunSpec, shipped: frozenset[str], restarting: bool
 ) -> Checked:
     """`shipped` are the project's files, which sync may not have delivered yet."""
-    from .network import check_network
-
+    delivery = plan_delivery(cluster.config.root, spec, shipped)
     probing = asyncio.ensure_future(
         check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting)
     )
     asking = asyncio.ensure_future(
-        on_each(spec.names, lambda name: ask_host(cluster, spec, spec.node(name), shipped, thorough=False))
+        on_each(spec.names, lambda name: ask_host(cluster, spec, spec.node(name), delivery, thorough=False))
     )
     await together([probing, asking])
     network, answers = probing.result(), asking.result()
@@ -92,42 +108,46 @@ def own_script(cluster: Cluster, spec: RunSpec, follow: bool) -> Script | None:
 
 
 async def ask_host(
-    cluster: Cluster, spec: RunSpec, node: NodeSpec, shipped: frozenset[str], thorough: bool
+    cluster: Cluster, spec: RunSpec, node: NodeSpec, delivery: Delivery, thorough: bool
 ) -> host.HostFacts:
-    """The node's facts as they will be once `shipped` has arrived."""
-    coming = shipped if cluster.config.nodes[node.name].sync else frozenset()
-    paths = [*filter(None, [entry_file(spec)]), *(named.path for named in named_paths(spec.command))]
-    sent = tuple(path for path in paths if _holds(coming, path))
+    """The node's facts as they will be once it is synced."""
+    if not cluster.config.nodes[node.name].sync:
+        delivery = Delivery()
     module = entry_module(spec)
-    if module and (node.container or _brings(coming, module, node.env.get("PYTHONPATH", ""))):
+    if module and (node.container or delivery.brings(module, node.env.get("PYTHONPATH", ""))):
         module = None
     question = host.Question(
         workdir=node.workdir,
         python=node.python,
         env={name: value for name, value in node.env.items() if name in ("PATH", "PYTHONPATH")},
-        paths=tuple(path for path in paths if path not in sent),
+        paths=tuple(path for path in _paths(spec) if path not in delivery.paths),
         programs=tuple(program for group in needed_programs(spec, node) for program in group),
         module=module,
+        gone=delivery.gone,
         container=bool(node.container),
         thorough=thorough,
     )
     try:
-        facts = await asyncio.wait_for(
-            cluster.agent(node.name).call(host.host_facts, question), ANSWER_TIMEOUT
-        )
+        asking = cluster.agent(node.name).call(host.host_facts, question)
+        facts = await asyncio.wait_for(asking, ANSWER_TIMEOUT)
     except asyncio.TimeoutError:
         raise RankdeckError(f"{node.name} did not answer within {ANSWER_TIMEOUT:.0f} s.") from None
-    return dataclasses.replace(facts, paths=facts.paths | path_facts(str(cluster.config.root), sent))
+    return dataclasses.replace(facts, paths={**facts.paths, **delivery.paths})
+
+
+def _paths(spec: RunSpec) -> list[str]:
+    return [*filter(None, [entry_file(spec)]), *(named.path for named in named_paths(spec.command))]
+
+
+def plan_delivery(root: Path, spec: RunSpec, shipped: frozenset[str]) -> Delivery:
+    module, script = entry_module(spec), entry_file(spec)
+    entries = module_files(module) if module else filter(None, [script])
+    sent = tuple(path for path in _paths(spec) if _holds(shipped, posixpath.normpath(path)))
+    gone = tuple(path for path in entries if not os.path.exists(root / path))
+    return Delivery(shipped, path_facts(str(root), sent), gone)
 
 
 def _holds(files: frozenset[str], path: str) -> bool:
     """Whether `path` is one of `files`, or a folder of some."""
-    path = posixpath.normpath(path)
-    return path in files or any(file.startswith(f"{path}/") for file in files)
-
-
-def _brings(files: frozenset[str], module: str, python_path: str) -> bool:
-    folders = ["", "src", *python_path.split(":")]
-    return any(
-        _holds(files, posixpath.join(folder, name)) for folder in folders for name in module_files(module)
-    )
+    folder = f"{path}/"
+    return path in files or any(file.startswith(folder) for file in files)

@@ -22,7 +22,10 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 @dataclass(frozen=True)
 class Question:
-    """What a job needs on the node. With `thorough`, slow programs may be asked too."""
+    """What a job needs on the node. With `thorough`, slow programs may be asked too.
+
+    `gone` are files that the command may start and that the project lacks. Sync removes its own copy of one.
+    """
 
     workdir: str
     python: str
@@ -30,6 +33,7 @@ class Question:
     paths: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
     module: str | None = None
+    gone: tuple[str, ...] = ()
     container: bool = False
     thorough: bool = False
 
@@ -76,18 +80,18 @@ def host_facts(question: Question) -> HostFacts:
     workdir = places.expand(question.workdir)
     environment = process_environment(question.python, question.env)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    module_found = None
+    leaving, module_found = _written_by_sync(workdir, question.gone), None
     if question.module:
         from .packages import has_module
 
-        module_found = has_module(question.python, workdir, environment, question.module)
+        module_found = not leaving and has_module(question.python, workdir, environment, question.module)
     return HostFacts(
         disk=_space(places.nearest_existing(workdir)),
         shm=_space(Path("/dev/shm")),
         memory=_memory(),
         file_limit=None if hard_limit == resource.RLIM_INFINITY else hard_limit,
         interfaces=_interfaces(),
-        paths=path_facts(str(workdir), question.paths),
+        paths=path_facts(str(workdir), tuple(path for path in question.paths if path not in leaving)),
         programs=tuple(name for name in question.programs if shutil.which(name, path=environment["PATH"])),
         module_found=module_found,
         engine_problem=_engine_problem() if question.container and question.thorough else None,
@@ -96,6 +100,15 @@ def host_facts(question: Question) -> HostFacts:
         nvidia=_nvidia() if question.thorough else Nvidia(),
         in_container=os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"),
     )
+
+
+def _written_by_sync(workdir: Path, paths: tuple[str, ...]) -> list[str]:
+    if not (present := [path for path in paths if os.path.exists(workdir / path)]):
+        return []
+    from ..sync.store import Store
+
+    files = Store(str(workdir)).read_manifest().files
+    return [path for path in present if (known := files.get(os.path.normpath(path))) and known.written]
 
 
 def _engine_problem() -> str | None:

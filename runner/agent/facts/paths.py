@@ -63,7 +63,7 @@ def _file(path: Path) -> PathFacts:
         file.seek(max(0, size - _END_SIZE))
         end = file.read(_END_SIZE)
         if not size:
-            damage: str | None = "it is empty"
+            damage = "it is empty" if path.name.endswith(CHECKPOINT_SUFFIXES) else None
         elif path.suffix == ".safetensors":
             damage = _safetensors_damage(file, size)
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..finding import Finding
 from .case import Case
 
-_BREAK_INTERFACES = ("ifname-not-found", "hostname-loopback")
+_BREAK_INTERFACES = ("ifname-not-found", "hostname-loopback", "wrong-interface")
 
 
 @dataclass(frozen=True)

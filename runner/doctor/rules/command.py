@@ -42,10 +42,10 @@ def named_paths(command: Sequence[str]) -> list[NamedPath]:
     for name, value in options(command):
         if not value or "{{" in value or value.isdecimal() or _WRITES.search(name):
             continue
-        if _LOADS.search(name):
-            found[value] = NamedPath(value, "resume")
-        elif _READS.search(name):
+        if _READS.search(name):
             found.setdefault(value, NamedPath(value, "input"))
+        elif _LOADS.search(name):
+            found[value] = NamedPath(value, "resume")
         elif _KEEPS.search(name) or value.endswith(CHECKPOINT_SUFFIXES):
             found.setdefault(value, NamedPath(value, "checkpoint"))
     return list(found.values())[:_MOST_PATHS]

@@ -11,6 +11,7 @@ _SHARED_NCCL_SETTINGS = (
     "ALGO PROTO BUFFSIZE NTHREADS MIN_NCHANNELS MAX_NCHANNELS MIN_CTAS MAX_CTAS NET SOCKET_NTHREADS "
     "NSOCKS_PERTHREAD P2P_NET_CHUNKSIZE"
 )
+_PRIVATE_BRIDGES = ("docker", "br-", "virbr", "podman")
 
 
 def interface_names(case: Case) -> Iterator[Finding]:
@@ -52,7 +53,8 @@ def _interface_name(
         yield node.finding("hostname-loopback", severity, summary, evidence, fix)
     elif apart and node.spec.interface and node.spec.interface not in chosen:
         summary = f"{variable} leaves out {node.spec.interface}, on which the other nodes were reached"
-        yield node.finding("wrong-interface", "warning", summary, evidence, fix)
+        hopeless = all(name.startswith(_PRIVATE_BRIDGES) for name in chosen)
+        yield node.finding("wrong-interface", severity if hopeless else "warning", summary, evidence, fix)
 
 
 def _nccl_accepts(pattern: str, interface: str) -> bool:

@@ -153,6 +153,7 @@ FAULTS = [
     ("ifname-not-found error", alone(gpus=(), spec={"env": {"GLOO_SOCKET_IFNAME": "^lo"}}), "^lo"),
     ("ifname-not-found error", alone(gpus=(), spec={"env": {"GLOO_SOCKET_IFNAME": "wlo1"}}), "wlo1"),
     ("hostname-loopback error", b({"traits": ["gloo"]}, spec={"env": {"GLOO_SOCKET_IFNAME": "lo"}}), "loopback"),
+    ("wrong-interface error", b({"traits": ["gloo"]}, spec={"env": {"GLOO_SOCKET_IFNAME": "docker0"}}), "enp4s0"),
     ("wrong-interface warning", b(spec={"env": {"NCCL_SOCKET_IFNAME": "^enp,lo"}}), "leaves out enp4s0"),
     ("path-missing-on-worker error", b(paths={}), "/home/dev/p/train.py"),
     ("path-missing-on-worker error", b({"command": "-m pkg.train"}, module_found=False), "pkg.train"),
@@ -238,6 +239,18 @@ def test_reentrant_checkpointing_with_unused_parameter_detection():
         "ddp-reentrant-checkpoint"
     ]
     assert said(b({"traits": ["reentrant"]})) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "needed"),
+    [
+        ("", []),
+        ("--model resnet50", ["transformers"]),
+        ("--model=x --load-in-4bit", ["transformers", "peft", "bitsandbytes"]),
+    ],
+)
+def test_the_trainer_needs_only_the_packages_of_its_flags(flags, needed):
+    assert list(packages.trainer_script(("-m", "rankdeck.runner.train", *flags.split())).required) == needed
 
 
 def test_a_misnamed_wslconfig_counts_for_nothing():

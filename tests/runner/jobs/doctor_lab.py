@@ -3,7 +3,7 @@
 import json
 
 TRAIN = """\
-import argparse, os, resource
+import argparse, os, resource, time
 import torch, torch.distributed as dist
 argparse.ArgumentParser().parse_args()
 dist.init_process_group("gloo")
@@ -13,6 +13,8 @@ soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 print(f"{os.environ['RANKDECK_NODE']} is rank {dist.get_rank()}, sum {total.item():.0f}, may open {soft == hard}")
 dist.destroy_process_group()
 """
+WAITING = TRAIN.replace("total = ", "while not os.path.exists('/home/ops/go-on'): time.sleep(0.05)\ntotal = ")
+"""Trains on only after `let_go`."""
 JOB = '[jobs.train]\ncommand = "train.py"\n'
 DROP_ALL_BUT_SSH = """table inet filter { chain input {
     type filter hook input priority 0; policy drop;
@@ -59,3 +61,8 @@ def skipped(findings):
 def limit_files(host, limits):
     """For later SSH logins; `limits` is `soft:hard`."""
     host.root("sh", "-c", f"prlimit --pid $(cat /run/sshd.pid) --nofile={limits}")
+
+
+def let_go(lab):
+    for host in lab.hosts:
+        host.write("go-on", "")

@@ -21,9 +21,11 @@ from tests.runner.jobs.doctor_lab import (
     JOB,
     NO_TORCH,
     TRAIN,
+    WAITING,
     cluster_toml,
     doctor,
     faults,
+    let_go,
     limit_files,
     plain_job,
     skipped,
@@ -281,16 +283,12 @@ def test_a_run_that_is_training_is_left_alone(make_lab):
     lab = make_lab(2)
     for host in lab.hosts:
         host.gpus("desktop")
-    script = TRAIN.replace(
-        "total = ", "while not os.path.exists('go-on'): __import__('time').sleep(0.05)\ntotal = "
-    )
-    lab.project({"train.py": script, "cluster.toml": cluster_toml(lab, JOB + "port = 29500")})
+    lab.project({"train.py": WAITING, "cluster.toml": cluster_toml(lab, JOB + "port = 29500")})
     lab.rankdeck("run", "--detach", check=True)
     findings = doctor(lab)
     assert faults(findings) == {("cpu-only-torch", "n1"): "warning", ("cpu-only-torch", "n2"): "warning"}
     assert ["NCCL was not tried: The GPUs are in use" in line for line in skipped(findings)] == [True]
-    for host in lab.hosts:
-        host.write(f"{WORKDIR}/go-on", "")
+    let_go(lab)
     assert lab.rankdeck("attach").returncode == 0
     assert "n2 is rank 1, sum 2" in lab.rankdeck("logs").stdout
 

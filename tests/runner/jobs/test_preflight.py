@@ -9,9 +9,11 @@ from tests.runner.jobs.doctor_lab import (
     JOB,
     NO_TORCH,
     TRAIN,
+    WAITING,
     cluster_toml,
     doctor,
     faults,
+    let_go,
     limit_files,
     plain_job,
 )
@@ -22,8 +24,10 @@ def wrapper(lab):
 
 
 def run_detached(lab):
-    """What the ranks printed. The operator's connections end long before they do."""
+    """What the launch and the ranks printed. A waiting script outlives its SSH login: sighup-on-disconnect."""
     launch = lab.rankdeck("run", "--detach", check=True)
+    wait_until(lambda: not any(host.run("ss", "-Htn", "sport", "22").stdout for host in lab.hosts))
+    let_go(lab)
 
     def state():
         return json.loads(lab.rankdeck("runs", "--json").stdout)["runs"][0]["state"]
@@ -61,7 +65,7 @@ def test_a_cluster_that_plain_torchrun_fails_on_is_healthy_and_trains(lab):
     # c10d-ignores-node-rank: rank 0 sorts last. path-missing-on-worker: each node has its own folder.
     job = JOB + 'nodes = ["n3", "n1", "n2"]'
     toml = cluster_toml(lab, job, "", n1='workdir = "~/final project"', n2='workdir = "/tmp/elsewhere"')
-    lab.project({"train.py": TRAIN, "cluster.toml": toml})
+    lab.project({"train.py": WAITING, "cluster.toml": toml})
 
     assert doctor(lab) == []
     said, log = run_detached(lab)
@@ -99,7 +103,7 @@ def test_an_error_blocks_the_launch_until_it_is_forced(make_lab):
     [
         ("ignored.py", "the script ignored.py"),
         ("-m json.nosuch", "the module json.nosuch"),
-        ("-m this", None),
+        pytest.param("-m this", None, marks=pytest.mark.slow),
     ],
 )
 def test_a_script_or_module_that_will_not_be_there_blocks_the_launch(make_lab, command, missing):
@@ -109,6 +113,15 @@ def test_a_script_or_module_that_will_not_be_there_blocks_the_launch(make_lab, c
     result = lab.rankdeck("run")
     assert result.returncode == bool(missing), result.stderr
     assert not missing or f"error path-missing-on-worker on n1: {missing} is missing" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["train.py", pytest.param("-m train", marks=pytest.mark.slow)])
+def test_a_script_that_sync_is_about_to_remove_is_missing(make_lab, command):
+    lab = make_lab(1)
+    project = lab.project({"train.py": "", "cluster.toml": cluster_toml(lab, plain_job(command), NO_TORCH)})
+    lab.rankdeck("sync", check=True)
+    (project / "train.py").rename(project / "main.py")
+    assert faults(doctor(lab)) == {("path-missing-on-worker", "n1"): "error"}
 
 
 def test_a_cpu_torch_blocks_a_script_that_asks_for_nccl(make_lab):
