@@ -12,6 +12,7 @@ from pathlib import Path
 
 WAYS_MET = {
     "doctor": "`doctor` finds it.",
+    "partly": "`doctor` warns of the plain cases; for the rest, use `explain`.",
     "launch": "rankdeck's launch prevents it.",
     "log": "Only a log shows it: use `explain`.",
     "run": "A run reports it.",
