@@ -45,6 +45,7 @@ class Probe:
     """`origin` is the address that the call came from. `neighbour` is False where ARP got no answer."""
 
     outcome: Outcome
+    port: int
     detail: str = ""
     origin: str | None = None
     rtt: float | None = None
@@ -93,7 +94,7 @@ class _Call:
             with contextlib.suppress(OSError, AttributeError, struct.error):
                 info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
                 rtt = _MIN_RTT.unpack(info)[0] / 1e6
-        self.result = Probe(outcome, detail, self._origin, rtt, large)
+        self.result = Probe(outcome, self.target.port, detail, self._origin, rtt, large)
 
     def advance(self) -> None:
         if self._stage == "connecting":
@@ -147,7 +148,7 @@ def dial(targets: list[Target], patience: float = PATIENCE) -> Iterator[list[Pro
                     except OSError as error:
                         if error.errno != errno.EAFNOSUPPORT:
                             raise
-                        results[index] = Probe("no route", "IPv6 is switched off")
+                        results[index] = Probe("no route", target.port, "IPv6 is switched off")
                     else:
                         selector.register(call.socket, selectors.EVENT_WRITE, call)
                 # Read first: only what was due before this look at the sockets may expire after it.

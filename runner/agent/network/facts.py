@@ -147,7 +147,7 @@ def _interfaces() -> tuple[Interface, ...]:
                 name,
                 kind,
                 addresses,
-                up=_read(f"{folder}/operstate").strip() in ("up", "unknown", ""),
+                up=_read(f"{folder}/carrier").strip() == "1" or not os.path.exists(folder),
                 mtu=int(mtu) if mtu.isdecimal() else None,
                 speed=(int(speed) or None) if speed.isdecimal() and kind == "cable" else None,
             )

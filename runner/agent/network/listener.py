@@ -17,6 +17,7 @@ from .facts import ListeningPort, NetworkFacts, listening_ports, network_facts
 
 MOST_CALLERS = 192
 _OTHER_PROBE_SECONDS = 8.0
+_PORTS_TRIED = 32
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Listening:
     """`rendezvous` is None where that port was not asked for, or is taken; `holder` is then what has it."""
 
     facts: NetworkFacts
-    ephemeral: int
+    ephemeral: tuple[int, int]
     rendezvous: int | None = None
     holder: ListeningPort | None = None
 
@@ -33,14 +34,20 @@ _open: dict[str, tuple[socket.socket, threading.Event]] = {}
 
 
 def listen(token: str, rendezvous: bool, port: int | None) -> Iterator[Listening | None]:
-    """Listen on a port of the kernel's choice and, with `rendezvous`, on the one that a launch would take."""
+    """Listen on two ephemeral ports and, with `rendezvous`, on the one that a launch would take."""
     with contextlib.ExitStack() as stack:
         closed = threading.Event()
         stack.callback(closed.set)
         stack.callback(_open.pop, token, None)
         waker, woken = map(stack.enter_context, socket.socketpair())
         _open[token] = waker, closed
-        servers = [stack.enter_context(ports.listen(0, MOST_CALLERS))]
+        facts = network_facts(with_listening=False)
+        # Guides open only a part of the range, which a single port of the kernel's choice would often hit.
+        inside = range(facts.ephemeral[0], facts.ephemeral[1] + 1, 2) if facts.ephemeral else range(0)
+        servers = [
+            stack.enter_context(_listen_on_one_of(end[:_PORTS_TRIED])) for end in (inside[::-1], inside)
+        ]
+        high, low = (server.getsockname()[1] for server in servers)
         reservation = _reserve(port) if rendezvous else None
         if reservation:
             stack.enter_context(_mark(reservation.port) or contextlib.nullcontext())
@@ -48,7 +55,7 @@ def listen(token: str, rendezvous: bool, port: int | None) -> Iterator[Listening
             servers.append(reservation.listener)
         holder = _holder(port) if rendezvous and port and not reservation else None
         held = reservation.port if reservation else None
-        yield Listening(network_facts(False), servers[0].getsockname()[1], held, holder)
+        yield Listening(facts, (high, low), held, holder)
         yield from _serve(servers, woken, token.encode())
 
 
@@ -58,6 +65,14 @@ def release(token: str) -> None:
         with contextlib.suppress(OSError):
             entry[0].send(b"\n")
         entry[1].wait(10)
+
+
+def _listen_on_one_of(choices: range) -> socket.socket:
+    """Linux gives servers the ports of the other parity, so that none of `choices` is about to be a rank's."""
+    for port in choices:
+        with contextlib.suppress(OSError):
+            return ports.listen(port, MOST_CALLERS)
+    return ports.listen(0, MOST_CALLERS)
 
 
 def _mark(port: int) -> socket.socket | None:

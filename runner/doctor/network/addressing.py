@@ -71,7 +71,7 @@ def unreachable_key(survey: Survey, node: str, links: Sequence[PairLink]) -> Fin
         "error",
         node,
         summary,
-        f"{evidence(survey, links)}\n{inventory(host)}",
+        f"{evidence(links)}\n{inventory(host)}",
         _remove_keys(host),
     )
 
@@ -87,7 +87,7 @@ def behind_nat(survey: Survey, node: str, windows: WindowsFacts) -> Finding | No
     )
     bridged = any(ip in network for network in _CONTAINER_NETWORKS)
     links = [link for link in survey.inbound(node) if not link.connects]
-    seen = f"{evidence(survey, links)}\n{inventory(host)}"
+    seen = f"{evidence(links)}\n{inventory(host)}"
     seen += f" SSH reached it at {host.reached_at}." if translated else ""
     if host.wsl and not (bridged and host.facts.in_container):
         mode = windows.networking_mode
@@ -163,8 +163,8 @@ def gloo_findings(survey: Survey) -> Iterator[Finding]:
                 severity,
                 node,
                 f"Peers reach {node} at {chosen.ip}, but Gloo would use {chosen.gloo_ip}, the first on {name}.",
-                evidence(survey, lost),
-                f"Let the peers reach {chosen.gloo_ip} or, if {node} does not need it, remove it:\n"
+                evidence(lost),
+                f"# Let the peers reach {chosen.gloo_ip} or, if {node} does not need it, remove it:\n"
                 f"sudo ip address del {chosen.interface.addresses[0]} dev {chosen.device}",
             )
 

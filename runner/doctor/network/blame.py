@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from ...nodes.network.links import PairLink, Survey
+from ...nodes.network.links import PairLink
 
 _LINES_SHOWN = 6
 
@@ -25,15 +25,11 @@ def shortened(lines: Sequence[str]) -> str:
     return "\n".join([*lines[:_LINES_SHOWN], *more])
 
 
-def evidence(survey: Survey, links: Sequence[PairLink]) -> str:
+def evidence(links: Sequence[PairLink]) -> str:
     def line(link: PairLink) -> str:
-        listening = survey.listening[link.target]
         seen = [
-            f"port {port} {probe.outcome}{f' ({probe.detail})' if probe.detail else ''}"
-            for port, probe in (
-                (listening.rendezvous, link.rendezvous),
-                (listening.ephemeral, link.ephemeral),
-            )
+            f"port {probe.port} {probe.outcome}{f' ({probe.detail})' if probe.detail else ''}"
+            for probe in (link.rendezvous, link.ephemeral)
             if probe
         ]
         lost = ["full-size packets never arrived"] * (link.connects and not link.carries)

@@ -76,8 +76,8 @@ def _firewalld(opening: Opening) -> list[str]:
         for span in opening.spans("-")
     ]
     return [
-        *(f"sudo firewall-cmd --add-rich-rule='{rule}'" for rule in rules),
-        "sudo firewall-cmd --runtime-to-permanent",
+        *(f"sudo firewall-cmd --permanent --add-rich-rule='{rule}'" for rule in rules),
+        "sudo firewall-cmd --reload",
         "# Add --zone=ZONE if firewall-cmd --get-active-zones shows the interface outside the default zone.",
     ]
 

@@ -32,7 +32,11 @@ def _shut_in(survey: Survey, node: str, blocked: Sequence[PairLink]) -> list[Pai
     """
     own = [link for link in blocked if link.source == node and not link.connects]
     targets = [link.target for link in own]
-    reachable = [target for target in targets if any(link.connects for link in survey.inbound(target))]
+    reachable = {
+        survey.hosts[target].identity
+        for target in targets
+        if any(link.connects for link in survey.remote(target))
+    }
     if len(reachable) < 2 or all(survey.hosts[target].facts.firewall for target in targets):
         return []
     return [] if any(link.source == node and link.connects for link in survey.links) else own
@@ -50,7 +54,7 @@ def _outbound(survey: Survey, node: str, links: Sequence[PairLink], port: int | 
         "error",
         node,
         f"{node} cannot connect to the random ports of {names(link.target for link in links)}, though others can.",
-        evidence(survey, links),
+        evidence(links),
         f"# On {node}:\n{linux_commands(survey.hosts[node].facts, opening)}\n"
         f"# If {node} filters nothing outbound, the firewalls of its peers lack a rule for {origin}.",
     )
@@ -81,7 +85,7 @@ def _inbound(survey: Survey, links: Sequence[PairLink], port: int | None, window
     else:
         kind, severity = "rendezvous-port-blocked", "warning"
         what = f"port {rendezvous}, which it needs only if it comes to hold rank 0"
-    seen = evidence(survey, links)
+    seen = evidence(links)
     if not host.wsl or host.facts.firewall:
         tool = host.facts.firewall
         seen += (
@@ -110,6 +114,24 @@ def _inbound(survey: Survey, links: Sequence[PairLink], port: int | None, window
     fix += f"\n# If that is not enough: {trust}" if windows.firewall_products else ""
     summary = f"The Hyper-V firewall on {node} keeps {sources} from {what}."
     return Finding("hyperv-firewall", severity, node, summary, seen, fix)
+
+
+def detours(survey: Survey, port: int | None) -> Iterator[Finding]:
+    """Nodes that train over a tunnel only because a firewall shuts the LAN that they share with their peers."""
+    for (node, ip), links in survey.tried.items():
+        if node not in survey.chosen or survey.chosen[node].interface.kind != "tunnel":
+            continue
+        host, tunnel = survey.hosts[node], survey.chosen[node].interface.name
+        shut = [link for link in links if not link.connects]
+        on_lan = host.owned[ip].interface.kind in ("cable", "wifi") and not host.wsl
+        if shut and on_lan and all(link.ephemeral and link.ephemeral.neighbour for link in shut):
+            origins = dict.fromkeys(link.ephemeral.origin for link in shut if link.ephemeral)
+            opening = Opening(tuple(filter(None, origins)), training_ports([host.facts], port))
+            summary = (
+                f"{node} trains through the tunnel {tunnel}, as a firewall shuts its faster address {ip}."
+            )
+            fix = f"# On {node}:\n{linux_commands(host.facts, opening)}"
+            yield Finding("slow-link", "warning", node, summary, evidence(shut), fix)
 
 
 def _hyperv_admits(windows: WindowsFacts, opening: Opening) -> bool:

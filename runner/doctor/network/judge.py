@@ -8,7 +8,7 @@ from ...nodes.network.addresses import subnet
 from ...nodes.network.links import PairLink, Survey
 from ..finding import Finding
 from . import addressing, paths
-from .firewalls import firewall_findings
+from .firewalls import detours, firewall_findings
 
 
 def port_in_use(node: str, listening: Listening) -> list[Finding]:
@@ -52,7 +52,7 @@ def judge(
                 "no-common-network", "error", node, f"{node} has no network.", addressing.inventory(host), fix
             )
             continue
-        afar = [link for link in survey.inbound(node) if survey.hosts[link.source].identity != host.identity]
+        afar = survey.remote(node)
         failing = [link for link in afar if not link.connects and link.source in survey.chosen]
         absent = [link for link in failing if not _host_is_there(survey, link)]
         if (
@@ -82,6 +82,7 @@ def judge(
         ]
     yield from paths.no_way(survey, lost)
     yield from firewall_findings(survey, blocked, port, windows)
+    yield from detours(survey, port)
     yield from paths.black_holes(
         survey, [link for link in survey.links if link.connects and not link.carries]
     )

@@ -33,7 +33,7 @@ def _parties(node: str | None, links: Sequence[PairLink]) -> str:
 
 def no_way(survey: Survey, failing: Sequence[PairLink]) -> Iterator[Finding]:
     for node, links in either_end(failing, survey.links, lambda node: _on_wifi(survey, node)):
-        seen = evidence(survey, links)
+        seen = evidence(links)
         if all(link.ephemeral and link.ephemeral.neighbour is False for link in links):
             yield Finding(
                 "wifi-client-isolation",
@@ -70,7 +70,7 @@ def black_holes(survey: Survey, failing: Sequence[PairLink]) -> Iterator[Finding
             "error",
             node,
             f"Small packets pass between {_parties(node, links)} and full-size ones vanish, so training would hang.",
-            f"{evidence(survey, links)}\nMTU: {names(sizes)}",
+            f"{evidence(links)}\nMTU: {names(sizes)}",
             "\n".join(_mtu_fix(survey, end) for end in involved if node in (None, end)),
         )
 

@@ -3,7 +3,7 @@
 import functools
 import ipaddress
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...agent.network.facts import Address, Interface, NetworkFacts
@@ -109,6 +109,16 @@ class Host:
         )
 
 
+def carries_ssh(candidate: Candidate, host: Host, hosts: Iterable[Host]) -> bool:
+    """Whether SSH reached the node there or, for one that needs no SSH, reached a peer in the same subnet."""
+    if host.reached_at:
+        return candidate.ip == host.reached_at
+    reached = (
+        peer.owned[peer.reached_at] for peer in hosts if peer.reached_at in peer.owned and peer.reached_at
+    )
+    return any(subnet(other.address) == subnet(candidate.address) for other in reached)
+
+
 def candidates(host: Host, hosts: Sequence[Host]) -> list[Candidate]:
     """The addresses worth trying, best first. A key that is wrong is ignored here, and reported elsewhere."""
     peers = [peer for peer in hosts if peer.identity != host.identity]
@@ -126,7 +136,7 @@ def candidates(host: Host, hosts: Sequence[Host]) -> list[Candidate]:
     def order(candidate: Candidate) -> tuple[object, ...]:
         network, interface = subnet(candidate.address), candidate.interface
         neighbours = sum(network in peer.subnets for peer in peers)
-        reached = candidate.ip == host.reached_at
+        reached = carries_ssh(candidate, host, peers)
         return (
             any(candidate.ip in peer.owned for peer in peers),
             neighbours < len(peers) and not reached,

@@ -66,6 +66,14 @@ class Survey:
     def inbound(self, node: str) -> tuple[PairLink, ...]:
         return self.tried.get((node, self.chosen[node].ip), ()) if node in self.chosen else ()
 
+    def remote(self, node: str) -> list[PairLink]:
+        """The inbound links from other machines."""
+        return [
+            link
+            for link in self.inbound(node)
+            if self.hosts[link.source].identity != self.hosts[node].identity
+        ]
+
     @property
     def links(self) -> list[PairLink]:
         return [link for node in self.hosts for link in self.inbound(node)]

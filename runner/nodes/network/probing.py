@@ -75,7 +75,7 @@ class Probing:
         return Host(node, machine.identity, listening.facts, reached_at, *keys, machine.wsl, has_gpu)
 
     def target(self, node: str, ip: str) -> dial.Target:
-        return dial.Target(ip, self.listening[node].ephemeral, self._tokens[node], large=True)
+        return dial.Target(ip, self.listening[node].ephemeral[0], self._tokens[node], large=True)
 
     async def dial(self, wishes: Collection[Wish]) -> list[PairLink]:
         by_source: dict[str, list[Wish]] = {}
@@ -99,24 +99,31 @@ class Probing:
                 continue
             if ip in self.hosts[source].owned and self.hosts[source].identity != self.hosts[node].identity:
                 links.append(
-                    PairLink(source, node, ip, dial.Probe("wrong host", f"{source} has that address too"))
+                    PairLink(
+                        source,
+                        node,
+                        ip,
+                        dial.Probe(
+                            "wrong host", self.listening[node].ephemeral[0], f"{source} has that address too"
+                        ),
+                    )
                 )
                 continue
             dialled.append((node, ip))
-            targets.append(self.target(node, ip))
-            if port := self.listening[node].rendezvous:
-                targets.append(dial.Target(ip, port, self._tokens[node]))
+            listening = self.listening[node]
+            others = filter(None, (listening.ephemeral[1], listening.rendezvous))
+            targets += [
+                self.target(node, ip),
+                *(dial.Target(ip, port, self._tokens[node]) for port in others),
+            ]
         answers = [probes async for probes in self._cluster.agent(source).stream(dial.dial, targets)]
         if list(map(len, answers)) != [len(targets)]:
             raise RankdeckError(f"{source} did not report on its probes.")
         probes = iter(answers[0])
         for node, ip in dialled:
-            ephemeral = next(probes)
-            links.append(
-                PairLink(
-                    source, node, ip, ephemeral, next(probes) if self.listening[node].rendezvous else None
-                )
-            )
+            high, low = next(probes), next(probes)
+            rendezvous = next(probes) if self.listening[node].rendezvous else None
+            links.append(PairLink(source, node, ip, high if low.outcome == "open" else low, rendezvous))
         return links
 
     async def throughput(

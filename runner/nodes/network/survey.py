@@ -1,10 +1,10 @@
 """Finds an address for each node that all of its peers can reach."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...tasks import cancel
-from .addresses import Candidate, candidates
+from .addresses import Candidate, candidates, carries_ssh
 from .links import PairLink, Survey
 from .probing import Probing
 
@@ -52,7 +52,7 @@ async def survey(
         node: candidates(host, list(hosts.values()))[:_MOST_CANDIDATES] for node, host in hosts.items()
     }
     tried: dict[tuple[str, str], tuple[PairLink, ...]] = {}
-    tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
+    tasks: list[asyncio.Task[None]] = []
 
     async def dial(addresses: list[tuple[str, str]]) -> None:
         wishes = [
@@ -61,12 +61,13 @@ async def survey(
             for source in (hosts if callers is None else callers[node])
             if source != node
         ]
+        found: dict[tuple[str, str], list[PairLink]] = {}
         for link in await probing.dial(sorted(wishes, key=lambda wish: rank[wish[0]])):
-            tried[link.target, link.address] = (*tried.get((link.target, link.address), ()), link)
+            found.setdefault((link.target, link.address), []).append(link)
+        tried.update({key: tuple(links) for key, links in found.items()})
 
-    def start(addresses: list[tuple[str, str]]) -> None:
-        if fresh := [address for address in dict.fromkeys(addresses) if address not in tasks]:
-            tasks.update(dict.fromkeys(fresh, asyncio.create_task(dial(fresh))))
+    def start(addresses: Iterable[tuple[str, str]]) -> None:
+        tasks.append(asyncio.create_task(dial(list(dict.fromkeys(addresses)))))
 
     def needed(plan: Mapping[str, Candidate]) -> list[tuple[str, str]]:
         return [(node, ip) for node, candidate in plan.items() for ip in (candidate.ip, candidate.gloo_ip)]
@@ -75,31 +76,33 @@ async def survey(
         return all(key in tried and all(link.carries for link in tried[key]) for key in needed(plan))
 
     async def wait(timeout: float | None, until: str = asyncio.ALL_COMPLETED) -> None:
-        if pending := {task for task in tasks.values() if not task.done()}:
+        if pending := {task for task in tasks if not task.done()}:
             await asyncio.wait(pending, timeout=timeout, return_when=until)
 
     likeliest = choose(options, {})
     reached = {
-        node: next((each for each in options[node] if each.ip == hosts[node].reached_at), candidate)
+        node: next(
+            (each for each in options[node] if carries_ssh(each, hosts[node], hosts.values())), candidate
+        )
         for node, candidate in likeliest.items()
     }
     try:
         start(needed(likeliest))
         await wait(_HEAD_START * (1 + len(hosts) // 8))
         if not works(likeliest):
-            start(needed(reached))
-            start([key for node, found in options.items() for each in found for key in needed({node: each})])
+            # In a call of their own, which no dead address can hold up.
+            start(needed(reached) if reached != likeliest else ())
+            dialled = {*needed(likeliest), *needed(reached)}
+            every = [key for node, found in options.items() for each in found for key in needed({node: each})]
+            start(key for key in every if key not in dialled)
             await wait(_DEAD_AFTER)
-        while not (works(likeliest) or (hurry and works(reached))) and not all(map(_done, tasks.values())):
+        while not (works(likeliest) or (hurry and works(reached)) or all(task.done() for task in tasks)):
             await wait(None, asyncio.FIRST_COMPLETED)
-        for task in filter(_done, tasks.values()):
-            task.result()
+        for task in tasks:
+            if task.done():
+                task.result()
     finally:
-        await cancel(set(tasks.values()))
+        await cancel(tasks)
     left = probing.hosts
     tried = {key: tuple(link for link in links if link.source in left) for key, links in tried.items()}
     return Survey(dict(left), probing.listening, choose({node: options[node] for node in left}, tried), tried)
-
-
-def _done(task: asyncio.Task[None]) -> bool:
-    return task.done()
