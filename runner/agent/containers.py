@@ -49,7 +49,7 @@ def run_command(
     """The engine's command line and environment. The `shared` folders keep their paths inside."""
     assert node.container
     os.makedirs(node.workdir, exist_ok=True)
-    # The host's process ids let the keeper watch and signal ranks; its /dev/shm is not capped at 64 MB.
+    # With the host's IPC comes its /dev/shm, which is not capped at 64 MB.
     command = [
         program,
         "run",
@@ -57,7 +57,6 @@ def run_command(
         "-i",
         f"--label={LABEL}={label}",
         "--network=host",
-        "--pid=host",
         "--ipc=host",
     ]
     command.append("--security-opt=label=disable")

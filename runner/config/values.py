@@ -9,7 +9,7 @@ from ..nodes.ssh.target import parse_target
 from .model import suggestion
 
 LAUNCHERS = ("torchrun", "env", "mpirun")
-_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\t\n\r\f\b]|\\\\")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PLACEHOLDERS = ("master_addr", "master_port", "node_rank")
 _YEAR = 365 * 86400

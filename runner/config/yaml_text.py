@@ -1,5 +1,6 @@
 """Reads a YAML or JSON document that a user wrote."""
 
+import re
 from typing import Any
 
 import yaml
@@ -9,6 +10,8 @@ from ..errors import UsageError
 
 def parse_yaml(text: str, source: str) -> Any:
     """Every scalar stays text, so that Python 3.10 does not become 3.1."""
+    # What copying from a web page leaves behind.
+    text = re.sub(r"(?m)^```.*", "", text).replace("\u00a0", " ")
     try:
         # JSON may be indented with tabs, which YAML forbids.
         return yaml.load(text.expandtabs() if text.lstrip().startswith("{") else text, Loader=yaml.BaseLoader)

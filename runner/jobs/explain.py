@@ -5,12 +5,11 @@ from ..doctor.finding import Finding
 from ..doctor.postmortem import GENERIC_READINGS
 from ..nodes.cluster import Cluster
 from .logs import read_log
-from .runs import Run, run_by_id
+from .runs import Run, in_full
 
 
 async def explain_run(cluster: Cluster, run: Run) -> list[Finding]:
-    await cluster.settle()
-    run = run_by_id(cluster, run.id) or run
+    run = await in_full(cluster, run)
     findings = list(run.findings)
     # Ranks complain as they are stopped, and that is no failure.
     if run.state not in ("succeeded", "stopped"):

@@ -159,6 +159,18 @@ def find_run(cluster: "Cluster", name: str | None) -> Run:
     raise UsageError(f"There is no run or job `{name}`.", suggestion(name, choices))
 
 
+async def in_full(cluster: "Cluster", run: Run) -> Run:
+    """`run` once all its nodes have answered or are known to be down."""
+
+    def latest() -> Run:
+        return run_by_id(cluster, run.id) or run
+
+    await cluster.until(
+        lambda: not latest().unseen or not any(node.connecting for node in cluster.nodes.values())
+    )
+    return latest()
+
+
 async def locate_run(cluster: "Cluster", name: str | None) -> Run:
     """`find_run` once the nodes have answered. Where a live run is found, it does not wait long for the rest."""
     await cluster.settle(timeout=LOCATE_PATIENCE)

@@ -6,7 +6,7 @@ from ..agent import keepers
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
-from .runs import Run
+from .runs import Run, in_full
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class StackGroup:
 
 async def stacks(cluster: Cluster, run: Run) -> list[StackGroup]:
     """The smallest group comes first, as the odd one out is the one to look at."""
+    run = await in_full(cluster, run)
     keepers_in_sight = {seen.record.node: seen for seen in run.current if seen.live}
 
     async def ask(node: str) -> list[tuple[int, str]]:

@@ -30,9 +30,10 @@ def launch(
     # Python and folder differ from node to node, so ranks take their command from their daemon's environment.
     os.environ.update(RANKDECK_START=shlex.join(shim), TMPDIR=scratch)
     if placement["node_rank"]:
-        command = re.sub(
-            r'(oob_tcp_if_include"? +)\S+', lambda found: found[1] + shlex.quote(interface), daemon()
-        )
+        command = daemon()
+        # It carries the first node's interface, and a remote shell that is not here and is never used.
+        for name, value in (("oob_tcp_if_include", interface), ("plm_rsh_agent", "/bin/false")):
+            command = re.sub(rf'({name}"? +)\S+', rf"\g<1>{shlex.quote(value)}", command)
         return subprocess.call(["sh", "-c", command])
     remote_shell = os.path.join(scratch, "remote-shell")
     with open(remote_shell, "w", opener=lambda path, flags: os.open(path, flags, 0o700)) as script:

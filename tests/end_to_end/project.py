@@ -73,7 +73,11 @@ class Project:
         return "".join(path.read_text(errors="replace") for path in paths)
 
     def await_log(self, host, text, run=""):
-        wait_until(lambda: text in self.log(host, run), 120, f"{text!r} in the log of {host.name}")
+        try:
+            wait_until(lambda: text in self.log(host, run), 120, f"{text!r} in the log of {host.name}")
+        finally:
+            # Shown by pytest where the test fails.
+            print(*(self.log(other, run)[-3000:] for other in self.lab.hosts), sep="\n")
 
     def record(self, host):
         """The newest record on a host, read from its disk: no operator connects for this."""

@@ -11,7 +11,8 @@ from ..wire import Refusal
 from . import handover
 from .clock import uptime
 from .consensus import Consensus
-from .crew import Crew, Site
+from .crew import Crew
+from .site import Site
 
 FAILURE_GRACE = 5.0
 """After a failure no joint checkpoint is possible, so ranks get at most this much of `stop_grace`."""

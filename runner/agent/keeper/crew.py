@@ -6,8 +6,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -18,26 +18,12 @@ from ..layout import Placement, base_environment, runs_in_python
 from ..readings import RUN_MARKER
 from ..record import IncidentKind
 from ..spec import RunSpec
-from ..store import RunFolder
 from . import processes
-from .clock import RunClock, uptime
-from .output import LineSplitter, Log
+from .clock import uptime
+from .output import LineSplitter
 from .pipes import EventPipe, Pipe
-from .rank import MAX_DETAIL, Failed, RankWatch
-
-
-@dataclass(frozen=True)
-class Site:
-    """What all of a keeper's crews share."""
-
-    folder: RunFolder
-    node: str
-    secrets: Mapping[str, str]
-    log: Log
-    clock: RunClock
-    children: processes.Children
-    failed: Failed
-    changed: Callable[[], None]
+from .rank import MAX_DETAIL, RankWatch
+from .site import Site
 
 
 @dataclass(frozen=True)
@@ -120,19 +106,7 @@ class Crew:
         site, node = self._site, spec.node(self._site.node)
         try:
             for local_rank, rank in enumerate(placement.ranks):
-                self.ranks.append(
-                    RankWatch(
-                        site.folder.pipes,
-                        node.name,
-                        local_rank,
-                        rank,
-                        port,
-                        site.log,
-                        site.clock,
-                        self._failed,
-                        site.changed,
-                    )
-                )
+                self.ranks.append(RankWatch(replace(site, failed=self._failed), local_rank, rank, port))
         except OSError as error:
             site.failed("launch", f"the ranks could not be started: {error}", None, "")
             return

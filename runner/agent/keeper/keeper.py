@@ -14,12 +14,13 @@ from . import handover
 from .attempts import QUICK_FAILURE, Attempts
 from .clock import RunClock, uptime
 from .consensus import Consensus
-from .crew import Crew, Site
+from .crew import Crew
 from .journal import Journal
 from .lookout import Lookout
 from .output import Log
 from .peers import Heartbeat, Peers, Seal
 from .processes import Children
+from .site import Site
 from .stalls import Pulse
 
 TICK = 0.25
@@ -38,7 +39,15 @@ class Keeper:
         self.consensus = Consensus(spec, record.node, uptime())
         self._log = Log(folder.log, self.clock.now, lambda text: self._notice("log-truncated", text))
         self._site = Site(
-            folder, record.node, secrets, self._log, self.clock, Children(), self._failed, self.changed
+            folder,
+            record.node,
+            bool(record.container),
+            secrets,
+            self._log,
+            self.clock,
+            Children(),
+            self._failed,
+            self.changed,
         )
         self.attempts = Attempts(self._site, spec, self.consensus, self._notice, self._attempt_ended)
         self._peers = Peers(Seal(key, self.consensus.last_heard), self._hear, self._refused)

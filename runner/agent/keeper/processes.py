@@ -7,10 +7,12 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -86,6 +88,17 @@ def marked(marker: str) -> list[psutil.Process]:
             if process.uids().real == os.getuid() and process.environ().get(RUN_MARKER) == marker:
                 found.append(process)
     return found
+
+
+def find_contained(pid: int, marker: str) -> psutil.Process | None:
+    """The marked process that goes by `pid` inside its container."""
+    for process in marked(marker):
+        with contextlib.suppress(OSError):
+            if re.search(
+                rf"^NSpid:\t.*\t{pid}$", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE
+            ):
+                return process
+    return None
 
 
 def send(processes: Iterable[psutil.Process], *signals: signal.Signals) -> None:

@@ -6,8 +6,6 @@ import dataclasses
 import os
 import re
 import signal
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,9 +14,10 @@ from .. import codec
 from ..record import IncidentKind, Rank, RankPhase
 from . import processes
 from .activity import Activity, out_of_memory_kills
-from .clock import RunClock, uptime
-from .output import LineSplitter, Log
+from .clock import uptime
+from .output import LineSplitter
 from .pipes import EventPipe, Pipe
+from .site import Site
 from .stalls import Pulse
 
 MAX_DETAIL = 8000
@@ -27,8 +26,6 @@ _MEASURE_EVERY = 2.0
 _STACK_TIMEOUT = 3.0
 _FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _OUR_FRAME = re.compile(r"rankdeck/runner/rank/|runpy")
-
-Failed = Callable[[IncidentKind, str, int | None, str], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,29 +46,12 @@ class Event:
 
 
 class RankWatch:
-    def __init__(
-        self,
-        pipes: Path,
-        node: str,
-        local_rank: int,
-        rank: int,
-        store_port: int,
-        log: Log,
-        clock: RunClock,
-        failed: Failed,
-        changed: Callable[[], None],
-    ) -> None:
+    def __init__(self, site: Site, local_rank: int, rank: int, store_port: int) -> None:
         self.state = Rank(rank)
         self.process: psutil.Process | None = None
         self.frozen_since: float | None = None
-        self._pulse = Pulse(rank, node)
-        self._store_port, self._log, self._clock, self._failed, self._changed = (
-            store_port,
-            log,
-            clock,
-            failed,
-            changed,
-        )
+        self._site, self._store_port, pipes = site, store_port, site.folder.pipes
+        self._pulse = Pulse(rank, site.node)
         self._lines, self._stack = LineSplitter(), bytearray()
         self._activity: Activity | None = None
         self._moved = self._computed = self._measured = uptime()
@@ -80,16 +60,17 @@ class RankWatch:
         self._memory_kills = [out_of_memory_kills()] * 2
         self._output = Pipe(pipes / f"{local_rank}.out", self._printed)
         self._output.enlarge()
+        # The output is closed last: an event may ask for the rank's last words.
         self._pipes = [
-            self._output,
             EventPipe(pipes / f"{local_rank}.events", self._hear),
             Pipe(pipes / f"{local_rank}.stack", self._stack.extend),
+            self._output,
         ]
 
     def close(self) -> None:
         for pipe in self._pipes:
             pipe.close()
-        self._log.add(self.state.rank, self._lines.close())
+        self._site.log.add(self.state.rank, self._lines.close())
         self.state = dataclasses.replace(self.state, phase="exited")
 
     @property
@@ -107,7 +88,7 @@ class RankWatch:
 
     def check(self) -> None:
         """Call a few times a second."""
-        self._log.add(self.state.rank, self._lines.unfinished())
+        self._site.log.add(self.state.rank, self._lines.unfinished())
         now = uptime()
         if not self.process or not self._activity or self.state.phase == "exited":
             self._moved = now
@@ -152,7 +133,7 @@ class RankWatch:
 
     def _printed(self, data: bytes) -> None:
         self._moved = uptime()
-        self._log.add(self.state.rank, self._lines.feed(data))
+        self._site.log.add(self.state.rank, self._lines.feed(data))
 
     def _hear(self, message: dict[str, Any]) -> None:
         event: Event = codec.decode(Event, message)
@@ -167,9 +148,7 @@ class RankWatch:
             )
             return
         if event.event == "hello":
-            self.process, self._stack_signal = processes.find(event.pid), event.signal
-            self._activity = Activity(self.process, self._store_port, uptime()) if self.process else None
-            self.state = dataclasses.replace(self.state, phase="running", pid=event.pid)
+            self._greet(event)
         elif event.event == "saving":
             self._saving = event.active
             self.check()
@@ -181,10 +160,21 @@ class RankWatch:
             self._fail("exit", f"exited with status {event.code}", event.message or self._last_words())
         elif event.event == "exit":
             self._exited(event.code)
-        self._changed()
+        self._site.changed()
+
+    def _greet(self, event: Event) -> None:
+        marker, self._stack_signal = str(self._site.folder.path), event.signal
+        self.process = (
+            processes.find_contained(event.pid, marker) if self._site.contained else processes.find(event.pid)
+        )
+        if self.process:
+            self._activity = Activity(self.process, self._store_port, uptime())
+            self.state = dataclasses.replace(self.state, phase="running", pid=self.process.pid)
 
     def _exited(self, code: int) -> None:
-        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=self._clock.now())
+        self.state = dataclasses.replace(
+            self.state, phase="exited", exit_code=code, ended=self._site.clock.now()
+        )
         before, after = self._memory_kills[0], out_of_memory_kills()
         if code == -signal.SIGKILL and before is not None and after != before:
             self._fail(
@@ -206,7 +196,7 @@ class RankWatch:
         if not self._reported:
             self._reported = True
             summary = f"rank {self.state.rank} {what.strip()}".partition("\n")[0][:500]
-            self._failed(kind, summary, self.state.rank, detail[-MAX_DETAIL:])
+            self._site.failed(kind, summary, self.state.rank, detail[-MAX_DETAIL:])
 
     def terminate(self, whole_group: bool) -> None:
         """A script alone gets the signal: were its loader workers to die first, it could not save."""

@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture
+def make_lab(make_lab):
+    """A keeper's crash looks much like its orderly end from outside, so every test here checks for one."""
+    labs = []
+
+    def make(count, **options):
+        labs.append(make_lab(count, **options))
+        return labs[-1]
+
+    yield make
+    logs = [
+        path for lab in labs for path in lab.folder.glob("*/home/.local/state/rankdeck/*/runs/*/crash.log")
+    ]
+    assert not "".join(path.read_text() for path in logs)

@@ -1,0 +1,121 @@
+"""Open MPI and containers, with the same start, stop, logs and clean-up as torchrun."""
+
+import json
+import subprocess
+
+import pytest
+
+from .project import DDP, ORDERS, Project, order, ranks
+
+MPI = f"""{ORDERS}
+from mpi4py import MPI
+
+world = MPI.COMM_WORLD
+assert (world.rank, world.size) == (RANK, int(os.environ["WORLD_SIZE"]))
+print(f"training: restarts {{RESTARTS}}, sum {{world.allreduce(world.rank)}} in {{os.getcwd()}} {{sys.argv[1:]}}")
+while not world.allreduce(os.path.exists("done")):
+    obey()
+    time.sleep(0.2)
+"""
+
+
+def test_mpirun_needs_no_ssh_between_nodes_and_uses_each_nodes_interface(lab):
+    for step in (["eth0", "down"], ["eth0", "name", "enp4s0"], ["enp4s0", "up"]):
+        lab["n3"].root("ip", "link", "set", *step)
+    for host in lab.hosts:
+        host.root("sh", "-c", "ip link add docker0 type bridge && ip addr add 172.17.0.1/16 dev docker0")
+        host.root("ip", "link", "set", "docker0", "up")
+    nodes = {"n1": {}, "n2": {"workdir": "~/other place", "nproc": 2}, "n3": {}}
+    project = Project(lab, MPI, nodes, launcher="mpirun", restarts=1)
+    project.start("--", "a b", "$x")
+    assert " 2 |training: restarts 0, sum 6 in /home/ops/other place ['a b', '$x']" in project.log(lab["n2"])
+    order(lab["n3"], "raise KeyError('lost')")
+    project.await_training(2)
+    lab["n1"].write("rankdeck/project/done", "")
+    run = project.await_state("succeeded")
+    assert [(finding["node"], finding["summary"]) for finding in run["findings"]] == [
+        ("n3", "attempt 1: rank 3 raised KeyError: 'lost'")
+    ]
+    project.await_nothing_left()
+    assert not [
+        path for host in lab.hosts for place in ("/tmp", "/dev/shm") for path in host.inside(place).iterdir()
+    ]
+
+
+@pytest.mark.slow
+def test_mpirun_stops_cleanly_on_nodes_that_are_one_machine(make_lab):
+    lab = make_lab(1)
+    project = Project(lab, MPI, {"a": {"host": "n1"}, "b": {"host": "n1"}}, launcher="mpirun")
+    lab.rankdeck("run", "--detach", check=True)
+    project.await_log(lab["n1"], " 1 |training: restarts 0, sum 1")
+    lab.rankdeck("stop", check=True)
+    assert not ranks(lab["n1"])
+    project.await_nothing_left()
+
+
+def give_podman(lab, host):
+    """Podman for root, with an image that borrows the host's /usr and this venv, so that nothing is pulled."""
+    borrowed = sorted({"/usr", "/etc/alternatives", *lab.exposed})
+    volumes = json.dumps([f"{path}:{path}:ro" for path in borrowed])
+    settings = f"""
+        [containers]
+        cgroups = "disabled"
+        default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
+        volumes = {volumes}
+        [engine]
+        runtime = "crun"
+        events_logger = "none"
+        cgroup_manager = "cgroupfs"
+    """
+    script = """
+        mount -t cgroup2 none /sys/fs/cgroup
+        mount -t tmpfs tmpfs /etc/containers
+        mount -t tmpfs tmpfs /var/lib
+        cat > /etc/containers/containers.conf
+        printf '[storage]\\ndriver="vfs"\\ngraphroot="/var/lib/c"\\nrunroot="/run/c"' > /etc/containers/storage.conf
+        echo '{"default": [{"type": "insecureAcceptAnything"}]}' > /etc/containers/policy.json
+        mkdir -p /tmp/image/usr /tmp/image/etc /tmp/image/tmp && cd /tmp/image
+        for name in bin lib lib64 sbin; do ln -s usr/$name $name; done
+        echo inside > marker
+        tar c . | TMPDIR=/tmp podman import - localhost/trainer
+    """
+    host.root("sh", "-ec", script, input=settings)
+    # Rootless Podman needs user namespaces with id maps, which test hosts lack; log in as root instead.
+    passwd = host.etc / "passwd"
+    passwd.write_text(passwd.read_text().replace("4242:4242", "0:0"))
+    subprocess.run(["chown", "-R", "0:0", host.home], check=True)
+
+
+def containers(host):
+    return host.root("podman", "ps", "--all", "--quiet", "--filter=label=rankdeck.keeper").stdout.split()
+
+
+def test_ranks_run_in_containers_that_stop_removes(make_lab):
+    lab = make_lab(2)
+    for host in lab.hosts:
+        give_podman(lab, host)
+    script = DDP.replace(
+        "dist.init_", "print(open('/marker').read().strip(), os.environ['MY_TOKEN']); dist.init_"
+    )
+    nodes = {"n1": {}, "n2": {"workdir": "~/a, b"}}
+    project = Project(
+        lab, script.replace("~/order", "order"), nodes, container="localhost/trainer", env={"MY_TOKEN": "t"}
+    )
+    project.start()
+    assert "|inside t" in project.log(lab["n2"])
+    assert [len(containers(host)) for host in lab.hosts] == [1, 1]
+    assert "train.py" in lab.rankdeck("stacks", check=True).stdout
+    lab.rankdeck("stop", check=True)
+    for host in lab.hosts:
+        assert not containers(host)
+        assert "train.py" not in host.root("ps", "-eo", "args").stdout
+
+
+def test_docker_desktop_is_refused_with_the_reason(make_lab):
+    lab = make_lab(1)
+    lab["n1"].write("bin/docker", "#!/bin/sh\necho 'Docker Desktop [name=seccomp]'\n", 0o755)
+    lab["n1"].write("bin/sh", '#!/bin/sh\nexec /bin/sh "$@"\n', 0o755)
+    lab["n1"].write(".bashrc", "PATH=~/bin\n")
+    Project(lab, DDP, container="image")
+    result = lab.rankdeck("run")
+    assert result.returncode == 1 and "Docker Desktop's host network" in result.stderr

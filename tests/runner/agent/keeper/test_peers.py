@@ -1,0 +1,54 @@
+"""The keeper's port takes only what is signed for its run, and only once."""
+
+import asyncio
+import contextlib
+import socket
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankdeck.runner.agent.keeper.consensus import Stance
+from rankdeck.runner.agent.keeper.peers import Heartbeat, Peers, Seal
+
+
+def beat(sequence, node="b", key="key"):
+    return Seal(key, []).sign(Heartbeat(sequence, 0, Stance(node, outcome="stopped")))
+
+
+def test_forged_replayed_late_and_reflected_heartbeats_are_ignored():
+    seal = Seal("key", ["b"])
+    messages = [beat(1, key="another run"), beat(2), beat(2), beat(1), beat(3, node="a"), beat(3)]
+    assert [bool(seal.open(message)) for message in messages] == [False, True, False, False, False, True]
+
+
+@given(st.integers(0, len(beat(1)) - 1), st.integers(1, 255))
+def test_any_changed_byte_breaks_the_seal(position, flip):
+    message = bytearray(beat(1))
+    message[position] ^= flip
+    assert Seal("key", ["b"]).open(bytes(message)) is None
+
+
+async def test_strangers_are_hung_up_on_and_do_not_crowd_out_a_peer():
+    heard = asyncio.Queue()
+    listener = socket.create_server(("127.0.0.1", 0))
+    peers = Peers(Seal("key", ["b"]), heard.put_nowait, print)
+    await peers.listen(listener)
+
+    async def dial(data):
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        closing.callback(writer.close)
+        writer.write(data)
+        return reader
+
+    def framed(message):
+        return len(message).to_bytes(4, "big") + message
+
+    with contextlib.ExitStack() as closing:
+        for junk in (b"GET / HTTP/1.0\r\n\r\n", framed(b"junk"), framed(beat(1, key="guess"))):
+            assert await (await dial(junk)).read() == b""
+        idlers = [await dial(b"") for _ in range(50)]
+        assert await idlers[0].read() == b""
+        await dial(framed(beat(5)))
+        assert (await heard.get()).sequence == 5
+        assert await (await dial(framed(beat(5)))).read() == b""
+    assert heard.empty()

@@ -1,0 +1,152 @@
+"""Reading cluster.toml."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankdeck.runner.config import find_config, load_config, parse_config
+from rankdeck.runner.config.encoding import decode_text
+from rankdeck.runner.config.load import JOB_KEYS, NODE_KEYS
+from rankdeck.runner.errors import UsageError
+
+PATH = Path("/home/dev/my project/cluster.toml")
+EXAMPLE = """# café
+[defaults]
+python = "~/venv/bin/python"
+env = { A = "1", B = 2 }
+
+[nodes.desktop]
+local = true
+
+[nodes.laptop]
+host = "dev@laptop.lan:2222"
+workdir = "~/final project"
+gpus = [0]
+env = { B = "3" }
+
+[nodes.attic]
+
+[jobs.finetune]
+command = '''train.py --name "a b" \\
+    --epochs 3'''
+nodes = ["laptop", "desktop"]
+
+[jobs.builtin]
+command = ["-m", "rankdeck.runner.train", "--max-steps", 5]
+"""
+
+
+def test_defaults_apply():
+    config = parse_config(EXAMPLE, PATH)
+    assert config.name == "my project"
+    assert config.nodes["laptop"].env == {"A": "1", "B": "3"}
+    assert config.nodes["attic"].python == "~/venv/bin/python"
+    assert [node.target for node in config.nodes.values()] == ["desktop", "dev@laptop.lan:2222", "attic"]
+    assert list(map(config.workdir, config.nodes)) == [
+        str(PATH.parent),
+        "~/final project",
+        "~/rankdeck/my project",
+    ]
+    finetune, builtin = config.jobs.values()
+    assert finetune.command == ("train.py", "--name", "a b", "--epochs", "3")
+    assert (finetune.nodes, finetune.stop_grace) == (("laptop", "desktop"), 10)
+    assert (builtin.nodes, builtin.stop_grace, builtin.command[-1]) == (
+        ("desktop", "laptop", "attic"),
+        120,
+        "5",
+    )
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
+    path = tmp_path / "cluster.toml"
+    path.write_bytes(EXAMPLE.replace("\n", newline).encode(encoding))
+    assert load_config(path) == parse_config(EXAMPLE, path)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem", "fix"),
+    [
+        ('[nodes.a]\nwrokdir = "x"', "nodes.a.wrokdir", "Did you mean `workdir`?"),
+        ("[node.a]", "`node`", "Did you mean `nodes`?"),
+        ("[nodes.a]\nrestarts = 1", "nodes.a.restarts", "[jobs.NAME]"),
+        ('[nodes.a]\nname = "x"', "nodes.a.name", "top of the file"),
+        ('[nodes.a]\nworkdir = "C:\\Users\\dev"', "line 2", "backslash"),
+        ('[nodes.a]\nworkdir = "D:\\temp\\new"', "backslashes", "/mnt/c"),
+        ('[nodes.a]\nworkdir = "work\\train"', "backslash", "forward slashes"),
+        ("[nodes.a]\nhost = “b”", "line 2", "curly quotes"),
+        ("[nodes.a]\n[nodes.a]", "line 2", "there already"),
+        ('[nodes.a]\nnproc = "2"', "nodes.a.nproc", "without quotes"),
+        ("[nodes.a]\nnproc = true", "nodes.a.nproc", "without quotes"),
+        ('[nodes.a]\nhost = "-oProxyCommand=x"', "nodes.a.host", "user@host"),
+        ('[nodes.a]\naddress = "10.0.0.1/24"', "nodes.a.address", "without the /24"),
+        ("[nodes.a]\ngpus = [0, 0]", "nodes.a.gpus", "[0, 1]"),
+        ("[nodes.10.0.0.1]", "nodes.10.0", "Quote a name with dots"),
+        ("[[nodes]]", "`nodes` must be a table", "single brackets"),
+        ('[nodes."a/b"]', "unusable name", "letters"),
+        ('name = "../x"\n[nodes.a]', "`name`", "home-lab"),
+        ("", "no node", "[nodes.desktop]"),
+        ("[nodes.a]\n[jobs.t]", "has no `command`", "train.py"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "torchrun x.py"', "starts with `torchrun`", "Start with the script"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py \'a"', "jobs.t.command", "Close the quote"),
+        ('[nodes.abc]\n[jobs.t]\ncommand = "x.py"\nnodes = ["abd"]', "`abd`", "Did you mean `abc`?"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nmin_nodes = 2', "min_nodes", "at most 1"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nstop_grace = "10s"', "stop_grace", "or a unit"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nnode_timeout = nan', "node_timeout", "or a unit"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nlauncher = "mpi"', "launcher", "Did you mean `mpirun`?"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\npass_env = ["T=hush"]', "pass_env", "letters"),
+    ],
+)
+def test_a_mistake_names_the_file_the_key_and_the_fix(text, problem, fix):
+    with pytest.raises(UsageError) as caught:
+        parse_config(text, PATH)
+    assert str(PATH) in caught.value.message and problem in caught.value.message
+    assert fix in caught.value.fix
+    assert "hush" not in caught.value.message
+
+
+def test_a_file_that_is_too_large_or_not_text_is_refused():
+    with pytest.raises(UsageError, match="1 MiB"):
+        decode_text(b"#" * (2 << 20), "f")
+    with pytest.raises(UsageError, match="line 2: this is not UTF-8"):
+        decode_text("\n# café".encode("cp1252"), "f")
+
+
+def test_it_is_found_in_a_parent_folder(tmp_path):
+    (tmp_path / "cluster.toml").touch()
+    assert find_config(tmp_path / "a" / "b") == tmp_path / "cluster.toml"
+
+
+def test_the_root_config_is_valid():
+    config = load_config(Path(__file__).parents[3])
+    assert all(node.local for node in config.nodes.values()) and config.job()
+
+
+scalars = st.one_of(st.booleans(), st.integers(-9, 70000), st.floats(), st.text(max_size=8), st.dates())
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner)
+)
+
+
+@given(
+    st.dictionaries(st.sampled_from(list(NODE_KEYS)), values),
+    st.dictionaries(st.sampled_from(list(JOB_KEYS)), values),
+)
+def test_any_value_is_read_or_refused_with_a_fix(node, job):
+    for document in ({"nodes": {"a": node}}, {"nodes": {"a": {}}, "jobs": {"t": {"command": "x", **job}}}):
+        try:
+            assert list(parse_config(tomli_w.dumps(document), PATH).nodes) == ["a"]
+        except UsageError as error:
+            assert error.fix
+
+
+@given(st.integers(0, len(EXAMPLE)), st.binary(max_size=6))
+def test_any_damage_is_read_or_refused(position, damage):
+    data = EXAMPLE.encode()
+    with contextlib.suppress(UsageError):
+        assert parse_config(decode_text(data[:position] + damage + data[position + 1 :], "f"), PATH).nodes
