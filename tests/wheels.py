@@ -1,6 +1,11 @@
-"""Tiny wheels, so that setup's tests need no index and no real torch."""
+"""Wheels for the tests of setup: tiny ones made here, and real ones from the index."""
 
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
+
+import tomli
 
 
 def make_wheel(folder, name, version, requires=(), python=None, code="", padding=0):
@@ -22,3 +27,23 @@ def make_wheel(folder, name, version, requires=(), python=None, code="", padding
         for member, text in files.items():
             archive.writestr(member, text)
     return path
+
+
+def download_wheels(folder):
+    """Real wheels of all that the built-in trainer needs, with the torch that the tests use."""
+    checkout = Path(__file__).parents[1]
+    project = tomli.loads((checkout / "pyproject.toml").read_text())["project"]
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "download",
+        "--quiet",
+        "-c",
+        checkout / "constraints.txt",
+        "-d",
+        folder,
+    ]
+    subprocess.run(
+        [*pip, "numpy", *project["optional-dependencies"]["train"]], check=True, capture_output=True
+    )

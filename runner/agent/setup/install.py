@@ -88,7 +88,12 @@ def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = No
 
 def _answers(url: str, env: dict[str, str]) -> bool:
     # Behind a proxy, or with a login in the address, only the installer can tell.
-    if "@" in url or urllib.request.getproxies() or any(name.lower().endswith("_proxy") for name in env):
+    if (
+        "@" in url
+        or url.startswith("file:")
+        or urllib.request.getproxies()
+        or any(name.lower().endswith("_proxy") for name in env)
+    ):
         return True
     try:
         urllib.request.urlopen(f"{url}/torch/", timeout=10).close()

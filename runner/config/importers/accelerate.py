@@ -77,6 +77,10 @@ def read_accelerate(text: str, source: str) -> Imported:
         take_port(imported, port, f"{source}: main_process_port")
     take("machine_rank")
     master = take("main_process_ip")
+    if count == 1 and master and not is_loopback(master):
+        imported.drop(
+            "main_process_ip", "the config is for one machine, taken to be this one; --hosts names another"
+        )
     if count == 1 or not master or is_loopback(master):
         first = Machine("local" if count == 1 else None, dict(node))
     else:

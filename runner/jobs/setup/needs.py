@@ -64,9 +64,9 @@ def find_needs(config: Config, file: Path | None = None, override: Pin | None = 
 
 
 def _read(path: Path) -> Needs | None:
-    if path.suffix == ".toml":
+    if path.suffix.lower() == ".toml":
         return _read_pyproject(path)
-    if path.suffix in (".yml", ".yaml"):
+    if path.suffix.lower() in (".yml", ".yaml"):
         conda = read_conda_file(path)
         return Needs(path.name, conda.listing, SpecifierSet(conda.python or ""), conda, notes=conda.notes)
     return Needs(path.name, read_requirements(path))

@@ -48,7 +48,7 @@ def test_settings_become_the_variables_that_accelerate_reads(imported):
 
 
 def test_no_host_is_invented(imported):
-    result = imported(FSDP)
+    result = imported(f"```yaml\n{FSDP}```".replace("machines: ", "machines:\u00a0"))
     assert len(result.nodes) == 1 and "does not name 1 of them" in result.notes
     with pytest.raises(UsageError, match="does not name 2"):
         imported(FSDP.replace("192.0.2.10", "null"))
@@ -80,8 +80,9 @@ KEYS = st.sampled_from(
     ["num_processes", "gpu_ids", "main_process_ip", "main_process_port", "fsdp_config", "fsdp_x", "use_cpu"]
 )
 VALUES = st.recursive(
-    st.none() | st.integers(-2, 9) | st.text(max_size=6),
-    lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
+    max_leaves=4,
+    base=st.none() | st.integers(-2, 9) | st.text(max_size=6),
+    extend=lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
 )
 
 

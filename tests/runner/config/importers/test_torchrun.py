@@ -16,7 +16,7 @@ On Bob's desktop:
 >   --master_addr=192.0.2.10 --master_port=29500 train.py --note "it's #1" --hf_token $HF_TOKEN
 ```
 [ann@laptop llm]$ conda activate llm
-[ann@laptop llm]$ CUDA_VISIBLE_DEVICES=1 TOKENIZERS_PARALLELISM=false torchrun –nnodes 3 –node-rank 2 \\ 
+[ann@laptop llm]$ CUDA_VISIBLE_DEVICES=1 TOKENIZERS_PARALLELISM=false torchrun –nnodes 3 –node-rank 2 \\\x20
     # the desktop
     –master-addr 192.0.2.10 train.py --note “it's #1” --hf_token=hf_abc123
 """

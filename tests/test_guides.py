@@ -1,0 +1,46 @@
+"""What the guides show is what the product does."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tomli
+
+from rankdeck.runner.config import parse_config
+from rankdeck.runner.config.importers.tables import Additions
+from rankdeck.runner.jobs.adopt import adopt
+
+GUIDES = Path(__file__).parents[1] / "docs/guides"
+LAUNCHERS = GUIDES / "coming-from-other-launchers.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", sorted(GUIDES.glob("*.md")), ids=lambda page: page.name)
+def test_every_toml_block_is_a_valid_config(page):
+    found = blocks(page, "toml")
+    assert found
+    for block in found:
+        whole = block if "nodes" in tomli.loads(block) else f"{block}\n[nodes.any]\n"
+        assert parse_config(whole, Path("cluster.toml")).nodes
+
+
+def test_the_torchrun_lines_import_as_shown(tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "desktop")
+    lines = next(block for block in blocks(LAUNCHERS, "sh") if "--nnodes" in block)
+    written = adopt(lines, "launch.sh", tmp_path, Additions(["local", "dev@laptop"]), print, dry_run=True)
+    assert written.endswith(blocks(LAUNCHERS, "toml")[0])
+
+
+@pytest.mark.slow
+def test_the_ddp_script_keeps_its_ranks_in_step(tmp_path):
+    (tmp_path / "ddp.py").write_text(blocks(LAUNCHERS, "python")[0])
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    argv = ["env", "GLOO_SOCKET_IFNAME=lo", *torchrun, "--nproc-per-node", "2", "ddp.py"]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True)
+    first, second = re.findall(r"sum to (\d\.\d{6})", done.stdout)
+    assert first == second and float(first) == pytest.approx(8, abs=0.5)
