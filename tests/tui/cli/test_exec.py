@@ -65,7 +65,7 @@ def test_ctrl_c_ends_the_commands(hosts):
     def sleepers():
         return [each for host in hosts.hosts for each in host.processes() if each.name() == "sleep"]
 
-    with hosts.rankdeck_process("exec", "--", "sleep 600 & sleep 600") as process:
+    with hosts.rankdeck_process("exec", "--", "(sleep 600 &); sleep 600") as process:
         wait_until(lambda: len(sleepers()) == 6)
         process.send_signal(signal.SIGINT)
         output = process.communicate(timeout=60)[0]
