@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -62,6 +63,9 @@ def run(
             timed_out = process.poll() is None
             if timed_out:
                 _kill_tree(psutil.Process(process.pid))
+                # Orphans are no longer in the tree. Not yet reaped, the program still owns its group's id.
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
     yield Output(status=process.returncode, timed_out=timed_out)
 
 

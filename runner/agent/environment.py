@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from . import places
 
+_WSL_PROGRAMS = "/usr/lib/wsl/lib"
 # Inherited from a login shell, these would change what torchrun does behind the spec's back.
 _MEDDLING = ("PET_", "PYTHON_EXEC", "TORCH_ELASTIC_WORKER_IDENTICAL", "TORCHELASTIC_")
 
@@ -15,6 +16,9 @@ def process_environment(python: str, settings: Mapping[str, str]) -> dict[str, s
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_MEDDLING)}
     environment.update(settings)
     environment["PATH"] = _joined(os.path.dirname(python), environment.get("PATH", os.defpath))
+    # WSL2 puts nvidia-smi on PATH only for its own terminals, not over SSH.
+    if os.path.isdir(_WSL_PROGRAMS):
+        environment["PATH"] = _joined(environment["PATH"], _WSL_PROGRAMS)
     environment["PYTHONPATH"] = _joined(environment.get("PYTHONPATH"), str(places.rank_library()))
     return environment
 

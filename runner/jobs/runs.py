@@ -159,6 +159,19 @@ def find_run(cluster: "Cluster", name: str | None) -> Run:
     raise UsageError(f"There is no run or job `{name}`.", suggestion(name, choices))
 
 
+async def gather_runs(cluster: "Cluster") -> list[Run]:
+    """`runs` once the nodes have answered. One that a live run's keepers miss too is not waited for long."""
+
+    def awaited() -> set[str]:
+        records = [seen.record for run in runs(cluster) for seen in run.current if seen.live]
+        missed = {alert.node for record in records for alert in record.alerts if alert.witnesses}
+        return {node.name for node in cluster.nodes.values() if node.connecting} - missed
+
+    await cluster.settle(timeout=LOCATE_PATIENCE)
+    await cluster.until(lambda: not awaited())
+    return runs(cluster)
+
+
 async def in_full(cluster: "Cluster", run: Run) -> Run:
     """`run` once all its nodes have answered or are known to be down."""
 

@@ -75,9 +75,10 @@ class Project:
     def await_log(self, host, text, run=""):
         try:
             wait_until(lambda: text in self.log(host, run), 120, f"{text!r} in the log of {host.name}")
-        finally:
+        except BaseException:
             # Shown by pytest where the test fails.
             print(*(self.log(other, run)[-3000:] for other in self.lab.hosts), sep="\n")
+            raise
 
     def record(self, host):
         """The newest record on a host, read from its disk: no operator connects for this."""

@@ -150,6 +150,9 @@ class Lab:
         """Run as root in the switch's network: bridge br0, with a port to-NAME for each host."""
         return self._switch.run(*argv, **options)
 
+    def switch_process(self, *argv, **options):
+        return self._switch.popen(*argv, **options)
+
     def project(self, files):
         """Write ~/project on the operator's host. Returns its path from outside."""
         for name, text in files.items():

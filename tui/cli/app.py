@@ -13,13 +13,10 @@ from ...runner.errors import RankdeckError, UsageError
 from . import common, output
 
 # Each is the function of that name in the module of that name; a trailing _ avoids a keyword.
-COMMANDS = {
-    "Watch": ["demo", "status"],
-    "Train": ["run", "stop", "restart", "attach"],
-    "Look at runs": ["runs", "logs", "stacks"],
-    "Diagnose": ["doctor", "net", "explain", "plan"],
-    "Get machines ready": ["init", "add", "import_", "setup", "sync", "pull", "exec_"],
-}
+COMMANDS = (
+    *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks"),
+    *("doctor", "net", "explain", "plan", "init", "add", "import_", "setup", "sync", "pull", "exec_"),
+)
 
 app = typer.Typer(
     pretty_exceptions_enable=False,
@@ -61,13 +58,9 @@ def _open_screen(path: Path | None, readonly: bool) -> None:
 
 
 def _register() -> None:
-    for names in COMMANDS.values():
-        for name in names:
-            try:
-                module = importlib.import_module(f".{name}", __package__)
-            except ModuleNotFoundError:
-                continue
-            app.command(name.rstrip("_"), epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
+    for name in COMMANDS:
+        module = importlib.import_module(f".{name}", __package__)
+        app.command(name.rstrip("_"), epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
 
 
 def main() -> None:

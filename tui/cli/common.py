@@ -18,6 +18,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+
+def job_names() -> list[str]:
+    """For shell completion, which must never complain."""
+    try:
+        return list(load(None).jobs)
+    except UsageError:
+        return []
+
+
 ConfigOption = Annotated[
     Path | None,
     typer.Option(
@@ -28,10 +37,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Launch although a check found an error.")]
 NodesOption = Annotated[str | None, typer.Option("--nodes", metavar="A,B", help="Only these nodes.")]
 JobArgument = Annotated[
-    str | None, typer.Argument(metavar="[JOB]", help="May be left out where there is one job.")
+    str | None,
+    typer.Argument(metavar="[JOB]", autocompletion=job_names, help="May be left out where there is one job."),
 ]
 RunArgument = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="A run's id or a job's name; else the newest.")
+    str | None,
+    typer.Argument(
+        metavar="[RUN]", autocompletion=job_names, help="A run's id or a job's name; else the newest."
+    ),
 ]
 
 

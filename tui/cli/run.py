@@ -19,7 +19,11 @@ EXAMPLE = "rankdeck run finetune --nodes desktop,laptop -- --epochs 5"
 def run(
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[JOB] [-- ARGS]", help="ARGS are appended to the job's command."),
+        typer.Argument(
+            metavar="[JOB] [-- ARGS]",
+            autocompletion=common.job_names,
+            help="ARGS are appended to the job's command.",
+        ),
     ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print the run's id and leave it training.")

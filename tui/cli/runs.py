@@ -32,10 +32,9 @@ def runs(config: common.ConfigOption = None, json: common.JsonOption = False) ->
 
 
 async def _collect(cluster: "Cluster") -> tuple[list["Run"], list[str]]:
-    from ...runner.jobs import runs as known
+    from ...runner.jobs.runs import gather_runs
 
-    await cluster.settle()
-    return known.runs(cluster), [node.name for node in cluster.nodes.values() if not node.online]
+    return await gather_runs(cluster), [node.name for node in cluster.nodes.values() if not node.online]
 
 
 def _as_json(run: "Run") -> dict[str, object]:

@@ -68,7 +68,9 @@ async def test_a_command_ends_with_its_stream(make_lab):
     with lab.as_operator():
         async with cluster_of(lab) as cluster:
             await cluster.settle()
-            stream = cluster.agent("n1").stream(commands.run, ["sh", "-c", "sleep 600 & echo up; wait"])
+            stream = cluster.agent("n1").stream(
+                commands.run, ["sh", "-c", "(sleep 600 &); sleep 600 & echo up; wait"]
+            )
             assert (await anext(stream)).data == b"up\n"
             await stream.aclose()
             wait_until(lambda: "sleep" not in [process.name() for process in lab["n1"].processes()])

@@ -1,0 +1,20 @@
+"""Runs every benchmark, or the named ones, one after another: python -m tests.benchmarks [NAME...]"""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+modules = [path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if "\ndef main(" in path.read_text()]
+# The others with a main() are scripts that a benchmark runs on its hosts.
+names = sorted(name for name in modules if name != "trainer_ddp")
+if unknown := set(sys.argv[1:]) - set(names):
+    sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(names)}")
+print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
+failed = []
+for name in sys.argv[1:] or names:
+    print(f"\n## {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-m", f"{__package__}.{name}"]).returncode:
+        failed.append(name)
+sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
