@@ -18,6 +18,7 @@ _LOSS = re.compile(
     rf"({_NUMBER}|nan|-?inf)(?!\w|\.\d|%)"
 )
 _NOT_TRAINING = re.compile(r"\b(?:val|valid|validation|validating|eval|evaluation|evaluating|test|best)\b")
+_SOURCE_LINE = re.compile(r"(?:\[rank\d+\]: )? {4,}\S.* = ")
 _STEP = re.compile(
     r"""\b(?:global_step|step|iter|iteration|batch)['"]?[\s:=#\[]+(\d{1,12})(?:\s*/\s*(\d{1,12}))?(?![\d.]\d)"""
 )
@@ -138,7 +139,7 @@ class Training:
         loss = _LOSS.search(text) if "loss" in text and "train_runtime" not in text else None
         if not loss and "/" not in text:
             return False
-        if _NOT_TRAINING.search(text, 0, loss.start() if loss else len(text)):
+        if _SOURCE_LINE.match(text) or _NOT_TRAINING.search(text, 0, loss.start() if loss else len(text)):
             return False
         place = self._place(text, bool(loss))
         if not place and not loss:

@@ -1,6 +1,7 @@
 """The key hints, the list of keys and the line that shows work in progress."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 
 from ..keys import ACTIONS, KeyMap
 from ..look import locale_is_utf8
@@ -9,6 +10,7 @@ from .line import Line, cell, clip, length, paragraph, section
 from .units import meter
 
 Piece = tuple[Line, str | None]
+_COLUMN = 23
 _PULSE = ("●··", "·●·", "··●", "·●·")
 
 
@@ -39,15 +41,28 @@ def progress(work: Work, keys: KeyMap, now: float, width: int) -> list[Piece]:
     return [([*line, cell("", room - length(line))], None), cancel]
 
 
-def key_list(groups: Mapping[str, Sequence[str]], keys: KeyMap, width: int) -> list[Line]:
-    lines: list[Line] = []
-    for title, names in groups.items():
-        rows = [
-            row
-            for name in names
-            for row in paragraph(ACTIONS[name].help, width, label=cell(f" {keys.shown(name)}", 12, "key"))
-        ]
-        lines += section(title, rows) if rows else []
+def _described(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
+    labels = {name: cell(f" {keys.shown(name)}", 11, "key") for name in names}
+    return [
+        row for name, label in labels.items() for row in paragraph(ACTIONS[name].help, width, label=label)
+    ]
+
+
+def _in_columns(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
+    height = math.ceil(len(names) / max(1, width // _COLUMN))
+    cells = [
+        (cell(f" {keys.shown(name)}", 11, "key"), cell(ACTIONS[name].label, _COLUMN - 11)) for name in names
+    ]
+    return [[span for pair in cells[row::height] for span in pair] for row in range(height)]
+
+
+def key_list(
+    view: str, own: Sequence[str], shared: Sequence[str], keys: KeyMap, width: int, height: int
+) -> list[Line]:
+    """The shared keys lose their descriptions where that saves scrolling."""
+    lines = section(view, _described(own, keys, width)) if own else []
+    roomy = len(lines) + len(shared) + 4 <= height
+    lines += section("Everywhere", (_described if roomy else _in_columns)(shared, keys, width))
     moving = (
         "Arrows, PgUp, PgDn, Home, End and the mouse move too. A [keys] table in cluster.toml changes keys."
     )

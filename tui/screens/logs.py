@@ -1,6 +1,7 @@
 """A run's whole log: search, filter, fold and save."""
 
 import dataclasses
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -124,7 +125,9 @@ class LogKeys(View):
         )
         if not run or not (name := await self.app.ask(question)):
             return
-        path, count = Path(name).expanduser().absolute(), len(store)
+        path, count = Path(os.path.expanduser(name)).absolute(), len(store)
+        if path.exists():
+            raise UsageError(f"This file exists, and is left as it is: {path}", "Save under another name.")
         with self.app.working("Saving the log") as work, path.open("x", encoding="utf-8") as file:
             for index in range(count):
                 if index >= len(store):

@@ -13,7 +13,7 @@ from ..keys import ACTIONS, EVERYWHERE, bindings
 from ..render import chrome
 from ..render.header import header
 from ..widgets.bars import Bar
-from ..widgets.lines import FAR, Page
+from ..widgets.lines import AROUND_DIALOG, FAR, Page
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt
 from .dialogs import Confirm, Reading
@@ -220,8 +220,11 @@ class View(Screen[None]):
 
     def action_help(self) -> None:
         own = [name for name in self.offered() if name in self.KEYS]
-        groups = {self.NAME: own, "Everywhere": [name for name in self.offered() if name not in own]}
-        self.app.push_screen(Reading("Keys", lambda width: chrome.key_list(groups, self.app.keys, width)))
+        shared = [name for name in self.offered() if name not in own]
+        keys, height = self.app.keys, self.app.size.height - AROUND_DIALOG
+        self.app.push_screen(
+            Reading("Keys", lambda width: chrome.key_list(self.NAME, own, shared, keys, width, height))
+        )
 
     async def action_cancel(self) -> None:
         if self.app.works:

@@ -13,7 +13,7 @@ from .painted import Painted
 
 FAR = 10**12
 SIDESTEP = 8
-_AROUND_DIALOG = 7
+AROUND_DIALOG = 7
 MOVES: list[BindingType] = [
     Binding("down", "move(1)"),
     Binding("up", "move(-1)"),
@@ -45,7 +45,7 @@ class Page(Painted, ScrollView, can_focus=True):
             self.repaint()
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        return min(len(self._write(width)), max(1, viewport.height - _AROUND_DIALOG))
+        return min(len(self._write(width)), max(1, viewport.height - AROUND_DIALOG))
 
     def reflow(self) -> None:
         self.show(self._write)
@@ -103,7 +103,7 @@ class Table(Page):
         self.repaint()
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        return min(len(self._keys) + self.pinned, max(1, viewport.height - _AROUND_DIALOG))
+        return min(len(self._keys) + self.pinned, max(1, viewport.height - AROUND_DIALOG))
 
     def reflow(self) -> None:
         self._rows = {}

@@ -1,0 +1,35 @@
+"""Fixtures for the tests of the screen."""
+
+import asyncio
+import importlib
+import types
+
+import pytest
+
+from tests.tui import recorded
+
+
+@pytest.fixture
+def terminal(monkeypatch):
+    """A colour terminal with UTF-8 and no desktop, whatever runs the tests."""
+    for name in (
+        "LC_ALL",
+        "LC_CTYPE",
+        "NO_COLOR",
+        "TEXTUAL_THEME",
+        "COLORFGBG",
+        "DISPLAY",
+        "WAYLAND_DISPLAY",
+    ):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("LANG", "en_US.UTF-8")
+
+
+@pytest.fixture
+def still(terminal, monkeypatch):
+    """For a recorded cluster: the views' clocks stand at its time, and no port is probed."""
+    clock = types.SimpleNamespace(time=lambda: recorded.NOW, monotonic=lambda: recorded.UPTIME)
+    for view in ("view", "main", "node", "run", "runs"):
+        monkeypatch.setattr(importlib.import_module(f"rankdeck.tui.screens.{view}"), "time", clock)
+    monkeypatch.setattr("rankdeck.tui.history._EPOCH", 0.0)
+    monkeypatch.setattr("rankdeck.runner.jobs.port_monitor.PortMonitor.run", lambda _: asyncio.Event().wait())
