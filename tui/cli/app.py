@@ -3,11 +3,13 @@
 import gc
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from ...runner.errors import RankdeckError, UsageError
 from . import common, output
@@ -17,6 +19,20 @@ COMMANDS = (
     *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks"),
     *("doctor", "net", "explain", "plan", "init", "add", "import_", "setup", "sync", "pull", "exec_"),
 )
+
+
+class _Command(TyperCommand):
+    """Help that shows each argument as its `metavar` is written, without added brackets or Python types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [
+            "[OPTIONS]",
+            *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument)),
+        ]
+
+    def get_help(self, ctx: Any) -> str:
+        return re.sub(r" <(list\[str\]|str|path)>", "", super().get_help(ctx))
+
 
 app = typer.Typer(
     pretty_exceptions_enable=False,
@@ -60,7 +76,9 @@ def _open_screen(path: Path | None, readonly: bool) -> None:
 def _register() -> None:
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __package__)
-        app.command(name.rstrip("_"), epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
+        app.command(name.rstrip("_"), cls=_Command, epilog=f"Example: {module.EXAMPLE}")(
+            getattr(module, name)
+        )
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from ...runner.errors import UsageError
+from . import completion
 
 if TYPE_CHECKING:
     from ...runner.config import Config
@@ -17,14 +18,6 @@ if TYPE_CHECKING:
     from ...runner.nodes.cluster import Cluster
 
 T = TypeVar("T")
-
-
-def job_names() -> list[str]:
-    """For shell completion, which must never complain."""
-    try:
-        return list(load(None).jobs)
-    except UsageError:
-        return []
 
 
 ConfigOption = Annotated[
@@ -35,15 +28,22 @@ ConfigOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Launch although a check found an error.")]
-NodesOption = Annotated[str | None, typer.Option("--nodes", metavar="A,B", help="Only these nodes.")]
+NodesOption = Annotated[
+    str | None,
+    typer.Option("--nodes", metavar="A,B", autocompletion=completion.node_names, help="Only these nodes."),
+]
 JobArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[JOB]", autocompletion=job_names, help="May be left out where there is one job."),
+    typer.Argument(
+        metavar="[JOB]", autocompletion=completion.job_names, help="May be left out where there is one job."
+    ),
 ]
 RunArgument = Annotated[
     str | None,
     typer.Argument(
-        metavar="[RUN]", autocompletion=job_names, help="A run's id or a job's name; else the newest."
+        metavar="[RUN]",
+        autocompletion=completion.job_names,
+        help="A run's id or a job's name; else the newest.",
     ),
 ]
 

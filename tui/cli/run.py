@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...runner.errors import UsageError
-from . import common, output
+from . import common, completion, output
 
 if TYPE_CHECKING:
     from ...runner.config import Job
@@ -21,7 +21,7 @@ def run(
         list[str] | None,
         typer.Argument(
             metavar="[JOB] [-- ARGS]",
-            autocompletion=common.job_names,
+            autocompletion=completion.job_names,
             help="ARGS are appended to the job's command.",
         ),
     ] = None,
