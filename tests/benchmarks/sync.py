@@ -64,6 +64,7 @@ def compare(lab, title, rival, rival_command, rounds, before_each=lambda: None):
             seconds, stall = asyncio.run(connected(lab))
         times["connected"].append(seconds)
         stalls.append(stall)
+        print(*(f"{label} {series[-1]:.2f} s" for label, series in times.items()), sep=", ", file=sys.stderr)
     print(title)
     for label, series in times.items():
         median = statistics.median(series)
@@ -103,7 +104,6 @@ def big_file(lab):
                 (host.home / name).unlink(missing_ok=True)
         # A new time, so that rankdeck has to read the file for its checksum in every round.
         path.touch()
-        os.sync()
 
     compare(lab, "a new file of 1 GB", "scp", "scp -q project/big.bin {}:", 3, make_new)
 
