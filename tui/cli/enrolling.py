@@ -125,13 +125,13 @@ async def _verdict(enrolled: "Enrolled") -> bool:
     from ...runner.doctor.finding import has_error
     from ...runner.jobs.examine import examine
 
-    nodes = enrolled.config.nodes
+    unpinned = [node.name for node in enrolled.config.nodes.values() if not node.python]
     await enrolled.cluster.reload(enrolled.config)
     examination = await examine(enrolled.cluster, None, output.report)
     for_setup = [
         finding
         for finding in examination.findings
-        if finding.id == "env-not-activated" and finding.node in nodes and not nodes[finding.node].python
+        if finding.id == "env-not-activated" and finding.node in unpinned
     ]
     faults = [found for found in examination.findings if found not in for_setup and found.severity != "info"]
     for line in examination.passed:

@@ -10,6 +10,7 @@ import fcntl
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from ..wire import Refusal
 
 FORMAT = 1
 PREFIX = "build-"
+_PATIENCE = 2.0
 _MARKER = "rankdeck-build.json"
 
 
@@ -150,7 +152,11 @@ def activate(project: str, name: str) -> None:
             raise Refusal("Another setup removed the new environment.", "Run `rankdeck setup` again.")
         if active_name(project) != name:
             check_link(project)
-            if user := _user_of(project, link):
+            # An agent that looks for torch uses it too, for a moment.
+            deadline = time.monotonic() + _PATIENCE
+            while (user := _user_of(project, link)) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            if user:
                 raise Refusal(
                     f"The new environment is built, but {user} is using the old one.",
                     "Run `rankdeck setup` again when that has ended; it then only switches over.",

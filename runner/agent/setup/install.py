@@ -135,8 +135,6 @@ class _Installer:
 
     def fill(self) -> Iterator[Step | None]:
         recipe = self._recipe
-        if not recipe.requirements:
-            return
         argv = [self._python, "-I", "-m", "pip", "install", "--no-compile", "--no-input", "--no-user"]
         if recipe.tool == "uv":
             argv = [recipe.program, "pip", "install", "--python", self._python]

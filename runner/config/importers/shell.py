@@ -34,10 +34,10 @@ _TOKEN = re.compile(
     | '(?P<single>[^']*)'
     | "(?P<double>(?:[^"\\]|\\[\s\S])*)"
     | \\(?P<escaped>.)
-    | (?P<plain>[^'"\\]|\\\Z)""",
+    | (?P<plain>[\w./=:,@+-]+|[^'"\\]|\\\Z)""",
     re.VERBOSE,
 )
-_IN_QUOTES = re.compile(rf'\\(["\\$`])|({_EXPANSION})|{_CONTINUATION}|([\s\S])')
+_IN_QUOTES = re.compile(rf'\\(["\\$`])|({_EXPANSION})|{_CONTINUATION}|([^\\$`]+|[\s\S])')
 _REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9])(?:\[[@*]\])?(?::?[-=](.*))?\}?")
 # What web pages and word processors make of a command.
 _TYPOGRAPHY = str.maketrans(
@@ -125,10 +125,16 @@ def _values(reference: str, variables: Variables) -> Sequence[str]:
             return variables[named[1]]
         if (default := named[2]) is not None:
             default = default.removesuffix("}").strip("\"'")
-            return [re.sub(r"\$\{?\w+|\$\(.*|`.*", lambda inner: f"{UNKNOWN}{inner[0]}{UNKNOWN}", default)]
+            return [re.sub(r"\$\{?\w+|\$\(.*|`.*", lambda inner: _unknown(inner[0]), default)]
         if named[1] in variables:
             return variables[named[1]]
-    return [f"{UNKNOWN}{reference}{UNKNOWN}"]
+    return [_unknown(reference)]
+
+
+def _unknown(reference: str) -> str:
+    """Cut at its first space, so that it stays one word."""
+    head, *rest = reference.split()
+    return f"{UNKNOWN}{head}{'...' * bool(rest)}{UNKNOWN}"
 
 
 def expand(word: Word, variables: Variables, split: bool = True) -> list[str]:
@@ -137,9 +143,7 @@ def expand(word: Word, variables: Variables, split: bool = True) -> list[str]:
     for part in word:
         pieces = _values(part.text, variables) if part.is_expansion else [part.text]
         if part.is_expansion and split and not part.is_quoted:
-            pieces = re.split(
-                rf"\s+(?=(?:[^{UNKNOWN}]*{UNKNOWN}[^{UNKNOWN}]*{UNKNOWN})*[^{UNKNOWN}]*$)", " ".join(pieces)
-            )
+            pieces = re.split(r"\s+", " ".join(pieces))
         for index, piece in enumerate(pieces if split else [" ".join(pieces)]):
             words += [None] * bool(index)
             if piece or part.is_quoted:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 
+from ...agent.readings import Python
 from ...agent.setup import builds, install
 from ...agent.setup.builds import Build
 from ...errors import RankdeckError
@@ -16,6 +17,7 @@ from ...nodes.cluster import Cluster
 from ...tasks import on_each
 from ...text import duration, plural
 from ..report import Progress, Report
+from ..sync import list_project, sync_nodes
 from . import wheels
 from .needs import TRAINER_PYTHON
 from .plan import Options, Plan, describe, make_plan
@@ -123,8 +125,6 @@ class _Setup:
             )
 
     async def _send_project(self, node: str) -> None:
-        from ..sync import list_project, sync_nodes
-
         self._show(node, "sending the project")
         config = self._cluster.config
         exclude = [pattern for job in config.jobs.values() for pattern in job.exclude]
@@ -190,13 +190,18 @@ class _Setup:
             python = pythons.get(node)
             if isinstance(python, RankdeckError) and node in owners:
                 self._failed[node] = python
+            elif isinstance(python, Python) and node in owners and "torch" not in packages[owners[node]]:
+                self._failed[node] = RankdeckError(
+                    f"{node}: the environment has no torch, so runs would use {python.path}.",
+                    f"Add torch to {plan.order.needs.source}.",
+                )
             if node in self._failed:
                 outcomes[node] = Outcome("failed")
             elif python is None or isinstance(python, RankdeckError):
                 outcomes[node] = Outcome("skipped", detail=plan.skipped[node])
             elif node in own:
                 outcomes[node] = Outcome("skipped", python.version, python.torch, plan.skipped[node])
-                packages[node] = {"torch": python.torch or "none"} if plan.order.torch or python.torch else {}
+                packages[node] = {"torch": python.torch or "none"}
             else:
                 build = self._builds[owners[node]]
                 is_new = build.name != plan.sites[owners[node]].survey.active

@@ -58,7 +58,7 @@ def find_needs(config: Config, file: Path | None = None, override: Pin | None = 
         needs = _with_own_torch(needs, config.root / "pyproject.toml")
     if not needs or trainers:
         needs = _with_trainer(needs, trainers)
-    if any(job.launcher == "torchrun" for job in config.jobs.values()) and not _is_locked(needs.listing):
+    if not _is_locked(needs.listing):
         needs.listing.requirements.append("torch")
     return _with_pin(needs, override)
 

@@ -83,11 +83,7 @@ async def make_plan(cluster: Cluster, options: Options) -> Plan:
     failed = {n: error for n in nodes if n not in skipped and isinstance(error := answers[n], RankdeckError)}
     building = [name for name in nodes if name not in skipped and name not in failed]
     torch = None
-    if (
-        needs.pin is not None
-        and building
-        and ("torch" in needs.listing.requirements or not wheels or wheels.torch)
-    ):
+    if needs.pin is not None and building:
         machines = [_hardware(cluster, name) for name in building]
         torch = choose(machines, needs.pin, _installed(cluster, surveys), wheels.torch if wheels else None)
     order = Order(needs, torch, wheels, torch_index)

@@ -205,3 +205,20 @@ def test_a_copy_of_wheels_goes_on_where_it_stopped(make_lab):
     host.rate(None)
     succeed(lab, *OFFLINE)
     assert version(host, "tiny") == "1.0"
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_environment_until_it_ends(make_lab):
+    lab = make_lab(1)
+    config = '[nodes.n1]\n[jobs.train]\ncommand = "train.py"\nlauncher = "env"\n'
+    wheels = prepare(lab)
+    lab.project({"cluster.toml": config, "train.py": "import time, tiny\ntime.sleep(300)\n"})
+    succeed(lab, *OFFLINE)
+    run = succeed(lab, "run", "--detach").stdout.strip()
+    make_wheel(wheels, "tiny", "2.0")
+
+    assert f"run {run} is using the old one" in lab.rankdeck(*OFFLINE, "--rebuild").stderr
+    assert version(lab["n1"], "tiny") == "1.0"
+    succeed(lab, "stop", "--now")
+    succeed(lab, *OFFLINE)
+    assert version(lab["n1"], "tiny") == "2.0"
