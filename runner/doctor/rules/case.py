@@ -76,6 +76,10 @@ class Case:
         return ((node, node.host) for node in self.nodes if node.host)
 
     @property
+    def spans_machines(self) -> bool:
+        return len({node.state.machine.identity for node in self.nodes if node.state.machine}) > 1
+
+    @property
     def traits(self) -> Mapping[str, str]:
         return self.script.traits if self.script else {}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...agent.spec import is_quorum
-from ..finding import Finding, Severity
+from ..finding import Finding
 from .case import Case, Subject, comparison, odd_ones
 
 # Ranks that disagree on these frame their messages differently. Others, such as NCCL_DEBUG, may differ.
@@ -16,45 +16,42 @@ _PRIVATE_BRIDGES = ("docker", "br-", "virbr", "podman")
 
 def interface_names(case: Case) -> Iterator[Finding]:
     """rankdeck names each node's interface itself, but an `env` in cluster.toml wins over that."""
-    apart = len({node.state.machine.identity for node in case.nodes if node.state.machine}) > 1
     for node, host in case.hosts():
         usable = {name: addresses for name, addresses in host.interfaces.items() if addresses}
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if value := node.spec.env.get(variable):
-                in_use = case.needs_cuda if variable.startswith("NCCL") else _uses_gloo(case, node)
-                yield from _interface_name(
-                    node, variable, value, usable, apart, "error" if in_use else "warning"
-                )
-
-
-def _uses_gloo(case: Case, node: Subject) -> bool:
-    return not node.gpus or case.built_in or ("gloo" in case.traits and "cuda" not in case.traits)
+            if node.spec.env.get(variable):
+                yield from _interface_name(case, node, variable, usable)
 
 
 def _interface_name(
-    node: Subject,
-    variable: str,
-    value: str,
-    usable: Mapping[str, tuple[str, ...]],
-    apart: bool,
-    severity: Severity,
+    case: Case, node: Subject, variable: str, usable: Mapping[str, tuple[str, ...]]
 ) -> Iterator[Finding]:
+    value = node.spec.env[variable]
     if variable.startswith("NCCL"):
         chosen = [name for name in usable if _nccl_accepts(value, name)]
+        in_use = cut_off = bool(case.needs_cuda)
     else:
         chosen = value.split(",") if usable.keys() >= set(value.split(",")) else []
-    listing = ", ".join(f"{name} ({addresses[0]})" for name, addresses in usable.items())
-    evidence = f"`env` sets {variable}={value}. The node has {listing}."
-    fix = f"Remove {variable} from `env` in cluster.toml; rankdeck sets it for each node."
+        in_use = not node.gpus or case.built_in or ("gloo" in case.traits and "cuda" not in case.traits)
+        # Of two Gloo ranks only one dials, so a single node may get by with an address that no one reaches.
+        cut_off = in_use and sum(other.spec.env.get(variable) == value for other in case.nodes) > 1
+
+    def finding(cause: str, fatal: bool, summary: str) -> Finding:
+        listing = ", ".join(f"{name} ({addresses[0]})" for name, addresses in usable.items())
+        evidence = f"`env` sets {variable}={value}. The node has {listing}."
+        fix = f"Remove {variable} from `env` in cluster.toml; rankdeck sets it for each node."
+        return node.finding(cause, "error" if fatal else "warning", f"{variable} {summary}", evidence, fix)
+
     if not chosen:
-        yield node.finding("ifname-not-found", severity, f"{variable} names no interface here", evidence, fix)
-    elif apart and chosen == ["lo"]:
-        summary = f"{variable} keeps the ranks on loopback, where no other machine reaches them"
-        yield node.finding("hostname-loopback", severity, summary, evidence, fix)
-    elif apart and node.spec.interface and node.spec.interface not in chosen:
-        summary = f"{variable} leaves out {node.spec.interface}, on which the other nodes were reached"
-        hopeless = all(name.startswith(_PRIVATE_BRIDGES) for name in chosen)
-        yield node.finding("wrong-interface", severity if hopeless else "warning", summary, evidence, fix)
+        yield finding("ifname-not-found", in_use, "names no interface here")
+    elif case.spans_machines and chosen == ["lo"]:
+        yield finding(
+            "hostname-loopback", cut_off, "keeps the ranks on loopback, which no other machine reaches"
+        )
+    elif case.spans_machines and node.spec.interface and node.spec.interface not in chosen:
+        private = all(name.startswith(_PRIVATE_BRIDGES) for name in chosen)
+        summary = f"leaves out {node.spec.interface}, on which the other nodes were reached"
+        yield finding("wrong-interface", cut_off and private, summary)
 
 
 def _nccl_accepts(pattern: str, interface: str) -> bool:

@@ -42,7 +42,6 @@ def unanswered(case: Case) -> Iterator[Finding]:
 
 def networking(case: Case) -> Iterator[Finding]:
     """Only a warning: whether peers get through all the same, as over a VPN, is for the probes to say."""
-    apart = len({node.state.machine.identity for node in case.nodes if node.state.machine}) > 1
     for node, windows in _windows(case):
         if windows.networking_mode != "nat":
             continue
@@ -67,7 +66,7 @@ def networking(case: Case) -> Iterator[Finding]:
                 reason = "WSL has not been restarted since, or could not set the mode up."
             summary = ".wslconfig asks for mirrored networking, but WSL runs behind NAT"
             yield node.finding("wsl-mirrored-not-applied", "warning", summary, reason, mirror)
-        elif apart and not node.spec.interface.startswith(("tailscale", "wg", "zt", "tun")):
+        elif case.spans_machines and not node.spec.interface.startswith(("tailscale", "wg", "zt", "tun")):
             summary = "WSL2 runs behind NAT, where other machines cannot reach its ranks"
             evidence = f"`wslinfo --networking-mode` says nat. {upgrade * old}".strip()
             yield node.finding("wsl-nat", "warning", summary, evidence, mirror)

@@ -152,8 +152,8 @@ FAULTS = [
     ("ifname-not-found warning", b(spec={"env": {"NCCL_SOCKET_IFNAME": "=enp"}}), "Remove NCCL_SOCKET_IFNAME"),
     ("ifname-not-found error", alone(gpus=(), spec={"env": {"GLOO_SOCKET_IFNAME": "^lo"}}), "^lo"),
     ("ifname-not-found error", alone(gpus=(), spec={"env": {"GLOO_SOCKET_IFNAME": "wlo1"}}), "wlo1"),
-    ("hostname-loopback error", b({"traits": ["gloo"]}, spec={"env": {"GLOO_SOCKET_IFNAME": "lo"}}), "loopback"),
-    ("wrong-interface error", b({"traits": ["gloo"]}, spec={"env": {"GLOO_SOCKET_IFNAME": "docker0"}}), "enp4s0"),
+    ("hostname-loopback warning", b({"traits": ["gloo"]}, spec={"env": {"GLOO_SOCKET_IFNAME": "lo"}}), "loopback"),
+    ("wrong-interface error", b(NCCL, spec={"env": {"NCCL_SOCKET_IFNAME": "docker0"}}), "enp4s0"),
     ("wrong-interface warning", b(spec={"env": {"NCCL_SOCKET_IFNAME": "^enp,lo"}}), "leaves out enp4s0"),
     ("path-missing-on-worker error", b(paths={}), "/home/dev/p/train.py"),
     ("path-missing-on-worker error", b({"command": "-m pkg.train"}, module_found=False), "pkg.train"),
@@ -251,6 +251,13 @@ def test_reentrant_checkpointing_with_unused_parameter_detection():
 )
 def test_the_trainer_needs_only_the_packages_of_its_flags(flags, needed):
     assert list(packages.trainer_script(("-m", "rankdeck.runner.train", *flags.split())).required) == needed
+
+
+@pytest.mark.parametrize(("name", "cause"), [("lo", "hostname-loopback"), ("docker0", "wrong-interface")])
+def test_gloo_cannot_connect_two_nodes_that_both_hide(name, cause):
+    hidden = {"gpus": (), "spec": {"env": {"GLOO_SOCKET_IFNAME": name}}}
+    findings = said(case(node("a", **hidden), node("b", **hidden)))
+    assert [(found.id, found.severity) for found in findings] == [(cause, "error")] * 2
 
 
 def test_a_misnamed_wslconfig_counts_for_nothing():
