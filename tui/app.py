@@ -120,7 +120,8 @@ class RankdeckApp(App[None]):
                 await asyncio.sleep(0)
 
     async def action_quit(self) -> None:
-        """A cancelled launch gets the time to withdraw from its nodes."""
+        """A stop gets the time to be sent, and a cancelled launch to withdraw from its nodes."""
+        await asyncio.sleep(TICK * bool(self.works))
         for work in self.works:
             work.cancel()
         for _ in range(50):
@@ -171,15 +172,8 @@ class RankdeckApp(App[None]):
         self.tell(f"Copied the {what}" if text else f"There is no {what} to copy")
 
     async def ask(self, dialog: Dialog[T]) -> T | None:
-        answer: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
-
-        def answered(result: T | None) -> None:
-            if not answer.done():
-                answer.set_result(result)
-
-        # The callback is delivered to whoever pushes, and a view may be gone by then.
-        self.call_next(self.push_screen, dialog, answered)
-        return await answer
+        self.push_screen(dialog)
+        return await dialog.answer
 
     def spawn(self, title: str, work: Coroutine[Any, Any, None]) -> Worker[None]:
         """Run `work` in the background. Its failure becomes a dialog."""
@@ -198,10 +192,12 @@ class RankdeckApp(App[None]):
         """Show the progress of the calling worker, and let the user cancel it."""
         work = Work(title, subject, worker=get_current_worker())
         self.works.append(work)
+        self.deck.redraw_soon()
         try:
             yield work
         finally:
             self.works.remove(work)
+            self.deck.redraw_soon()
 
     async def _check_ports(self) -> None:
         # Not at once: the first picture comes first.
@@ -250,5 +246,5 @@ def open_screen(config: Config, *, readonly: bool = False, start_job: str | None
     app.run()
     if app.return_code:
         sys.exit(app.return_code)
-    for run in app.deck.live_runs:
+    for run in (run for run in app.deck.live_runs if run.state != "stopping"):
         print(printable(f"{run.job} goes on training. `rankdeck stop {run.id}` stops it."), file=sys.stderr)

@@ -113,6 +113,8 @@ class Controls:
                     self._deck.launch_findings = work.findings
                     self._deck.watch(await attempt(work, force))
                     (self._deck.narrowed.add if narrowed else self._deck.narrowed.discard)(job.name)
+                    if work.notes:
+                        self._app.tell("\n".join(work.notes[-3:]))
                     return
             except RankdeckError as error:
                 self._deck.launch_findings = [*error.findings, *work.findings]

@@ -72,7 +72,7 @@ class Deck:
     def run_by_id(self, run_id: str | None) -> Run | None:
         return next((run for run in self.runs if run.id == run_id), None)
 
-    def watch(self, run_id: str) -> None:
+    def watch(self, run_id: str | None) -> None:
         self._watched = run_id
         self.redraw_soon()
 

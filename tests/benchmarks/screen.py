@@ -16,6 +16,8 @@ KEYS = 100
 BACKLOG, RATE, PRINTERS = 1_000_000, 10_000, 4
 DOWN, UP, PAGE_DOWN = "\x1b[B", "\x1b[A", "\x1b[6~"
 CURSOR = "48;2;{};{};{}".format(*role_styles(DARK.to_color_system().generate())["cursor"].bgcolor.triplet)
+# As the kitty protocol sends it. A bare escape waits 100 ms or more in Textual, in case a sequence follows.
+ESCAPE = "\x1b[27u"
 FIRST_ROW = 4
 
 # What the grid shows, read once. `cat /proc/loadavg` is timed too, as the least that any poll can cost.
@@ -98,10 +100,10 @@ def usage(terminal, processes, seconds):
     return cpu, [process.memory_info().rss / 1e6 for process in processes]
 
 
-def latency(label, terminal, presses):
+def latency(label, terminal, presses, pause=0.1):
     times = []
     for key, pattern in presses:
-        terminal.idle(random.uniform(0.05, 0.15))
+        terminal.idle(random.uniform(pause / 2, 1.5 * pause))
         times.append(1000 * terminal.press(key, pattern))
     worst = statistics.quantiles(times, n=20, method="inclusive")[-1]
     print(f"key to paint, {label}: median {statistics.median(times):.0f} ms, 95th percentile {worst:.0f} ms")
@@ -128,7 +130,8 @@ def rest(lab, seconds):
         latency(
             "opening and closing views",
             terminal,
-            [("\r", "Overview"), ("\x1b", "PORTS"), ("h", "STARTED"), ("\x1b", "PORTS")] * 5,
+            [("\r", "Overview"), (ESCAPE, "PORTS"), ("h", "STARTED"), (ESCAPE, "PORTS")] * 5,
+            pause=1,
         )
 
 

@@ -1,5 +1,7 @@
 """The screen and its cluster.toml, with real agents on this machine."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,3 +70,9 @@ def test_no_table_leaves_two_actions_on_one_key(wanted):
     keys = KeyMap(wanted)
     assert len({keys.key(name) for name in EVERYWHERE}) == len(EVERYWHERE)
     assert len(keys.changed) + len(keys.problems) == len(wanted) and keys.changed.keys() <= ACTIONS.keys()
+
+
+def test_the_manual_lists_every_action_with_its_key():
+    manual = (Path(__file__).parents[2] / "docs/screen.md").read_text(encoding="utf-8")
+    keys = KeyMap({})
+    assert [name for name in ACTIONS if f"| `{keys.shown(name)}` | `{name}` |" not in manual] == []

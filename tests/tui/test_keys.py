@@ -81,6 +81,15 @@ async def test_keys_act_on_the_watched_one_of_several_runs(calls):
         await screen.until(lambda: calls == [("stop", RUN), ("stop", other[0].run)])
 
 
+async def test_after_a_look_at_an_old_run_the_keys_are_for_the_one_that_trains(calls):
+    old = recorded.records("succeeded", "20270114-080000-c3d4", began=NOW - 86400)
+    async with opened(cluster=RecordedCluster(known=[*recorded.records(), *old])) as screen:
+        await screen.press("h", "j", "enter")
+        await screen.shows("✓ succeeded · 3 ranks")
+        await screen.press("escape", "escape", "x", "y")
+        await screen.until(lambda: calls == [("stop", RUN)])
+
+
 async def test_readonly_changes_nothing(calls):
     async with opened(cluster=recorded.healthy(), readonly=True) as screen:
         await screen.shows("read-only")
@@ -107,7 +116,7 @@ async def test_long_work_shows_progress_and_can_be_cancelled(monkeypatch):
     monkeypatch.setattr("rankdeck.runner.jobs.launch.start", start)
     async with opened(cluster=RecordedCluster()) as screen:
         await screen.press("s")
-        await screen.shows("Starting finetune", "40%", "Copying weights.bin")
+        await screen.shows("Starting finetune", "finetune ◐ starting", "40%", "Copying weights.bin")
         await screen.press("s")
         await screen.tells("being launched already")
         await screen.press("ctrl+c")

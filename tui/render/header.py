@@ -27,22 +27,25 @@ def _totals(nodes: Collection[NodeState]) -> list[Line]:
     return parts
 
 
-def header(
-    project: str,
-    nodes: Collection[NodeState],
-    run: Run | None,
-    others: int,
-    readonly: bool,
-    now: float,
-    width: int,
-) -> Line:
-    """`others` counts the runs that train beside `run`."""
-    left: Line = [("rankdeck", "key"), ("  ", ""), *clip([(project, "strong")], width // 5)]
-    left = [*left, ("  read-only" * readonly, "warning")]
-    right: Line = [("no run", "muted")]
-    if run:
-        right = [*clip([(run.job, "")], width // 6), (" ", ""), run_text.badge(run_text.state_word(run))]
-        right = [*right, (f" {run_text.age(run, now)}".rstrip() + f" +{others}" * bool(others), "muted")]
+def run_badge(run: Run | None, others: int, launching: str | None, now: float, width: int) -> Line:
+    """`others` counts the runs that train beside `run`. A job that is `launching` takes its place."""
+    if launching:
+        job, state, more = launching, "starting", ""
+    elif run:
+        job, state, more = run.job, run_text.state_word(run), f" {run_text.age(run, now)}".rstrip()
+    else:
+        return [("no run", "muted")]
+    return [
+        *clip([(job, "")], width // 6),
+        (" ", ""),
+        run_text.badge(state),
+        (more + f" +{others}" * bool(others), "muted"),
+    ]
+
+
+def header(project: str, nodes: Collection[NodeState], right: Line, readonly: bool, width: int) -> Line:
+    name = clip([(project, "strong")], width // 5)
+    left: Line = [("rankdeck  ", "key"), *name, ("  read-only" * readonly, "warning")]
     totals = _totals(nodes)
     while len(totals) > 1 and length([*left, *joined(totals), *right]) + 6 > width:
         totals.pop()

@@ -1,7 +1,8 @@
 """Small windows that ask one thing, or tell of one failure."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar, cast
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Dialog(ModalScreen[T | None]):
-    """`buttons` are a key, a label and an action. Escape answers None."""
+class Dialog(ModalScreen[None], Generic[T]):
+    """`buttons` are a key, a label and an action. Escape answers None, as does being closed from outside."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,ctrl+c", "answer(None)", priority=True),
@@ -34,7 +35,7 @@ class Dialog(ModalScreen[T | None]):
     def __init__(self, title: str, buttons: Sequence[tuple[str, str, str]], kind: str = "") -> None:
         super().__init__(classes=kind)
         self._heading, self._buttons = title, buttons
-        self._answered = False
+        self.answer: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
 
     def body(self) -> ComposeResult:
         raise NotImplementedError
@@ -47,9 +48,16 @@ class Dialog(ModalScreen[T | None]):
         bar.show([([(key, "key"), (f" {label}   ", "")], action) for key, label, action in self._buttons])
 
     def action_answer(self, answer: T | None) -> None:
-        if self.is_current and not self._answered:
-            self._answered = True
-            self.dismiss(answer)
+        if self.app.screen is self:
+            self.app.pop_screen()
+            self._settle(answer)
+
+    def on_unmount(self) -> None:
+        self._settle(None)
+
+    def _settle(self, answer: T | None) -> None:
+        if not self.answer.done():
+            self.answer.set_result(answer)
 
     def action_key(self, name: str) -> None:
         if isinstance(self.focused, Page):

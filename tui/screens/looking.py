@@ -42,8 +42,6 @@ class Looking(View):
         self.failure = None
         try:
             with self.app.working(self.DOING) as self.work:
-                self.tick(True)
                 await self.look(self.work)
         except RankdeckError as error:
             self.failure = error
-        self.deck.redraw_soon()

@@ -75,6 +75,11 @@ class MainView(NodeKeys):
         more: Line = [(f"{self.app.keys.shown('findings')} shows the fixes" * bool(deck.findings), "muted")]
         self._findings.entitle(joined([[("Findings", "")], findings.tally(deck.findings)]), more)
 
+    def on_screen_resume(self) -> None:
+        # Back from an old run's log or plots, the keys are for the present again.
+        if (run := self.deck.run) and not run.live:
+            self.deck.watch(None)
+
     def follow(self) -> None:
         run = self.deck.run
         self._log.attach(run, self.deck.feed(run) if run else None)
@@ -96,6 +101,12 @@ class MainView(NodeKeys):
 
     def _run_lines(self, width: int) -> list[Line]:
         run, config, keys = self.deck.run, self.deck.cluster.config, self.app.keys
+        if job := self.launching:
+            self._summary.entitle([(job, "")])
+            return [
+                [run_text.badge("starting")],
+                *paragraph("No rank starts until every node is ready.", width, "muted"),
+            ]
         if run:
             training = self.deck.feed(run).training
             self._summary.entitle(run_text.title(run, training, time.time(), width - 3))

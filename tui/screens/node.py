@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
-from textual.containers import Grid
 
 from ...runner.agent.network.facts import NetworkFacts, network_facts
 from ...runner.jobs.log_selection import Choice
@@ -14,13 +13,13 @@ from ...runner.nodes.snapshot import NodeState
 from ..keys import ACTIONS
 from ..render import network
 from ..render import node as node_text
-from ..render.charts import Chart, node_charts
+from ..render.charts import node_charts
 from ..render.grid import node_state
 from ..render.line import Line, joined, paragraph
 from ..render.units import milliseconds
 from ..widgets.bars import Bar
 from ..widgets.lines import Page
-from ..widgets.plot import Plot
+from ..widgets.plots import Plots
 from ..work import Work
 from .findings import FindingKeys
 from .logs import LogKeys
@@ -51,9 +50,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         super().__init__()
         self._node, self._tab = name, TABS[0]
         self._tabs, self._page = Bar("tabs"), Page("page", "panel")
-        self._plots = [Plot() for _ in range(8)]
-        self._plot_grid = Grid(*self._plots, id="plots")
-        self._charts: list[tuple[Plot, Chart]] = []
+        self._plots = Plots()
         self._network: NetworkFacts | None = None
         self._environment: tuple[NodeFacts, Drift] | None = None
         self.lines.choice = Choice(nodes=frozenset([name]))
@@ -64,7 +61,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         return self._node
 
     def body(self) -> ComposeResult:
-        yield from (self._tabs, self._page, self._plot_grid, self.findings, self.lines, self.prompt)
+        yield from (self._tabs, self._page, self._plots, self.findings, self.lines, self.prompt)
 
     def available(self) -> list[str]:
         own = _TAB_KEYS.get(self._tab, ())
@@ -82,7 +79,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
     async def look(self, work: Work) -> None:
         if self._tab == "Network":
             self._network = await self.deck.cluster.agent(self._node).call(network_facts)
-        else:
+        elif self._tab == "Environment":
             from ...runner.jobs.environments import compare_environment
 
             self._environment = await compare_environment(self.deck.cluster, self._node)
@@ -95,7 +92,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         self._show_tabs(len(found))
         plotted = self._tab == "Overview" and node.online
         self._page.display = self._tab not in ("Findings", "Log")
-        self._plot_grid.display, self.lines.display = plotted, self._tab == "Log"
+        self.lines.display = self._tab == "Log"
         self.findings.display = self._tab == "Findings"
         self.findings.show(found, f"None. {self.app.keys.shown('doctor')} runs the doctor.")
         ping: Line = [(f"ping {milliseconds(node.ping)}", "muted")] if node.ping else []
@@ -104,18 +101,10 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         rows = min(len(node.gpus) + bool(node.gpus) + 4, self.app.size.height // 3)
         self._page.styles.height = rows + 2 if plotted else "1fr"
         charts = node_charts(node, self.deck.history[node.name]) if plotted else []
-        del charts[8 if self.app.size.height >= _ALL_PLOTS_FROM else 4 :]
-        for position, plot in enumerate(self._plots):
-            plot.display = position < len(charts)
-        self._charts = list(zip(self._plots, charts, strict=False))
+        self._plots.show(charts[: 8 if self.app.size.height >= _ALL_PLOTS_FROM else 4])
 
     def follow(self) -> None:
-        # One plot a tick: all of them at once would hold up a key.
-        while self._charts:
-            plot, chart = self._charts.pop(0)
-            plot.show(chart)
-            if plot.size:
-                break
+        self._plots.advance()
         if self._tab == "Log":
             super().follow()
 

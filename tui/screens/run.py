@@ -4,7 +4,6 @@ import shlex
 import time
 
 from textual.app import ComposeResult
-from textual.containers import Horizontal
 
 from ...runner.jobs.progress import Training
 from ...runner.jobs.runs import Run
@@ -14,7 +13,7 @@ from ..render.charts import Chart
 from ..render.line import Line, clip
 from ..render.units import figure
 from ..widgets.lines import Page
-from ..widgets.plot import Plot
+from ..widgets.plots import Plots
 from .view import View
 
 _SHOWN_FINDINGS = 2
@@ -39,11 +38,11 @@ class RunView(View):
     def __init__(self) -> None:
         super().__init__()
         self._about, self._ranks = Page("about", "panel"), Page("ranks", "panel", pinned=1)
-        self._loss, self._speed = Plot(), Plot()
+        self._plots = Plots()
         self._about.can_focus = False
 
     def body(self) -> ComposeResult:
-        yield from (self._about, Horizontal(self._loss, self._speed, id="plots"), self._ranks)
+        yield from (self._about, self._plots, self._ranks)
 
     def draw(self) -> None:
         if not (run := self.run):
@@ -61,11 +60,14 @@ class RunView(View):
         along = "by step" if training.by_step else "by reading"
         loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
         unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
-        self._loss.show(Chart(loss, [list(training.losses.points)], empty=unread))
+        losses = Chart(loss, [list(training.losses.points)], empty=unread)
         speeds = list(training.speeds.points)
         pace = f"Throughput {run_text.speed(training) or ''}".rstrip()
         top = max((speed for _, speed in speeds), default=0) * 1.1
-        self._speed.show(Chart(pace, [speeds], top=top, empty="Not known."))
+        self._plots.show([losses, Chart(pace, [speeds], top=top, empty="Not known.")])
+
+    def follow(self) -> None:
+        self._plots.advance()
 
 
 def _about(run: Run, training: Training, width: int) -> list[Line]:

@@ -11,7 +11,7 @@ from ...runner.jobs.runs import Run
 from ..deck import Deck
 from ..keys import ACTIONS, EVERYWHERE, bindings
 from ..render import chrome
-from ..render.header import header
+from ..render.header import header, run_badge
 from ..widgets.bars import Bar
 from ..widgets.lines import AROUND_DIALOG, FAR, Page
 from ..widgets.log import LogView
@@ -52,6 +52,12 @@ class View(Screen[None]):
         """The run that this view's keys act on."""
         return self.deck.run
 
+    @property
+    def launching(self) -> str | None:
+        """The job that is being prepared, while there is no run at work to show."""
+        launches = self.app.controls.launches()
+        return launches[-1].subject if launches and not (self.run and self.run.live) else None
+
     def body(self) -> ComposeResult:
         raise NotImplementedError
 
@@ -83,10 +89,9 @@ class View(Screen[None]):
         if changed:
             run = self.run
             others = sum(other is not run for other in deck.live_runs)
+            badge = run_badge(run, others, self.launching, time.time(), width)
             name, nodes = deck.cluster.config.name, deck.nodes.values()
-            self._header.show(
-                [(header(name, nodes, run, others, self.app.readonly, time.time(), width), None)]
-            )
+            self._header.show([(header(name, nodes, badge, self.app.readonly, width), None)])
             self.draw()
             self._hints.show(chrome.hints(self._hinted(), self.app.keys, width))
         self.follow()
@@ -212,7 +217,7 @@ class View(Screen[None]):
         self._move(FAR)
 
     def action_back(self) -> None:
-        if self.is_current and len(self.app.screen_stack) > 1:
+        if self.app.screen is self:
             self.app.pop_screen()
 
     def action_palette(self) -> None:

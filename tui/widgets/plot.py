@@ -25,9 +25,11 @@ _COLOURS = (
 
 
 class Plot(PlotextPlot):
-    def __init__(self) -> None:
+    def __init__(self, title: str) -> None:
         super().__init__(classes="panel")
-        self._chart = Chart("", ())
+        self._chart = Chart(title, (), empty="")
+        self._picture: tuple[object, RenderResult] = None, ""
+        self.border_title = Content(flat(title))
         # The one theme of plotext that leaves the background alone.
         self.theme = "pro"
 
@@ -40,6 +42,12 @@ class Plot(PlotextPlot):
             self.refresh()
 
     def render(self) -> RenderResult:
+        subject = self._chart, self.size, self.app.theme
+        if subject != self._picture[0]:
+            self._picture = subject, self._plotted()
+        return self._picture[1]
+
+    def _plotted(self) -> RenderResult:
         chart, plot, size = self._chart, self.plt, self.size
         curves = [[point for point in curve if abs(point[1]) < 1e30] for curve in chart.curves]
         values = [y for curve in curves for _, y in curve]
