@@ -63,8 +63,8 @@ async def check_network(
 ) -> NetworkReport:
     """`nodes` are in rank order, and `port` is the job's fixed one. No port is held when this returns.
 
-    `thorough` also tests the rendezvous port of later nodes, looks for relays and, with `sample_speed` and no
-    run in the way, sends a short burst around the ring. `callers` limits who dials each node.
+    `thorough` tests the rendezvous port of every node that is not training, looks for relays and, with
+    `sample_speed` and no run in the way, sends a short burst around the ring. `callers` limits who dials each node.
     """
     states = cluster.nodes
     first_of: dict[str, str] = {}
@@ -73,10 +73,12 @@ async def check_network(
         first_of.setdefault(machine.identity if machine else node, node)
     if len(first_of) <= 1:
         return await _one_machine(cluster, nodes, None if restarting else port)
-    rendezvous = list(first_of.values()) if thorough else nodes[:1]
+    training = training_nodes(cluster).intersection(nodes) if thorough else set()
+    rendezvous = [node for node in first_of.values() if thorough and node not in training]
+    rendezvous += nodes[:1] if not thorough or (port and not restarting) else []
     async with Probing(cluster, nodes, port, rendezvous) as probing:
         seen = await survey(probing, hurry=not thorough, callers=callers)
-        idle = thorough and sample_speed and not training_nodes(cluster).intersection(nodes)
+        idle = thorough and sample_speed and not training
         sampled = await _sample_ring(probing, seen) if idle else []
     findings = [_lost(node, error) for node, error in probing.failed.items()]
     if not restarting and nodes[0] in seen.hosts:
@@ -104,9 +106,8 @@ def usual_port(config: Config) -> int | None:
 async def map_network(cluster: Cluster, nodes: Sequence[str]) -> NetworkReport:
     """What `net` shows: all links of `nodes`, which may be down or training. It sends no bulk data."""
     online = [node for node in nodes if cluster.nodes[node].online]
-    # A run that is between attempts will want its fixed port back.
-    port = None if training_nodes(cluster) else usual_port(cluster.config)
-    report = await check_network(cluster, online, port, thorough=True, sample_speed=False)
+    port, running = usual_port(cluster.config), bool(training_nodes(cluster))
+    report = await check_network(cluster, online, port, thorough=True, restarting=running, sample_speed=False)
     return with_unreachable(cluster, report, nodes)
 
 

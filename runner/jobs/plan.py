@@ -18,18 +18,20 @@ from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
 from ..text import plural, printable
+from .collective import Trial, trial_all_reduce
 from .network import LOOPBACK, NetworkReport, check_network
 from .plan_model import TIMING_FORMAT, Model, NodeTiming, Prediction, Wire, recommend, verdict
 from .prepare import job_spec
 from .report import Progress, Report
 from .spec import secret_values, with_routes
-from .speed import measure_tcp, refuse_while_training
+from .speed import TRIAL_TIMEOUT, measure_tcp, refuse_while_training, trial_findings
 from .sync import list_project, sync_nodes
 
 TIMED_STEPS = 500
 """The trainer stops sooner, after a few seconds."""
 _MARKER = b"timing {"
 _OUTPUT_KEPT = 1 << 16
+_LARGEST_TRIAL = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,10 @@ async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[s
         for node, result in results.items()
         if isinstance(result, RankdeckError)
     ]
-    model = Model(timings, _wires(network))
+    wires = _wires(network)
+    trial = await _trial(cluster, job, with_routes(spec, network.routes), timings, wires, report)
+    model = Model(timings, wires, trial.timings[0].bus_bandwidth if trial and trial.timings else None)
+    failures += trial_findings([trial] if trial else [])
     if not (sets := model.useful_sets()):
         raise RankdeckError("The job runs on none of the nodes.", findings=failures)
     best = recommend(sets)
@@ -107,6 +112,26 @@ def _wires(network: NetworkReport) -> dict[tuple[str, str], Wire]:
                 f"No data got from {link.source} to {link.target}.", "Try `rankdeck net --speed`."
             )
     return wires
+
+
+async def _trial(
+    cluster: Cluster,
+    job: Job,
+    spec: RunSpec,
+    timings: dict[str, NodeTiming],
+    wires: dict[tuple[str, str], Wire],
+    report: Report,
+) -> Trial | None:
+    """An all-reduce of the gradient, or of as much of it as the slowest link carries in a second."""
+    if len(timings) < 2:
+        return None
+    spec = dataclasses.replace(spec, nodes=tuple(map(spec.node, timings)))
+    limits = [timings[spec.names[0]].gradient_bytes, *(wire.bytes_per_second for wire in wires.values())]
+    secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in timings}
+    backend = "nccl" if all(timing.device == "cuda" for timing in timings.values()) else "gloo"
+    report(Progress(f"Running an all-reduce on {backend}"))
+    size = max(4, int(min(_LARGEST_TRIAL, *limits)))
+    return await trial_all_reduce(cluster, spec, secrets, backend, [size], TRIAL_TIMEOUT)
 
 
 def _shared(cluster: Cluster, timings: dict[str, NodeTiming]) -> list[Finding]:

@@ -1,5 +1,6 @@
 """Predicts the built-in trainer's step on a set of nodes, by the formula in `train/timing.py`. Pure."""
 
+import functools
 import heapq
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,8 @@ _WORTH_ROUNDING = 1.1
 _WORTH_RECOMMENDING = 1.5
 _ALL_SETS_UP_TO = 8
 _RING_EFFICIENCY = 0.93
-"""The part of TCP's rate that a ring all-reduce reaches, as its ranks wait for each other's pieces."""
+"""The part of TCP's rate that an all-reduce is taken to reach where none was measured."""
+_PROCESSOR_BOUND_BELOW = 0.7
 _PROCESSOR_SECONDS_A_BYTE = 1e-9
 
 
@@ -91,10 +93,46 @@ def split(total: int, ranks: Sequence[RankTiming], balance: bool) -> list[int]:
 
 @dataclass(frozen=True)
 class Model:
-    """`timings` are in rank order. A pair without a wire is inside one machine, and costs nothing."""
+    """`timings` are in rank order. `bus_bandwidth` is that of a real all-reduce over all of them.
+
+    Nodes that are one machine have no `wires`.
+    """
 
     timings: Mapping[str, NodeTiming]
     wires: Mapping[tuple[str, str], Wire] = field(default_factory=dict)
+    bus_bandwidth: float | None = None
+
+    def _ring(self, nodes: Sequence[str]) -> Wire | None:
+        """The worst of the links between neighbours."""
+        pairs = [pair for a, b in itertools.pairwise([*nodes, nodes[0]]) for pair in ((a, b), (b, a))]
+        ring = [self.wires[pair] for pair in pairs if pair in self.wires]
+        if not ring:
+            return None
+        return Wire(min(wire.bytes_per_second for wire in ring), max(wire.round_trip for wire in ring))
+
+    @functools.cached_property
+    def _efficiency(self) -> float:
+        whole = self._ring(list(self.timings))
+        return (
+            min(1, self.bus_bandwidth / whole.bytes_per_second)
+            if whole and self.bus_bandwidth
+            else _RING_EFFICIENCY
+        )
+
+    def _waiting(
+        self, nodes: Sequence[str], world: int, cost: ModeCost, overlap: float, on_cpu: bool
+    ) -> float:
+        """`overlap` is the seconds of the backward pass behind which a transfer can hide."""
+        sent = 2 * (world - 1) / world * cost.bytes_per_step
+        least = sent * _PROCESSOR_SECONDS_A_BYTE * on_cpu
+        if not (ring := self._ring(nodes)):
+            return sent / self.bus_bandwidth if self.bus_bandwidth and len(nodes) > 1 else least
+        latency = ring.round_trip / 2
+        transfer = sent / (ring.bytes_per_second * self._efficiency)
+        transfer += cost.all_reduces_per_step * 2 * (world - 1) * latency
+        # An all-reduce far below TCP's rate is held up by the processors, which cannot train meanwhile.
+        hides = cost.overlaps and not (on_cpu and self._efficiency < _PROCESSOR_BOUND_BELOW)
+        return max(least, latency + max(0, transfer - hides * overlap))
 
     def predict(self, nodes: Sequence[str], sync: str | None = None) -> Prediction | None:
         """With the job's own `--sync` unless one is given. None where the job cannot run like that."""
@@ -128,16 +166,10 @@ class Model:
         ]
         last = busy.index(max(busy))
         timing = self.timings[owners[last]]
-        neighbours = list(itertools.pairwise([*nodes, nodes[0]]))
-        ring = [self.wires[pair] for a, b in neighbours for pair in ((a, b), (b, a)) if pair in self.wires]
-        sent = 2 * (world - 1) / world * cost.bytes_per_step
-        latency = max((wire.round_trip for wire in ring), default=0) / 2
-        transfer = max((sent / (wire.bytes_per_second * _RING_EFFICIENCY) for wire in ring), default=0)
-        transfer += cost.all_reduces_per_step * 2 * (world - 1) * latency
         last_pass = min(counts[last], timing.batch_size) * ranks[last].seconds_per_sample
-        waiting = latency + max(0, transfer - cost.overlaps * timing.overlap_fraction * last_pass)
-        if timing.device == "cpu":
-            waiting = max(waiting, sent * _PROCESSOR_SECONDS_A_BYTE)
+        waiting = self._waiting(
+            nodes, world, cost, timing.overlap_fraction * last_pass, timing.device == "cpu"
+        )
         step = busy[last] + waiting
         samples = dict.fromkeys(nodes, 0)
         for node, count in zip(owners, counts, strict=True):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..doctor.network.blame import names
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
-from .network import NetworkReport, check_network, training_nodes
+from .network import NetworkReport, check_network, training_nodes, usual_port
 from .runs import Run, runs
 
 FIRST_DELAY = 1.0
@@ -92,9 +92,10 @@ class PortMonitor:
         if len(nodes) == 1 and len(self._cluster.nodes) > 1:
             self._probed.pop(nodes[0], None)
             return
-        # A job's fixed port is left to `net` and the launch: holding it here could get in a launch's way.
+        port, callers = usual_port(self._cluster.config), rotate(nodes, turn)
+        # As for a restart, since a taken port is no fault of the links.
         report = await check_network(
-            self._cluster, nodes, None, thorough=True, sample_speed=False, callers=rotate(nodes, turn)
+            self._cluster, nodes, port, thorough=True, restarting=True, sample_speed=False, callers=callers
         )
         self.report = report
         self._probed = {name: status for name, status in self._probed.items() if name not in nodes}

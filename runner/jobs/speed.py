@@ -23,7 +23,7 @@ from .spec import secret_values, with_routes
 SIZES = (64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 _WARM_UP, _SECONDS = 0.4, 1.0
 _ONE_AT_A_TIME_UP_TO = 5
-_TRIAL_TIMEOUT = 180
+TRIAL_TIMEOUT = 180
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ async def _trials(
     for backend in dict.fromkeys((backend_for(spec), "gloo")):
         if not trials or trials[-1].failures:
             report(Progress(f"Running an all-reduce on {backend}"))
-            trials.append(await trial_all_reduce(cluster, spec, secrets, backend, SIZES, _TRIAL_TIMEOUT))
+            trials.append(await trial_all_reduce(cluster, spec, secrets, backend, SIZES, TRIAL_TIMEOUT))
     return trials
 
 

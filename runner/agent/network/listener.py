@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import ports
+from ..wire import Refusal
 from .facts import ListeningPort, NetworkFacts, listening_ports, network_facts
 
 MOST_CALLERS = 192
@@ -57,6 +58,11 @@ def listen(token: str, rendezvous: bool, port: int | None) -> Iterator[Listening
         held = reservation.port if reservation else None
         yield Listening(facts, (high, low), held, holder)
         yield from _serve(servers, woken, token.encode())
+
+
+def confirm(token: str) -> None:
+    if token not in _open:
+        raise Refusal("Its listener ended before the test was over.")
 
 
 def release(token: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ...agent.network import dial, listener
 from ...errors import RankdeckError
@@ -86,11 +86,24 @@ class Probing:
             await on_each(by_source, lambda node: self._dial(node, by_source[node]))
         ).items():
             if isinstance(result, RankdeckError):
-                self.failed[node] = result
-                self.hosts.pop(node, None)
+                self._drop(node, result)
             else:
                 links += result
         return links
+
+    async def confirm(self, nodes: Iterable[str]) -> None:
+        """Drop those of `nodes` that lost their listener, which looks like a firewall from outside."""
+
+        async def ask(node: str) -> None:
+            await self._cluster.agent(node).call(listener.confirm, self._tokens[node])
+
+        for node, error in (await on_each(nodes, ask)).items():
+            if error:
+                self._drop(node, error)
+
+    def _drop(self, node: str, error: RankdeckError) -> None:
+        self.failed.setdefault(node, error)
+        self.hosts.pop(node, None)
 
     async def _dial(self, source: str, wishes: list[Wish]) -> list[PairLink]:
         links, targets, dialled = [], [], []

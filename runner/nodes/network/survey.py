@@ -103,6 +103,7 @@ async def survey(
                 task.result()
     finally:
         await cancel(tasks)
+    await probing.confirm({node for (node, _), links in tried.items() if not all(link.ok for link in links)})
     left = probing.hosts
     tried = {key: tuple(link for link in links if link.source in left) for key, links in tried.items()}
     return Survey(dict(left), probing.listening, choose({node: options[node] for node in left}, tried), tried)

@@ -4,7 +4,10 @@ import asyncio
 
 import pytest
 
+from rankdeck.runner.agent.network import listener
 from rankdeck.runner.jobs.network import check_network
+from rankdeck.runner.nodes.network.probing import Probing
+from rankdeck.runner.nodes.network.survey import survey
 from tests.lab import wait_until
 from tests.runner.jobs.network_lab import (
     FIREWALLD_REJECT,
@@ -290,6 +293,13 @@ async def test_a_node_lost_during_the_check_is_named_and_no_other_is_blamed(lab)
         report = await checking
     assert faults(report) == [("node-unreachable", "n1", "error"), ("ephemeral-ports-blocked", "n3", "error")]
     assert set(report.routes) == {"n1", "n2", "n3"}
+
+
+async def test_a_listener_that_ends_early_is_not_taken_for_a_firewall(make_lab):
+    async with connected(make_lab(2)) as cluster, Probing(cluster, ["n1", "n2"]) as probing:
+        await cluster.agent("n2").call(listener.release, probing.target("n2", "").token)
+        seen = await survey(probing, hurry=True)
+    assert (list(probing.failed), list(seen.hosts), seen.links) == (["n2"], ["n1"], [])
 
 
 @slow

@@ -75,6 +75,13 @@ def test_one_machine_is_faster_unless_the_sync_changes():
     assert [each.sync for each in model.compressed(best)] == ["diloco"]
 
 
+def test_a_measured_all_reduce_corrects_the_rate_of_tcp():
+    timings = {name: timing(0.01, sync="full") for name in "abc"}
+    wires = dict.fromkeys(itertools.permutations(timings, 2), Wire(GIGABIT))
+    for model in (Model(timings, wires, bus_bandwidth=40e6), Model(timings, bus_bandwidth=40e6)):
+        assert model.predict(["a", "b"]).step_seconds == pytest.approx(0.6 + 0.5)
+
+
 def test_without_balance_the_slowest_node_sets_the_pace():
     _, best, _ = advise({"a": timing(0.1, balance=False), "b": timing(0.3, balance=False)})
     assert best.nodes == ("a",)

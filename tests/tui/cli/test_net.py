@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rankdeck.runner.errors import UsageError
 from rankdeck.runner.jobs.speed import turns
 from rankdeck.tui.cli.net import parse_count
-from tests.runner.jobs.network_lab import RESET, configure, shut
+from tests.runner.jobs.network_lab import RESET, configure, shut, shut_port
 
 
 def test_the_matrix_and_a_local_node(make_lab):
@@ -77,7 +77,8 @@ def test_speed_falls_back_to_gloo_where_nccl_fails(make_lab):
 @pytest.mark.slow
 def test_a_running_job_is_probed_around_but_not_measured_over(make_lab):
     lab = make_lab(2)
-    configure(lab, '[jobs.wait]\ncommand = "sleep 600"\nlauncher = "env"\nport = 29500\n')
+    configure(lab, '[jobs.wait]\ncommand = "sleep 600"\nlauncher = "env"\nport = 12345\n')
+    shut_port(lab["n1"], 29500)
     lab.rankdeck("run", "--detach", check=True)
     assert json.loads(lab.rankdeck("net", "--json", check=True).stdout)["findings"] == []
     refused = lab.rankdeck("net", "--speed")
