@@ -8,7 +8,7 @@ import typer
 
 from ...runner.errors import UsageError
 from ...runner.text import plural
-from . import common, output
+from . import common, completion, output
 
 if TYPE_CHECKING:
     from ...runner.jobs.examine import Examination
@@ -17,7 +17,12 @@ EXAMPLE = "rankdeck doctor finetune --report doctor.md"
 
 
 def doctor(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Else every node and every job.")] = None,
+    job: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[JOB]", help="Else every node and every job.", autocompletion=completion.job_names
+        ),
+    ] = None,
     config: common.ConfigOption = None,
     nodes: common.NodesOption = None,
     json: common.JsonOption = False,

@@ -237,6 +237,7 @@ def test_each_of_several_jobs_has_its_needs_checked(lab):
     assert faults(doctor(lab, "mpi")) == {("program-missing", "n1"): "error"}
 
 
+@pytest.mark.slow
 def test_a_container_takes_the_place_of_the_nodes_python(make_lab):
     lab = make_lab(1)
     node = 'container = "example/image"\nenv = { PATH = "/nowhere" }'

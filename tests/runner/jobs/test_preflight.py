@@ -78,9 +78,10 @@ def test_a_cluster_that_plain_torchrun_fails_on_is_healthy_and_trains(lab):
 def test_gpus_are_found_without_nvidia_smi_on_path(make_lab):
     lab = make_lab(1)
     lab["n1"].gpus("wsl2")
-    script = "import os; print('sees', os.environ['CUDA_VISIBLE_DEVICES'])"
-    node = 'env = { PATH = "/nowhere" }'
-    lab.project({"train.py": script, "cluster.toml": cluster_toml(lab, plain_job(), NO_TORCH, n1=node)})
+    lab["n1"].write("lib/wsl/lib/nvidia-smi", '#!/bin/sh\necho sees "$CUDA_VISIBLE_DEVICES"\n', 0o755)
+    lab["n1"].root("mount", "-t", "overlay", "-o", "lowerdir=/home/ops/lib:/usr/lib", "overlay", "/usr/lib")
+    script = "import subprocess; subprocess.run('nvidia-smi', check=True)"
+    lab.project({"train.py": script, "cluster.toml": cluster_toml(lab, plain_job(), NO_TORCH)})
     assert faults(doctor(lab)) == {}
     assert "sees GPU-" in run_detached(lab)[1]
 
