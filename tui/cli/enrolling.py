@@ -131,7 +131,7 @@ async def _verdict(enrolled: "Enrolled") -> bool:
     for_setup = [
         finding
         for finding in examination.findings
-        if finding.id == "env-not-activated" and finding.node in unpinned
+        if finding.id in ("env-not-activated", "package-missing") and finding.node in unpinned
     ]
     faults = [found for found in examination.findings if found not in for_setup and found.severity != "info"]
     for line in examination.passed:

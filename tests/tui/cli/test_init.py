@@ -51,7 +51,7 @@ def test_flags_answer_every_question_and_the_verdict_points_to_setup(make_lab):
     only_a_password(lab, lab["n1"])
     for key in (lab.operator.home / ".ssh").glob("id_*"):
         key.unlink()
-    project = lab.project({"go.py": ""})
+    project = lab.project({"go.py": "import peft\n", "requirements.txt": "peft\n"})
 
     refused = lab.rankdeck("init", "n1", "--password-stdin", input=PASSWORD)
     assert refused.returncode == 1 and "--accept-new-host-keys" in refused.stderr
