@@ -20,13 +20,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", sorted(GUIDES.glob("*.md")), ids=lambda page: page.name)
-def test_every_toml_block_is_a_valid_config(page):
-    found = blocks(page, "toml")
+def test_every_toml_block_is_a_valid_config():
+    found = [(page, block) for page in GUIDES.glob("*.md") for block in blocks(page, "toml")]
     assert found
-    for block in found:
+    for page, block in found:
         whole = block if "nodes" in tomli.loads(block) else f"{block}\n[nodes.any]\n"
-        assert parse_config(whole, Path("cluster.toml")).nodes
+        assert parse_config(whole, page).nodes
 
 
 def test_the_torchrun_lines_import_as_shown(tmp_path, monkeypatch):
