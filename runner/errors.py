@@ -17,5 +17,9 @@ class RankdeckError(Exception):
         self.findings = findings
 
 
+class ChecksFailed(RankdeckError):
+    """A launch was refused for findings that the user may override."""
+
+
 class UsageError(RankdeckError):
     """The command line or a file that the user wrote is wrong."""

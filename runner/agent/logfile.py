@@ -12,7 +12,8 @@ from .store import RunFolder
 FINISHED, TRANSIENT = "|", "~"
 MAX_LINE = 64 << 10
 """Longer lines are stored, whole, as several."""
-_CHUNK = 4 * MAX_LINE
+# Small, as the operator parses each chunk between two key presses.
+_CHUNK = MAX_LINE + 4096
 
 
 def read(project: str, name: str, offset: int, follow: bool) -> Iterator[tuple[bytes, bool] | None]:

@@ -5,6 +5,7 @@ every second or so, None if it has nothing to say, since that is when it can be 
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import threading
@@ -41,8 +42,8 @@ class Server:
 
     def serve(self) -> None:
         threading.Thread(target=self._read, daemon=True).start()
-        while not self._closed.wait(10) and time.monotonic() - self._last_heard < SILENCE_LIMIT:
-            pass
+        while not self._closed.wait(5) and time.monotonic() - self._last_heard < SILENCE_LIMIT:
+            gc.enable()
         running = list(self._running.values())
         for _, stream in running:
             stream.cancel()

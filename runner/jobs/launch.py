@@ -14,7 +14,7 @@ from ..agent.spec import RunSpec
 from ..config import Job
 from ..doctor import postmortem
 from ..doctor.finding import Finding, by_urgency, has_error
-from ..errors import RankdeckError
+from ..errors import ChecksFailed, RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each, together, uninterrupted
 from ..text import plural
@@ -169,7 +169,7 @@ class _Launch:
         news = [finding for finding in by_urgency(findings) if finding not in self._told]
         self._told.update(news)
         if has_error(news) and not self._force:
-            raise RankdeckError(
+            raise ChecksFailed(
                 f"{self._job.name} was not launched.", "Mend that, or pass --force to try anyway.", news
             )
         for finding in news:

@@ -15,7 +15,7 @@ from ..tasks import cancel
 from ..text import printable
 from .runs import Sighting, run_by_id
 
-_BUFFERED_LINES = 5000
+_BUFFERED_LINES = 500
 
 
 class LogLine(NamedTuple):

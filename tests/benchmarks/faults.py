@@ -110,9 +110,7 @@ def main(count=50):
     for kind in filter(results.get, EXPECTED):
         right, detected, recovered = zip(*results[kind], strict=True)
         recovered = [seconds for seconds in recovered if seconds]
-        print(
-            f"| {kind} | {sum(right)} of {len(right)} | {spread(detected)} | {spread(recovered) if recovered else '-'} |"
-        )
+        print(f"| {kind} | {sum(right)} of {len(right)} | {spread(detected)} | {spread(recovered)} |")
 
 
 if __name__ == "__main__":

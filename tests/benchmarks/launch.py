@@ -115,14 +115,13 @@ def main():
     print("| | Seconds | Ratio to its baseline |\n|---|---|---|")
     for name in sorted(rounds[0]):
         tool, _, what = name.partition(": ")
-        ratios = [figures[name] / figures[baselines.get(what, "mpirun: Ctrl-C")] for figures in rounds[1:]]
-        print(
-            f"| {name} | {spread([figures[name] for figures in rounds[1:]])} | {spread(ratios) * (tool == 'rankdeck')} |"
-        )
+        baseline = baselines.get(what, "mpirun: Ctrl-C")
+        ratios = [figures[name] / figures[baseline] for figures in rounds[1:] if tool == "rankdeck"]
+        print(f"| {name} | {spread([figures[name] for figures in rounds[1:]])} | {spread(ratios)} |")
 
 
 def spread(values):
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})" if values else "-"
 
 
 if __name__ == "__main__":

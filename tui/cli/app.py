@@ -73,7 +73,7 @@ def _open_screen(path: Path | None, readonly: bool) -> None:
     open_screen(config, readonly=readonly)
 
 
-def _register() -> None:
+def register_commands() -> None:
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __package__)
         app.command(name.rstrip("_"), cls=_Command, epilog=f"Example: {module.EXAMPLE}")(
@@ -84,7 +84,7 @@ def _register() -> None:
 def main() -> None:
     # Imports make nothing to collect, and collecting through them is a fifth of a command's start-up.
     gc.disable()
-    _register()
+    register_commands()
     try:
         app(prog_name="rankdeck")
     except RankdeckError as error:

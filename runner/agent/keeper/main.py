@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import resource
 import shutil
@@ -30,6 +31,7 @@ def main() -> None:
     spec, key, secrets = codec.decode(
         tuple[RunSpec, str, dict[str, str]], codec.parse(sys.stdin.buffer.readline())
     )
+    gc.enable()
     guard.split_off(folder, close=[peers, commands])
     os.set_inheritable(lock, False)
     processes.adopt_orphans()

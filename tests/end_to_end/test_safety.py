@@ -1,0 +1,40 @@
+"""The promises of docs/safety.md that no single part's tests cover."""
+
+import re
+
+from .project import Project
+
+
+def test_only_the_listed_nodes_are_contacted_and_nothing_runs_sudo_or_a_firewall(lab):
+    listed, stranger = [lab.operator, *lab.hosts[:2]], lab["n3"]
+    allowed = ", ".join(["127.0.0.0/8", *(host.address for host in listed)])
+    for host in listed:
+        rule = f"ip daddr != {{ {allowed} }} counter drop"
+        host.firewall(f"table ip watch {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}")
+        for program in ("sudo", "su", "pkexec", "nft", "iptables", "ufw", "firewall-cmd"):
+            host.write(f"traps/{program}", '#!/bin/sh\necho "$0 $*" >> ~/trapped\n', 0o755)
+        host.write(".bashrc", "PATH=~/traps:$PATH\n")
+    Project(lab, "print('done')", {"n1": {}, "n2": {}}, launcher="env")
+    path = {"PATH": "/home/ops/traps:/usr/bin:/bin"}
+    for command in ("status", "net", "run", "doctor", "pull"):
+        lab.rankdeck(command, env=path, check=True)
+    for host in listed:
+        assert re.findall(r"counter packets (\d+)", host.root("nft", "list", "ruleset").stdout) == ["0"]
+        assert not (host.home / "trapped").exists()
+    lab.operator.run("ssh", "-oConnectTimeout=1", stranger.name, "true", check=False)
+    assert "packets 0" not in lab.operator.root("nft", "list", "ruleset").stdout, "the counter does count"
+
+
+def test_text_from_the_config_is_never_shell_syntax_or_an_escape(make_lab):
+    lab = make_lab(1)
+    odd = "$(touch ~/ran) `touch ~/ran`; touch ~/ran '\""
+    project = Project(
+        lab, "import os; print(os.getcwd(), os.environ['ODD'])", launcher="env", env={"ODD": f"{odd}\x1b[2J"}
+    )
+    lab["n1"].run("mkdir", odd.replace("/", ""))
+    lab["n1"].run("ln", "-s", "/usr/bin/python3", f"{odd.replace('/', '')}/python")
+    project.config["nodes"]["n1"] = {"workdir": f"~/{odd}", "python": f"~/{odd.replace('/', '')}/python"}
+    project.save()
+    assert lab.rankdeck("run", check=True).stdout == f"n1 0 | /home/ops/{odd} {odd}\n"
+    assert "\x1b" not in lab.rankdeck("run", "--dry-run", check=True).stdout
+    assert not (lab["n1"].home / "ran").exists()
