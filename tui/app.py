@@ -66,7 +66,8 @@ class RankdeckApp(App[None]):
         self.animation_level = "none"
         self.register_theme(look.DARK)
         self.register_theme(look.LIGHT)
-        self.theme = name if (name := look.preferred_theme()) in self.available_themes else look.DARK.name
+        theme = look.preferred_theme(self.console.color_system)
+        self.theme = theme if theme in self.available_themes else look.DARK.name
         # Textual takes the name from TEXTUAL_THEME before these two are known, and so sees no change.
         self.mutate_reactive(App.theme)
         self._first_theme = self.theme
@@ -243,6 +244,7 @@ def open_screen(config: Config, *, readonly: bool = False, start_job: str | None
     app = RankdeckApp(config, readonly=readonly, start_job=start_job)
     # What the imports made is never garbage, and a full collection through it would delay a key.
     gc.freeze()
+    gc.set_threshold(2000, 10, 100)
     app.run()
     if app.return_code:
         sys.exit(app.return_code)

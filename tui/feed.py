@@ -9,9 +9,10 @@ from ..runner.jobs.logs import read_log
 from ..runner.jobs.progress import Training
 from ..runner.nodes.cluster import Cluster
 
-_SLICE_LINES = 500
-_SLICE_SECONDS = 0.008
+_SLICE_LINES = 200
+_SLICE_SECONDS = 0.005
 _KEY_SECONDS = 0.04
+_BACKLOG_LINES = 500
 
 
 class Pacer:
@@ -23,12 +24,15 @@ class Pacer:
     def key_pressed(self) -> None:
         self._key_at = time.monotonic()
 
+    @property
+    def key_pending(self) -> bool:
+        return time.monotonic() - self._key_at < _KEY_SECONDS
+
     async def breathe(self) -> None:
-        now = time.monotonic()
-        if now - self._key_at < _KEY_SECONDS:
-            await asyncio.sleep(self._key_at + _KEY_SECONDS - now)
-        elif now - self._rested_at > _SLICE_SECONDS:
-            await asyncio.sleep(0.002)
+        if self.key_pending:
+            await asyncio.sleep(_KEY_SECONDS)
+        elif time.monotonic() - self._rested_at > _SLICE_SECONDS:
+            await asyncio.sleep(0.001)
         else:
             return
         self._rested_at = time.monotonic()
@@ -53,7 +57,7 @@ class Feed:
         await cluster.settle(timeout=2)
         async with contextlib.aclosing(read_log(cluster, self.run_id, follow=True)) as batches:
             async for batch in batches:
-                if len(batch) > _SLICE_LINES and time.time() - batch[-1].time > 3:
+                if len(batch) > _BACKLOG_LINES and time.time() - batch[-1].time > 3:
                     self._backlog_at = time.monotonic()
                 for start in range(0, len(batch), _SLICE_LINES):
                     lines = batch[start : start + _SLICE_LINES]

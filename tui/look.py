@@ -50,7 +50,7 @@ def _preferences() -> Path:
     return platformdirs.user_config_path("rankdeck") / "screen.json"
 
 
-def preferred_theme() -> str:
+def preferred_theme(colour_system: str | None) -> str:
     """TEXTUAL_THEME, else the one chosen last time, else the one that suits what the terminal says of itself."""
     if os.environ.get("NO_COLOR"):
         return "ansi-dark"
@@ -58,7 +58,11 @@ def preferred_theme() -> str:
         return named
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return str(json.loads(_preferences().read_text())["theme"])
-    return LIGHT.name if os.environ.get("COLORFGBG", "").endswith((";7", ";15")) else DARK.name
+    light = os.environ.get("COLORFGBG", "").endswith((";7", ";15"))
+    # Sixteen colours have no tint for the cursor.
+    if colour_system not in ("256", "truecolor"):
+        return "ansi-light" if light else "ansi-dark"
+    return LIGHT.name if light else DARK.name
 
 
 def remember_theme(name: str) -> None:

@@ -118,7 +118,7 @@ def cursor_keys():
 def rest(lab, seconds):
     with Terminal(lab, *SIZE) as terminal:
         terminal.until(f"{HOSTS}/{HOSTS}")
-        terminal.idle(20)
+        terminal.idle(10)
         agents = [max(host.processes(), key=lambda process: process.memory_info().rss) for host in lab.hosts]
         for part in range(3):
             cpu, memory = usage(terminal, [terminal.process, *agents], seconds / 3)
@@ -131,7 +131,7 @@ def rest(lab, seconds):
             "opening and closing views",
             terminal,
             [("\r", "Overview"), (ESCAPE, "PORTS"), ("h", "STARTED"), (ESCAPE, "PORTS")] * 5,
-            pause=1,
+            pause=0.6,
         )
 
 
@@ -153,7 +153,7 @@ def flood(lab):
         for host in lab.hosts[:PRINTERS]:
             host.write("rankdeck/project/enough", "")
         terminal.until("succeeded")
-    stored = lab.rankdeck("logs", check=True).stdout
+    stored = lab.rankdeck("logs", check=True, timeout=600).stdout
     printed = sum(int(line.split()[-1]) for line in stored.splitlines() if " printed " in line)
     print(f"stored log: {stored.count(' flood' + chr(10)):,} of {printed:,} printed lines")
 
@@ -161,7 +161,7 @@ def flood(lab):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["start", "rest", "flood"])
-    parser.add_argument("--seconds", type=int, default=60, help="how long to watch the screen at rest")
+    parser.add_argument("--seconds", type=int, default=45, help="how long to watch the screen at rest")
     options = parser.parse_args()
     random.seed(0)
     with Lab(HOSTS) as lab:

@@ -22,7 +22,8 @@ def terminal(monkeypatch):
         "WAYLAND_DISPLAY",
     ):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("LANG", "en_US.UTF-8")
+    for name, value in {"LANG": "en_US.UTF-8", "TERM": "xterm", "COLORTERM": "truecolor"}.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -258,6 +258,18 @@ async def test_no_color_draws_none(monkeypatch):
             )
 
 
+async def test_sixteen_colours_still_show_the_cursor(monkeypatch):
+    monkeypatch.delenv("COLORTERM")
+    async with opened(cluster=recorded.healthy()) as screen:
+        await screen.press("j")
+        rows = [
+            strip.text for strip in screen.strips if any(part.style.reverse for part in strip if part.style)
+        ]
+        assert len(rows) == 1 and "laptop" in rows[0]
+        await screen.press("v")
+        await screen.shows("Loss 1.271", "2.89")
+
+
 async def test_a_chosen_theme_is_remembered():
     def is_light(screen):
         return min(next(iter(screen.strips[5])).style.bgcolor.triplet) > 200

@@ -42,7 +42,7 @@ def progress(work: Work, keys: KeyMap, now: float, width: int) -> list[Piece]:
 
 
 def _described(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
-    labels = {name: cell(f" {keys.shown(name)}", 11, "key") for name in names}
+    labels = {name: cell(f"{keys.shown(name):>8}", 10, "key") for name in names}
     return [
         row for name, label in labels.items() for row in paragraph(ACTIONS[name].help, width, label=label)
     ]
@@ -51,7 +51,8 @@ def _described(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
 def _in_columns(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
     height = math.ceil(len(names) / max(1, width // _COLUMN))
     cells = [
-        (cell(f" {keys.shown(name)}", 11, "key"), cell(ACTIONS[name].label, _COLUMN - 11)) for name in names
+        (cell(keys.shown(name), 8, "key", right=True), cell(f"  {ACTIONS[name].label}", _COLUMN - 8))
+        for name in names
     ]
     return [[span for pair in cells[row::height] for span in pair] for row in range(height)]
 

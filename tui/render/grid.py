@@ -199,7 +199,7 @@ class Grid:
             word = "hot" if "heat" in gpu.throttle_reasons else "slow"
             temperature = f"{word} {temperature}" if self.widths.get("TEMP", 0) > 4 else f"!{temperature}"
         return {
-            "GPU": (f"✗ lost {name}", "error") if gpu.error else (name, ""),
+            "GPU": ("✗ GPU lost", "error") if gpu.error else (name, ""),
             "LOAD": self._load(gpu.utilization, self.history[node.name].of_gpu(position, "utilization")),
             "VRAM": (gibibytes(gpu.memory_used, gpu.memory_total), ""),
             "TEMP": (temperature, heat),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _MODELS = {"25M": 25e6, "1B": 1e9}
 _WORDED_UP_TO = 8
+_LEGEND = "· open  F filtered  R refused  N no route  M MTU  W wrong host  ? untested"
 _MARKS = {
     "open": "·",
     "local": "·",
@@ -46,11 +47,11 @@ def matrix(report: NetworkReport, width: int) -> list[Line]:
         return table(["FROM ↓  TO →", *nodes], rows)
     margin = max(map(len, nodes)) + 5
     ruler = "".join(f"{number:<5}" for number in range(1, len(nodes) + 1, 5))
-    lines: list[Line] = [[("FROM ↓".ljust(margin) + ruler, "heading")]]
+    lines: list[Line] = [[(_LEGEND, "muted")], [("FROM ↓".ljust(margin) + ruler, "heading")]]
     for number, source in enumerate(nodes, 1):
         marks = [_mark(links.get((source, target))) for target in nodes]
         lines.append([(f"{number:>2} {source}".ljust(margin), ""), *marks])
-    return [*lines, [("· open  F filtered  R refused  N no route  M MTU  W wrong host  ? untested", "muted")]]
+    return lines
 
 
 def _mark(link: PairLink | None) -> Span:

@@ -1,5 +1,6 @@
 """A run's state and progress, its ranks, and the list of runs."""
 
+import signal
 from collections.abc import Sequence
 
 from ...runner.jobs.progress import Training
@@ -107,7 +108,8 @@ def rank_table(run: Run, training: Training) -> list[Line]:
         if view.phase == "exited":
             code = view.exit_code
             ending = "exited" if code is None else f"signal {-code}" if code < 0 else f"exit {code}"
-            blamed = code and run.state != "stopped"
+            # SIGTERM is how a keeper ends the ranks that did nothing wrong.
+            blamed = code and code != -signal.SIGTERM and run.state != "stopped"
             state = (f"✗ {ending}", "error") if blamed else (f"■ {ending}", "muted")
         row: list[str | Span] = [str(view.rank), view.node, state, str(view.pid or UNKNOWN)]
         if balanced:

@@ -12,7 +12,7 @@ from ..keys import ACTIONS
 from ..render import findings, grid
 from ..render import run as run_text
 from ..render.line import Line, clip, joined, paragraph
-from ..widgets.lines import Page, Table
+from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt
 from .node_keys import NodeKeys
@@ -146,8 +146,10 @@ class MainView(NodeKeys):
         self._prompt.open("Filter by node, GPU or state", self._wanted, self._filter, live=True)
 
     def _filter(self, wanted: str) -> None:
-        self._wanted = wanted.strip()
+        self._wanted, selected = wanted.strip(), self.node_name
         self.draw()
+        if self.node_name != selected:
+            self._grid.action_move(-FAR)
 
     def action_sort(self) -> None:
         orders = list(grid.ORDERS)

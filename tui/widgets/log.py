@@ -5,6 +5,7 @@ It scrolls by itself: a ScrollView lays the whole screen out again whenever its 
 
 import asyncio
 import re
+import time
 from typing import ClassVar
 
 from textual import events
@@ -22,6 +23,7 @@ from .lines import FAR, MOVES
 from .painted import Painted
 
 _NOTHING = LogStore()
+_FLOOD_SECONDS = 0.35
 
 
 class LogView(Painted, can_focus=True):
@@ -43,6 +45,7 @@ class LogView(Painted, can_focus=True):
         self._columns = 0
         self._marked_row: int | None = None
         self._painted: object = None
+        self._painted_lines, self._painted_at = 0, 0.0
 
     @property
     def store(self) -> LogStore:
@@ -54,8 +57,11 @@ class LogView(Painted, can_focus=True):
             self._feed = feed
             self.choose(self.choice)
         state = run, self.store.version, feed and (feed.behind, feed.complete)
-        if state != self._painted:
-            self._painted = state
+        # No one can read a flood, so it is drawn less often.
+        flood = len(self.store) - self._painted_lines > max(20, self.size.height)
+        resting = flood and (self._pacer.key_pending or time.monotonic() - self._painted_at < _FLOOD_SECONDS)
+        if state != self._painted and not (resting and self._painted_at):
+            self._painted, self._painted_lines, self._painted_at = state, len(self.store), time.monotonic()
             if run:
                 names = min(MAX_NAME, max(map(len, run.nodes), default=1))
                 self._margin = Margin(names, len(str(max(0, len(run.ranks) - 1))))
@@ -63,6 +69,7 @@ class LogView(Painted, can_focus=True):
 
     def choose(self, choice: Choice) -> None:
         self.on_unmount()
+        self._painted_at = 0.0
         self.choice, self.top, self.marked = choice, None, None
         if self._feed and choice != Choice():
             self._selection = Selection(self._feed.store, choice)
