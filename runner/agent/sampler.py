@@ -1,4 +1,7 @@
-"""Describes the machine once, then samples it every second."""
+"""Describes the machine once, then samples it every second.
+
+psutil and pynvml are imported where they are used: the operator imports this module only to name its functions.
+"""
 
 import contextlib
 import getpass
@@ -9,9 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
-from . import gpus, places
+from . import places
 from .boot import machine_identity
 from .readings import Machine, Sample
 
@@ -22,6 +23,8 @@ _VIRTUAL = ("lo", "docker", "veth", "br-", "virbr", "tailscale", "wg", "tun", "p
 
 
 def machine(workdir: str) -> Machine:
+    from . import gpus
+
     system = os.uname()
     return Machine(
         hostname=system.nodename,
@@ -43,6 +46,10 @@ def clock() -> float:
 
 
 def samples(workdir: str) -> Iterator[Sample]:
+    import psutil
+
+    from . import gpus
+
     readers, folder = gpus.readers(), places.expand(workdir)
     disk, network = _Rates(_disk_counters), _Rates(_network_counters)
     # psutil's first reading only sets the baseline.
@@ -93,11 +100,15 @@ class _Rates:
 
 
 def _disk_counters() -> tuple[int, int] | None:
+    import psutil
+
     counters = psutil.disk_io_counters(nowrap=False)
     return (counters.read_bytes, counters.write_bytes) if counters else None
 
 
 def _network_counters() -> tuple[int, int]:
+    import psutil
+
     cards = psutil.net_io_counters(pernic=True, nowrap=False)
     real = [card for name, card in cards.items() if not name.startswith(_VIRTUAL)]
     return sum(card.bytes_recv for card in real), sum(card.bytes_sent for card in real)
