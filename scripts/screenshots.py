@@ -13,9 +13,9 @@ from tests.lab import Lab
 from tests.tui.driving import opened
 
 IMAGES = Path(__file__).parents[1] / "docs/images"
-SIZE = (124, 30)
+SIZE = (128, 30)
 GPUS = {"desktop": "desktop", "laptop": "laptop", "attic": "desktop"}
-COMMAND = "-m rankdeck.runner.train --model simple_cnn --dataset synthetic_image --width 8 --max-steps 3000"
+COMMAND = "-m rankdeck.runner.train --model simple_cnn --dataset synthetic_image --width 4 --max-steps 3000"
 FIREWALL = """table inet filter { chain input { type filter hook input priority 0; policy drop;
 ct state established accept; iif lo accept; tcp dport { 22, 29500 } accept; }; }"""
 
@@ -25,6 +25,7 @@ def save(screen, name):
     picture = re.sub(
         r"@font-face \{.*?\}", "", screen.app.export_screenshot(title="rankdeck"), flags=re.DOTALL
     )
+    picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
     picture = picture.replace("Fira Code", '"DejaVu Sans Mono", Menlo, Consolas')
     (IMAGES / f"{name}.svg").write_text(picture, encoding="utf-8")
 

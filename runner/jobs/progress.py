@@ -133,7 +133,8 @@ class Training:
             shares, waiting = (
                 tuple(int(word[:-1]) / 100 for word in part.split()) for part in ranks.groups()
             )
-            self.shares, self.waiting = (shares, waiting) if len(shares) == len(waiting) else ((), ())
+            if len(shares) == len(waiting):
+                self._balance(shares, waiting)
             return False
         # The Trainer's closing summary holds the mean loss of the whole run.
         loss = _LOSS.search(text) if "loss" in text and "train_runtime" not in text else None
@@ -153,6 +154,12 @@ class Training:
         if loss:
             self._record(float(loss[1]), bool(place))
         return bool(loss)
+
+    def _balance(self, shares: tuple[float, ...], waiting: tuple[float, ...]) -> None:
+        """Waiting is a moving mean, so that one slow step blames no one."""
+        before = self.waiting if len(self.waiting) == len(waiting) else waiting
+        self.shares = shares
+        self.waiting = tuple(old + (new - old) / 8 for old, new in zip(before, waiting, strict=True))
 
     def _place(self, text: str, has_loss: bool) -> tuple[int, int | None] | None:
         if "|" in text and (bar := _BAR.search(text)):

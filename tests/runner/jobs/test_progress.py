@@ -79,7 +79,7 @@ def test_the_built_in_trainer():
     assert (training.speed, training.unit, training.seconds_left) == (8320, "tokens", 18)
     assert training.shares == (0.48, 0.28, 0.24) and training.laggard == (1, pytest.approx(0.18))
     assert training.silence(10) is None and training.silence(62) == 60
-    assert read("ranks  share 48% 28% 24%  waiting 2% 5% 0%").laggard is None
+    assert read("ranks  share 50% 50%  waiting 2% 5%", "ranks  share 50% 50%  waiting 60% 0%").laggard is None
 
 
 def test_only_the_lowest_rank_that_reports_is_heard():
