@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from ..runner.config import Job
-from ..runner.errors import RankdeckError
+from ..runner.errors import ChecksFailed, RankdeckError
 from ..runner.jobs import launch, stop
+from ..runner.jobs.prepare import NodesUnreachable
 from ..runner.jobs.runs import Run
 from ..runner.text import plural
 from .screens.dialogs import Choose, Confirm, Problem
@@ -119,13 +120,14 @@ class Controls:
             except RankdeckError as error:
                 self._deck.launch_findings = [*error.findings, *work.findings]
                 self._app.bell()
-                forceable = not force and "pass --force" in error.fix
-                problem = Problem(f"{verb} {job.name}", self._in_keys(error, forceable), forceable)
+                forceable = not force and isinstance(error, ChecksFailed)
+                problem = Problem(f"{verb} {job.name}", self._in_keys(error), forceable)
                 if not await self._app.ask(problem):
                     return
 
-    def _in_keys(self, error: RankdeckError, forceable: bool) -> RankdeckError:
+    def _in_keys(self, error: RankdeckError) -> RankdeckError:
         """`error`, with keys in place of the command's flags."""
-        leave_out = f"To go without a node, select it and press {self._app.keys.shown('leave_out')}."
-        lines = [leave_out if line.startswith("To go without:") else line for line in error.fix.split("\n")]
-        return RankdeckError(error.message, "" if forceable else "\n".join(lines), error.findings)
+        fix = "" if isinstance(error, ChecksFailed) else error.fix
+        if isinstance(error, NodesUnreachable):
+            fix = f"{error.advice}\nTo go without a node, select it and press {self._app.keys.shown('leave_out')}."
+        return RankdeckError(error.message, fix, error.findings)

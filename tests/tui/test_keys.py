@@ -49,6 +49,20 @@ async def test_start_is_at_once_and_without_the_nodes_left_out(calls):
         assert len(calls) == 2
 
 
+async def test_a_job_can_be_started_as_the_screen_opens(calls):
+    async with opened(cluster=RecordedCluster(jobs=("finetune", "demo")), start_job="demo") as screen:
+        await screen.until(lambda: calls == [("start", "demo", None)])
+
+
+async def test_a_node_that_is_down_is_named_with_the_key_that_leaves_it_out():
+    cluster = recorded.half_offline()
+    cluster.known = []
+    async with opened(cluster=cluster) as screen:
+        await screen.press("s")
+        await screen.shows("laptop is unreachable", "Check that it is on.", "press Space")
+        assert "--nodes" not in screen.text and "Force" not in screen.text
+
+
 async def test_several_jobs_are_offered_as_a_list(calls):
     async with opened(cluster=RecordedCluster(jobs=("finetune", "evaluate"))) as screen:
         await screen.press("s")
