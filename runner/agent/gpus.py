@@ -2,25 +2,70 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import psutil
 import pynvml
 
 from .readings import RUN_MARKER, Driver, Gpu, GpuProcess
 
+T = TypeVar("T")
 _NEVER_ANSWERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_START_PATIENCE, _READ_PATIENCE = 15.0, 3.0
+_NO_ANSWER = "The NVIDIA driver does not answer"
+
+
+class _Call(threading.Thread, Generic[T]):
+    """A call into a wedged driver never returns, and must not take the agent with it."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__(daemon=True)
+        self._work = work
+        self.result: T | None = None
+        self.start()
+
+    def run(self) -> None:
+        self.result = self._work()
 
 
 @functools.cache
-def driver() -> Driver:
+def _started() -> "_Call[tuple[Driver, list[GpuReader]]]":
+    call = _Call(_start)
+    call.join(_START_PATIENCE)
+    return call
+
+
+def _start() -> tuple[Driver, list["GpuReader"]]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        return Driver(error=None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error))
+        return Driver(error=None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)), []
     cuda = _attempt(pynvml.nvmlSystemGetCudaDriverVersion)
-    return Driver(_attempt(pynvml.nvmlSystemGetDriverVersion), cuda and (cuda // 1000, cuda % 1000 // 10))
+    found = Driver(_attempt(pynvml.nvmlSystemGetDriverVersion), cuda and (cuda // 1000, cuda % 1000 // 10))
+    return found, [GpuReader(index) for index in range(_attempt(pynvml.nvmlDeviceGetCount) or 0)]
+
+
+def driver() -> Driver:
+    started = _started().result
+    return started[0] if started else Driver(error=_NO_ANSWER)
+
+
+class Gpus:
+    """All of the machine's GPUs."""
+
+    def __init__(self) -> None:
+        self._call: _Call[tuple[Gpu, ...]] | None = None
+
+    def read(self) -> tuple[Gpu, ...]:
+        readers = started[1] if (started := _started().result) else []
+        if not readers:
+            return ()
+        if not self._call or not self._call.is_alive():
+            self._call = _Call(lambda: tuple(reader.read() for reader in readers))
+            self._call.join(_READ_PATIENCE)
+        return self._call.result or tuple(reader.unread() for reader in readers)
 
 
 def _attempt(query: Callable[..., Any], *arguments: object) -> Any:
@@ -61,6 +106,9 @@ class GpuReader:
         value = self._query(newer, *arguments)
         return self._query(older, *arguments) if value is None else value
 
+    def unread(self) -> Gpu:
+        return Gpu(self._index, *self._fixed, error=_NO_ANSWER)
+
     def read(self) -> Gpu:
         if self._handle:
             self._error = None
@@ -85,11 +133,6 @@ class GpuReader:
             return None
         self._owners = {item.pid: self._owners.get(item.pid) or _owner(item.pid) for item in computing}
         return tuple(GpuProcess(item.pid, item.usedGpuMemory, *self._owners[item.pid]) for item in computing)
-
-
-def readers() -> list[GpuReader]:
-    driver()
-    return [GpuReader(index) for index in range(_attempt(pynvml.nvmlDeviceGetCount) or 0)]
 
 
 def _watts(milliwatts: int | None) -> float | None:

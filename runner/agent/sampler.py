@@ -50,7 +50,7 @@ def samples(workdir: str) -> Iterator[Sample]:
 
     from . import gpus
 
-    readers, folder = gpus.readers(), places.expand(workdir)
+    cards, folder = gpus.Gpus(), places.expand(workdir)
     disk, network = _Rates(_disk_counters), _Rates(_network_counters)
     # psutil's first reading only sets the baseline.
     _known(psutil.cpu_percent)
@@ -61,7 +61,7 @@ def samples(workdir: str) -> Iterator[Sample]:
         space = _known(lambda: psutil.disk_usage(str(places.nearest_existing(folder))))
         (disk_read, disk_write), (net_down, net_up) = disk.read(), network.read()
         yield Sample(
-            gpus=tuple(reader.read() for reader in readers),
+            gpus=cards.read(),
             cpu=cpu,
             memory_used=memory.total - memory.available if memory else None,
             memory_total=memory.total if memory else None,

@@ -107,7 +107,8 @@ class _Watcher:
         for name in (names | self._live.keys()) - self._ended - self._feeds.keys():
             folder = RunFolder(self._runs / name)
             alive, record = folder.is_alive(), folder.read()
-            if record and alive:
+            # Asked again, as a keeper may have been made between the two.
+            if record and (alive or folder.is_alive()):
                 self._subscribe(name, folder)
                 if name not in self._live:
                     changes[name] = self._live[name] = dataclasses.replace(record, alive=True)

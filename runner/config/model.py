@@ -1,6 +1,7 @@
 """What a cluster.toml says, with its defaults applied."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -80,7 +81,7 @@ class Config:
         settings = self.nodes[node]
         if not settings.local:
             return settings.workdir or f"~/rankdeck/{self.name}"
-        return str(self.root / Path(settings.workdir or "").expanduser())
+        return str(self.root / os.path.expanduser(settings.workdir or ""))
 
     def job(self, name: str | None = None) -> Job:
         """The job called `name`, or the only one."""

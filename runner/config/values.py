@@ -67,6 +67,8 @@ def path(value: object) -> str:
             "is a Windows path, with a drive letter or backslashes",
             "Nodes run Linux or WSL2: use forward slashes. In WSL2, C:\\work is /mnt/c/work.",
         )
+    if re.match(r"~[^/]*$|~[^/]+ ", written) and written != "~":
+        raise Invalid("has no slash after the ~", f'Did you mean "~/{written[1:]}"?')
     if not written.isprintable():
         raise Invalid(
             "holds a control character; in double quotes a backslash starts an escape, such as \\t or \\n",

@@ -66,7 +66,14 @@ def run_findings(
 def attempt_findings(number: int, records: Sequence[Record]) -> list[Finding]:
     """Why an attempt failed: its root cause, the doctor's reading of that, and then the consequences."""
     incidents = [incident for incident in _incidents(records) if incident.attempt == number]
-    absences = {incident.node: incident for incident in incidents if incident.kind in _ABSENCES}
+    # A nap that was over before anything went wrong explains nothing. Its time is that of the waking.
+    trouble = min((item.time for item in incidents if item.kind not in _ABSENCES + _NOTICES), default=0)
+    away = [
+        item
+        for item in incidents
+        if item.kind in _ABSENCES and (item.kind != "slept" or item.time > trouble - 5)
+    ]
+    absences = {incident.node: incident for incident in away}
     # A node that was itself away is no witness against the others.
     heard = [item for item in incidents if not (item.witnesses and item.witnesses[0] in absences)]
     suspects = _credible([item for item in heard if item.kind not in _ABSENCES + _NOTICES], records[0].nodes)

@@ -21,8 +21,9 @@ from ..text import plural
 from . import guards
 from .prepare import job_spec
 from .report import Progress, Report
-from .runs import Run, could_train, run_by_id
+from .runs import Run, Sighting, could_train, run_by_id
 from .spec import secret_values, with_routes
+from .stop import KILL_TIME
 
 IMPORT_TIMEOUT = 600.0
 HEARING_TIMEOUT = 10.0
@@ -93,6 +94,7 @@ class _Launch:
         self._key = secrets.token_hex(32)
         self._ports: dict[str, int] = {}
         self._told: set[Finding] = set()
+        self._seen: set[str] = set()
 
     def _folder(self, node: str) -> str:
         return folder_name(self._spec.id, self._spec.generation, node)
@@ -105,6 +107,7 @@ class _Launch:
             self._judge(guards.broken_script(self._cluster, self._spec))
         # A keeper that has no Go ends when its stream does, so also when the operator is killed.
         async with contextlib.AsyncExitStack() as streams:
+            streams.enter_context(self._cluster.listening(lambda: self._seen.update(self._records())))
             try:
                 staged = await self._prepare(streams, previous)
                 first_attempt = self._next_attempt(previous)
@@ -184,7 +187,7 @@ class _Launch:
 
     async def _await_ready(self) -> dict[str, Record]:
         names = self._spec.names
-        deaf_at, seen = time.monotonic() + HEARING_TIMEOUT, set[str]()
+        deaf_at = time.monotonic() + HEARING_TIMEOUT
 
         def ready() -> bool:
             records = self._records()
@@ -192,11 +195,10 @@ class _Launch:
                 self._cluster.agent(node)
             if failures := postmortem.attempt_findings(0, list(records.values())) if records else []:
                 raise RankdeckError(f"{self._job.name} was not launched.", findings=failures)
-            if gone := seen - records.keys():
+            if gone := (set(names) if time.monotonic() > deaf_at else self._seen) - records.keys():
                 raise RankdeckError(
                     f"The launch was stopped on {', '.join(sorted(gone))} before it was ready."
                 )
-            seen.update(records)
             deaf = {node: set(names) - {node, *record.hears} for node, record in records.items()}
             if any(deaf.values()) and time.monotonic() > deaf_at:
                 raise guards.keepers_cut_off(self._spec, deaf)
@@ -230,16 +232,22 @@ class _Launch:
         async def go(node: str) -> None:
             await self._cluster.agent(node).call(keepers.go, project, self._folder(node), first_attempt)
 
+        async def drop(seen: Sighting, wait: float) -> None:
+            with contextlib.suppress(RankdeckError):
+                await self._cluster.agent(seen.via).call(
+                    keepers.stop, project, seen.record.folder, None, wait, True
+                )
+
+        old = [seen for seen in previous.current if seen.live] if previous else []
+        dropped = [seen for seen in old if seen.record.node not in names]
         await together(map(stage, staged))
+        # With no node in common, nothing else would keep the two attempts from training at once.
+        if dropped == old:
+            await together(drop(seen, seen.record.stop_grace + KILL_TIME) for seen in dropped)
         failures = [result for result in (await on_each(names, go)).values() if result]
         if len(failures) == len(names):
             raise failures[0]
-        for seen in previous.current if previous else ():
-            if seen.live and seen.record.node not in names:
-                with contextlib.suppress(RankdeckError):
-                    await self._cluster.agent(seen.via).call(
-                        keepers.stop, project, seen.record.folder, None, 0
-                    )
+        await together(drop(seen, 0) for seen in dropped)
         await self._cluster.until(lambda: any(record.launched for record in self._records().values()), 5)
         ranks = plural(sum(node.nproc for node in self._spec.nodes), "rank")
         self._report(

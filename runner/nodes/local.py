@@ -1,33 +1,37 @@
 """The link to this machine, which needs no SSH."""
 
 import asyncio
-import contextlib
+import socket
+import subprocess
+import tempfile
+import threading
+from typing import IO
 
 
 class LocalChannel:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin and process.stdout and process.stderr
-        self._process = process
-        self._input, self._output, self._errors = process.stdin, process.stdout, process.stderr
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, errors: IO[bytes]) -> None:
+        self._reader, self._writer, self._errors = reader, writer, errors
 
     async def read(self) -> bytes:
-        return await self._output.read(1 << 20)
+        try:
+            return await self._reader.read(1 << 20)
+        except ConnectionError:
+            return b""
 
     def write(self, data: bytes) -> None:
-        if not self._input.is_closing():
-            self._input.write(data)
+        if not self._writer.is_closing():
+            self._writer.write(data)
 
     async def drain(self) -> None:
-        await self._input.drain()
+        await self._writer.drain()
 
     async def errors(self) -> str:
-        with contextlib.suppress(asyncio.TimeoutError):
-            return (await asyncio.wait_for(self._errors.read(1 << 16), 1)).decode(errors="replace")[-2000:]
-        return ""
+        self._errors.seek(max(0, self._errors.seek(0, 2) - 2000))
+        return self._errors.read().decode(errors="replace")
 
     def close(self) -> None:
-        # Closing the pipes through the transport also ends the shell, and leaves the loop nothing to warn of.
-        self._process._transport.close()  # type: ignore[attr-defined]
+        self._writer.transport.abort()
+        self._errors.close()
 
 
 class LocalLink:
@@ -35,12 +39,20 @@ class LocalLink:
     is_windows = False
 
     async def shell(self) -> LocalChannel:
-        pipe = asyncio.subprocess.PIPE
-        # Its own session, so that Ctrl-C in the terminal does not take the agent away from `stop`.
-        process = await asyncio.create_subprocess_exec(
-            "sh", "-s", stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, limit=1 << 20
-        )
-        return LocalChannel(process)
+        ours, theirs = socket.socketpair()
+        errors = tempfile.TemporaryFile()  # noqa: SIM115 - the channel closes it
+        # Not an asyncio subprocess, which complains if it outlives the loop: this one ends after its input does.
+        # In its own session, so that Ctrl-C in the terminal does not take the agent away from `stop`.
+        with theirs:
+            shell = subprocess.Popen(
+                ["sh", "-s"],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=errors,
+                start_new_session=True,
+            )
+        threading.Thread(target=shell.wait, daemon=True).start()
+        return LocalChannel(*await asyncio.open_connection(sock=ours, limit=1 << 20), errors)
 
     async def forward(self, port: int) -> int:
         return port

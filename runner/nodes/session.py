@@ -104,7 +104,14 @@ class Session:
         self.link = link = await self._connect(self.site.node)
         with contextlib.closing(link), contextlib.closing(await start_agent(link, self.site.node)) as agent:
             self._agent, self._python, self._arrived = agent, None, set()
-            await together([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
+            try:
+                await together([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
+            except RankdeckError as error:
+                # So that calls in flight fail with the reason.
+                agent.close(
+                    error if isinstance(error, NodeDown) else NodeDown("lost", error.message, error.fix)
+                )
+                raise
 
     def _arrive(self, part: str, **changes: Any) -> None:
         """A node is online once its first sample and its runs are both known."""

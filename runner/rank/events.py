@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import json
 import os
+import time
 
 _writing = _thread.allocate_lock()
 
@@ -22,6 +23,7 @@ def open_pipe(path: str) -> int:
 
 
 def tell(path: str, event: str, **details: object) -> None:
+    details.update(event=event, at=time.clock_gettime(time.CLOCK_BOOTTIME))
     # Opened anew each time, since a script may close descriptors that it does not know.
     with _writing, contextlib.suppress(OSError), open(open_pipe(path), "wb") as pipe:
-        pipe.write(f"\n{json.dumps({'event': event, **details})}\n".encode())
+        pipe.write(f"\n{json.dumps(details)}\n".encode())

@@ -51,6 +51,6 @@ def _collectives() -> tuple[int | None, bool]:
         if distributed.is_initialized():
             return (
                 distributed.group.WORLD._get_sequence_number_for_group(),
-                "nccl" in distributed.get_backend(),
+                "nccl" in distributed.get_backend_config(),
             )
     return None, False

@@ -1,12 +1,14 @@
 """What a run says, and how it recovers, when machines and ranks misbehave."""
 
 import signal
+import time
 
 import pytest
 
 from tests.lab import wait_until
+from tests.lab.clock import shift_clock
 
-from .project import DDP, PLAIN, Project, order, processes, ranks, read_until
+from .project import DDP, ORDERS, PLAIN, Project, order, processes, ranks, read_until
 
 
 def cause(run):
@@ -40,6 +42,26 @@ def test_survivors_go_on_without_the_first_node_and_a_restart_brings_it_back(lab
         "restarts 1, world 2",
         "restarts 2, world 3",
     ]
+
+
+def test_the_first_error_is_the_cause_although_the_other_nodes_clock_is_hours_behind(make_lab):
+    lab = make_lab(2)
+    shift_clock(lab["n1"], -7200)
+    project = Project(lab)
+    project.start()
+    order(
+        lab["n1"],
+        "import socket; s = socket.create_server(('', 8000)); print('at', time.time()); s.accept()[0].recv(1); {}[1]",
+    )
+    project.await_log(lab["n1"], "|at ")
+    assert float(project.log(lab["n1"]).split()[-1]) < time.time() - 7000
+    order(
+        lab["n2"], f"import socket; sys.held = socket.create_connection(({lab['n1'].address!r}, 8000)); 1 / 0"
+    )
+    run = project.await_state("failed")
+    assert cause(run) == ("rank-failed", "n2") and "ZeroDivisionError" in run["findings"][0]["summary"]
+    merged = lab.rankdeck("logs").stdout
+    assert merged.index("n2 1 | training") < merged.index("n1 0 | at ")
 
 
 def test_a_silent_node_is_named_and_a_short_drop_costs_nothing(lab):
@@ -203,15 +225,11 @@ def test_a_full_disk_neither_hides_the_state_nor_loses_what_was_written(lab):
 @pytest.mark.slow
 def test_a_failure_that_repeats_at_once_is_given_up(make_lab):
     lab = make_lab(2)
-    project = Project(
-        lab,
-        "import os, time\nassert os.environ['RANK'] == '0'\ntime.sleep(600)",
-        launcher="env",
-        restarts=100,
-    )
+    script = f"{ORDERS}\ntime.sleep(0.3 * ((RANK + RESTARTS) % 2))\nraise ValueError(RANK)"
+    project = Project(lab, script, launcher="env", restarts=100)
     assert lab.rankdeck("run").returncode == 1
     (run,) = project.runs()
-    assert (run["attempt"], cause(run)) == (5, ("rank-failed", "n2"))
+    assert (run["attempt"], cause(run)) == (5, ("rank-failed", "n1"))
     assert "gave up" in run["findings"][-1]["summary"]
 
 
@@ -237,6 +255,27 @@ def test_restart_moves_edits_in_only_after_the_old_attempt_and_a_bad_edit_costs_
     lab.rankdeck("stop", check=True)
     assert (lab["n1"].home / "finished").read_text() == "stopped\n"
     assert lab.rankdeck("restart", check=True).stdout.strip() != run
+
+
+def test_a_restart_on_other_nodes_ends_the_old_ones_first_and_announces_nothing(lab):
+    project = Project(lab, on_finish="touch ~/finished")
+    lab.rankdeck("run", "--detach", "--nodes", "n1", check=True)
+    project.await_training(1, [lab["n1"]])
+    lab.rankdeck("restart", "--nodes", "n2,n3", check=True)
+    assert not ranks(lab["n1"])
+    project.await_training(2, lab.hosts[1:])
+    assert [(run["state"], run["nodes"]) for run in project.runs()] == [("running", ["n2", "n3"])]
+    assert not (lab["n1"].home / "finished").exists()
+
+
+def test_stacks_do_not_kill_a_script_that_became_another_program(make_lab):
+    lab = make_lab(1)
+    project = Project(lab)
+    project.start()
+    order(lab["n1"], "os.execv('/bin/sleep', ['sleep', '601'])")
+    wait_until(lambda: processes(lab["n1"], "sleep 601"))
+    assert "no longer" in lab.rankdeck("stacks", check=True).stdout
+    assert processes(lab["n1"], "sleep 601")
 
 
 def test_code_that_changes_between_attempts_is_named(make_lab):

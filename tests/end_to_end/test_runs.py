@@ -209,6 +209,16 @@ def test_keepers_leave_when_the_operator_is_killed_before_the_go(lab):
     assert project.runs() == []
 
 
+def test_a_stop_during_prepare_ends_the_launch(lab):
+    lab["n3"].write("slow/torch/__init__.py", "import time; time.sleep(600)")
+    project = Project(lab, DDP, {"n3": {"env": {"PYTHONPATH": "/home/ops/slow"}}})
+    running = lab.rankdeck_process("run")
+    wait_until(lambda: processes(lab["n3"], "standby"))
+    lab.rankdeck("stop", check=True)
+    assert running.wait(60) == 1
+    project.await_nothing_left()
+
+
 def test_logs_stay_whole_and_harm_nothing(lab):
     script = """
 import os, sys

@@ -12,7 +12,8 @@ from . import handover
 from .clock import uptime
 from .consensus import Consensus
 from .crew import Crew
-from .site import Site
+from .processes import background
+from .site import Failure, Site
 
 FAILURE_GRACE = 5.0
 """After a failure no joint checkpoint is possible, so ranks get at most this much of `stop_grace`."""
@@ -94,7 +95,7 @@ class Attempts:
             try:
                 await asyncio.to_thread(commit, spec.node(self._site.node).workdir, self.staged)
             except (OSError, Refusal) as error:
-                self._site.failed("launch", f"the edited files could not be moved in: {error}", None, "")
+                self._site.failed(Failure("launch", f"the edited files could not be moved in: {error}"))
         return not consensus.stance.outcome
 
     async def _back_off(self, crew: Crew) -> bool:
@@ -128,8 +129,10 @@ class Attempts:
                 consensus.port,
             )
             self._enter("running")
-            await self._compare_sources()
+            # On the side: with a data set in the folder it may take minutes, which a stop must not wait for.
+            comparing = background(self._compare_sources())
             await self._until(lambda: not consensus.stance.in_attempt)
+            comparing.cancel()
 
     async def _compare_sources(self) -> None:
         if not self.spec.restarts:
@@ -149,7 +152,7 @@ class Attempts:
             if not self._port and uptime() > deadline:
                 port = self.spec.port or ports.FIRST_PORT
                 detail = f"bind to port {port}: EADDRINUSE, address already in use"
-                self._site.failed("launch", f"the rendezvous port {port} is in use", None, detail)
+                self._site.failed(Failure("launch", f"the rendezvous port {port} is in use", detail))
                 break
             if not self._port:
                 await asyncio.sleep(0.05)

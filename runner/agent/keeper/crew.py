@@ -16,14 +16,13 @@ from .. import codec, containers, places
 from ..environment import process_environment
 from ..layout import Placement, base_environment, runs_in_python
 from ..readings import RUN_MARKER
-from ..record import IncidentKind
 from ..spec import RunSpec
 from . import processes
 from .clock import uptime
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
 from .rank import MAX_DETAIL, RankWatch
-from .site import Site
+from .site import Failure, Site
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Crew:
                     bufsize=0,
                 )
         except (OSError, containers.Unusable) as error:
-            site.failed("launch", f"the launcher could not be started: {error}", None, "")
+            site.failed(Failure("launch", f"the launcher could not be started: {error}"))
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
         node, folder = self._node, self._site.folder
@@ -108,7 +107,7 @@ class Crew:
             for local_rank, rank in enumerate(placement.ranks):
                 self.ranks.append(RankWatch(replace(site, failed=self._failed), local_rank, rank, port))
         except OSError as error:
-            site.failed("launch", f"the ranks could not be started: {error}", None, "")
+            site.failed(Failure("launch", f"the ranks could not be started: {error}"))
             return
         self._order(
             "start",
@@ -137,7 +136,7 @@ class Crew:
         elif news.event == "daemon":
             self.daemons[news.host] = news.message
         elif news.event == "error":
-            self._failed("launch", news.message, None, "")
+            self._failed(Failure("launch", news.message))
         self._site.changed()
 
     def _launcher_exited(self, code: int) -> None:
@@ -151,16 +150,17 @@ class Crew:
             else self._spec.launcher
         )
         self._failed(
-            "launch",
-            f"{name} {how}",
-            None,
-            b"\n".join(self._lines.recent).decode(errors="replace")[-MAX_DETAIL:],
+            Failure(
+                "launch",
+                f"{name} {how}",
+                b"\n".join(self._lines.recent).decode(errors="replace")[-MAX_DETAIL:],
+            )
         )
 
-    def _failed(self, kind: IncidentKind, text: str, rank: int | None, detail: str) -> None:
+    def _failed(self, failure: Failure) -> None:
         # What our own signals bring about is no incident.
         if not self._signalled:
-            self._site.failed(kind, text, rank, detail)
+            self._site.failed(failure)
 
     def hurry(self, grace: float) -> None:
         self._deadline = min(self._deadline, uptime() + grace)

@@ -13,7 +13,7 @@ from ..readings import RUN_MARKER
 from ..record import Record
 from ..spec import NodeSpec, RunSpec
 from ..store import RunFolder
-from . import processes
+from . import causes, processes
 
 ANNOUNCE_LIMIT = 600.0
 _MAX_SOURCES = 5000
@@ -55,18 +55,14 @@ async def announce(
     children: processes.Children,
 ) -> str | None:
     """Run `on_finish`. Returns what went wrong with it, if anything."""
-    causes = [
-        incident for incident in record.incidents if incident.fatal and incident.attempt == record.attempt
-    ]
-    cause = min(causes, key=lambda incident: incident.time, default=None)
+    cause = causes.first_cause(record)
+    why = f"{cause.node}: {cause.text}" if cause else "ranks lost a peer; `rankdeck explain` says more"
     result = {
         "RANKDECK_RUN": record.run,
         "RANKDECK_JOB": record.job,
         "RANKDECK_STATE": str(record.outcome),
         "RANKDECK_ATTEMPT": str(record.attempt),
-        "RANKDECK_CAUSE": f"{cause.node}: {cause.text}".replace("\0", "")
-        if cause and record.outcome == "failed"
-        else "",
+        "RANKDECK_CAUSE": why.replace("\0", "") if record.outcome == "failed" else "",
         RUN_MARKER: f"{folder.path}/on_finish",
     }
     environment = process_environment(node.python, {**base_environment(node), **secrets, **result})

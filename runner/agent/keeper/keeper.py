@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import re
 import shutil
 import socket
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from collections.abc import Mapping
 from ..record import Incident, IncidentKind, Outcome, Record
 from ..spec import RunSpec
 from ..store import RunFolder
-from . import handover
+from . import causes, handover, processes
 from .attempts import QUICK_FAILURE, Attempts
 from .clock import RunClock, uptime
 from .consensus import Consensus
@@ -19,13 +18,10 @@ from .journal import Journal
 from .lookout import Lookout
 from .output import Log
 from .peers import Heartbeat, Peers, Seal
-from .processes import Children
-from .site import Site
+from .site import Failure, Site
 from .stalls import Pulse
 
 TICK = 0.25
-MAX_REPEATS = 5
-"""The same failure this many times in a row, each soon after its start, ends the run."""
 _ANNOUNCE_PATIENCE = 10.0
 _SHARED_DETAIL = 3000
 
@@ -45,7 +41,7 @@ class Keeper:
             secrets,
             self._log,
             self.clock,
-            Children(),
+            processes.Children(),
             self._failed,
             self.changed,
         )
@@ -56,13 +52,13 @@ class Keeper:
         self._interval = min(0.5 if len(spec.nodes) <= 16 else 1.0, spec.node_timeout / 4)
         self._pulses: dict[str, tuple[Pulse, ...]] = {}
         self._first_incident: Incident | None = None
-        self._repeats: list[tuple[int, str]] = []
+        self._repeats = causes.Repeats()
         self._step_due = self._ended = False
         self._stepped = asyncio.Event()
 
     async def run(self, listener: socket.socket) -> None:
         await self._peers.listen(listener)
-        ticking = asyncio.create_task(self._tick())
+        ticking = processes.background(self._tick())
         await self.attempts.run()
         launched = self.journal.record.launched
         while launched and self.consensus.announces is None:
@@ -137,23 +133,30 @@ class Keeper:
         self.consensus.refused(node)
         self.changed()
 
-    def _incident(self, kind: IncidentKind, text: str, rank: int | None = None, detail: str = "") -> Incident:
-        return Incident(
-            kind, self._site.node, self.consensus.stance.attempt, self.clock.now(), text, rank, detail
-        )
-
     def _notice(self, kind: IncidentKind, text: str) -> None:
-        self.journal.add(self._incident(kind, text))
+        self.journal.add(
+            Incident(kind, self._site.node, self.consensus.stance.attempt, self.clock.now(), text)
+        )
         self.changed()
 
-    def _failed(self, kind: IncidentKind, text: str, rank: int | None, detail: str) -> None:
+    def _failed(self, failure: Failure) -> None:
         stance = self.consensus.stance
         if stance.outcome == "stopped":
             return
-        incident = dataclasses.replace(self._incident(kind, text, rank, detail), fatal=True)
-        self._record(incident)
+        time = self.clock.now() - max(0, uptime() - (failure.at or uptime()))
+        self._record(
+            Incident(
+                failure.kind,
+                stance.node,
+                stance.attempt,
+                time,
+                failure.text,
+                failure.rank,
+                failure.detail,
+                True,
+            )
+        )
         if stance.in_attempt:
-            self._count_repeat(incident)
             self.consensus.report("failed")
         elif stance.first_attempt and self.attempts.phase != "ending":
             # Between attempts only the launcher can fail, and without one this node cannot go on.
@@ -168,27 +171,12 @@ class Keeper:
         if not shared or shared.attempt < incident.attempt:
             self._first_incident = dataclasses.replace(incident, detail=incident.detail[-_SHARED_DETAIL:])
 
-    def _count_repeat(self, incident: Incident) -> None:
-        quick = uptime() - self.attempts.started_at < QUICK_FAILURE
-        from_outside = incident.kind == "signal" and re.search("SIGKILL|SIGTERM", incident.text)
-        likeness = re.sub(r"\d+", "", incident.text)
-        if not quick or from_outside or self._repeats[-1:] != [(incident.attempt - 1, likeness)]:
-            self._repeats.clear()
-        self._repeats.append((incident.attempt, likeness))
-        if len(self._repeats) >= MAX_REPEATS:
-            self._notice(
-                "repeats",
-                f"gave up: the same failure came {MAX_REPEATS} times in a row, soon after each start",
-            )
-            self.consensus.report("failed")
-            self.consensus.conclude("failed")
-
     def _step(self, beat: bool = False) -> None:
         self._step_due = False
         consensus, crew = self.consensus, self.attempts.crew
         ranks = crew.ranks if crew else []
         if (pause := self.clock.pause()) and consensus.stance.first_attempt and not self._ended:
-            self.journal.add(self._incident("slept", f"{self._site.node} {pause}"))
+            self._notice("slept", f"{self._site.node} {pause}")
         if ranks and all(rank.state.exit_code == 0 for rank in ranks):
             consensus.report("succeeded")
         consensus.advance(uptime())
@@ -237,6 +225,12 @@ class Keeper:
             )
             ranks = tuple(rank.state for rank in crew.ranks)
             self.journal.update_attempt(ended=self.clock.now(), outcome=outcome, ranks=ranks)
+            quick = uptime() - self.attempts.started_at < QUICK_FAILURE
+            if not stance.outcome and self._repeats.hopeless(causes.first_cause(self.journal.record), quick):
+                self._notice(
+                    "repeats", f"gave up: the same failure came {causes.MAX_REPEATS} times in a row, at once"
+                )
+                self.consensus.conclude("failed")
         self._pulses.clear()
 
     def _update_record(self) -> None:

@@ -50,7 +50,9 @@ class LineSplitter:
     def unfinished(self) -> list[Line]:
         """The line in progress, unless it has been given before."""
         text = self._open.rstrip(b"\r")
-        if text in (b"", self._shown):
+        # A row of dots that never ends would else be stored again, whole, for every dot.
+        only_grew_a_little = len(self._shown) > 200 and len(text) < 1.25 * len(self._shown)
+        if text in (b"", self._shown) or only_grew_a_little:
             return []
         self._shown = text
         return [(TRANSIENT, text)]

@@ -11,6 +11,7 @@ from .. import codec
 from ..record import Incident
 from ..spec import NodeSpec
 from .consensus import Stance
+from .processes import background
 from .stalls import Pulse
 
 MAX_HEARTBEAT = 1 << 20
@@ -70,7 +71,7 @@ class Peers:
         self._server = await asyncio.start_server(self._receive, sock=listener)
 
     def dial(self, nodes: Iterable[NodeSpec]) -> None:
-        self._tasks = self._tasks or [asyncio.create_task(self._stay_connected(node)) for node in nodes]
+        self._tasks = self._tasks or [background(self._stay_connected(node)) for node in nodes]
 
     def send(self, heartbeat: Heartbeat) -> None:
         message = self._seal.sign(heartbeat)

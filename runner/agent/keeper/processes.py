@@ -11,7 +11,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 def adopt_orphans() -> None:
     """Whatever is started below this process stays below it, even if it leaves its session."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task whose failure reaches the loop's handler at once, and not only when the task is collected."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.result())
+    return task
 
 
 class Children:
@@ -99,6 +106,13 @@ def find_contained(pid: int, marker: str) -> psutil.Process | None:
             ):
                 return process
     return None
+
+
+def handles(process: psutil.Process, number: int) -> bool:
+    with contextlib.suppress(OSError):
+        caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE)
+        return bool(caught and number and int(caught[1], 16) >> (number - 1) & 1)
+    return False
 
 
 def send(processes: Iterable[psutil.Process], *signals: signal.Signals) -> None:

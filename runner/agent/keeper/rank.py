@@ -17,7 +17,7 @@ from .activity import Activity, out_of_memory_kills
 from .clock import uptime
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
-from .site import Site
+from .site import Failure, Site
 from .stalls import Pulse
 
 MAX_DETAIL = 8000
@@ -33,6 +33,7 @@ class Event:
     """Everything that `runner.rank` and the trainer may say; `event` tells which fields are set."""
 
     event: str
+    at: float | None = None
     pid: int = 0
     code: int = 0
     message: str = ""
@@ -51,12 +52,13 @@ class RankWatch:
         self.process: psutil.Process | None = None
         self.frozen_since: float | None = None
         self._site, self._store_port, pipes = site, store_port, site.folder.pipes
-        self._pulse = Pulse(rank, site.node)
+        self._pulse = Pulse(rank, site.node, place="not yet started by its launcher")
         self._lines, self._stack = LineSplitter(), bytearray()
         self._activity: Activity | None = None
         self._moved = self._computed = self._measured = uptime()
         self._saving = self._reported = False
         self._stack_signal = 0
+        self._told_at: float | None = None
         self._memory_kills = [out_of_memory_kills()] * 2
         self._output = Pipe(pipes / f"{local_rank}.out", self._printed)
         self._output.enlarge()
@@ -91,7 +93,6 @@ class RankWatch:
         self._site.log.add(self.state.rank, self._lines.unfinished())
         now = uptime()
         if not self.process or not self._activity or self.state.phase == "exited":
-            self._moved = now
             return
         if processes.status(self.process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             self.frozen_since = self.frozen_since or now
@@ -115,8 +116,9 @@ class RankWatch:
             return "(not running)"
         if self.frozen_since:
             return f"(stopped by a signal; last seen at {self._pulse.place or 'an unknown place'})"
-        if not self._stack_signal:
-            return "(a program of its own, not a Python script)"
+        # After an exec, or late in its shutdown, the signal would kill it.
+        if not processes.handles(self.process, self._stack_signal):
+            return "(not, or no longer, a Python script)"
         self._stack.clear()
         with contextlib.suppress(psutil.Error):
             self.process.send_signal(self._stack_signal)
@@ -137,7 +139,7 @@ class RankWatch:
 
     def _hear(self, message: dict[str, Any]) -> None:
         event: Event = codec.decode(Event, message)
-        self._moved = uptime()
+        self._moved, self._told_at = uptime(), event.at
         if event.event == "pulse":
             self._pulse = dataclasses.replace(
                 self._pulse,
@@ -163,6 +165,7 @@ class RankWatch:
         self._site.changed()
 
     def _greet(self, event: Event) -> None:
+        self._pulse = dataclasses.replace(self._pulse, place="")
         marker, self._stack_signal = str(self._site.folder.path), event.signal
         self.process = (
             processes.find_contained(event.pid, marker) if self._site.contained else processes.find(event.pid)
@@ -196,7 +199,7 @@ class RankWatch:
         if not self._reported:
             self._reported = True
             summary = f"rank {self.state.rank} {what.strip()}".partition("\n")[0][:500]
-            self._site.failed(kind, summary, self.state.rank, detail[-MAX_DETAIL:])
+            self._site.failed(Failure(kind, summary, detail[-MAX_DETAIL:], self.state.rank, self._told_at))
 
     def terminate(self, whole_group: bool) -> None:
         """A script alone gets the signal: were its loader workers to die first, it could not save."""

@@ -11,8 +11,19 @@ from .processes import Children
 
 
 @dataclass(frozen=True)
+class Failure:
+    """`at` is when it happened, on `uptime`, if that was before the keeper got round to hearing of it."""
+
+    kind: IncidentKind
+    text: str
+    detail: str = ""
+    rank: int | None = None
+    at: float | None = None
+
+
+@dataclass(frozen=True)
 class Site:
-    """`failed` takes a kind, a summary, a rank and the detail. `changed` has the keeper look at everything anew."""
+    """`changed` has the keeper look at everything anew."""
 
     folder: RunFolder
     node: str
@@ -21,5 +32,5 @@ class Site:
     log: Log
     clock: RunClock
     children: Children
-    failed: Callable[[IncidentKind, str, int | None, str], None]
+    failed: Callable[[Failure], None]
     changed: Callable[[], None]

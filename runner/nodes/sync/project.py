@@ -14,6 +14,8 @@ from .ignore import Patterns, read_lines
 
 LEAVE_IT_OUT = "list it in .gitignore or in the job's `exclude`"
 _SENT, _KEPT, _IGNORED = "sent", "kept", "ignored"
+# After `python -m venv .`, the project itself is the environment.
+_VENV_PARTS = {"pyvenv.cfg", "bin", "include", "lib", "lib64", "share"}
 _TRAVELLING = (stat.S_IFREG, stat.S_IFLNK)
 
 
@@ -70,7 +72,7 @@ class Project:
         if ".gitignore" in items and items[".gitignore"].is_file():
             gitignores = (Patterns(read_lines(Path(items[".gitignore"]).read_bytes()), base), *gitignores)
             rules_key += gitignores[0].key
-        names = sorted(items.keys() - files.NEVER)
+        names = sorted(items.keys() - files.NEVER - (_VENV_PARTS if "pyvenv.cfg" in items else set()))
         folders = {name for name in names if items[name].is_dir(follow_symlinks=False)}
         verdicts = self._judge_all(base, names, folders, gitignores, rules_key)
         before = len(self.found), self._passed_over

@@ -80,6 +80,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
         ('[nodes.a]\nworkdir = "D:\\temp\\new"', "backslashes", "/mnt/c"),
         ('[nodes.a]\nworkdir = "work\\train"', "backslash", "forward slashes"),
         ("[nodes.a]\nhost = “b”", "line 2", "curly quotes"),
+        ('[nodes.a]\nworkdir = "~project"', "nodes.a.workdir", "~/project"),
         ("[nodes.a]\n[nodes.a]", "line 2", "there already"),
         ('[nodes.a]\nnproc = "2"', "nodes.a.nproc", "without quotes"),
         ("[nodes.a]\nnproc = true", "nodes.a.nproc", "without quotes"),

@@ -40,6 +40,11 @@ def test_in_a_split_the_side_with_the_quorum_is_believed():
     assert blamed(*reports) == [("node-lost", "a")]
 
 
+def test_a_nap_long_before_does_not_take_the_blame_for_a_later_loss():
+    nap = Incident("slept", "a", 1, 100, "a was asleep for 6 s")
+    assert blamed(nap, lost("b", 20000, "a", "c")) == [("node-lost", "b")]
+
+
 def test_a_rank_that_finished_early_is_the_cause_of_the_others_errors():
     assert blamed(raised("b", 5, PEER_GONE), ranks=(Rank(0, "exited", 1, 0, 4.9),))[0] == ("rank-failed", "a")
 

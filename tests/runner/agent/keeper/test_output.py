@@ -36,6 +36,12 @@ def test_a_progress_bar_shows_before_its_line_ends_and_only_once():
     assert splitter.feed(b"\n") == [(FINISHED, b"20%")]
 
 
+def test_a_line_that_grows_slowly_is_not_stored_again_for_every_byte():
+    splitter = LineSplitter()
+    stored = [text for _ in range(15000) for _, text in splitter.feed(b".") + splitter.unfinished()]
+    assert sum(map(len, stored)) < 10 * 15000 and len(stored[-1]) > 10000
+
+
 def test_an_endless_line_is_stored_in_pieces_that_are_each_valid_text():
     text = "aé€" * MAX_LINE
     pieces = [piece for _, piece in split(text.encode())]

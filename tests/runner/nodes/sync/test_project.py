@@ -80,6 +80,13 @@ def test_what_never_travels(unconnected):
     assert Project(config, ["!*"]).paths == {"a.py", "sub/other.toml", "venv/notes.txt"}
 
 
+def test_a_venv_made_in_the_project_itself_does_not_travel(unconnected):
+    unconnected.project.write(
+        dict.fromkeys(["pyvenv.cfg", "bin/python", "lib/torch.py", "a.py", "src/lib/b.py"], "")
+    )
+    assert listed(unconnected, []) == {"a.py", "src/lib/b.py"}
+
+
 def test_exclude_has_the_last_word(unconnected):
     unconnected.project.write({".gitignore": "data/\n!*.md", "data/x": "", "a.md": "", "a.py": ""})
     assert listed(unconnected, ["*.md", "!data/", ".*"]) == {"data/x", "a.py"}
