@@ -66,7 +66,7 @@ def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iter
         watch.wake()
         yield port
         while True:
-            time.sleep(0.1)
+            time.sleep(0.05)
             yield None
 
 

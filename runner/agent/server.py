@@ -22,7 +22,8 @@ SILENCE_LIMIT = 120
 
 
 class _Stream:
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
+        self.only_reads = module in ("sampler", "watch", "logfile")
         self.credit = threading.Semaphore(wire.STREAM_WINDOW)
         self.cancelled = False
 
@@ -44,7 +45,9 @@ class Server:
         threading.Thread(target=self._read, daemon=True).start()
         while not self._closed.wait(5) and time.monotonic() - self._last_heard < SILENCE_LIMIT:
             gc.enable()
-        running = list(self._running.values())
+        running = [
+            (thread, stream) for thread, stream in list(self._running.values()) if not stream.only_reads
+        ]
         for _, stream in running:
             stream.cancel()
         # Streams get a moment to end what they started.
@@ -64,7 +67,7 @@ class Server:
     def _accept(self, frame: wire.Frame) -> None:
         self._last_heard = time.monotonic()
         if frame.kind == "call":
-            stream = _Stream()
+            stream = _Stream(frame.body[0])
             thread = threading.Thread(target=self._answer, args=(frame, stream), daemon=True)
             self._running[frame.id] = thread, stream
             thread.start()

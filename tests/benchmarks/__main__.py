@@ -4,11 +4,20 @@ import os
 import platform
 import subprocess
 import sys
-from pathlib import Path
 
-modules = [path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if "\ndef main(" in path.read_text()]
-# The others with a main() are scripts that a benchmark runs on its hosts.
-names = sorted(name for name in modules if name != "trainer_ddp")
+names = [
+    "connect",
+    "launch",
+    "faults",
+    "network",
+    "doctor",
+    "explain",
+    "screen",
+    "sync",
+    "first_run",
+    "trainer",
+    "plan",
+]
 if unknown := set(sys.argv[1:]) - set(names):
     sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(names)}")
 print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")

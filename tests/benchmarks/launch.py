@@ -12,7 +12,7 @@ import time
 from tests.end_to_end.project import Project, ranks, read_until
 from tests.lab import Lab, wait_until
 
-ROUNDS = 7
+ROUNDS = 5
 SCRIPT = """
 import os, time
 for ours, theirs in (("RANK", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")):
