@@ -64,7 +64,6 @@ class Sample:
     memory_used: int | None = None
     memory_total: int | None = None
     disk_free: int | None = None
-    disk_total: int | None = None
     disk_read: float | None = None
     disk_write: float | None = None
     net_down: float | None = None
@@ -93,7 +92,6 @@ class Machine:
     architecture: str
     wsl: bool
     cpus: int | None
-    agent_python: str
     driver: Driver
 
 

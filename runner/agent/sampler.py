@@ -6,7 +6,6 @@ psutil and pynvml are imported where they are used: the operator imports this mo
 import contextlib
 import getpass
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,7 +35,6 @@ def machine(workdir: str) -> Machine:
         architecture=system.machine,
         wsl="microsoft" in system.release.lower(),
         cpus=os.cpu_count(),
-        agent_python=sys.executable,
         driver=gpus.driver(),
     )
 
@@ -66,7 +64,6 @@ def samples(workdir: str) -> Iterator[Sample]:
             memory_used=memory.total - memory.available if memory else None,
             memory_total=memory.total if memory else None,
             disk_free=space.free if space else None,
-            disk_total=space.total if space else None,
             disk_read=disk_read,
             disk_write=disk_write,
             net_down=net_down,

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import codec, places
+from .locks import try_lock
 from .record import Record
 
 RECORD_ROOM = 128 << 10
@@ -55,12 +56,9 @@ class RunFolder:
         except FileNotFoundError:
             return False
         try:
-            fcntl.flock(probe, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+            return not try_lock(probe, fcntl.LOCK_SH)
         finally:
             os.close(probe)
-        return False
 
     def write(self, record: Record, durable: bool = False) -> None:
         """Replace the record atomically. The old file becomes the spare, so no block is ever freed."""

@@ -25,6 +25,13 @@ def launch(
     placement, interface, scratch = order["placement"], order["interface"], order["scratch"]
     # mpirun hands its own MCA settings to every rank, so each node's are set again by the shim.
     own = {"OMPI_MCA_btl_tcp_if_include": interface, "OMPI_MCA_btl_vader_backing_directory": scratch}
+    # Open MPI would listen from port 1024 up, outside the firewall rule that the doctor prints.
+    with open("/proc/sys/net/ipv4/ip_local_port_range") as ephemeral:
+        lowest, highest = map(int, ephemeral.read().split())
+    own["OMPI_MCA_btl_tcp_port_min_v4"], own["OMPI_MCA_btl_tcp_port_range_v4"] = (
+        str(lowest),
+        str(highest - lowest),
+    )
     own["TMPDIR"] = os.environ.get("TMPDIR", "/tmp")
     os.environ["RANKDECK_SETTINGS"] = json.dumps({**settings, "env": {**own, **settings["env"]}})
     # Python and folder differ from node to node, so ranks take their command from their daemon's environment.

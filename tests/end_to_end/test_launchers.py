@@ -17,6 +17,10 @@ while not world.allreduce(os.path.exists("done")):
     obey()
     time.sleep(0.2)
 """
+ONLY_WHAT_RANKS_NEED = """
+table inet f { chain input { type filter hook input priority 0; policy drop;
+    iif lo accept; ct state established accept; tcp dport { 22, 29500, 32768-60999 } accept; }; }
+"""
 
 
 def test_mpirun_needs_no_ssh_between_nodes_and_uses_each_nodes_interface(lab):
@@ -25,6 +29,7 @@ def test_mpirun_needs_no_ssh_between_nodes_and_uses_each_nodes_interface(lab):
     for host in lab.hosts:
         host.root("sh", "-c", "ip link add docker0 type bridge && ip addr add 172.17.0.1/16 dev docker0")
         host.root("ip", "link", "set", "docker0", "up")
+        host.firewall(ONLY_WHAT_RANKS_NEED)
     nodes = {"n1": {}, "n2": {"workdir": "~/other place", "nproc": 2}, "n3": {}}
     project = Project(lab, MPI, nodes, launcher="mpirun", restarts=1)
     project.start("--", "a b", "$x")

@@ -62,11 +62,9 @@ def node(name, second=0, **changes):
                 (ours, GpuProcess(77, GIB // 2, "guest", "[bold]blender")),
             ),
         )
-    sample = Sample(gpus, 30 + 10 * wave, 9 * GIB, 32 * GIB, 400 * GIB, 900 * GIB, 0, 2e6, 11e6, 11e6)
+    sample = Sample(gpus, 30 + 10 * wave, 9 * GIB, 32 * GIB, 400 * GIB, 0, 2e6, 11e6, 11e6)
     driver = Driver("580.65" if index else "570.13", (12, 8)) if gpus else Driver()
-    machine = Machine(
-        name, "ops", "/home/ops", "/home/ops/lab", name, "6.8.0", "x86_64", False, 16, "python3", driver
-    )
+    machine = Machine(name, "ops", "/home/ops", "/home/ops/lab", name, "6.8.0", "x86_64", False, 16, driver)
     python = Python("/home/ops/venv/bin/python", "cluster.toml", "3.11.9", "2.7.0")
     state = NodeState(
         name, True, None, machine, python, sample, UPTIME - second, 0.0004 * (1 + 3 * index), 0.0

@@ -105,14 +105,6 @@ def lock_file(project: str) -> Iterator[int]:
         yield file.fileno()
 
 
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def check_link(project: str) -> None:
     link = places.environment_folder(project)
     if link.exists() and not link.is_symlink():

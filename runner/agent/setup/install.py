@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from .. import commands
+from ..locks import try_lock
 from ..wire import Refusal
 from . import builds
 from .builds import Build
@@ -64,7 +65,7 @@ def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = No
     builds.check_link(project)
     parent = builds.builds_folder(project)
     with builds.lock_file(project) as lock:
-        while not builds.try_lock(lock):
+        while not try_lock(lock):
             yield Step("waiting for another setup to end")
             time.sleep(0.5)
         waiting = amend if amend != builds.active_name(project) else None

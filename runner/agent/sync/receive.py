@@ -10,12 +10,13 @@ from typing import Literal
 
 from .. import places
 from ..boot import machine_identity
+from ..locks import try_lock
 from ..wire import Refusal
 from . import commit, files, listing
 from .batches import Batch
 from .intake import Intake
 from .plan import Plan, Reason
-from .store import Manifest, Store, try_lock
+from .store import Manifest, Store
 
 NAMED_DIFFERENCES = 20
 _MAKE_ROOM = (

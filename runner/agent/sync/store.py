@@ -105,14 +105,6 @@ def create_workdir(workdir: str) -> None:
     os.makedirs(places.expand(workdir), exist_ok=True)
 
 
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def write_whole(path: str, data: bytes) -> None:
     temporary = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
     try:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from ...agent.locks import try_lock
 from ...agent.sync import files, outputs
 from ...agent.sync.batches import Batch, Part
 from ...agent.sync.commit import Mover
@@ -17,7 +18,7 @@ from ...agent.sync.intake import Intake
 from ...agent.sync.listing import Entry, Listing
 from ...agent.sync.outputs import Found
 from ...agent.sync.plan import Plan, Reason
-from ...agent.sync.store import Store, try_lock
+from ...agent.sync.store import Store
 from ...agent.wire import Refusal
 from ...errors import RankdeckError
 from ..agent import Agent

@@ -75,7 +75,7 @@ def node(
 ):
     """A healthy node, but for what is given. `spec` and `host` change those fields."""
     machine = Machine(
-        name, "dev", "/home/dev", "/home/dev/p", name, "6.8.0", "x86_64", bool(windows), 8, "", driver
+        name, "dev", "/home/dev", "/home/dev/p", name, "6.8.0", "x86_64", bool(windows), 8, driver
     )
     python = Python("/home/dev/env/bin/python", "conda", "3.11.9", torch.get("torch"))
     state = NodeState(name, True, None, machine, python, Sample(gpus, memory_total=ram), 0, 0.001, clock)

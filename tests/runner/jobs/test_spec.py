@@ -15,7 +15,7 @@ from rankdeck.runner.nodes.snapshot import NodeState
 
 def state(name, gpus=0, machine=None):
     machine = machine or name
-    facts = Machine(name, "u", "/h", "/w", machine, "6", "x86_64", False, 4, "/usr/bin/python3", Driver())
+    facts = Machine(name, "u", "/h", "/w", machine, "6", "x86_64", False, 4, Driver())
     sample = Sample(tuple(Gpu(index, f"GPU-{machine}{index}", "card") for index in range(gpus)))
     return NodeState(name, True, machine=facts, python=Python("/v/bin/python", "conda"), sample=sample)
 
