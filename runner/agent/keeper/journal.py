@@ -30,6 +30,10 @@ class Journal:
         attempts = (*self.record.attempts, Attempt(number, members, self._clock.now()))
         self.update(attempts=attempts[-_MAX_ATTEMPTS:])
 
+    def is_open(self, attempt: int) -> bool:
+        """Whether that attempt has begun here, and not yet ended."""
+        return any(last.number == attempt and not last.ended for last in self.record.attempts[-1:])
+
     def update_attempt(self, **changes: Any) -> None:
         *earlier, last = self.record.attempts
         self.update(attempts=(*earlier, dataclasses.replace(last, **changes)))

@@ -52,6 +52,7 @@ class Keeper:
         self._interval = min(0.5 if len(spec.nodes) <= 16 else 1.0, spec.node_timeout / 4)
         self._pulses: dict[str, tuple[Pulse, ...]] = {}
         self._first_incident: Incident | None = None
+        self._recorded_alerts: set[tuple[int, IncidentKind, str, bool]] = set()
         self._repeats = causes.Repeats()
         self._step_due = self._ended = False
         self._stepped = asyncio.Event()
@@ -192,34 +193,22 @@ class Keeper:
         stance, crew = self.consensus.stance, self.attempts.crew
         training = crew.ranks if crew and self.attempts.phase == "running" else []
         alerts = self._lookout.look(training, self._pulses)
-        attempts = self.journal.record.attempts
-        if (
-            attempts
-            and attempts[-1].number == stance.attempt
-            and not attempts[-1].ended
-            and stance.outcome != "stopped"
-        ):
-            known = {
-                (item.kind, item.node, item.fatal)
-                for item in self.journal.record.incidents
-                if item.attempt == stance.attempt and item.witnesses[:1] in ((), (stance.node,))
-            }
-            for alert in alerts:
-                # What was merely amiss when the attempt failed may be why it did.
-                incident = dataclasses.replace(alert, kind="lost") if alert.witnesses else alert
-                if (alert.fatal or stance.verdict == "failed") and (
-                    incident.kind,
-                    alert.node,
-                    alert.fatal,
-                ) not in known:
-                    self._record(incident)
-                if alert.fatal:
-                    self.consensus.report("failed")
         self.journal.update(alerts=tuple(alerts))
+        if not self.journal.is_open(stance.attempt) or stance.outcome == "stopped":
+            return
+        for alert in alerts:
+            # What was merely amiss when the attempt failed may be why it did.
+            incident = dataclasses.replace(alert, kind="lost") if alert.witnesses else alert
+            key = incident.attempt, incident.kind, incident.node, incident.fatal
+            if (alert.fatal or stance.verdict == "failed") and key not in self._recorded_alerts:
+                self._recorded_alerts.add(key)
+                self._record(incident)
+            if alert.fatal:
+                self.consensus.report("failed")
 
     def _attempt_ended(self, crew: Crew) -> None:
-        stance, attempts = self.consensus.stance, self.journal.record.attempts
-        if attempts and not attempts[-1].ended:
+        stance = self.consensus.stance
+        if self.journal.is_open(stance.attempt):
             outcome: Outcome | None = (
                 "failed" if stance.verdict == "failed" and stance.outcome != "succeeded" else stance.outcome
             )
