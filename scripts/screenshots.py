@@ -22,9 +22,7 @@ ct state established accept; iif lo accept; tcp dport { 22, 29500 } accept; }; }
 
 def save(screen, name):
     # The picture must not fetch a font.
-    picture = re.sub(
-        r"@font-face \{.*?\}", "", screen.app.export_screenshot(title="rankdeck"), flags=re.DOTALL
-    )
+    picture = re.sub(r"@font-face \{.*?\}", "", screen.app.export_screenshot(title="rankdeck"), flags=re.DOTALL)
     picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
     picture = picture.replace("Fira Code", '"DejaVu Sans Mono", Menlo, Consolas')
     (IMAGES / f"{name}.svg").write_text(picture, encoding="utf-8")
@@ -55,9 +53,7 @@ def main():
     os.environ.update(LANG="en_US.UTF-8", TEXTUAL_THEME="rankdeck-dark")
     IMAGES.mkdir(exist_ok=True)
     with Lab(len(GPUS)) as lab:
-        text = (
-            f'name = "home-lab"\n[defaults]\npython = "{lab.python}"\n[jobs.train]\ncommand = "{COMMAND}"\n'
-        )
+        text = f'name = "home-lab"\n[defaults]\npython = "{lab.python}"\n[jobs.train]\ncommand = "{COMMAND}"\n'
         for host, (name, profile) in zip(lab.hosts, GPUS.items(), strict=True):
             host.gpus(profile)
             text += f'[nodes.{name}]\nhost = "{host.name}"\n'

@@ -10,9 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests.lab import Lab, missing_requirement
 
 _patient = settings(
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+    deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture]
 )
 settings.register_profile("quick", _patient, derandomize=True, max_examples=60)
 settings.register_profile("fuzz", _patient, derandomize=False, max_examples=5000)

@@ -37,27 +37,18 @@ def breaches(folder, is_forbidden):
 
 
 def test_the_runner_draws_nothing():
-    assert not breaches(
-        "runner", lambda name: name.startswith(("rankdeck.tui.", "textual.", "rich.", "typer."))
-    )
+    assert not breaches("runner", lambda name: name.startswith(("rankdeck.tui.", "textual.", "rich.", "typer.")))
 
 
 def test_the_agent_needs_only_the_standard_library_psutil_and_pynvml():
-    allowed = (
-        *(f"{name}." for name in sys.stdlib_module_names),
-        "psutil.",
-        "pynvml.",
-        "rankdeck.runner.agent.",
-    )
+    allowed = (*(f"{name}." for name in sys.stdlib_module_names), "psutil.", "pynvml.", "rankdeck.runner.agent.")
     assert not breaches("runner/agent", lambda name: not name.startswith(allowed))
 
 
 @pytest.mark.parametrize("package", ["rank", "train"])
 def test_what_is_shipped_to_the_training_python_stands_alone(package):
     own = f"rankdeck.runner.{package}."
-    assert not breaches(
-        f"runner/{package}", lambda name: name.startswith("rankdeck.") and not name.startswith(own)
-    )
+    assert not breaches(f"runner/{package}", lambda name: name.startswith("rankdeck.") and not name.startswith(own))
 
 
 @pytest.mark.parametrize("folder", ["tui", *(f"runner/{layer}" for layer in LAYERS)])
@@ -71,19 +62,11 @@ def test_data_goes_one_way(layer):
     above = tuple(f"rankdeck.runner.{name}." for name in LAYERS[LAYERS.index(layer) + 1 :])
     # The config checks hosts with the parser that dials them.
     exempt = (*EVERYWHERE, "rankdeck.runner.nodes.ssh.target.")
-    assert not breaches(
-        f"runner/{layer}", lambda name: name.startswith(above) and not name.startswith(exempt)
-    )
+    assert not breaches(f"runner/{layer}", lambda name: name.startswith(above) and not name.startswith(exempt))
 
 
 def test_the_doctor_does_not_talk_to_nodes():
-    talking = (
-        "asyncio.",
-        "asyncssh.",
-        "subprocess.",
-        "rankdeck.runner.nodes.cluster.",
-        "rankdeck.runner.nodes.agent.",
-    )
+    talking = ("asyncio.", "asyncssh.", "subprocess.", "rankdeck.runner.nodes.cluster.", "rankdeck.runner.nodes.agent.")
     assert not breaches("runner/doctor", lambda name: name.startswith(talking))
 
 

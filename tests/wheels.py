@@ -33,17 +33,5 @@ def download_wheels(folder):
     """Real wheels of all that the built-in trainer needs, with the torch that the tests use."""
     checkout = Path(__file__).parents[1]
     project = tomli.loads((checkout / "pyproject.toml").read_text())["project"]
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "--quiet",
-        "-c",
-        checkout / "constraints.txt",
-        "-d",
-        folder,
-    ]
-    subprocess.run(
-        [*pip, "numpy", *project["optional-dependencies"]["train"]], check=True, capture_output=True
-    )
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "-c", checkout / "constraints.txt", "-d", folder]
+    subprocess.run([*pip, "numpy", *project["optional-dependencies"]["train"]], check=True, capture_output=True)

@@ -40,12 +40,7 @@ class RankdeckApp(App[None]):
     CSS_PATH = "app.tcss"
 
     def __init__(
-        self,
-        config: Config,
-        *,
-        readonly: bool = False,
-        start_job: str | None = None,
-        cluster: Cluster | None = None,
+        self, config: Config, *, readonly: bool = False, start_job: str | None = None, cluster: Cluster | None = None
     ) -> None:
         """`cluster` stands in for the connections that `config` describes."""
         self._ascii = [] if look.locale_is_utf8() else [look.AsciiFilter()]
@@ -157,9 +152,7 @@ class RankdeckApp(App[None]):
         for problem in self.keys.problems:
             self.tell("[keys] in cluster.toml", problem, "warning")
 
-    def tell(
-        self, title: str, text: str = "", severity: SeverityLevel = "information", seconds: float = 0
-    ) -> None:
+    def tell(self, title: str, text: str = "", severity: SeverityLevel = "information", seconds: float = 0) -> None:
         title, text = printable(title), printable(text)
         if not text:
             title, text = "", title

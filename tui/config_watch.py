@@ -46,9 +46,7 @@ class ConfigWatch:
             config = load_config(self.path)
         except RankdeckError as error:
             summary = f"{self.path.name} has a mistake; its last good version stays in use"
-            self._deck.config_problem = Finding(
-                "config-invalid", "error", None, summary, error.message, error.fix
-            )
+            self._deck.config_problem = Finding("config-invalid", "error", None, summary, error.message, error.fix)
             self._app.tell(f"{self.path.name} was not loaded", f"{error.message} {error.fix}", "error")
             self._app.bell()
             return

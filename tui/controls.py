@@ -34,8 +34,7 @@ class Controls:
         if name is None and len(config.jobs) > 1:
             training = {run.job for run in self._deck.live_runs}
             choices = {
-                job.name: "running" if job.name in training else " ".join(job.command)
-                for job in config.jobs.values()
+                job.name: "running" if job.name in training else " ".join(job.command) for job in config.jobs.values()
             }
             if not (name := await self._app.ask(Choose("Start which job?", choices))):
                 return
@@ -53,19 +52,13 @@ class Controls:
 
     async def restart(self, run: Run | None) -> None:
         if not run:
-            self._app.tell(
-                "There is no run to restart", f"Press {self._app.keys.shown('start')} to start one."
-            )
+            self._app.tell("There is no run to restart", f"Press {self._app.keys.shown('start')} to start one.")
             return
         cluster = self._deck.cluster
         job = cluster.config.job(run.job)
         # The run's own choice of nodes holds, unless it was made here and has been undone.
         nodes = self._chosen(job) or (job.nodes if run.job in self._deck.narrowed else None)
-        how = (
-            "It trains on until the next attempt is ready."
-            if run.live
-            else "It is over, so this is a new run."
-        )
+        how = "It trains on until the next attempt is ready." if run.live else "It is over, so this is a new run."
         where = f" It will use {', '.join(nodes)}." if nodes else ""
         if await self._app.ask(Confirm(f"Restart {run.job}?", how + where, "Restart")):
             await self._launch(
@@ -79,14 +72,10 @@ class Controls:
                 if await self._app.ask(Confirm("Cancel the launch?", "Nothing is left on the nodes.", verb)):
                     launches[-1].cancel()
             else:
-                self._app.tell(
-                    f"Nothing to {verb.lower()}", f"{run.job} has {run.state}." if run else "No run."
-                )
+                self._app.tell(f"Nothing to {verb.lower()}", f"{run.job} has {run.state}." if run else "No run.")
             return
         ranks = f"{plural(len(run.ranks), 'rank')} on {plural(len(run.nodes), 'node')}"
-        how = (
-            "end at once, without saving." if now else f"get {run.settings.stop_grace:g} s to save and exit."
-        )
+        how = "end at once, without saving." if now else f"get {run.settings.stop_grace:g} s to save and exit."
         if await self._app.ask(Confirm(f"{verb} {run.job}?", f"{ranks} {how}", verb, dangerous=True)):
             for work in self.launches():
                 if work.subject == run.job:

@@ -146,9 +146,7 @@ class Deck:
 
     def _take_findings(self) -> None:
         current = [finding for run in self.live_runs for finding in run.findings]
-        current += [
-            self._with_cost(finding) for node in self.nodes.values() for finding in live_findings(node)
-        ]
+        current += [self._with_cost(finding) for node in self.nodes.values() for finding in live_findings(node)]
         current += self.ports.report.findings if self.ports and self.ports.report else ()
         found = [*filter(None, [self.config_problem]), *(self.run.findings if self.run else ()), *current]
         named = {(finding.id, finding.node) for finding in found}

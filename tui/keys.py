@@ -119,12 +119,8 @@ class KeyMap:
             self.problems.append(f"`{key}`, given for `{name}`, is the key of `{other}`. Move that one too.")
 
     def _clash(self) -> tuple[str, str] | None:
-        pairs = (
-            (name, other) for group in _GROUPS for name in self.changed if name in group for other in group
-        )
-        return next(
-            (pair for pair in pairs if pair[0] != pair[1] and len(set(map(self.key, pair))) == 1), None
-        )
+        pairs = ((name, other) for group in _GROUPS for name in self.changed if name in group for other in group)
+        return next((pair for pair in pairs if pair[0] != pair[1] and len(set(map(self.key, pair))) == 1), None)
 
     def key(self, name: str) -> str:
         return self.changed.get(name, ACTIONS[name].key)

@@ -32,11 +32,7 @@ def main():
     )
     set_seed(0)
     config = LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=2,
+        vocab_size=VOCABULARY, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     )
     model = AutoModelForCausalLM.from_config(config)
     trainer = Trainer(model=model, args=settings, train_dataset=[counting(start) for start in range(512)])

@@ -50,15 +50,7 @@ def run_command(
     assert node.container
     os.makedirs(node.workdir, exist_ok=True)
     # With the host's IPC comes its /dev/shm, which is not capped at 64 MB.
-    command = [
-        program,
-        "run",
-        "--rm",
-        "-i",
-        f"--label={LABEL}={label}",
-        "--network=host",
-        "--ipc=host",
-    ]
+    command = [program, "run", "--rm", "-i", f"--label={LABEL}={label}", "--network=host", "--ipc=host"]
     command.append("--security-opt=label=disable")
     if node.gpus:
         command.append("--gpus=all" if program == "docker" else "--device=nvidia.com/gpu=all")
@@ -66,10 +58,7 @@ def run_command(
         # Else outputs would belong to root, and the keeper could not signal the ranks.
         command.append(f"--user={os.getuid()}:{os.getgid()}")
         settings = {"HOME": f"{node.workdir}/.rankdeck/home", "USER": getpass.getuser(), **settings}
-    command += [
-        f'--mount=type=bind,"source={path}","target={path}"'
-        for path in (f.replace('"', '""') for f in shared)
-    ]
+    command += [f'--mount=type=bind,"source={path}","target={path}"' for path in (f.replace('"', '""') for f in shared)]
     command += [f"--env={name}={value}" for name, value in settings.items()]
     command += [f"--env={name}" for name in secrets]
     command += [f"--entrypoint={argv[0]}", node.container, *argv[1:]]
@@ -78,17 +67,13 @@ def run_command(
 
 def remove(program: str, label: str) -> None:
     """Remove the containers that carry `label`, running or not."""
-    if found := (
-        _output([program, "ps", "--all", "--quiet", f"--filter=label={LABEL}={label}"], 20) or ""
-    ).split():
+    if found := (_output([program, "ps", "--all", "--quiet", f"--filter=label={LABEL}={label}"], 20) or "").split():
         _output([program, "kill", *found], 20)
         _output([program, "rm", "--force", *found], 60)
 
 
 def _output(command: Sequence[str], timeout: float) -> str | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        printed = subprocess.check_output(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=timeout
-        )
+        printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=timeout)
         return printed.decode(errors="replace")
     return None

@@ -82,11 +82,7 @@ class GpuReader:
         self._unsupported: set[str] = set()
         self._error = None if self._handle else "The driver gives no handle for this GPU"
         self._owners: dict[int, tuple[Any, ...]] = {}
-        self._fixed = (
-            self._query("GetUUID"),
-            self._query("GetName"),
-            self._query("GetCudaComputeCapability"),
-        )
+        self._fixed = (self._query("GetUUID"), self._query("GetName"), self._query("GetCudaComputeCapability"))
 
     def _query(self, name: str, *arguments: object) -> Any:
         if not self._handle or name in self._unsupported:

@@ -74,9 +74,7 @@ def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
     runs = runs_folder(spec.project)
     try:
         places.make_private(runs)
-        with open(
-            runs.parent / "lock", "a", opener=lambda path, flags: os.open(path, flags, 0o600)
-        ) as project:
+        with open(runs.parent / "lock", "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as project:
             fcntl.flock(project, fcntl.LOCK_EX)
             for other in (RunFolder(path) for path in runs.iterdir()):
                 record = other.read() if other.is_alive() else None
@@ -118,12 +116,7 @@ def _ask(folder: RunFolder, **request: object) -> Any:
 
 def introduce(spec: RunSpec, node: str, now: float) -> None:
     """Give a keeper the spec with everyone's address, and the operator's time."""
-    _ask(
-        RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node)),
-        do="introduce",
-        spec=spec,
-        now=now,
-    )
+    _ask(RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node)), do="introduce", spec=spec, now=now)
 
 
 def stage(project: str, name: str, token: str) -> None:

@@ -64,9 +64,7 @@ def runs_in_python(spec: RunSpec) -> bool:
     return spec.launcher == "torchrun" or spec.command[0] == "-m" or spec.command[0].endswith(".py")
 
 
-def _torchrun(
-    spec: RunSpec, node: NodeSpec, node_rank: int, nodes: int, master: str, port: int
-) -> tuple[str, ...]:
+def _torchrun(spec: RunSpec, node: NodeSpec, node_rank: int, nodes: int, master: str, port: int) -> tuple[str, ...]:
     return (
         *(node.python, "-m", "torch.distributed.run"),
         f"--nnodes={nodes}",

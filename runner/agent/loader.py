@@ -22,11 +22,7 @@ def say(**message: object) -> None:
 def cache_folders() -> list[str]:
     """Where the cache may lie, best first. The others serve when the home folder is full or read-only."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [
-        f"{home}/rankdeck",
-        f"/tmp/rankdeck-cache-{os.getuid()}",
-        f"/dev/shm/rankdeck-cache-{os.getuid()}",
-    ]
+    return [f"{home}/rankdeck", f"/tmp/rankdeck-cache-{os.getuid()}", f"/dev/shm/rankdeck-cache-{os.getuid()}"]
 
 
 def cached(name: str) -> str | None:
@@ -58,10 +54,7 @@ def install(name: str, archive: bytes) -> str:
                 os.rename(f"{scratch}/new", f"{cache}/{name}")
         except subprocess.CalledProcessError as error:
             detail = error.stderr.decode(errors="replace").strip()[-300:]
-            say(
-                error=f"psutil is missing and pip could not fetch it: {detail}",
-                fix="sudo apt install python3-psutil",
-            )
+            say(error=f"psutil is missing and pip could not fetch it: {detail}", fix="sudo apt install python3-psutil")
             sys.exit(1)
         except OSError as error:
             problems.append(f"{cache}: {error}")

@@ -74,12 +74,7 @@ def _candidates(workdir: Path, project: str) -> Iterator[tuple[str, str]]:
         if path := shutil.which(name):
             yield path, "PATH"
     yield sys.executable, "the system"
-    for pattern in (
-        "*/pyvenv.cfg",
-        ".virtualenvs/*/pyvenv.cfg",
-        ".venvs/*/pyvenv.cfg",
-        "*venvs/*/pyvenv.cfg",
-    ):
+    for pattern in ("*/pyvenv.cfg", ".virtualenvs/*/pyvenv.cfg", ".venvs/*/pyvenv.cfg", "*venvs/*/pyvenv.cfg"):
         for marker in sorted(home.glob(pattern)):
             yield f"{marker.parent}/bin/python", "a venv in the home folder"
     for path in _login_shell_pythons():
@@ -95,9 +90,7 @@ def _conda_environments(workdir: Path, project: str) -> list[Path]:
     wanted = {project}
     with contextlib.suppress(OSError, ValueError):
         wanted.update(re.findall(r"^name:\s*(\S+)", (workdir / "environment.yml").read_text(), re.MULTILINE))
-    return sorted(
-        named + bases, key=lambda environment: (environment.name not in wanted, environment in bases)
-    )
+    return sorted(named + bases, key=lambda environment: (environment.name not in wanted, environment in bases))
 
 
 def _login_shell_pythons() -> list[str]:

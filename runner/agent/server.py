@@ -45,9 +45,7 @@ class Server:
         threading.Thread(target=self._read, daemon=True).start()
         while not self._closed.wait(5) and time.monotonic() - self._last_heard < SILENCE_LIMIT:
             gc.enable()
-        running = [
-            (thread, stream) for thread, stream in list(self._running.values()) if not stream.only_reads
-        ]
+        running = [(thread, stream) for thread, stream in list(self._running.values()) if not stream.only_reads]
         for _, stream in running:
             stream.cancel()
         # Streams get a moment to end what they started.

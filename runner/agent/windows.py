@@ -114,11 +114,7 @@ def networking_mode() -> str | None:
     program = shutil.which("wslinfo") or "/usr/bin/wslinfo"
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         answer = subprocess.run(
-            [program, "--networking-mode"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=5,
-            check=True,
+            [program, "--networking-mode"], stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
         )
         return answer.stdout.decode(errors="replace").strip().lower() or None
     return None

@@ -13,9 +13,7 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             return decode_text(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
-        raise UsageError(
-            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
-        ) from None
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
 
 
 def decode_text(data: bytes, source: str) -> str:
@@ -26,9 +24,7 @@ def decode_text(data: bytes, source: str) -> str:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{source}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8."
-        ) from None
+        raise UsageError(f"{source}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

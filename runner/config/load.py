@@ -136,20 +136,12 @@ def _entries(section: str, tables: Mapping[str, object], readers: Readers) -> di
     entries = {}
     for name, table in tables.items():
         if not NAME.fullmatch(name):
-            raise Invalid(
-                f"`{section}.{name}` has an unusable name", "Use up to 63 letters, digits, . _ and -."
-            )
+            raise Invalid(f"`{section}.{name}` has an unusable name", "Use up to 63 letters, digits, . _ and -.")
         if not isinstance(table, dict):
             raise Invalid(f"`{section}.{name}` must be a table", f"Put its keys under [{section}.NAME].")
         for key, value in table.items():
-            if (
-                key not in readers
-                and isinstance(value, dict)
-                and (key.isdigit() or value.keys() & readers.keys())
-            ):
-                raise Invalid(
-                    f"unknown key `{section}.{name}.{key}`", f'Quote a name with dots: [{section}."a.b"].'
-                )
+            if key not in readers and isinstance(value, dict) and (key.isdigit() or value.keys() & readers.keys()):
+                raise Invalid(f"unknown key `{section}.{name}.{key}`", f'Quote a name with dots: [{section}."a.b"].')
         entries[name] = _read(table, readers, f"{section}.{name}.")
     return entries
 
@@ -164,12 +156,8 @@ def _config(document: Mapping[str, object], path: Path) -> Config:
     if not nodes:
         raise Invalid("`nodes` names no node", "Add one:\n  [nodes.desktop]\n  local = true")
     if len(nodes) > MAX_NODES:
-        raise Invalid(
-            f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects."
-        )
-    jobs = {
-        name: _job(name, own, nodes) for name, own in _entries("jobs", top.get("jobs", {}), JOB_KEYS).items()
-    }
+        raise Invalid(f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects.")
+    jobs = {name: _job(name, own, nodes) for name, own in _entries("jobs", top.get("jobs", {}), JOB_KEYS).items()}
     root = path.parent.resolve()
     return Config(top.get("name", root.name or "rankdeck"), root, path, nodes, jobs, top.get("keys", {}))
 

@@ -27,9 +27,7 @@ def check_host(host: str) -> None:
     try:
         parse_target(host)
     except ValueError as error:
-        raise UsageError(
-            f"{error}.", "Name each machine as you would to ssh, or `local` for this one."
-        ) from None
+        raise UsageError(f"{error}.", "Name each machine as you would to ssh, or `local` for this one.") from None
 
 
 def name_for(host: str, hostname: str | None = None) -> str:

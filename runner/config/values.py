@@ -46,8 +46,7 @@ def seconds(least: float) -> Callable[[object], float]:
     def read(value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= _YEAR:
             raise Invalid(
-                f"must be a number of seconds, from {least} up to a year",
-                "Write it without quotes or a unit.",
+                f"must be a number of seconds, from {least} up to a year", "Write it without quotes or a unit."
             )
         return value
 
@@ -89,9 +88,7 @@ def host(value: object) -> str:
     try:
         parse_target(target)
     except ValueError as error:
-        raise Invalid(
-            f"is not a host: {error}".rstrip("."), 'Write "user@host", "host:2222" or an alias.'
-        ) from None
+        raise Invalid(f"is not a host: {error}".rstrip("."), 'Write "user@host", "host:2222" or an alias.') from None
     return target
 
 
@@ -99,9 +96,7 @@ def address(value: object) -> str:
     try:
         return str(ipaddress.ip_address(text(value)))
     except ValueError:
-        raise Invalid(
-            "must be an IP address", "Copy it from `ip addr` on that node, without the /24."
-        ) from None
+        raise Invalid("must be an IP address", "Copy it from `ip addr` on that node, without the /24.") from None
 
 
 def gpus(value: object) -> tuple[int | str, ...]:
@@ -109,9 +104,7 @@ def gpus(value: object) -> tuple[int | str, ...]:
         return item >= 0 if type(item) is int else isinstance(item, str) and item.startswith("GPU-")
 
     if not isinstance(value, list) or not all(map(names_a_gpu, value)) or len(set(value)) < len(value):
-        raise Invalid(
-            "must be a list of different GPU numbers or UUIDs", "Write it like [0, 1], or [] for none."
-        )
+        raise Invalid("must be a list of different GPU numbers or UUIDs", "Write it like [0, 1], or [] for none.")
     return tuple(value)
 
 

@@ -89,9 +89,7 @@ def already_exists(path: Path) -> UsageError:
 def _merge(path: Path, old: bytes | None, tables: Tables) -> Merged:
     merged = _append(path, old or b"", tables)
     # `local = true` under [defaults] would turn a new host into this machine.
-    captured = [
-        name for name, table in tables.nodes.items() if "host" in table and merged.config.nodes[name].local
-    ]
+    captured = [name for name, table in tables.nodes.items() if "host" in table and merged.config.nodes[name].local]
     if not captured:
         return merged
     nodes = {**tables.nodes, **{name: {**tables.nodes[name], "local": False} for name in captured}}

@@ -38,14 +38,10 @@ class Drift:
             alike = tuple(row.values[node] for row in self.rows)
             groups.setdefault(alike if len(self.nodes) > _MOST_COLUMNS else node, []).append(node)
         heading = [
-            ", ".join(group) if len(group) < 3 else f"{group[0]} and {len(group) - 1} more"
-            for group in groups.values()
+            ", ".join(group) if len(group) < 3 else f"{group[0]} and {len(group) - 1} more" for group in groups.values()
         ]
         body = [
-            [
-                row.label,
-                *((row.values[n] or "-") + f" {ODD_MARK}" * (n in row.odd) for n, *_ in groups.values()),
-            ]
+            [row.label, *((row.values[n] or "-") + f" {ODD_MARK}" * (n in row.odd) for n, *_ in groups.values())]
             for row in self.rows
         ]
         return [["", *heading], *body]

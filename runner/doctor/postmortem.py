@@ -17,23 +17,14 @@ _IDS_AND_FIXES = {
     "exception": ("rank-failed", "Mend the error above, then start the job again."),
     "exit": ("rank-failed", "Read that rank's output: rankdeck logs --rank {rank}"),
     "signal": ("rank-killed", "Find what sent the signal on {node}. " + _RESTART_ADVICE),
-    "out-of-memory": (
-        "host-oom-kill",
-        "Use fewer loader workers or a smaller model, or give {node} more RAM or swap.",
-    ),
+    "out-of-memory": ("host-oom-kill", "Use fewer loader workers or a smaller model, or give {node} more RAM or swap."),
     "launch": ("launch-failed", "Run `rankdeck doctor`, and read `rankdeck logs --node {node}`."),
     "silent": ("node-lost", "Check the power and network of {node}. The run waits `node_timeout` for it."),
     "lost": ("node-lost", "Check the power and network of {node}. " + _RESTART_ADVICE),
-    "slept": (
-        "machine-suspended",
-        "Keep {node} awake: plug it in, and turn off sleep on idle and on a closed lid.",
-    ),
+    "slept": ("machine-suspended", "Keep {node} awake: plug it in, and turn off sleep on idle and on a closed lid."),
     "rebooted": ("node-rebooted", "`rankdeck restart` brings {node} back into the run."),
     "keeper-died": ("keeper-died", "Find what killed it on {node}. `rankdeck restart` brings the node back."),
-    "frozen": (
-        "rank-stalled",
-        "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`.",
-    ),
+    "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),
     "stalled": ("rank-stalled", _STALL_ADVICE),
     "repeats": ("rank-failed", "Mend the error, then start the job again."),
     "log-truncated": ("log-truncated", "Free some space on {node}, or have the script print less."),
@@ -68,11 +59,7 @@ def attempt_findings(number: int, records: Sequence[Record]) -> list[Finding]:
     incidents = [incident for incident in _incidents(records) if incident.attempt == number]
     # A nap that was over before anything went wrong explains nothing. Its time is that of the waking.
     trouble = min((item.time for item in incidents if item.kind not in _ABSENCES + _NOTICES), default=0)
-    away = [
-        item
-        for item in incidents
-        if item.kind in _ABSENCES and (item.kind != "slept" or item.time > trouble - 5)
-    ]
+    away = [item for item in incidents if item.kind in _ABSENCES and (item.kind != "slept" or item.time > trouble - 5)]
     absences = {incident.node: incident for incident in away}
     # A node that was itself away is no witness against the others.
     heard = [item for item in incidents if not (item.witnesses and item.witnesses[0] in absences)]
@@ -123,9 +110,7 @@ def _credible(incidents: Sequence[Incident], nodes: Sequence[str]) -> list[Incid
     for incident in incidents:
         if not incident.witnesses:
             kept[incident] = incident
-        elif weight(incident) == best and (
-            incident.node not in kept or incident.fatal > kept[incident.node].fatal
-        ):
+        elif weight(incident) == best and (incident.node not in kept or incident.fatal > kept[incident.node].fatal):
             kept[incident.node] = incident
     return list(kept.values())
 
@@ -162,10 +147,7 @@ def _early_leavers(number: int, records: Sequence[Record], waiting: Sequence[Inc
 def _root_findings(root: Incident, absence: Incident | None) -> list[Finding]:
     if root.kind == "lost" and absence:
         lost = _finding(root, "error")
-        return [
-            dataclasses.replace(lost, summary=f"{lost.summary}: {absence.text}"),
-            _finding(absence, "error"),
-        ]
+        return [dataclasses.replace(lost, summary=f"{lost.summary}: {absence.text}"), _finding(absence, "error")]
     findings = [_finding(root, "error")]
     # What a killed rank printed last did not kill it.
     if root.kind in (*_RANK_FAILURES, "launch") and "SIGKILL" not in root.text:

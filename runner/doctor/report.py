@@ -23,9 +23,7 @@ def secrets_of(config: Config, environ: Mapping[str, str]) -> set[str]:
     """Every value that must not be shown: secret settings, `pass_env`, and a command's own `--token VALUE`."""
     owners: list[Node | Job] = [*config.nodes.values(), *config.jobs.values()]
     named = [*(item for owner in owners for item in owner.env.items()), *environ.items()]
-    named += [
-        option for job in config.jobs.values() for option in options(job.command) if _is_credential(option[0])
-    ]
+    named += [option for job in config.jobs.values() for option in options(job.command) if _is_credential(option[0])]
     passed = {name for job in config.jobs.values() for name in job.pass_env}
     return {value for name, value in named if is_secret(name) or name in passed}
 
@@ -43,9 +41,7 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 
 def redact_finding(finding: Finding, secrets: Iterable[str]) -> Finding:
-    summary, evidence, fix = (
-        redact(text, secrets) for text in (finding.summary, finding.evidence, finding.fix)
-    )
+    summary, evidence, fix = (redact(text, secrets) for text in (finding.summary, finding.evidence, finding.fix))
     return Finding(finding.id, finding.severity, finding.node, summary, evidence, fix)
 
 
@@ -74,9 +70,7 @@ def render(
         return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *body))
 
     parts = [TITLE, _inline(about), "## Findings"]
-    parts += [part for finding in fold(findings) for part in _finding(redact_finding(finding, hidden))] or [
-        "None."
-    ]
+    parts += [part for finding in fold(findings) for part in _finding(redact_finding(finding, hidden))] or ["None."]
     if nodes:
         heading = ("Node", "System", "CPUs", "RAM", "Free disk", "GPUs", "Python", "Training address")
         parts += ["## Nodes", table([heading, *map(_node, nodes)]), "## Versions", table(drift.cells())]
@@ -111,9 +105,7 @@ def _node(node: Subject) -> list[str]:
     machine, host, windows = node.state.machine, node.host, node.windows
     system = f"Linux {machine.kernel} {machine.architecture}" if machine else ""
     if windows:
-        system += (
-            f"; Windows build {windows.build or 'unknown'}, networking {windows.networking_mode or 'unknown'}"
-        )
+        system += f"; Windows build {windows.build or 'unknown'}, networking {windows.networking_mode or 'unknown'}"
     cells = (
         node.name,
         system,
@@ -130,21 +122,8 @@ def _node(node: Subject) -> list[str]:
 def _job(job: Job, secrets: set[str]) -> list[str]:
     own = {value for name, value in options(job.command) if value and _is_credential(name)}
     words = (
-        next(
-            (
-                word.removesuffix(value) + HIDDEN
-                for value in own
-                if word == value or word.endswith(f"={value}")
-            ),
-            word,
-        )
+        next((word.removesuffix(value) + HIDDEN for value in own if word == value or word.endswith(f"={value}")), word)
         for word in job.command
     )
     command = shlex.join(redact(word, secrets) for word in words)
-    return [
-        job.name,
-        job.launcher,
-        command,
-        ", ".join(job.nodes),
-        ", ".join([*job.env, *job.pass_env]) or "-",
-    ]
+    return [job.name, job.launcher, command, ", ".join(job.nodes), ", ".join([*job.env, *job.pass_env]) or "-"]

@@ -11,9 +11,7 @@ from .first_job import first_command
 from .report import Report
 
 
-def adopt(
-    text: str, source: str, path: Path, given: Additions, report: Report, *, dry_run: bool = False
-) -> str:
+def adopt(text: str, source: str, path: Path, given: Additions, report: Report, *, dry_run: bool = False) -> str:
     """Returns the text that was added to the file, or would be."""
     path = path / FILE_NAME if path.is_dir() else path
     root = path.absolute().parent.resolve()

@@ -122,9 +122,7 @@ async def trial_all_reduce(
             failures.append(RankFailure(node.name, rank, _why(news, text, last, timeout), text[-4000:]))
         elif rank == 0:
             measured = [(each.size, each.seconds) for each in news if each.size and each.seconds]
-            timings.extend(
-                SizeTiming(size, seconds, size / seconds * ring_share(world)) for size, seconds in measured
-            )
+            timings.extend(SizeTiming(size, seconds, size / seconds * ring_share(world)) for size, seconds in measured)
 
     try:
         async with contextlib.aclosing(cluster.agent(spec.names[0]).stream(spare_port)) as holding:
@@ -150,10 +148,6 @@ def _why(news: Sequence[News], text: str, last: commands.Output, timeout: float)
     stage = printable(next((each.stage for each in reversed(news) if each.stage), "the import of torch"))
     if last.timed_out:
         return f"Still in {stage} after {timeout:g} s"
-    how = (
-        f"Killed by signal {-last.status}"
-        if last.status and last.status < 0
-        else f"Exit status {last.status}"
-    )
+    how = f"Killed by signal {-last.status}" if last.status and last.status < 0 else f"Exit status {last.status}"
     last_line = text.rpartition("\n")[2]
     return f"{how} in {stage}{f': {last_line}' if last_line else ''}"

@@ -27,11 +27,7 @@ def demo_project(python: str | None, steps: int) -> Config:
     document = {
         "name": NAME,
         # Both nodes share this machine's cores.
-        "defaults": {
-            "local": True,
-            "env": {"OMP_NUM_THREADS": "1"},
-            **({"python": python} if python else {}),
-        },
+        "defaults": {"local": True, "env": {"OMP_NUM_THREADS": "1"}, **({"python": python} if python else {})},
         "nodes": {"first": {}, "second": {}},
         "jobs": {"demo": {"command": command}},
     }

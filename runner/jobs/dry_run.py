@@ -27,9 +27,7 @@ async def dry_run(
     for node in spec.nodes:
         placement = place(spec, node.name, spec.names, 1, job.port or FIRST_PORT)
         inside = f", in the container {node.container}" if node.container else ""
-        lines = [
-            f"# {node.name}: ranks {', '.join(map(str, placement.ranks))} of {placement.world_size}{inside}"
-        ]
+        lines = [f"# {node.name}: ranks {', '.join(map(str, placement.ranks))} of {placement.world_size}{inside}"]
         lines.append(f"cd {shlex.quote(node.workdir)}")
         lines += [f"export {name}={shlex.quote(value)}" for name, value in sorted(placement.env.items())]
         lines += [f"# {name} is set too; it is a secret" for name in node.secret_names]

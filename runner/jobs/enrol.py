@@ -59,9 +59,7 @@ async def add_nodes(
 
 
 @contextlib.asynccontextmanager
-async def enrol(
-    path: Path, request: Request, prompter: Prompter | None, report: Report
-) -> AsyncIterator[Enrolled]:
+async def enrol(path: Path, request: Request, prompter: Prompter | None, report: Report) -> AsyncIterator[Enrolled]:
     """As `add_nodes`, and stays connected for whatever follows."""
     path = path / FILE_NAME if path.is_dir() else path
     if request.must_be_new and path.exists():
@@ -90,9 +88,7 @@ async def enrol(
 
 def _check(request: Request, existing: Config | None) -> None:
     if not request.hosts:
-        raise UsageError(
-            "No host is named.", "Name each machine as you would to ssh, or `local` for this one."
-        )
+        raise UsageError("No host is named.", "Name each machine as you would to ssh, or `local` for this one.")
     if request.name is not None:
         if len(request.hosts) > 1:
             raise UsageError("One name cannot serve several hosts.", "Add them one at a time.")
@@ -106,9 +102,7 @@ def _check(request: Request, existing: Config | None) -> None:
             )
 
 
-def _named(
-    hosts: Sequence[tuple[str, str | None]], name: str | None, existing: Config | None
-) -> dict[str, str]:
+def _named(hosts: Sequence[tuple[str, str | None]], name: str | None, existing: Config | None) -> dict[str, str]:
     """Each host, given with its machine's hostname where that is known, under a name of its own."""
     named: dict[str, str] = {}
     for host, hostname in hosts:
@@ -138,15 +132,11 @@ async def _visit(
     reached = {node: result for node, result in results.items() if isinstance(result, str)}
     if not reached:
         raise RankdeckError(
-            " ".join(
-                [*(f"{host}: {error.message}" for host, error in failures.items()), "Nothing was written."]
-            ),
+            " ".join([*(f"{host}: {error.message}" for host, error in failures.items()), "Nothing was written."]),
             "\n".join(dict.fromkeys(error.fix for error in failures.values())),
         )
     for host, error in failures.items():
-        report(
-            f"{host} is left out: {error.message} {error.fix}".rstrip() + f"\n  Later: rankdeck add {host}"
-        )
+        report(f"{host} is left out: {error.message} {error.fix}".rstrip() + f"\n  Later: rankdeck add {host}")
     # One after another: the first may make the key that the others get.
     for node in reached:
         if not cluster.config.nodes[node].local and cluster.dialer.used_password(hosts[node]):
@@ -162,8 +152,7 @@ def _describe(states: Mapping[str, NodeState], report: Report) -> None:
     for name, state in states.items():
         assert state.machine and state.python
         gpus = [
-            (gpu.name or "a GPU") + (f" ({size(gpu.memory_total)})" if gpu.memory_total else "")
-            for gpu in state.gpus
+            (gpu.name or "a GPU") + (f" ({size(gpu.memory_total)})" if gpu.memory_total else "") for gpu in state.gpus
         ]
         hardware = ", ".join(f"{gpus.count(gpu)} x {gpu}".removeprefix("1 x ") for gpu in dict.fromkeys(gpus))
         python = state.python
@@ -182,7 +171,5 @@ def _remarks(config: Config, added: Sequence[str], why: str) -> list[str]:
     if without := [job.name for job in config.jobs.values() if not set(added) <= set(job.nodes)]:
         remarks.append(f"These jobs list their own `nodes`, and stay as they are: {', '.join(without)}.")
     if config.root == Path.home().resolve():
-        remarks.append(
-            "The project is your whole home folder, which a run would send. Give it a folder of its own."
-        )
+        remarks.append("The project is your whole home folder, which a run would send. Give it a folder of its own.")
     return remarks

@@ -77,9 +77,7 @@ async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
     return NodeFacts(network.result(), imported.result() if imported else {}, host.result())
 
 
-async def examine(
-    cluster: Cluster, job: Job | None, report: Report, nodes: Sequence[str] | None = None
-) -> Examination:
+async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequence[str] | None = None) -> Examination:
     """Check `job`, or the only one; else all nodes and each job's needs. `nodes` take the place of its own."""
     config = cluster.config
     jobs = [job] if job else list(config.jobs.values())
@@ -128,15 +126,11 @@ def _parts(jobs: Sequence[Job], online: Sequence[str]) -> list[Job]:
 async def _check_network(cluster: Cluster, whole: Job, parts: Sequence[Job]) -> NetworkReport:
     """A job that is running holds its own port, which is no fault."""
     running = {run.job for run in runs(cluster) if run.live}
-    seen = await check_network(
-        cluster, whole.nodes, whole.port, thorough=True, restarting=whole.name in running
-    )
+    seen = await check_network(cluster, whole.nodes, whole.port, thorough=True, restarting=whole.name in running)
     findings = list(seen.findings)
     for job in parts:
         if job is not whole and job.port and job.nodes and not has_error(seen.findings):
-            own = await check_network(
-                cluster, job.nodes, job.port, thorough=False, restarting=job.name in running
-            )
+            own = await check_network(cluster, job.nodes, job.port, thorough=False, restarting=job.name in running)
             findings += own.findings
     return dataclasses.replace(seen, findings=by_urgency(findings))
 
@@ -157,9 +151,7 @@ async def _gather(
         findings.extend(guards.python_findings(cluster, spec))
         if job.command:
             findings.extend(guards.broken_script(cluster, spec))
-            findings.extend(
-                f for f in guards.warnings(cluster, job, spec, os.environ) if f.id != "gpu-shared"
-            )
+            findings.extend(f for f in guards.warnings(cluster, job, spec, os.environ) if f.id != "gpu-shared")
         shipped = (await sync.list_project(config, job.exclude)).paths if job.command else frozenset[str]()
         return await gatherer.case(spec, shipped)
 
@@ -186,9 +178,7 @@ def _spec(cluster: Cluster, job: Job, findings: list[Finding]) -> RunSpec:
 
 
 def _without_gpus_key(config: Config, node: str) -> Config:
-    return dataclasses.replace(
-        config, nodes={**config.nodes, node: dataclasses.replace(config.nodes[node], gpus=None)}
-    )
+    return dataclasses.replace(config, nodes={**config.nodes, node: dataclasses.replace(config.nodes[node], gpus=None)})
 
 
 def _with_routes(case: Case, network: NetworkReport) -> Case:
@@ -219,9 +209,7 @@ def _merged(name: str, cases: Sequence[Case]) -> Subject:
     views = sorted((n for case in cases for n in case.nodes if n.name == name), key=lambda n: not n.torch)
     if not (first := views[0]).packages:
         return first
-    versions = {
-        key: value for view in views if view.packages for key, value in view.packages.versions.items()
-    }
+    versions = {key: value for view in views if view.packages for key, value in view.packages.versions.items()}
     return dataclasses.replace(first, packages=dataclasses.replace(first.packages, versions=versions))
 
 
@@ -254,7 +242,5 @@ def _about(passed: Sequence[str]) -> str:
     version = "from source"
     with contextlib.suppress(metadata.PackageNotFoundError):
         version = metadata.version("rankdeck")
-    made = (
-        f"rankdeck {version}, Python {platform.python_version()}, {platform.system()} {platform.release()}."
-    )
+    made = f"rankdeck {version}, Python {platform.python_version()}, {platform.system()} {platform.release()}."
     return " ".join([made, *(f"Passed, {line}." for line in passed)])

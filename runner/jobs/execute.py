@@ -107,9 +107,7 @@ class Execution:
         for outcome in self.outcomes.values():
             outcome.close()
 
-    async def run(
-        self, cluster: Cluster, report: Report, watch: Callable[[bytes], None] | None = None
-    ) -> None:
+    async def run(self, cluster: Cluster, report: Report, watch: Callable[[bytes], None] | None = None) -> None:
         """With `watch`, the output goes there as it comes, and is not kept. Cancelling ends the commands."""
         running = list(self.outcomes)
 
@@ -132,9 +130,7 @@ class Execution:
         agent, workdir = cluster.agent(node), cluster.config.workdir(node)
         await agent.call(create_workdir, workdir)
         python = await cluster.python(node)
-        stream = agent.stream(
-            commands.run, self._argv, workdir, self._environment(cluster, node), python.path
-        )
+        stream = agent.stream(commands.run, self._argv, workdir, self._environment(cluster, node), python.path)
         async with contextlib.aclosing(stream):
             async for item in stream:
                 sink(item.data)

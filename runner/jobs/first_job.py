@@ -38,10 +38,5 @@ def first_command(root: Path) -> tuple[str, str]:
     if len(scripts) == 1:
         script = f"./{scripts[0]}" if scripts[0].startswith("-") else scripts[0]
         return shlex.quote(script), f"The job runs {script}. Add its arguments to `command` in cluster.toml."
-    found = (
-        f"{', '.join(scripts)} could each be the training script" if scripts else "No training script is here"
-    )
-    return (
-        TRAINER_COMMAND,
-        f"{found}, so the job runs the built-in trainer. `command` in cluster.toml sets that.",
-    )
+    found = f"{', '.join(scripts)} could each be the training script" if scripts else "No training script is here"
+    return (TRAINER_COMMAND, f"{found}, so the job runs the built-in trainer. `command` in cluster.toml sets that.")

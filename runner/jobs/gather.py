@@ -33,9 +33,7 @@ _DECIDES_IMPORTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 async def import_torch(cluster: Cluster, node: str, python: str, env: Mapping[str, str]) -> dict[str, str]:
     """The facts of `torch_facts`, from a process of their own. A crash is an `import_error` like any other."""
     argv, said = [python, "-m", torch_facts.__name__], b""
-    stream = cluster.agent(node).stream(
-        commands.run, argv, "/", _import_settings(env), python, IMPORT_TIMEOUT
-    )
+    stream = cluster.agent(node).stream(commands.run, argv, "/", _import_settings(env), python, IMPORT_TIMEOUT)
     ending = commands.Output()
     async with contextlib.aclosing(stream):
         async for ending in stream:
@@ -67,9 +65,7 @@ class Gatherer:
         source = await self._script(spec)
         if spec.command and not source and runs_in_python(spec):
             summary = f"the imports of {entry_module(spec) or spec.command[0]} were not checked"
-            self.gaps.append(
-                skipped(None, summary, "Its source is not in the project, or cannot be parsed here.")
-            )
+            self.gaps.append(skipped(None, summary, "Its source is not in the project, or cannot be parsed here."))
         delivery = plan_delivery(self._cluster.config.root, spec, shipped)
         nodes = await together(self._subject(spec, node, source, delivery) for node in spec.nodes)
         return Case(spec, tuple(nodes), source, live_runs(self._cluster))
@@ -83,9 +79,7 @@ class Gatherer:
             return own
         first = spec.nodes[0]
         with contextlib.suppress(RankdeckError, asyncio.TimeoutError):
-            reading = self._cluster.agent(first.name).call(
-                script.read_script, first.workdir, spec.command, True
-            )
+            reading = self._cluster.agent(first.name).call(script.read_script, first.workdir, spec.command, True)
             return await asyncio.wait_for(reading, ANSWER_TIMEOUT)
         return None
 

@@ -73,9 +73,7 @@ def warnings(cluster: Cluster, job: Job, spec: RunSpec, environ: Mapping[str, st
 def broken_script(cluster: Cluster, spec: RunSpec) -> list[Finding]:
     """A typing slip in the edited script should not end the attempt that is training."""
     script = cluster.config.root / spec.command[0]
-    versions = [
-        python.version for name in spec.names if (python := cluster.nodes[name].python) and python.version
-    ]
+    versions = [python.version for name in spec.names if (python := cluster.nodes[name].python) and python.version]
     # A newer Python on a node may know syntax that this one does not.
     comparable = all(version.split(".")[1:2] <= [str(sys.version_info.minor)] for version in versions)
     if not (comparable and runs_in_python(spec) and script.suffix == ".py"):
@@ -85,14 +83,7 @@ def broken_script(cluster: Cluster, spec: RunSpec) -> list[Finding]:
     except (SyntaxError, ValueError) as error:
         evidence = "".join(traceback.format_exception_only(error))
         return [
-            Finding(
-                "launch-failed",
-                "error",
-                None,
-                f"{script.name} is not valid Python",
-                evidence,
-                "Mend that line.",
-            )
+            Finding("launch-failed", "error", None, f"{script.name} is not valid Python", evidence, "Mend that line.")
         ]
     except OSError:
         pass  # It may exist only on the nodes, which the quick checks look at.
@@ -111,6 +102,4 @@ def keepers_cut_off(spec: RunSpec, unheard: Mapping[str, Collection[str]]) -> Ra
     summary = "the nodes cannot all reach each other on ephemeral ports, as ranks must"
     fix = "`rankdeck doctor` prints the firewall rule."
     finding = Finding("ephemeral-ports-blocked", "error", counts.most_common(1)[0][0], summary, evidence, fix)
-    return RankdeckError(
-        f"{spec.job} was not launched.", "--force cannot skip this: the run would hang.", [finding]
-    )
+    return RankdeckError(f"{spec.job} was not launched.", "--force cannot skip this: the run would hang.", [finding])

@@ -61,9 +61,7 @@ async def restart(
     """
     job, settings = cluster.config.job(run.job), run.settings
     chosen = tuple(nodes or [node for node in settings.chosen if node in cluster.config.nodes])
-    await cluster.settle(
-        {*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)}
-    )
+    await cluster.settle({*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)})
     run = run_by_id(cluster, run.id) or run
     if not run.over and could_train(run.unseen, settings):
         raise RankdeckError(
@@ -77,9 +75,7 @@ async def restart(
         wanted = tuple(online)
     spec = dataclasses.replace(await job_spec(cluster, job, wanted, settings.args), chosen=chosen)
     if run.live and run.state != "stopping":
-        generation = 1 + max(
-            seen.record.generation for seen in run.sightings if seen.record.launched or seen.live
-        )
+        generation = 1 + max(seen.record.generation for seen in run.sightings if seen.record.launched or seen.live)
         guards.refuse_second_restart(run)
         spec = dataclasses.replace(spec, id=run.id, created=run.created, generation=generation)
     else:
@@ -131,11 +127,7 @@ class _Launch:
         project = await sync.list_project(self._cluster.config, self._job.exclude)
         syncing = asyncio.ensure_future(
             sync.sync_nodes(
-                self._cluster,
-                project,
-                self._spec.names,
-                self._report,
-                staged_for=previous.id if previous else None,
+                self._cluster, project, self._spec.names, self._report, staged_for=previous.id if previous else None
             )
         )
         checking = asyncio.ensure_future(self._check(project.paths, bool(previous)))
@@ -172,17 +164,13 @@ class _Launch:
         news = [finding for finding in by_urgency(findings) if finding not in self._told]
         self._told.update(news)
         if has_error(news) and not self._force:
-            raise ChecksFailed(
-                f"{self._job.name} was not launched.", "Mend that, or pass --force to try anyway.", news
-            )
+            raise ChecksFailed(f"{self._job.name} was not launched.", "Mend that, or pass --force to try anyway.", news)
         for finding in news:
             self._report(finding)
 
     def _records(self) -> dict[str, Record]:
         run = run_by_id(self._cluster, self._spec.id)
-        mine = (
-            [seen for seen in run.sightings if seen.record.generation == self._spec.generation] if run else []
-        )
+        mine = [seen for seen in run.sightings if seen.record.generation == self._spec.generation] if run else []
         return {seen.record.node: seen.record for seen in mine if seen.live}
 
     async def _await_ready(self) -> dict[str, Record]:
@@ -196,22 +184,16 @@ class _Launch:
             if failures := postmortem.attempt_findings(0, list(records.values())) if records else []:
                 raise RankdeckError(f"{self._job.name} was not launched.", findings=failures)
             if gone := (set(names) if time.monotonic() > deaf_at else self._seen) - records.keys():
-                raise RankdeckError(
-                    f"The launch was stopped on {', '.join(sorted(gone))} before it was ready."
-                )
+                raise RankdeckError(f"The launch was stopped on {', '.join(sorted(gone))} before it was ready.")
             deaf = {node: set(names) - {node, *record.hears} for node, record in records.items()}
             if any(deaf.values()) and time.monotonic() > deaf_at:
                 raise guards.keepers_cut_off(self._spec, deaf)
-            waiting = [
-                node for node in names if node not in records or records[node].phase != "ready" or deaf[node]
-            ]
+            waiting = [node for node in names if node not in records or records[node].phase != "ready" or deaf[node]]
             self._report(Progress(f"Waiting for {', '.join(waiting)}", 1 - len(waiting) / len(names)))
             return not waiting
 
         if not await self._cluster.until(ready, IMPORT_TIMEOUT):
-            raise RankdeckError(
-                f"The nodes were not ready after {IMPORT_TIMEOUT:.0f} s.", "Run `rankdeck doctor`."
-            )
+            raise RankdeckError(f"The nodes were not ready after {IMPORT_TIMEOUT:.0f} s.", "Run `rankdeck doctor`.")
         return self._records()
 
     def _next_attempt(self, previous: Run | None) -> int:
@@ -234,9 +216,7 @@ class _Launch:
 
         async def drop(seen: Sighting, wait: float) -> None:
             with contextlib.suppress(RankdeckError):
-                await self._cluster.agent(seen.via).call(
-                    keepers.stop, project, seen.record.folder, None, wait, True
-                )
+                await self._cluster.agent(seen.via).call(keepers.stop, project, seen.record.folder, None, wait, True)
 
         old = [seen for seen in previous.current if seen.live] if previous else []
         dropped = [seen for seen in old if seen.record.node not in names]
@@ -250,9 +230,7 @@ class _Launch:
         await together(drop(seen, 0) for seen in dropped)
         await self._cluster.until(lambda: any(record.launched for record in self._records().values()), 5)
         ranks = plural(sum(node.nproc for node in self._spec.nodes), "rank")
-        self._report(
-            f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {', '.join(names)}"
-        )
+        self._report(f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {', '.join(names)}")
 
     async def _withdraw(self, node: str) -> None:
         await self._cluster.agent(node).call(keepers.stop, self._spec.project, self._folder(node), 0, 10)

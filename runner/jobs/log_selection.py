@@ -32,9 +32,7 @@ def parse_sources(text: str, nodes: Collection[str]) -> tuple[frozenset[str], fr
     words = set(text.replace(",", " ").split())
     ranks = {word for word in words if word not in nodes and re.fullmatch("[0-9]{1,6}", word)}
     if unknown := sorted(words - ranks - set(nodes)):
-        raise UsageError(
-            f"`{unknown[0]}` is neither a rank nor a node of this run.", suggestion(unknown[0], nodes)
-        )
+        raise UsageError(f"`{unknown[0]}` is neither a rank nor a node of this run.", suggestion(unknown[0], nodes))
     return frozenset(words - ranks), frozenset(map(int, ranks))
 
 

@@ -93,9 +93,7 @@ class LogStore:
         number = bisect.bisect_right(self._starts, start) - 1
         return self._entries(number)[start - self._starts[number] :]
 
-    def search(
-        self, matches: Callable[[str], object], start: int, backwards: bool = False
-    ) -> Iterator[int | None]:
+    def search(self, matches: Callable[[str], object], start: int, backwards: bool = False) -> Iterator[int | None]:
         """The matching lines from `start` on, or down. None comes after each piece, as a chance to pause."""
         while 0 <= start < len(self):
             if start >= self.finished:

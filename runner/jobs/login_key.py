@@ -63,7 +63,5 @@ def _make_key(path: Path) -> asyncssh.SSHKey:
             file.write(key.export_private_key())
         Path(f"{path}.pub").write_bytes(key.export_public_key())
     except OSError as error:
-        raise RankdeckError(
-            f"Cannot write {path}: {error.strerror}.", "Make a key with ssh-keygen."
-        ) from None
+        raise RankdeckError(f"Cannot write {path}: {error.strerror}.", "Make a key with ssh-keygen.") from None
     return key

@@ -39,9 +39,7 @@ def parse_lines(data: bytes, node: str) -> list[LogLine]:
         try:
             time, attempt, rank, rest = stored.split(" ", 3)
             number = None if rank == "-" else int(rank)
-            line = LogLine(
-                float(time), node, int(attempt), number, printable(rest[1:]), rest[0] == logfile.TRANSIENT
-            )
+            line = LogLine(float(time), node, int(attempt), number, printable(rest[1:]), rest[0] == logfile.TRANSIENT)
         except (ValueError, IndexError):
             continue
         if 0 <= line.time < 1e11:
@@ -81,17 +79,13 @@ class _Source:
             # By then the node shows as offline, and is not asked again until it is back.
             await asyncio.sleep(0.1)
         except RankdeckError as error:
-            self.lines.append(
-                LogLine(seen.record.updated, seen.record.node, 0, None, printable(error.message))
-            )
+            self.lines.append(LogLine(seen.record.updated, seen.record.node, 0, None, printable(error.message)))
             self.complete = True
         finally:
             self._wake.set()
 
 
-async def read_log(
-    cluster: Cluster, run_id: str, follow: bool = False
-) -> AsyncGenerator[list[LogLine], None]:
+async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> AsyncGenerator[list[LogLine], None]:
     """Batches of lines from the first on, in bounded memory. With `follow`, until the run is over."""
     wake = asyncio.Event()
     sources: dict[str, _Source] = collections.defaultdict(lambda: _Source(wake))
@@ -119,9 +113,7 @@ async def read_log(
 def _take_in_order(sources: list[_Source]) -> list[LogLine]:
     """The buffered lines that no line still to come can precede."""
     behind = [source for source in sources if source.reading and not source.caught_up]
-    horizon = min(
-        (source.lines[-1].time if source.lines else -math.inf for source in behind), default=math.inf
-    )
+    horizon = min((source.lines[-1].time if source.lines else -math.inf for source in behind), default=math.inf)
     batch = []
     for source in sources:
         while source.lines and source.lines[0].time <= horizon:

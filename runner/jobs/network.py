@@ -88,13 +88,9 @@ async def check_network(
         relayed = list(paths.relayed(seen, await _ask_tailscale(cluster, seen)))
         findings += relayed or paths.slow_links(seen, sampled)
     chosen = seen.chosen
-    routes = {
-        node: (chosen[node].ip, chosen[node].interface.name) if node in chosen else LOOPBACK for node in nodes
-    }
+    routes = {node: (chosen[node].ip, chosen[node].interface.name) if node in chosen else LOOPBACK for node in nodes}
     links = _all_pairs(routes, seen.links)
-    return NetworkReport(
-        routes, links, by_urgency(findings), {node: chosen[node].medium for node in chosen}, seen
-    )
+    return NetworkReport(routes, links, by_urgency(findings), {node: chosen[node].medium for node in chosen}, seen)
 
 
 def usual_port(config: Config) -> int | None:
@@ -127,12 +123,7 @@ def _all_pairs(routes: Mapping[str, tuple[str, str]], tested: Sequence[PairLink]
 
 def _lost(node: str, error: RankdeckError | Down) -> Finding:
     return Finding(
-        "node-unreachable",
-        "error",
-        node,
-        f"The links of {node} could not be tested.",
-        error.message,
-        error.fix,
+        "node-unreachable", "error", node, f"The links of {node} could not be tested.", error.message, error.fix
     )
 
 
@@ -141,9 +132,7 @@ async def _one_machine(cluster: Cluster, nodes: Sequence[str], port: int | None)
     if port and nodes:
         async with Probing(cluster, nodes[:1], port, nodes[:1]) as probing:
             findings += [_lost(node, error) for node, error in probing.failed.items()]
-            findings += [
-                found for node in probing.hosts for found in port_in_use(node, probing.listening[node])
-            ]
+            findings += [found for node in probing.hosts for found in port_in_use(node, probing.listening[node])]
     links = [PairLink(a, b, LOOPBACK[0], local=True) for a in nodes for b in nodes if a != b]
     return NetworkReport(dict.fromkeys(nodes, LOOPBACK), links, findings, dict.fromkeys(nodes, "loopback"))
 
@@ -180,14 +169,10 @@ async def _ask_windows(cluster: Cluster, seen: Survey) -> dict[str, windows.Wind
             return windows.WindowsFacts(networking_mode=await agent.call(windows.networking_mode))
 
     suspects = [
-        node
-        for node, host in seen.hosts.items()
-        if host.wsl and not all(link.ok for link in seen.inbound(node))
+        node for node, host in seen.hosts.items() if host.wsl and not all(link.ok for link in seen.inbound(node))
     ]
     return {
-        node: facts
-        for node, facts in (await on_each(suspects, ask)).items()
-        if not isinstance(facts, RankdeckError)
+        node: facts for node, facts in (await on_each(suspects, ask)).items() if not isinstance(facts, RankdeckError)
     }
 
 

@@ -59,8 +59,7 @@ async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[s
     refuse_while_training(cluster, chosen)
     if contained := [node.name for node in spec.nodes if node.container]:
         raise UsageError(
-            f"`plan` cannot time a job in a container, as on {names(contained)}.",
-            "Name other nodes with --nodes.",
+            f"`plan` cannot time a job in a container, as on {names(contained)}.", "Name other nodes with --nodes."
         )
     synced = await sync_nodes(cluster, await list_project(cluster.config, job.exclude), chosen, report)
     _require_no_error("The nodes would not run the same code.", synced.findings)
@@ -97,9 +96,7 @@ async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[s
 
 def _require_no_error(message: str, findings: Sequence[Finding]) -> None:
     if has_error(findings):
-        raise RankdeckError(
-            message, "Apply the fix above, or name other nodes with --nodes.", by_urgency(findings)
-        )
+        raise RankdeckError(message, "Apply the fix above, or name other nodes with --nodes.", by_urgency(findings))
 
 
 def _wires(network: NetworkReport) -> dict[tuple[str, str], Wire]:
@@ -108,9 +105,7 @@ def _wires(network: NetworkReport) -> dict[tuple[str, str], Wire]:
         if link.bytes_per_second:
             wires[link.source, link.target] = Wire(link.bytes_per_second, (link.rtt_ms or 0) / 1000)
         elif not link.local:
-            raise RankdeckError(
-                f"No data got from {link.source} to {link.target}.", "Try `rankdeck net --speed`."
-            )
+            raise RankdeckError(f"No data got from {link.source} to {link.target}.", "Try `rankdeck net --speed`.")
     return wires
 
 
@@ -159,14 +154,8 @@ def parse_timing(output: bytes) -> NodeTiming | None:
         timing = codec.loads(NodeTiming, marker[-1:] + rest.partition(b"\n")[0])
     except codec.Malformed:
         return None
-    sane = timing.ranks and all(
-        rank.seconds_per_sample > 1e-9 and rank.fixed_seconds >= 0 for rank in timing.ranks
-    )
-    return (
-        timing
-        if marker and timing.format == TIMING_FORMAT and timing.global_batch_size > 0 and sane
-        else None
-    )
+    sane = timing.ranks and all(rank.seconds_per_sample > 1e-9 and rank.fixed_seconds >= 0 for rank in timing.ranks)
+    return timing if marker and timing.format == TIMING_FORMAT and timing.global_batch_size > 0 and sane else None
 
 
 async def _time_node(cluster: Cluster, job: Job, spec: RunSpec, name: str) -> NodeTiming:
@@ -179,9 +168,7 @@ async def _time_node(cluster: Cluster, job: Job, spec: RunSpec, name: str) -> No
         placement = place(alone, name, [name], 1, await anext(holding))
         # One rank needs no torchrun, which would import torch a second time.
         argv = placement.argv if node.nproc > 1 else (node.python, *placement.command)
-        stream = agent.stream(
-            commands.run, list(argv), node.workdir, base_environment(node) | hidden, node.python
-        )
+        stream = agent.stream(commands.run, list(argv), node.workdir, base_environment(node) | hidden, node.python)
         async with contextlib.aclosing(stream):
             async for last in stream:
                 output = (output + last.data)[-_OUTPUT_KEPT:]

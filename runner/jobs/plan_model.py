@@ -113,15 +113,9 @@ class Model:
     @functools.cached_property
     def _efficiency(self) -> float:
         whole = self._ring(list(self.timings))
-        return (
-            min(1, self.bus_bandwidth / whole.bytes_per_second)
-            if whole and self.bus_bandwidth
-            else _RING_EFFICIENCY
-        )
+        return min(1, self.bus_bandwidth / whole.bytes_per_second) if whole and self.bus_bandwidth else _RING_EFFICIENCY
 
-    def _waiting(
-        self, nodes: Sequence[str], world: int, cost: ModeCost, overlap: float, on_cpu: bool
-    ) -> float:
+    def _waiting(self, nodes: Sequence[str], world: int, cost: ModeCost, overlap: float, on_cpu: bool) -> float:
         """`overlap` is the seconds of the backward pass behind which a transfer can hide."""
         sent = 2 * (world - 1) / world * cost.bytes_per_step
         least = sent * _PROCESSOR_SECONDS_A_BYTE * on_cpu
@@ -144,9 +138,7 @@ class Model:
             return self._step(nodes, "none", dict.fromkeys(nodes, ModeCost(0, 0, 0, False)))
         if sync == "auto":
             full, half = self.predict(nodes, "full"), self.predict(nodes, "fp16")
-            return (
-                half if full and half and full.step_seconds >= _WORTH_ROUNDING * half.step_seconds else full
-            )
+            return half if full and half and full.step_seconds >= _WORTH_ROUNDING * half.step_seconds else full
         if not all(sync in timing.modes for timing in timings):
             return None
         return self._step(nodes, sync, {node: self.timings[node].modes[sync] for node in nodes})
@@ -160,16 +152,11 @@ class Model:
             for rank in self.timings[node].ranks
         ]
         world, counts = len(ranks), split(job.global_batch_size, ranks, job.balance)
-        busy = [
-            rank.fixed_seconds + count * rank.seconds_per_sample
-            for rank, count in zip(ranks, counts, strict=True)
-        ]
+        busy = [rank.fixed_seconds + count * rank.seconds_per_sample for rank, count in zip(ranks, counts, strict=True)]
         last = busy.index(max(busy))
         timing = self.timings[owners[last]]
         last_pass = min(counts[last], timing.batch_size) * ranks[last].seconds_per_sample
-        waiting = self._waiting(
-            nodes, world, cost, timing.overlap_fraction * last_pass, timing.device == "cpu"
-        )
+        waiting = self._waiting(nodes, world, cost, timing.overlap_fraction * last_pass, timing.device == "cpu")
         step = busy[last] + waiting
         samples = dict.fromkeys(nodes, 0)
         for node, count in zip(owners, counts, strict=True):
@@ -214,22 +201,14 @@ def verdict(best: Prediction, sets: Sequence[Prediction], nodes: Sequence[str]) 
         return f"{nodes[0]} is the only node."
     if best is whole:
         alone = next((each for each in sets if len(each.nodes) == 1), None)
-        gain = (
-            f": {alone.step_seconds / best.step_seconds:.1f}x as fast as {alone.nodes[0]} alone"
-            if alone
-            else ""
-        )
+        gain = f": {alone.step_seconds / best.step_seconds:.1f}x as fast as {alone.nodes[0]} alone" if alone else ""
         return f"Use {'both' if len(nodes) == 2 else f'all {len(nodes)}'} nodes{gain}."
     ratio = whole.step_seconds / best.step_seconds if whole else None
     if ratio is None:
         gain = "the job cannot run on all nodes"
     else:
         gain = f"{ratio:.1f}x as fast as all nodes" if ratio >= WORTH_A_NODE else "about as fast as all nodes"
-    why = (
-        f", which wait for the network {whole.waiting:.0%} of the time"
-        if whole and whole.waiting > 0.2
-        else ""
-    )
+    why = f", which wait for the network {whole.waiting:.0%} of the time" if whole and whole.waiting > 0.2 else ""
     if len(best.nodes) == 1:
         judgement = "enough" if ratio and ratio < WORTH_A_NODE else "faster"
         return f"One machine is {judgement}: {best.nodes[0]} alone, {gain}{why}."

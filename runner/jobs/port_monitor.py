@@ -140,7 +140,5 @@ def _keeper_statuses(run: Run) -> dict[str, PortStatus | None]:
             detail = f"Its keeper does not hear {names(node for node in peers if node not in heard)}."
             statuses[seen.via] = PortStatus(f"hears {len(heard)}/{len(peers)}", False, detail)
         elif peers:
-            statuses[seen.via] = PortStatus(
-                "linked", True, f"Its keeper hears {names(peers)} at {record.address}."
-            )
+            statuses[seen.via] = PortStatus("linked", True, f"Its keeper hears {names(peers)} at {record.address}.")
     return statuses

@@ -52,14 +52,10 @@ class Delivery:
         return not self.files.isdisjoint(map(posixpath.normpath, places))
 
 
-async def quick_checks(
-    cluster: Cluster, job: Job, spec: RunSpec, shipped: frozenset[str], restarting: bool
-) -> Checked:
+async def quick_checks(cluster: Cluster, job: Job, spec: RunSpec, shipped: frozenset[str], restarting: bool) -> Checked:
     """`shipped` are the project's files, which sync may not have delivered yet."""
     delivery = plan_delivery(cluster.config.root, spec, shipped)
-    probing = asyncio.ensure_future(
-        check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting)
-    )
+    probing = asyncio.ensure_future(check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting))
     asking = asyncio.ensure_future(
         on_each(spec.names, lambda name: ask_host(cluster, spec, spec.node(name), delivery, thorough=False))
     )

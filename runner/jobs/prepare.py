@@ -29,6 +29,4 @@ async def job_spec(cluster: Cluster, job: Job, nodes: Sequence[str], args: Seque
         raise NodesUnreachable(down, [node for node in nodes if node not in down])
     await together(cluster.python(node) for node in nodes)
     now = time.time()
-    return build_spec(
-        cluster.config, job, [cluster.nodes[node] for node in nodes], new_run_id(now), now, args
-    )
+    return build_spec(cluster.config, job, [cluster.nodes[node] for node in nodes], new_run_id(now), now, args)

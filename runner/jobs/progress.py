@@ -130,9 +130,7 @@ class Training:
 
     def _read(self, text: str, time: float) -> bool:
         if text.startswith("ranks ") and (ranks := _RANKS.match(text)):
-            shares, waiting = (
-                tuple(int(word[:-1]) / 100 for word in part.split()) for part in ranks.groups()
-            )
+            shares, waiting = (tuple(int(word[:-1]) / 100 for word in part.split()) for part in ranks.groups())
             if len(shares) == len(waiting):
                 self._balance(shares, waiting)
             return False

@@ -117,10 +117,7 @@ def runs(cluster: "Cluster") -> list[Run]:
         sightings, sighting = grouped.setdefault(record.run, {}), Sighting(record, via, nodes[via].online)
         rival = sightings.get(record.folder)
         # Nodes on one machine all report each other's records.
-        if not rival or (sighting.reachable, via == record.node) > (
-            rival.reachable,
-            rival.via == record.node,
-        ):
+        if not rival or (sighting.reachable, via == record.node) > (rival.reachable, rival.via == record.node):
             sightings[record.folder] = sighting
     before, now = _merged.get(cluster, {}), {}
     for run, sightings in grouped.items():
@@ -143,18 +140,13 @@ def find_run(cluster: "Cluster", name: str | None) -> Run:
     if len(partial) == 1:
         return partial[0]
     if partial:
-        raise UsageError(
-            f"`{name}` fits {len(partial)} runs.", "Give more of the id; `rankdeck runs` lists them."
-        )
+        raise UsageError(f"`{name}` fits {len(partial)} runs.", "Give more of the id; `rankdeck runs` lists them.")
     if down := [node.name for node in cluster.nodes.values() if not node.online]:
         raise RankdeckError(
-            f"No such run is on the nodes in reach. Unreachable: {', '.join(down)}.",
-            "`rankdeck status` says why.",
+            f"No such run is on the nodes in reach. Unreachable: {', '.join(down)}.", "`rankdeck status` says why."
         )
     if name is None or name in cluster.config.jobs:
-        raise UsageError(
-            f"There is no run{f' of {name}' if name else ''} yet.", "Start one with `rankdeck run`."
-        )
+        raise UsageError(f"There is no run{f' of {name}' if name else ''} yet.", "Start one with `rankdeck run`.")
     choices = [*cluster.config.jobs, *(run.id for run in known[:5])]
     raise UsageError(f"There is no run or job `{name}`.", suggestion(name, choices))
 
@@ -178,9 +170,7 @@ async def in_full(cluster: "Cluster", run: Run) -> Run:
     def latest() -> Run:
         return run_by_id(cluster, run.id) or run
 
-    await cluster.until(
-        lambda: not latest().unseen or not any(node.connecting for node in cluster.nodes.values())
-    )
+    await cluster.until(lambda: not latest().unseen or not any(node.connecting for node in cluster.nodes.values()))
     return latest()
 
 
@@ -198,9 +188,7 @@ async def locate_run(cluster: "Cluster", name: str | None) -> Run:
 
 def merge(sightings: Sequence[Sighting]) -> Run:
     """One run from the records of its keepers."""
-    generation = max(
-        sightings, key=lambda seen: (seen.record.launched, seen.record.generation)
-    ).record.generation
+    generation = max(sightings, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
     current = tuple(seen for seen in sightings if seen.record.generation == generation)
     first = current[0].record
     accounted = {seen.record.node for seen in current if seen.reachable or seen.record.phase == "ended"}
@@ -218,9 +206,7 @@ def merge(sightings: Sequence[Sighting]) -> Run:
         [seen.record for seen in current if seen.live],
     )
     ranks = [
-        RankView(
-            rank.rank, record.node, rank.phase if record.node in accounted else None, rank.pid, rank.exit_code
-        )
+        RankView(rank.rank, record.node, rank.phase if record.node in accounted else None, rank.pid, rank.exit_code)
         for record in (seen.record for seen in current)
         if record.attempt == attempt
         for rank in record.attempts[-1].ranks
@@ -240,9 +226,7 @@ def could_train(nodes: Sequence[str], settings: Record) -> bool:
 def _state(current: Sequence[Sighting], unseen: Sequence[str]) -> State:
     records = [seen.record for seen in current]
     latest = max(record.attempt for record in records)
-    outcomes = {
-        record.outcome for record in records if record.attempt == latest or record.outcome == "stopped"
-    }
+    outcomes = {record.outcome for record in records if record.attempt == latest or record.outcome == "stopped"}
     outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)
     phases = {seen.record.phase for seen in current if seen.live}
     if phases:

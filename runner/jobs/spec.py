@@ -44,9 +44,7 @@ def build_spec(
 
 def with_routes(spec: RunSpec, routes: Mapping[str, tuple[str, str]]) -> RunSpec:
     """`spec` with each node's training address and interface filled in."""
-    nodes = [
-        dataclasses.replace(n, address=routes[n.name][0], interface=routes[n.name][1]) for n in spec.nodes
-    ]
+    nodes = [dataclasses.replace(n, address=routes[n.name][0], interface=routes[n.name][1]) for n in spec.nodes]
     return dataclasses.replace(spec, nodes=tuple(nodes))
 
 
@@ -83,9 +81,7 @@ def _identifier(gpu: Gpu) -> str:
 def _named_gpus(config: Config, job: Job, state: NodeState) -> tuple[str, ...] | None:
     """The GPUs that cluster.toml gives the node, if it does."""
     node = config.nodes[state.name]
-    known: dict[int | str, str] = {
-        key: _identifier(gpu) for gpu in state.gpus for key in (gpu.index, _identifier(gpu))
-    }
+    known: dict[int | str, str] = {key: _identifier(gpu) for gpu in state.gpus for key in (gpu.index, _identifier(gpu))}
     if (visible := _settings(node, job).get(VISIBLE_GPUS)) is not None:
         words = [word.strip() for word in visible.split(",") if word.strip() not in ("", "-1")]
         return tuple(known.get(int(word), word) if word.isdecimal() else word for word in words)

@@ -76,9 +76,7 @@ async def measure_tcp(cluster: Cluster, network: NetworkReport, report: Report) 
         for done, pairs in enumerate(schedule):
             report(Progress(f"Measuring {names(f'{a} -> {b}' for a, b in pairs)}", done / len(schedule)))
             await together(measure(links[pair]) for pair in pairs if links[pair].carries)
-    findings += slow_links(
-        network.survey, [link for link in links.values() if link.bytes_per_second is not None]
-    )
+    findings += slow_links(network.survey, [link for link in links.values() if link.bytes_per_second is not None])
     return dataclasses.replace(network, links=list(links.values()), findings=by_urgency(findings))
 
 
@@ -90,9 +88,7 @@ def refuse_while_training(cluster: Cluster, nodes: Sequence[str]) -> None:
         )
 
 
-async def measure_speed(
-    cluster: Cluster, nodes: Sequence[str], report: Report, port: int | None = None
-) -> SpeedReport:
+async def measure_speed(cluster: Cluster, nodes: Sequence[str], report: Report, port: int | None = None) -> SpeedReport:
     """`nodes` are online. Raises while one of them trains."""
     refuse_while_training(cluster, nodes)
     report(Progress("Testing the links"))
@@ -103,9 +99,7 @@ async def measure_speed(
     return SpeedReport(dataclasses.replace(network, findings=by_urgency(findings)), trials[-1])
 
 
-async def _trials(
-    cluster: Cluster, nodes: Sequence[str], network: NetworkReport, report: Report
-) -> list[Trial]:
+async def _trials(cluster: Cluster, nodes: Sequence[str], network: NetworkReport, report: Report) -> list[Trial]:
     """On NCCL where every node has a GPU, and on Gloo otherwise or if that fails."""
     if has_error(network.findings):
         return [Trial("gloo", 0, skipped="The network has a fault.")]
@@ -113,9 +107,7 @@ async def _trials(
     spec = with_routes(await job_spec(cluster, job, nodes), network.routes)
     pythons = {node.name: await cluster.python(node.name) for node in spec.nodes if not node.container}
     if lacking := [node for node, python in pythons.items() if not python.torch]:
-        return [
-            Trial("gloo", 0, skipped=f"There is no torch on {names(lacking)}; `rankdeck setup` installs it.")
-        ]
+        return [Trial("gloo", 0, skipped=f"There is no torch on {names(lacking)}; `rankdeck setup` installs it.")]
     if sum(node.nproc for node in spec.nodes) < 2:
         return [Trial("gloo", 1, skipped="One rank has nobody to exchange with.")]
     secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in nodes}
@@ -133,8 +125,6 @@ def trial_findings(trials: Sequence[Trial]) -> Iterator[Finding]:
             yield Finding("check-skipped", "info", None, "The all-reduce was skipped.", trial.skipped)
         elif trial.failures:
             seen = "\n".join(f"{each.node} rank {each.rank}: {each.error}" for each in trial.failures[:6])
-            summary = (
-                f"The all-reduce on {trial.backend} failed{', but works on gloo' if trials[-1].ok else ''}."
-            )
+            summary = f"The all-reduce on {trial.backend} failed{', but works on gloo' if trials[-1].ok else ''}."
             fix = "`rankdeck doctor` compares the nodes' torch, drivers and settings."
             yield Finding("all-reduce-failed", "error", trial.failures[0].node, summary, seen, fix)

@@ -37,9 +37,7 @@ class SyncResult:
     failures: dict[str, RankdeckError] = field(default_factory=dict)
 
 
-def scope(
-    config: Config, job: str | None, nodes: Sequence[str] | None
-) -> tuple[Sequence[str], Sequence[str]]:
+def scope(config: Config, job: str | None, nodes: Sequence[str] | None) -> tuple[Sequence[str], Sequence[str]]:
     """The nodes and the `exclude` for a sync of `job`. Where none is named, it is a sync for every job."""
     if job or len(config.jobs) == 1:
         chosen = config.job(job)
@@ -47,10 +45,7 @@ def scope(
     lists = [each.exclude for each in config.jobs.values()]
     lines = dict.fromkeys(line for exclude in lists for line in exclude)
     common = [line for line in lines if all(line in exclude for exclude in lists)]
-    return config.select(nodes), [
-        *common,
-        *(line for line in lines if line[:1] == "!" and line not in common),
-    ]
+    return config.select(nodes), [*common, *(line for line in lines if line[:1] == "!" and line not in common)]
 
 
 async def list_project(config: Config, exclude: Sequence[str]) -> Project:
@@ -91,9 +86,7 @@ def origin_of(config: Config) -> Origin:
 
 
 def uses_project_folder(config: Config, node: str) -> bool:
-    return config.nodes[node].local and os.path.realpath(config.workdir(node)) == os.path.realpath(
-        config.root
-    )
+    return config.nodes[node].local and os.path.realpath(config.workdir(node)) == os.path.realpath(config.root)
 
 
 class _Sync:

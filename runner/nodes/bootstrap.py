@@ -73,9 +73,7 @@ async def _handshake(channel: Channel, reader: Reader) -> None:
             raise NodeDown("time-out", f"The agent did not start within {timeout} s.", fix) from None
         except (EOFError, codec.Malformed):
             detail = (await channel.errors()).strip()[-500:] or "it gave no reason"
-            raise NodeDown(
-                "lost", f"The agent did not start: {detail}", "Try `ssh NODE sh -c true`."
-            ) from None
+            raise NodeDown("lost", f"The agent did not start: {detail}", "Try `ssh NODE sh -c true`.") from None
         if message.get("ready"):
             return
         if "python" in message:

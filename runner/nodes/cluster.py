@@ -29,9 +29,7 @@ class Cluster:
     `history` is how many ended runs each node reports; None is all. Live runs are always reported.
     """
 
-    def __init__(
-        self, config: Config, prompter: Prompter | None = None, history: int | None = RECENT_RUNS
-    ) -> None:
+    def __init__(self, config: Config, prompter: Prompter | None = None, history: int | None = RECENT_RUNS) -> None:
         self.config = config
         self._prompter, self._history = prompter, history
         self._dialer: SshDialer | None = None

@@ -45,11 +45,7 @@ class LocalLink:
         # In its own session, so that Ctrl-C in the terminal does not take the agent away from `stop`.
         with theirs:
             shell = subprocess.Popen(
-                ["sh", "-s"],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=errors,
-                start_new_session=True,
+                ["sh", "-s"], stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=errors, start_new_session=True
             )
         threading.Thread(target=shell.wait, daemon=True).start()
         return LocalChannel(*await asyncio.open_connection(sock=ours, limit=1 << 20), errors)

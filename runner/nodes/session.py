@@ -38,11 +38,7 @@ class Site:
 
 class Session:
     def __init__(
-        self,
-        site: Site,
-        connect: Callable[[Node], Awaitable[Link]],
-        changed: Callable[[], None],
-        history: int | None,
+        self, site: Site, connect: Callable[[Node], Awaitable[Link]], changed: Callable[[], None], history: int | None
     ) -> None:
         self.site = site
         self.state = NodeState(site.node.name)
@@ -108,9 +104,7 @@ class Session:
                 await together([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
             except RankdeckError as error:
                 # So that calls in flight fail with the reason.
-                agent.close(
-                    error if isinstance(error, NodeDown) else NodeDown("lost", error.message, error.fix)
-                )
+                agent.close(error if isinstance(error, NodeDown) else NodeDown("lost", error.message, error.fix))
                 raise
 
     def _arrive(self, part: str, **changes: Any) -> None:
@@ -145,9 +139,7 @@ class Session:
             try:
                 remote_time = await asyncio.wait_for(agent.call(sampler.clock), ANSWER_TIMEOUT)
             except asyncio.TimeoutError:
-                raise NodeDown(
-                    "time-out", f"The agent has not answered for {ANSWER_TIMEOUT:.0f} s."
-                ) from None
+                raise NodeDown("time-out", f"The agent has not answered for {ANSWER_TIMEOUT:.0f} s.") from None
             round_trip = time.monotonic() - sent
             recent.append((round_trip, remote_time - (time.time() - round_trip / 2)))
             ping, offset = min(recent)

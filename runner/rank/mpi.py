@@ -18,9 +18,7 @@ from typing import Any
 from .events import pipe_path, tell
 
 
-def launch(
-    order: dict[str, Any], settings: dict[str, Any], shim: list[str], daemon: Callable[[], str]
-) -> int:
+def launch(order: dict[str, Any], settings: dict[str, Any], shim: list[str], daemon: Callable[[], str]) -> int:
     """Run mpirun on the first node, and on the others the daemon that it asks for."""
     placement, interface, scratch = order["placement"], order["interface"], order["scratch"]
     # mpirun hands its own MCA settings to every rank, so each node's are set again by the shim.
@@ -28,10 +26,7 @@ def launch(
     # Open MPI would listen from port 1024 up, outside the firewall rule that the doctor prints.
     with open("/proc/sys/net/ipv4/ip_local_port_range") as ephemeral:
         lowest, highest = map(int, ephemeral.read().split())
-    own["OMPI_MCA_btl_tcp_port_min_v4"], own["OMPI_MCA_btl_tcp_port_range_v4"] = (
-        str(lowest),
-        str(highest - lowest),
-    )
+    own["OMPI_MCA_btl_tcp_port_min_v4"], own["OMPI_MCA_btl_tcp_port_range_v4"] = (str(lowest), str(highest - lowest))
     own["TMPDIR"] = os.environ.get("TMPDIR", "/tmp")
     os.environ["RANKDECK_SETTINGS"] = json.dumps({**settings, "env": {**own, **settings["env"]}})
     # Python and folder differ from node to node, so ranks take their command from their daemon's environment.
@@ -66,10 +61,7 @@ def launch(
 
 if __name__ == "__main__":
     tell(
-        pipe_path("launcher.events"),
-        "daemon",
-        host=int(sys.argv[1].rpartition("-")[2]),
-        message=" ".join(sys.argv[2:]),
+        pipe_path("launcher.events"), "daemon", host=int(sys.argv[1].rpartition("-")[2]), message=" ".join(sys.argv[2:])
     )
     # mpirun takes the end of its remote shell for the end of the daemon.
     signal.pause()

@@ -46,12 +46,7 @@ def main() -> None:
         # Said now, as shutting down takes long enough for a peer's complaint to come first.
         if leaving.code not in (None, 0) and os.getpid() == rank:
             numeric = isinstance(leaving.code, int)
-            tell(
-                events,
-                "leaving",
-                code=leaving.code if numeric else 1,
-                message="" if numeric else str(leaving.code),
-            )
+            tell(events, "leaving", code=leaving.code if numeric else 1, message="" if numeric else str(leaving.code))
         raise
     except BaseException as error:
         _report(error, events if os.getpid() == rank else os.devnull)
@@ -82,9 +77,7 @@ def _split_off_supervisor(events: str) -> None:
     os.set_inheritable(pipe, True)
     # Without the script's name or its RANK, so that `ps` and `pgrep` show each rank once.
     kept = {
-        name: os.environ[name]
-        for name in ("RANKDECK_KEEPER", "LD_LIBRARY_PATH", "PYTHONHOME")
-        if name in os.environ
+        name: os.environ[name] for name in ("RANKDECK_KEEPER", "LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ
     }
     supervisor = os.path.join(os.path.dirname(__file__), "supervisor.py")
     os.execve(sys.executable, [sys.executable, "-I", "-S", supervisor, str(rank), str(pipe)], kept)
@@ -98,9 +91,7 @@ def _become(argv: list[str]) -> None:
         os.execvp(argv[0], argv)
     except OSError as error:
         hint = (
-            f" For a file of the project, write ./{argv[0]}."
-            if "/" not in argv[0] and os.path.exists(argv[0])
-            else ""
+            f" For a file of the project, write ./{argv[0]}." if "/" not in argv[0] and os.path.exists(argv[0]) else ""
         )
         print(f"{argv[0]} cannot be run: {error.strerror}.{hint}", file=sys.stderr)
         os._exit(127)

@@ -62,9 +62,7 @@ def _read_orders(keeper: int, orders: queue.SimpleQueue[dict[str, Any]]) -> None
 def _complete_paths(library: str) -> None:
     """Done here, as only inside a container is it known what the image sets and where its Python lies."""
     programs = os.path.dirname(sys.executable)
-    python_path = [
-        entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", library)
-    ]
+    python_path = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", library)]
     os.environ["PYTHONPATH"] = os.pathsep.join([*python_path, library])
     if not os.environ.setdefault("PATH", os.defpath).startswith(programs + os.pathsep):
         os.environ["PATH"] = programs + os.pathsep + os.environ["PATH"]
@@ -85,9 +83,7 @@ def _import_torchrun() -> dict[str, str]:
 def _network_problem(address: str, peers: list[tuple[str, str, int]]) -> str:
     step = f"does not have the node's address {address}"
     try:
-        socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        ).close()
+        socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
         for name, peer, port in peers:
             step = f"cannot reach {name} at {peer}"
             socket.create_connection((peer, port), timeout=5).close()

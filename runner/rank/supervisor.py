@@ -12,9 +12,6 @@ if __name__ == "__main__":
     rank, events = map(int, sys.argv[1:3])
     status = os.waitpid(rank, 0)[1]
     code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-    os.write(
-        events,
-        b'\n{"event": "exit", "code": %d, "at": %f}\n' % (code, time.clock_gettime(time.CLOCK_BOOTTIME)),
-    )
+    os.write(events, b'\n{"event": "exit", "code": %d, "at": %f}\n' % (code, time.clock_gettime(time.CLOCK_BOOTTIME)))
     while True:
         time.sleep(3600)

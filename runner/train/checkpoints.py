@@ -158,9 +158,7 @@ class Checkpoints:
         path = self._path(checkpoint.step)
         with self._group.together():
             if absent := tensorfile.read_into(path, {**state, **optional}) - set(optional):
-                raise UsageError(
-                    f"{path} is of another model: it lacks {min(absent)}. Choose another --output."
-                )
+                raise UsageError(f"{path} is of another model: it lacks {min(absent)}. Choose another --output.")
         changed = differences(checkpoint.method, self._method, "in the checkpoint", "now")
         if changed and self._group.rank == 0:
             warn(f"{changed}, so the loss may take another course from here")

@@ -72,9 +72,7 @@ class Columns:
         values = {_plain(name): value for name, value in columns.items() if value is not None}
         chosen = self._choose(values) or self._choose(columns)
         if not chosen:
-            wanted = (
-                " and ".join(self._choices[0]) if self._named else "text, messages, or prompt and completion"
-            )
+            wanted = " and ".join(self._choices[0]) if self._named else "text, messages, or prompt and completion"
             raise UsageError(
                 f"{place}: expected {wanted}, but found {', '.join(map(repr, columns)) or 'nothing'}. "
                 "Name the columns with --text-column, or --prompt-column and --completion-column."
@@ -88,9 +86,7 @@ class Columns:
             return _chat(place, first + last)
         prompt, completion = _string(place, chosen[0], first), _string(place, chosen[1], last)
         if chosen[0] == "instruction":
-            details = [
-                _string(place, name, values[name]) for name in ("input", "context") if values.get(name)
-            ]
+            details = [_string(place, name, values[name]) for name in ("input", "context") if values.get(name)]
             prompt = "\n\n".join([prompt, *details])
         for name, text in zip(chosen, (prompt, completion), strict=True):
             if not text.strip():
@@ -123,16 +119,10 @@ def _chat(place: str, turns: Any) -> Chat:
         role = _plain(_string(place, f"the role of message {number}", turn.get("role", turn.get("from"))))
         content = turn.get("content", turn.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(
-                _string(place, f"the text of message {number}", part["text"]) for part in content
-            )
+            content = "".join(_string(place, f"the text of message {number}", part["text"]) for part in content)
         calls = {"tool_calls": turn["tool_calls"]} if turn.get("tool_calls") else {}
         content = _string(place, f"the content of message {number}", content or "" if calls else content)
         messages.append({"role": _ROLES.get(role, role), "content": content, **calls})
-    if not any(
-        each["role"] == "assistant" and (each["content"].strip() or len(each) > 2) for each in messages
-    ):
-        raise UsageError(
-            f"{place}: no message is an answer with the role assistant, so there is nothing to learn."
-        )
+    if not any(each["role"] == "assistant" and (each["content"].strip() or len(each) > 2) for each in messages):
+        raise UsageError(f"{place}: no message is an answer with the role assistant, so there is nothing to learn.")
     return Chat(place, messages)

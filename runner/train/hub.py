@@ -30,8 +30,7 @@ def load_splits(name: str, config: str | None) -> tuple[Any, Any]:
             loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config)
     except Exception as error:
         raise UsageError(
-            f"--dataset {name} is no text file or image folder here, and datasets cannot load it: "
-            f"{first_line(error)}"
+            f"--dataset {name} is no text file or image folder here, and datasets cannot load it: {first_line(error)}"
         ) from error
     if not isinstance(loaded, dict):
         return loaded, None

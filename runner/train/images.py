@@ -38,9 +38,7 @@ def _load(name: str, options: Options, classes: list[str] | None) -> Images:
     if name == "synthetic_image":
         return synthetic_images(options.image_size or 32), None, [*map(str, range(_SYNTHETIC_CLASSES))]
     if name not in _HUB_NAMES and folder.is_dir() and not hub.is_datasets_folder(folder):
-        return _from_folder(
-            folder, options.image_size or (224 if options.model == "resnet50" else 32), classes
-        )
+        return _from_folder(folder, options.image_size or (224 if options.model == "resnet50" else 32), classes)
     return _from_datasets(_HUB_NAMES.get(name) or (str(folder) if folder.exists() else name), options)
 
 
@@ -68,9 +66,7 @@ def synthetic_images(side: int) -> Samples:
 def _from_folder(folder: Path, side: int, classes: list[str] | None) -> Images:
     if (folder / "train").is_dir() and classes is None:
         samples, _, classes = _from_folder(folder / "train", side, None)
-        held = next(
-            (folder / name for name in ("val", "validation", "test") if (folder / name).is_dir()), None
-        )
+        held = next((folder / name for name in ("val", "validation", "test") if (folder / name).is_dir()), None)
         return samples, _from_folder(held, side, classes)[0] if held else None, classes
     files = sorted(
         path
@@ -96,9 +92,7 @@ def _from_datasets(name: str, options: Options) -> Images:
     # In CIFAR-100, fine_label comes before coarse_label.
     targets = [column for column, kind in train.features.items() if isinstance(kind, datasets.ClassLabel)]
     if not pictures or not targets:
-        raise UsageError(
-            f"--dataset {name} needs an image and a class label, but has {', '.join(train.features)}."
-        )
+        raise UsageError(f"--dataset {name} needs an image and a class label, but has {', '.join(train.features)}.")
 
     def samples_of(split: object, title: str) -> Samples | None:
         rows = split.cast_column(pictures[0], datasets.Image(decode=False))  # type: ignore[attr-defined]
@@ -119,9 +113,7 @@ def _from_datasets(name: str, options: Options) -> Images:
     return samples, None if held is None else samples_of(held, "held-out"), train.features[targets[0]].names
 
 
-def _decoded(
-    read: Callable[[int], bytes], place: Callable[[int], str], labels: Sequence[int], side: int
-) -> Samples:
+def _decoded(read: Callable[[int], bytes], place: Callable[[int], str], labels: Sequence[int], side: int) -> Samples:
     """Decodes every image once now, so that a bad one is named before training starts."""
     image_module = require("PIL.Image", "Reading images")
     operations = require("PIL.ImageOps", "Reading images")
@@ -133,20 +125,12 @@ def _decoded(
             image.draft("RGB", (side, side))
             image = operations.fit(operations.exif_transpose(image).convert("RGB"), (side, side))
         except Exception as error:
-            reason = (
-                "unknown format"
-                if isinstance(error, image_module.UnidentifiedImageError)
-                else first_line(error)
-            )
-            raise UsageError(
-                f"{place(at)} is not a readable image ({reason}). Remove or replace it."
-            ) from error
+            reason = "unknown format" if isinstance(error, image_module.UnidentifiedImageError) else first_line(error)
+            raise UsageError(f"{place(at)} is not a readable image ({reason}). Remove or replace it.") from error
         return hashlib.sha256(data).digest(), as_tensor(bytearray(image.tobytes())).view(side, side, 3)
 
     count = len(labels)
-    cache = (
-        torch.empty(count, side, side, 3, dtype=torch.uint8) if count * side**2 * 3 <= _MOST_CACHED else None
-    )
+    cache = torch.empty(count, side, side, 3, dtype=torch.uint8) if count * side**2 * 3 <= _MOST_CACHED else None
     # Of the files, not the pixels: JPEG decoders differ in their last bit.
     checksum = hashlib.sha256(f"{side} {list(labels)}".encode())
     pool = ThreadPoolExecutor(4)

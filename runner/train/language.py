@@ -40,15 +40,9 @@ def language_task(options: Options, group: Group) -> Task:
         transformers.logging.disable_progress_bar()
     scratch = from_scratch(options.model, options.dataset)
     folder = Path(options.model).expanduser()
-    name = (
-        str(folder)
-        if folder.is_dir()
-        else {"gpt2": "openai-community/gpt2"}.get(options.model, options.model)
-    )
+    name = str(folder) if folder.is_dir() else {"gpt2": "openai-community/gpt2"}.get(options.model, options.model)
     with _loading(name):
-        config = (
-            _fresh_config(transformers, options) if scratch else transformers.AutoConfig.from_pretrained(name)
-        )
+        config = _fresh_config(transformers, options) if scratch else transformers.AutoConfig.from_pretrained(name)
         tokenizer = None if synthetic else transformers.AutoTokenizer.from_pretrained(name)
     length = _sequence_length(options, config, synthetic)
     separate: Samples | None = None
@@ -89,9 +83,7 @@ def _read(options: Options) -> tuple[list[Example], list[Example]]:
     sources = [read_source(name, options.dataset_config, columns.is_header) for name in options.dataset]
     held = [source[1] for source in sources if len(source) > 1]
     if options.eval_dataset:
-        held = [
-            read_source(name, options.dataset_config, columns.is_header)[-1] for name in options.eval_dataset
-        ]
+        held = [read_source(name, options.dataset_config, columns.is_header)[-1] for name in options.eval_dataset]
     train = [columns.example(row) for source in sources for row in source[0]]
     return train, [columns.example(row) for row in chain(*held)]
 
@@ -154,9 +146,7 @@ def _pretrained(transformers: Any, name: str, config: Any, options: Options, gro
 
 def _signature(model: torch.nn.Module) -> str:
     """Signs of some weights of each layer. They tell models apart, yet survive a change of precision."""
-    floats = [
-        each.detach().flatten() for _, each in sorted(model.named_parameters()) if each.is_floating_point()
-    ]
+    floats = [each.detach().flatten() for _, each in sorted(model.named_parameters()) if each.is_floating_point()]
     return tensorfile.digest(*(each[:: max(1, len(each) // 65536)].signbit() for each in floats))
 
 
@@ -177,9 +167,7 @@ def _with_lora(model: Any, options: Options) -> Any:
         targets = [name.strip() for name in options.lora_targets.split(",") if name.strip()]
         # peft is content if any one name matches.
         if unknown := [name for name in targets if name.rpartition(".")[2] not in leaves]:
-            raise UsageError(
-                f"--lora-targets: the model has no {unknown[0]}. It has {', '.join(sorted(leaves))}."
-            )
+            raise UsageError(f"--lora-targets: the model has no {unknown[0]}. It has {', '.join(sorted(leaves))}.")
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_r,
@@ -193,9 +181,7 @@ def _with_lora(model: Any, options: Options) -> Any:
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             model = peft.get_peft_model(model, config)
     except ValueError as error:
-        raise TrainError(
-            f"Cannot add LoRA adapters: {first_line(error)} Try other --lora-targets."
-        ) from error
+        raise TrainError(f"Cannot add LoRA adapters: {first_line(error)} Try other --lora-targets.") from error
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -136,9 +136,7 @@ class Metrics:
 
     def _plot(self, record: dict[str, Any]) -> None:
         summary = require("tensorboard.compat.proto.summary_pb2", "TensorBoard").Summary
-        values = {
-            name: value for name, value in record.items() if isinstance(value, float) and name != "time"
-        }
+        values = {name: value for name, value in record.items() if isinstance(value, float) and name != "time"}
         for rank, figures in enumerate(record["ranks"]):
             values |= {f"{name}/rank{rank}": value for name, value in figures.items()}
         # One event a step: add_scalar() for each value would cost milliseconds.

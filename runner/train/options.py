@@ -119,9 +119,7 @@ def _data_flags(parser: _Parser) -> None:
     add("--prompt-column", help="the column that holds the prompt (prompt)")
     add("--completion-column", help="the column that holds the answer (completion)")
     add("--seq-len", type=_COUNT, help="the most tokens in a sample (512; synthetic_text 128)")
-    add(
-        "--image-size", type=_COUNT, help="side to which images are scaled (32; 224 for resnet50 on a folder)"
-    )
+    add("--image-size", type=_COUNT, help="side to which images are scaled (32; 224 for resnet50 on a folder)")
     add("--eval-dataset", nargs="+", help="held-out data (a part of --dataset)")
     add("--eval-samples", type=_WHOLE, help="held-out samples (5%% of the data, at most 512); 0 for none")
     add("--eval-every", type=_COUNT, metavar="STEPS", help="evaluate this often (at the start and the end)")
@@ -157,9 +155,7 @@ def _output_flags(parser: _Parser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--output", type=Path, default=Path("output"), help="where results go and resume from (output)")
     add("--checkpoint-every", type=_COUNT, metavar="STEPS", help="also save every so many steps")
-    add(
-        "--checkpoint-seconds", type=_POSITIVE, default=300.0, metavar="SECONDS", help="save this often (300)"
-    )
+    add("--checkpoint-seconds", type=_POSITIVE, default=300.0, metavar="SECONDS", help="save this often (300)")
     add("--keep-checkpoints", type=_COUNT, default=3, help="how many stay on each node (3)")
     add("--profile", action="store_true", help="write a torch.profiler trace for each rank")
     add("--time-steps", type=_COUNT, metavar="N", help="only time N steps, for `rankdeck plan`")
@@ -171,16 +167,12 @@ def _fill_defaults(flags: argparse.Namespace) -> None:
     flags.output = flags.output.expanduser()
     if flags.dataset is None:
         if not images and flags.model not in ("bert", "gpt2"):
-            raise UsageError(
-                f"--model {flags.model} needs --dataset: files, a datasets name or synthetic_text."
-            )
+            raise UsageError(f"--model {flags.model} needs --dataset: files, a datasets name or synthetic_text.")
         flags.dataset = ["synthetic_image" if images else "synthetic_text"]
     flags.global_batch_size = flags.global_batch_size or (128 if images else 32)
     flags.batch_size = flags.batch_size or (128 if images else 8)
     if flags.lr is None:
-        flags.lr = (
-            2e-4 if flags.lora else 1e-3 if images or from_scratch(flags.model, flags.dataset) else 2e-5
-        )
+        flags.lr = 2e-4 if flags.lora else 1e-3 if images or from_scratch(flags.model, flags.dataset) else 2e-5
 
 
 def from_scratch(model: str, dataset: list[str]) -> bool:

@@ -36,9 +36,7 @@ class Passes:
         self._group = group
         self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
-    def train(
-        self, samples: Samples, ids: list[int], factor: float, before_last: Callable[[], None]
-    ) -> Totals | None:
+    def train(self, samples: Samples, ids: list[int], factor: float, before_last: Callable[[], None]) -> Totals | None:
         """Add the gradient of `factor` times the summed loss. None means that memory ran out on the way."""
 
         def backward(_: torch.Tensor, __: torch.Tensor, loss: torch.Tensor, last: bool) -> None:
@@ -67,10 +65,7 @@ class Passes:
         return totals
 
     def _run(
-        self,
-        samples: Samples,
-        ids: list[int],
-        use: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], None],
+        self, samples: Samples, ids: list[int], use: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], None]
     ) -> Totals | None:
         device, precision = self._group.device, self._group.precision
         totals = Totals()
@@ -84,9 +79,7 @@ class Passes:
             with self._norms_for(len(part)), torch.autocast(device.type, dtype, enabled=dtype is not None):
                 output = self._model(**inputs)
             logits, labels = getattr(output, "logits", output).flatten(0, -2), labels.flatten()
-            loss = torch.nn.functional.cross_entropy(
-                logits.float(), labels, ignore_index=IGNORED, reduction="sum"
-            )
+            loss = torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
             use(logits, labels, loss, last)
             return loss.detach()
 

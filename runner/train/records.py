@@ -112,9 +112,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         try:
             row, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            reason = (
-                getattr(error, "msg", "too long or too deep").removesuffix(" at").removesuffix(" starting")
-            )
+            reason = getattr(error, "msg", "too long or too deep").removesuffix(" at").removesuffix(" starting")
             raise UsageError(f"{place}: the JSON that starts here is not valid ({reason}).") from error
         if not isinstance(row, dict):
             raise UsageError(f'{place}: expected an object, such as {{"text": "..."}}.')
@@ -157,9 +155,7 @@ def _table_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise UsageError(
-                f"{place}: a quote is not closed, or not doubled inside a cell ({error})."
-            ) from error
+            raise UsageError(f"{place}: a quote is not closed, or not doubled inside a cell ({error}).") from error
         if cells is None:
             return
         if not "".join(cells).strip() or cells == header:

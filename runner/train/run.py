@@ -74,9 +74,7 @@ class Training:
         mode = options.sync if group.size > 1 else "full"
         with group.together(), _model_must_fit():
             self._sync = make_sync(mode, options, weights, group)
-        self._chooser = (
-            Chooser(self._sync, options) if mode == "auto" and isinstance(self._sync, Dense) else None
-        )
+        self._chooser = Chooser(self._sync, options) if mode == "auto" and isinstance(self._sync, Dense) else None
         self._stepper = Stepper(options, task, self._sync, group, stop)
         self._steps = self._stepper.course.steps
         method = {"--sync": options.sync, "--precision": group.precision}
@@ -88,16 +86,11 @@ class Training:
         group = self._group
         done = self._resume()
         if done >= self._steps:
-            group.say(
-                f"{self._output.folder} is already trained for {done} steps; raise --max-steps to go on"
-            )
+            group.say(f"{self._output.folder} is already trained for {done} steps; raise --max-steps to go on")
             self._export()
             return
         self._introduce(done)
-        with (
-            closing(Metrics(self._output, group, done, self._steps)) as metrics,
-            self._profiler(done) as profile,
-        ):
+        with closing(Metrics(self._output, group, done, self._steps)) as metrics, self._profiler(done) as profile:
             done = self._train(done, metrics, profile)
         if done == self._steps:
             self._export()

@@ -75,9 +75,7 @@ class Stepper:
         self._weights = sync.weights
         self._balancer = Balancer(group.size, options.balance)
         free = hardware.free_memory(group.device)
-        self.passes = Passes(
-            task.model, group, hardware.first_pass_size(options.batch_size, free, group.gather(free))
-        )
+        self.passes = Passes(task.model, group, hardware.first_pass_size(options.batch_size, free, group.gather(free)))
         self._loss_scale = _FIRST_SCALE
         self._previous_end = self._gradient_arrived = time.perf_counter()
 

@@ -92,9 +92,7 @@ def read_into(path: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:
     with path.open("rb") as file:
         header = _header(file)
         start = file.tell()
-        absent = {
-            name for name, each in tensors.items() if header.get(name, {}).get("shape") != [*each.shape]
-        }
+        absent = {name for name, each in tensors.items() if header.get(name, {}).get("shape") != [*each.shape]}
         for name, tensor in tensors.items():
             if name not in absent and tensor.numel():
                 file.seek(start + header[name]["data_offsets"][0])

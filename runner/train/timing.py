@@ -158,9 +158,7 @@ def _mode_cost(sync: Sync, options: Options) -> ModeCost:
         laps.append(clock.lap())
     rounds = options.diloco_steps if sync.local else 1
     all_reduces = 2 if sync.name == "powersgd" else 1
-    return ModeCost(
-        sync.bytes_per_step(), all_reduces / rounds, statistics.fmean(laps[1:]) / rounds, sync.overlaps
-    )
+    return ModeCost(sync.bytes_per_step(), all_reduces / rounds, statistics.fmean(laps[1:]) / rounds, sync.overlaps)
 
 
 def report_timing(options: Options, task: Task, weights: Weights, group: Group) -> None:

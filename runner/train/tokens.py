@@ -93,10 +93,7 @@ def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: s
         raise UsageError(f"{source} has nothing to learn from: {cause}.")
     for places, fate in ((cut, "cut short"), (dropped, "left out, as their answers start too late")):
         if places and not quiet:
-            warn(
-                f"{len(places)} samples are longer than --seq-len {length} and were {fate}; "
-                f"the first is {places[0]}"
-            )
+            warn(f"{len(places)} samples are longer than --seq-len {length} and were {fate}; the first is {places[0]}")
     return corpus.samples()
 
 
@@ -129,14 +126,10 @@ def _chat(tokenizer: Any, chat: Chat) -> tuple[list[int], bytearray]:
     def render(count: int, prompting: bool = False) -> str:
         try:
             return str(
-                tokenizer.apply_chat_template(
-                    chat.messages[:count], tokenize=False, add_generation_prompt=prompting
-                )
+                tokenizer.apply_chat_template(chat.messages[:count], tokenize=False, add_generation_prompt=prompting)
             )
         except Exception as error:
-            raise UsageError(
-                f"{chat.place}: the model's chat template refuses this: {first_line(error)}"
-            ) from error
+            raise UsageError(f"{chat.place}: the model's chat template refuses this: {first_line(error)}") from error
 
     text = render(len(chat.messages))
     tokens = _encode(tokenizer, text, special=False)
@@ -154,14 +147,10 @@ def _chat(tokenizer: Any, chat: Chat) -> tuple[list[int], bytearray]:
         elif found >= 0:
             # Some templates rewrite earlier turns. Then the answer is its text and the marker after it.
             start, end = found, found + len(content)
-            end += max(
-                (len(each) for each in tokenizer.all_special_tokens if text.startswith(each, end)), default=0
-            )
+            end += max((len(each) for each in tokenizer.all_special_tokens if text.startswith(each, end)), default=0)
         else:
             continue
-        first, last = (
-            _shared_start(_encode(tokenizer, text[:at], special=False), tokens) for at in (start, end)
-        )
+        first, last = (_shared_start(_encode(tokenizer, text[:at], special=False), tokens) for at in (start, end))
         learnt[first:last] = b"\1" * (last - first)
     if not any(learnt):
         raise UsageError(f"{chat.place}: the model's chat template leaves out every answer here.")

@@ -40,15 +40,7 @@ def main():
     with Lab(HOSTS) as lab, lab.as_operator():
         names = [host.name for host in lab.hosts]
         measure("rankdeck", lambda: asyncio.run(with_dialer(names)))
-        parallel_ssh = [
-            "xargs",
-            f"-P{HOSTS}",
-            "-I{}",
-            "ssh",
-            "-oKexAlgorithms=curve25519-sha256",
-            "{}",
-            "true",
-        ]
+        parallel_ssh = ["xargs", f"-P{HOSTS}", "-I{}", "ssh", "-oKexAlgorithms=curve25519-sha256", "{}", "true"]
         measure("ssh, in parallel", lambda: lab.operator.run(*parallel_ssh, input="\n".join(names)))
         with open(lab.operator.home / ".ssh/config", "a") as config:
             config.write("Match all\n")

@@ -44,10 +44,7 @@ def main():
         explain_stream(explainer, MadeUpLog(block, megabytes))
         assert explainer.findings()[0].id == "more-ranks-than-gpus"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(
-            f"{kind}: {megabytes} MB in {time.process_time() - start:.1f} CPU s, peak {peak:.0f} MiB",
-            flush=True,
-        )
+        print(f"{kind}: {megabytes} MB in {time.process_time() - start:.1f} CPU s, peak {peak:.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

@@ -69,9 +69,7 @@ def inflict(kind, victim, peers):
 def one_fault(lab, chance, kind):
     restarts, victim = int(chance.random() < 0.8), chance.choice(lab.hosts)
     peers = [host for host in lab.hosts if host is not victim]
-    project = Project(
-        lab, SCRIPT, restarts=restarts, min_nodes=2, node_timeout=TIMEOUT, stall_timeout=TIMEOUT
-    )
+    project = Project(lab, SCRIPT, restarts=restarts, min_nodes=2, node_timeout=TIMEOUT, stall_timeout=TIMEOUT)
     run = project.start()
     time.sleep(chance.random())
     began = time.time()
@@ -91,9 +89,7 @@ def one_fault(lab, chance, kind):
     project.await_nothing_left()
     result = project.runs()[0]
     blamed = [(finding["id"], finding["node"]) for finding in result["findings"][:1]]
-    right = blamed == [(EXPECTED[kind], victim.name)] and result["state"] == (
-        "succeeded" if restarts else "failed"
-    )
+    right = blamed == [(EXPECTED[kind], victim.name)] and result["state"] == ("succeeded" if restarts else "failed")
     if not right:
         print(f"WRONG: {kind} on {victim.name} with restarts = {restarts}: {result}", file=sys.stderr)
     return right, detected, recovered

@@ -60,18 +60,8 @@ def by_hand(lab):
 
 def with_mpirun(lab):
     settings = ["GLOO_SOCKET_IFNAME=eth0", f"MASTER_ADDR={lab.hosts[0].address}", "MASTER_PORT=29500"]
-    options = [
-        "--host",
-        "n1,n2,n3",
-        "--mca",
-        "plm_rsh_no_tree_spawn",
-        "1",
-        "--wdir",
-        "/home/ops/rankdeck/project",
-    ]
-    mpirun = lab.operator.popen(
-        "mpirun", *options, "--bind-to", "none", "env", *settings, lab.python, "train.py"
-    )
+    options = ["--host", "n1,n2,n3", "--mca", "plm_rsh_no_tree_spawn", "1", "--wdir", "/home/ops/rankdeck/project"]
+    mpirun = lab.operator.popen("mpirun", *options, "--bind-to", "none", "env", *settings, lab.python, "train.py")
     first_collective(mpirun)
     began = time.time()
     mpirun.send_signal(signal.SIGINT)
@@ -108,9 +98,7 @@ def main():
             host.run("ln", "-s", lab.python.removesuffix("/bin/python"), "venv")
         rounds = []
         for _ in range(ROUNDS + 1):
-            rounds.append(
-                with_rankdeck(lab, True) | by_hand(lab) | with_mpirun(lab) | with_rankdeck(lab, False)
-            )
+            rounds.append(with_rankdeck(lab, True) | by_hand(lab) | with_mpirun(lab) | with_rankdeck(lab, False))
     baselines = {"launch": "ssh + torchrun: launch", "restart's pause": "ssh + torchrun: launch"}
     print("| | Seconds | Ratio to its baseline |\n|---|---|---|")
     for name in sorted(rounds[0]):

@@ -40,9 +40,7 @@ def speed():
 
 def know_neighbours(lab):
     """The hosts share one kernel, whose ARP table holds 1,024 learnt entries for all of them together."""
-    cards = {
-        host.address: host.inside("/sys/class/net/eth0/address").read_text().strip() for host in lab.hosts
-    }
+    cards = {host.address: host.inside("/sys/class/net/eth0/address").read_text().strip() for host in lab.hosts}
     for host in lab.hosts:
         ip(host, *(f"neighbour replace {address} lladdr {card} dev eth0" for address, card in cards.items()))
 
@@ -73,9 +71,7 @@ async def monitor_cost(lab):
         nodes, costs = list(cluster.nodes), []
         for turn in range(5):
             before = time.process_time()
-            await check_network(
-                cluster, nodes, None, thorough=True, sample_speed=False, callers=rotate(nodes, turn)
-            )
+            await check_network(cluster, nodes, None, thorough=True, sample_speed=False, callers=rotate(nodes, turn))
             costs.append((time.process_time() - before) / INTERVAL * 100)
     print(f"PORTS on {MANY} hosts: {spread(costs, 2)}% of the operator's core")
 
@@ -91,9 +87,7 @@ def many():
                 asyncio.run(monitor_cost(lab))
                 shut(lab.hosts[5])
             seconds, sockets = zip(*(timed_net(lab, faults) for _ in range(ROUNDS)), strict=True)
-            print(
-                f"net on {MANY} hosts, {label}: {spread(seconds, 1)} s, at most {max(sockets)} sockets on a host"
-            )
+            print(f"net on {MANY} hosts, {label}: {spread(seconds, 1)} s, at most {max(sockets)} sockets on a host")
 
 
 async def time_checks(lab, label):

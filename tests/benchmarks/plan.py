@@ -33,9 +33,7 @@ def measured_speed(lab, prediction, quotas):
     assert run.returncode == 0, log
     (metrics,) = lab[nodes[0]].home.glob(f"rankdeck/*/{folder}/metrics.jsonl")
     lines = map(json.loads, metrics.read_text().splitlines())
-    return statistics.harmonic_mean(
-        line["samples_per_second"] for line in lines if line["step"] > SETTLING_STEPS
-    )
+    return statistics.harmonic_mean(line["samples_per_second"] for line in lines if line["step"] > SETTLING_STEPS)
 
 
 def compare(name):

@@ -55,9 +55,7 @@ def prepare(lab):
     nodes = "".join(f"[nodes.{host.name}]\n" for host in lab.hosts)
     printers = [host.name for host in lab.hosts[:PRINTERS]]
     job = f'[jobs.flood]\ncommand = "flood.py"\nlauncher = "env"\nnodes = {printers}\n'
-    lab.project(
-        {"cluster.toml": f'[defaults]\npython = "{lab.python}"\nnproc = 1\n{nodes}{job}', "flood.py": FLOOD}
-    )
+    lab.project({"cluster.toml": f'[defaults]\npython = "{lab.python}"\nnproc = 1\n{nodes}{job}', "flood.py": FLOOD})
 
 
 def all_on_screen(lab):
@@ -84,19 +82,14 @@ def start(lab):
         least.append(pdsh(lab, "cat", "/proc/loadavg"))
     print(f"all nodes on screen: {spread(ours)}")
     for label, theirs in (("the same readings", poll), ("cat /proc/loadavg", least)):
-        print(
-            f"pdsh, {label}: {spread(theirs)}; ratio {statistics.median(ours) / statistics.median(theirs):.2f}"
-        )
+        print(f"pdsh, {label}: {spread(theirs)}; ratio {statistics.median(ours) / statistics.median(theirs):.2f}")
 
 
 def usage(terminal, processes, seconds):
     """Each process's percent of a core over `seconds`, and its megabytes afterwards."""
     before = [sum(process.cpu_times()[:2]) for process in processes]
     terminal.idle(seconds)
-    cpu = [
-        100 * (sum(process.cpu_times()[:2]) - old) / seconds
-        for process, old in zip(processes, before, strict=True)
-    ]
+    cpu = [100 * (sum(process.cpu_times()[:2]) - old) / seconds for process, old in zip(processes, before, strict=True)]
     return cpu, [process.memory_info().rss / 1e6 for process in processes]
 
 

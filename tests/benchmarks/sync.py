@@ -43,9 +43,7 @@ async def connected(lab):
     async with Cluster(config) as cluster:
         await cluster.settle()
         ticking, start = asyncio.create_task(tick()), time.perf_counter()
-        result = await sync_nodes(
-            cluster, await list_project(config, ()), list(config.nodes), lambda news: None
-        )
+        result = await sync_nodes(cluster, await list_project(config, ()), list(config.nodes), lambda news: None)
         ticking.cancel()
         assert not result.findings
         return time.perf_counter() - start, max(stalls)
@@ -69,9 +67,7 @@ def compare(lab, title, rival, rival_command, rounds, before_each=lambda: None):
     for label, series in times.items():
         median = statistics.median(series)
         ratio = median / statistics.median(times[rival])
-        print(
-            f"  {label:10} {median:6.2f} s ({min(series):.2f} to {max(series):.2f})  {ratio:.2f}x {rival}'s time"
-        )
+        print(f"  {label:10} {median:6.2f} s ({min(series):.2f} to {max(series):.2f})  {ratio:.2f}x {rival}'s time")
     print(f"  longest stall of the event loop: {max(stalls) * 1000:.0f} ms", flush=True)
 
 

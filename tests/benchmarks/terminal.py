@@ -46,9 +46,7 @@ class Terminal:
         """Wait until `pattern` is drawn, and return the match. `plain` leaves the escapes out first."""
         drawn, end = b"", time.perf_counter() + timeout
         while not (match := re.search(pattern.encode(), ESCAPE.sub(b"", drawn) if plain else drawn)):
-            assert time.perf_counter() < end, (
-                f"{pattern} was not drawn: {ESCAPE.sub(b'', drawn)[-3000:].decode()}"
-            )
+            assert time.perf_counter() < end, f"{pattern} was not drawn: {ESCAPE.sub(b'', drawn)[-3000:].decode()}"
             drawn = drawn[-100_000:] + self._read(1)
         return match
 

@@ -22,9 +22,7 @@ def compare(title, batch, flags, contenders, quotas, rate, repeats):
         for _, (name, program, skipped, timed) in itertools.product(range(repeats), contenders):
             sizes = ["--global-batch-size", batch, "--batch-size", batch, "--max-steps", skipped + timed + 1]
             records = train(lab, program, [*flags, *sizes, "--eval-samples", 0], quotas, rate)
-            speeds[name].append(
-                batch * timed / (records[skipped + timed - 1]["time"] - records[skipped - 1]["time"])
-            )
+            speeds[name].append(batch * timed / (records[skipped + timed - 1]["time"] - records[skipped - 1]["time"]))
     print(f"\n{title}. Median (range) of {repeats}.\n\n| | Samples/s | Against plain DDP |\n|---|---|---|")
     for name, own in speeds.items():
         ratios = [ours / theirs for ours, theirs in zip(own, speeds[contenders[0][0]], strict=True)]

@@ -35,9 +35,7 @@ def fine_tune():
             host.write("docs.jsonl", data)
         records = train(lab, TRAINER, flags, UNEVEN, SLOW_LINK)
     later = records[STEPS // 2 :]
-    speed = sum(each["tokens_per_second"] * each["seconds"] for each in later) / sum(
-        each["seconds"] for each in later
-    )
+    speed = sum(each["tokens_per_second"] * each["seconds"] for each in later) / sum(each["seconds"] for each in later)
     shares = [sum(each["ranks"][rank]["share"] for each in later) / len(later) for rank in range(3)]
     print(f"\n4-bit LoRA of {MODEL}, {STEPS} steps, speeds 1 : 0.6 : 0.5, 100 Mbit/s.\n")
     print("| Held-out loss before | After | Tokens/s | Shares | Sync |\n|---|---|---|---|---|")

@@ -22,9 +22,7 @@ def time_to_loss(repeats):
             for mode in SYNC_MODES:
                 flags = [*FLAGS, "--sync", mode, "--seed", seed]
                 records = train(lab, TRAINER, flags, EQUAL, SLOW_LINK, until=_reached)
-                last = next(
-                    (each["step"] for each in records if each.get("eval_loss", TARGET) < TARGET), None
-                )
+                last = next((each["step"] for each in records if each.get("eval_loss", TARGET) < TARGET), None)
                 if last is None:
                     raise RuntimeError(f"--sync {mode} did not reach a held-out loss of {TARGET}")
                 steps[mode].append(last)

@@ -11,7 +11,5 @@ def make_lab(make_lab):
         return labs[-1]
 
     yield make
-    logs = [
-        path for lab in labs for path in lab.folder.glob("*/home/.local/state/rankdeck/*/runs/*/crash.log")
-    ]
+    logs = [path for lab in labs for path in lab.folder.glob("*/home/.local/state/rankdeck/*/runs/*/crash.log")]
     assert not "".join(path.read_text() for path in logs)

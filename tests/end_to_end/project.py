@@ -48,9 +48,7 @@ class Project:
         self.config = {
             "defaults": {"python": lab.python},
             "nodes": nodes or {host.name: {} for host in lab.hosts},
-            "jobs": {
-                "train": {"command": "train.py", **({"launcher": "env"} if script is PLAIN else {}), **job}
-            },
+            "jobs": {"train": {"command": "train.py", **({"launcher": "env"} if script is PLAIN else {}), **job}},
         }
         self.folder = lab.project({"train.py": script, **(files or {})})
         self.save()
@@ -85,9 +83,7 @@ class Project:
 
         def read():
             try:
-                return json.loads(
-                    max(host.home.glob(".local/state/rankdeck/*/runs/*/record.json")).read_text()
-                )
+                return json.loads(max(host.home.glob(".local/state/rankdeck/*/runs/*/record.json")).read_text())
             except (OSError, ValueError):
                 return None
 

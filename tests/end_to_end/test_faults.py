@@ -55,9 +55,7 @@ def test_the_first_error_is_the_cause_although_the_other_nodes_clock_is_hours_be
     )
     project.await_log(lab["n1"], "|at ")
     assert float(project.log(lab["n1"]).split()[-1]) < time.time() - 7000
-    order(
-        lab["n2"], f"import socket; sys.held = socket.create_connection(({lab['n1'].address!r}, 8000)); 1 / 0"
-    )
+    order(lab["n2"], f"import socket; sys.held = socket.create_connection(({lab['n1'].address!r}, 8000)); 1 / 0")
     run = project.await_state("failed")
     assert cause(run) == ("rank-failed", "n2") and "ZeroDivisionError" in run["findings"][0]["summary"]
     merged = lab.rankdeck("logs").stdout
@@ -121,11 +119,7 @@ def test_a_node_that_slept_is_named_as_such_and_on_finish_runs_once(lab):
     project.await_nothing_left()
     run = project.await_state("failed")
     assert cause(run) == ("node-lost", "n1") and run["findings"][1]["id"] == "machine-suspended"
-    notes = {
-        host.name: (host.home / "finished").read_text()
-        for host in lab.hosts
-        if (host.home / "finished").exists()
-    }
+    notes = {host.name: (host.home / "finished").read_text() for host in lab.hosts if (host.home / "finished").exists()}
     assert notes == {"n2": "train failed n1: n1 did not answer for 6 s\n"}
 
 
@@ -153,10 +147,7 @@ def test_stall_timeout_blames_the_awaited_rank_but_not_for_computing_or_download
     lab.operator.popen("python3", "-c", trickle)
     download = f"import socket; socket.create_connection(({lab.operator.address!r}, 8000)).recv(99, socket.MSG_WAITALL)"
     wait_until(lambda: ":8000" in lab.operator.run("ss", "-ltn").stdout)
-    order(
-        lab["n1"],
-        f"{download}\nend = time.time() + 8\nwhile time.time() < end: torch.ones(99).sum()\nprint('back')",
-    )
+    order(lab["n1"], f"{download}\nend = time.time() + 8\nwhile time.time() < end: torch.ones(99).sum()\nprint('back')")
     project.await_log(lab["n1"], "back")
     assert project.record(lab["n1"])["incidents"] == []
     order(lab["n3"], "time.sleep(600)")
@@ -234,9 +225,7 @@ def test_a_failure_that_repeats_at_once_is_given_up(make_lab):
 
 
 def test_restart_moves_edits_in_only_after_the_old_attempt_and_a_bad_edit_costs_nothing(lab):
-    project = Project(
-        lab, files={"version.txt": "old"}, port=29777, on_finish="echo $RANKDECK_STATE >> ~/finished"
-    )
+    project = Project(lab, files={"version.txt": "old"}, port=29777, on_finish="echo $RANKDECK_STATE >> ~/finished")
     run = project.start("--", "kept")
     leave = "lambda *_: (time.sleep(0.5), print('last saw', open('version.txt').read()), sys.exit())"
     order(lab["n2"], f"signal.signal(signal.SIGTERM, {leave}); print('set')")

@@ -42,9 +42,7 @@ def test_mpirun_needs_no_ssh_between_nodes_and_uses_each_nodes_interface(lab):
         ("n3", "attempt 1: rank 3 raised KeyError: 'lost'")
     ]
     project.await_nothing_left()
-    assert not [
-        path for host in lab.hosts for place in ("/tmp", "/dev/shm") for path in host.inside(place).iterdir()
-    ]
+    assert not [path for host in lab.hosts for place in ("/tmp", "/dev/shm") for path in host.inside(place).iterdir()]
 
 
 @pytest.mark.slow
@@ -99,9 +97,7 @@ def test_ranks_run_in_containers_that_stop_removes(make_lab):
     lab = make_lab(2)
     for host in lab.hosts:
         give_podman(lab, host)
-    script = DDP.replace(
-        "dist.init_", "print(open('/marker').read().strip(), os.environ['MY_TOKEN']); dist.init_"
-    )
+    script = DDP.replace("dist.init_", "print(open('/marker').read().strip(), os.environ['MY_TOKEN']); dist.init_")
     nodes = {"n1": {}, "n2": {"workdir": "~/a, b"}}
     project = Project(
         lab, script.replace("~/order", "order"), nodes, container="localhost/trainer", env={"MY_TOKEN": "t"}

@@ -41,9 +41,7 @@ def test_a_stored_run_and_its_config_open_whole(make_lab):
     restore(lab)
     (then,) = json.loads((RECORDED / "runs.json").read_text())["runs"]
     (now,) = json.loads(lab.rankdeck("runs", "--json", check=True).stdout)["runs"]
-    assert {key: now[key] for key in then if key != "findings"} == {
-        key: then[key] for key in then if key != "findings"
-    }
+    assert {key: now[key] for key in then if key != "findings"} == {key: then[key] for key in then if key != "findings"}
     assert [(found["id"], found["node"], found["evidence"]) for found in now["findings"]] == [
         (found["id"], found["node"], found["evidence"]) for found in then["findings"]
     ]

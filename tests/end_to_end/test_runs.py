@@ -23,19 +23,7 @@ print("report", json.dumps({
 }))
 dist.destroy_process_group()
 """
-AWKWARD = [
-    "--log",
-    "$$",
-    "${local_rank}",
-    "",
-    'it\'s "quoted"',
-    "--",
-    "a b",
-    "--n",
-    "é\\",
-    "$(touch x)",
-    "{{other}}",
-]
+AWKWARD = ["--log", "$$", "${local_rank}", "", 'it\'s "quoted"', "--", "a b", "--n", "é\\", "$(touch x)", "{{other}}"]
 
 
 def test_an_unchanged_script_trains_on_stock_hosts_that_differ(lab):
@@ -45,9 +33,7 @@ def test_an_unchanged_script_trains_on_stock_hosts_that_differ(lab):
     )
     project.config["defaults"]["env"] = {"MINE": "default"}
     project.save()
-    lab["n1"].popen(
-        "python3", "-c", "import socket, time; s = socket.create_server(('', 29500)); time.sleep(600)"
-    )
+    lab["n1"].popen("python3", "-c", "import socket, time; s = socket.create_server(('', 29500)); time.sleep(600)")
     result = lab.rankdeck("run", "--", *AWKWARD)
     assert result.returncode == 0, result.stderr + result.stdout
     lines = [line for line in result.stdout.splitlines() if "| report " in line]
@@ -67,9 +53,7 @@ def test_an_unchanged_script_trains_on_stock_hosts_that_differ(lab):
             "path": "lib",
             "interface": "eth0",
         }
-    assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [
-        ("succeeded", 1, [])
-    ]
+    assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [("succeeded", 1, [])]
     project.await_nothing_left(lab.hosts[1:])
     assert not list(lab["n2"].inside("/tmp").iterdir())
 
@@ -136,8 +120,7 @@ def test_stop_gives_grace_then_leaves_nothing_and_touches_nothing_else(lab):
     stubborn = "trap '' TERM HUP; (exec env -i setsid sleep 601) &"
     order(lab["n1"], f"signal.signal(signal.SIGTERM, signal.SIG_IGN); os.system({stubborn!r}); print('set')")
     order(
-        lab["n2"],
-        "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), print('saved'), sys.exit())); print('set')",
+        lab["n2"], "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), print('saved'), sys.exit())); print('set')"
     )
     for host in lab.hosts[:2]:
         project.await_log(host, "|set")
@@ -146,10 +129,7 @@ def test_stop_gives_grace_then_leaves_nothing_and_touches_nothing_else(lab):
     assert "saved" in project.log(lab["n2"])
     assert not processes(lab["n1"], "sleep 601")
     assert [process.pid for host in lab.hosts for process in ranks(host)] == [bystander.pid]
-    assert [(run["job"], run["state"]) for run in project.runs()] == [
-        ("train", "stopped"),
-        ("side", "running"),
-    ]
+    assert [(run["job"], run["state"]) for run in project.runs()] == [("train", "stopped"), ("side", "running")]
 
 
 def test_stop_names_an_unreachable_node_which_cleans_up_when_it_is_back(lab):
@@ -176,9 +156,7 @@ def test_of_two_operators_one_starts_the_job_and_the_other_is_told_what_to_do(la
 
 
 def test_a_launch_that_fails_on_one_node_leaves_nothing_on_any(lab):
-    lab["n3"].write(
-        "broken/torch/__init__.py", "raise ImportError('libcudnn.so.9: cannot open shared object file')"
-    )
+    lab["n3"].write("broken/torch/__init__.py", "raise ImportError('libcudnn.so.9: cannot open shared object file')")
     project = Project(lab, DDP, {"n1": {}, "n2": {}, "n3": {"env": {"PYTHONPATH": "/home/ops/broken"}}})
     result = lab.rankdeck("run", "--force")
     assert result.returncode == 1
@@ -240,9 +218,7 @@ if os.environ["RANK"] == "1":
 
 
 def test_secrets_reach_the_ranks_and_nothing_else(lab):
-    script = (
-        "import os, time; print(len(os.environ['HF_TOKEN']), len(os.environ['API_KEY'])); time.sleep(600)"
-    )
+    script = "import os, time; print(len(os.environ['HF_TOKEN']), len(os.environ['API_KEY'])); time.sleep(600)"
     project = Project(lab, script, launcher="env", pass_env=["HF_TOKEN"], env={"API_KEY": "hush-key"})
     secret = {"HF_TOKEN": "hush-token"}
     dry = lab.rankdeck("run", "--dry-run", env=secret, check=True)
@@ -273,10 +249,7 @@ def test_two_jobs_on_one_gpu_get_a_warning(make_lab):
     project.config["jobs"]["second"] = project.config["jobs"]["train"]
     project.save()
     project.start("train")
-    assert (
-        "warning gpu-shared on n1: train is training"
-        in lab.rankdeck("run", "second", "-d", check=True).stderr
-    )
+    assert "warning gpu-shared on n1: train is training" in lab.rankdeck("run", "second", "-d", check=True).stderr
 
 
 def test_any_program_runs_with_the_env_launcher(lab):

@@ -18,9 +18,7 @@ OUTPUTS = {
 
 def install(lab, name, hosts):
     """The example as it is, but for its nodes being `hosts`, as its comment advises."""
-    texts = {
-        file: (EXAMPLES / name / file).read_text() for file in ("train.py", "cluster.toml", ".gitignore")
-    }
+    texts = {file: (EXAMPLES / name / file).read_text() for file in ("train.py", "cluster.toml", ".gitignore")}
     for host in hosts:
         node = f'\nhost = "{host}"\npython = "{lab.python}"'
         texts["cluster.toml"] = texts["cluster.toml"].replace("\nlocal = true", node, 1)

@@ -97,10 +97,7 @@ def test_faults_bite_and_can_be_lifted(make_lab):
 
 
 def test_nothing_is_left_when_the_tests_are_killed(needs_lab):
-    script = (
-        "from tests.lab import Lab\n"
-        "with Lab(1) as lab: lab['n1'].freeze(); print(lab.folder, flush=True); input()"
-    )
+    script = "from tests.lab import Lab\nwith Lab(1) as lab: lab['n1'].freeze(); print(lab.folder, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=CHECKOUT, text=True, **pipes) as owner:
         folder = Path(owner.stdout.readline().strip())

@@ -34,9 +34,7 @@ def settled(project):
     training = states[:1] == ["running"]
     assert set(states[1:]) <= {"stopped", "starting", "running", "stopping"}, project.runs()
     return (
-        set(states[training:]) <= {"stopped"}
-        and counts == [int(training)] * len(counts)
-        and (states[:1] or ["none"])
+        set(states[training:]) <= {"stopped"} and counts == [int(training)] * len(counts) and (states[:1] or ["none"])
     )
 
 
@@ -54,9 +52,9 @@ def test_nothing_is_left_and_no_run_is_in_a_wrong_state(lab):
             lab.rankdeck("stop", check=True)
         project.await_nothing_left()
         for host in lab.hosts:
-            assert {
-                line.split()[3].rpartition(":")[2] for line in host.run("ss", "-Hltn").stdout.splitlines()
-            } == {"22"}
+            assert {line.split()[3].rpartition(":")[2] for line in host.run("ss", "-Hltn").stdout.splitlines()} == {
+                "22"
+            }
             assert "rankdeck" not in host.run("ss", "-Hxa").stdout
             assert not list(host.inside("/tmp").iterdir())
     assert {run["state"] for run in project.runs()} == {"stopped"}

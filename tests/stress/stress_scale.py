@@ -47,9 +47,7 @@ async def test_64_hosts_with_a_third_flapping(make_lab):
             for _ in range(6):
                 for host in flapping:
                     chance.choice([host.cut, host.mend])()
-                assert not await cluster.until(
-                    lambda: not all(cluster.nodes[name].online for name in steady), 12
-                )
+                assert not await cluster.until(lambda: not all(cluster.nodes[name].online for name in steady), 12)
             for host in flapping:
                 host.mend()
             await asyncio.sleep(15)
@@ -75,9 +73,7 @@ def delay(lab, host, milliseconds):
 def test_a_run_is_not_disturbed_by_2_percent_loss_and_100_ms_delay(lab):
     wire = delay(lab, lab["n2"], 50)
     try:
-        wait_until(
-            lambda: "time=1" in lab["n1"].root("ping", "-c1", "-W1", lab["n2"].address, check=False).stdout
-        )
+        wait_until(lambda: "time=1" in lab["n1"].root("ping", "-c1", "-W1", lab["n2"].address, check=False).stdout)
         chains = (
             f"chain {hook} {{ type filter hook {hook} priority 0; numgen random mod 50 0 drop; }};"
             for hook in ("input", "output")
@@ -90,9 +86,7 @@ def test_a_run_is_not_disturbed_by_2_percent_loss_and_100_ms_delay(lab):
         project.await_training(2)
         lab.rankdeck("stop", check=True)
         project.await_nothing_left()
-        assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [
-            ("stopped", 2, [])
-        ]
+        assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [("stopped", 2, [])]
     finally:
         wire.kill()
         wire.wait()
@@ -102,9 +96,7 @@ def test_a_run_is_not_disturbed_by_2_percent_loss_and_100_ms_delay(lab):
 def test_a_home_that_cannot_be_written_is_named_and_leaves_nothing(lab, fault):
     project = Project(lab)
     if fault == "full":
-        script = (
-            "cp -a /home/ops /tmp/was; mount -t tmpfs -o size=64k tmpfs /home/ops; cp -a /tmp/was/. /home/ops"
-        )
+        script = "cp -a /home/ops /tmp/was; mount -t tmpfs -o size=64k tmpfs /home/ops; cp -a /tmp/was/. /home/ops"
         lab["n2"].root("sh", "-c", f"{script}; cat /dev/zero > /home/ops/filler || true")
     else:
         lab["n2"].root("mount", "-o", "remount,ro,bind", "/home/ops")
@@ -155,8 +147,7 @@ def test_ten_times_the_past_runs_cost_at_most_ten_times_as_much(lab):
             for number in range(count):
                 past = {**record, "run": f"2020-{number:06}", "created": number}
                 host.write(
-                    f".local/state/rankdeck/project/runs/{past['run']}.1.{host.name}/record.json",
-                    json.dumps(past),
+                    f".local/state/rankdeck/project/runs/{past['run']}.1.{host.name}/record.json", json.dumps(past)
                 )
         costs.append(cost(lab, "runs"))
         assert len(project.runs()) == count + 1 and project.runs()[0]["id"] == run

@@ -12,15 +12,7 @@ from tests.tui import recorded
 @pytest.fixture
 def terminal(monkeypatch):
     """A colour terminal with UTF-8 and no desktop, whatever runs the tests."""
-    for name in (
-        "LC_ALL",
-        "LC_CTYPE",
-        "NO_COLOR",
-        "TEXTUAL_THEME",
-        "COLORFGBG",
-        "DISPLAY",
-        "WAYLAND_DISPLAY",
-    ):
+    for name in ("LC_ALL", "LC_CTYPE", "NO_COLOR", "TEXTUAL_THEME", "COLORFGBG", "DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
     for name, value in {"LANG": "en_US.UTF-8", "TERM": "xterm", "COLORTERM": "truecolor"}.items():
         monkeypatch.setenv(name, value)

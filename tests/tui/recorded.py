@@ -27,9 +27,7 @@ CARDS = {
     "laptop": ("NVIDIA GeForce RTX 4070 Laptop GPU", 8, 115),
     "attic": ("NVIDIA GeForce RTX 3070 Ti", 8, 290),
 }
-TRACEBACK = (
-    "Traceback (most recent call last):\n  File \"train.py\", line 31, in <module>\nKeyError: '[/labels]'"
-)
+TRACEBACK = "Traceback (most recent call last):\n  File \"train.py\", line 31, in <module>\nKeyError: '[/labels]'"
 BLOCKED = Finding(
     "ephemeral-ports-blocked",
     "error",
@@ -49,15 +47,7 @@ def node(name, second=0, **changes):
         ours = GpuProcess(4100 + index, 5 * GIB, "ops", "python train.py", RUN, index)
         gpus = (
             Gpu(
-                *(
-                    0,
-                    f"GPU-{index}",
-                    model,
-                    (8, 6),
-                    round(85 + 10 * wave),
-                    int(memory * 0.8 * GIB),
-                    memory * GIB,
-                ),
+                *(0, f"GPU-{index}", model, (8, 6), round(85 + 10 * wave), int(memory * 0.8 * GIB), memory * GIB),
                 *(round(66 + 3 * wave), limit * (0.8 + wave / 10), limit, 0),
                 (ours, GpuProcess(77, GIB // 2, "guest", "[bold]blender")),
             ),
@@ -66,9 +56,7 @@ def node(name, second=0, **changes):
     driver = Driver("580.65" if index else "570.13", (12, 8)) if gpus else Driver()
     machine = Machine(name, "ops", "/home/ops", "/home/ops/lab", name, "6.8.0", "x86_64", False, 16, driver)
     python = Python("/home/ops/venv/bin/python", "cluster.toml", "3.11.9", "2.7.0")
-    state = NodeState(
-        name, True, None, machine, python, sample, UPTIME - second, 0.0004 * (1 + 3 * index), 0.0
-    )
+    state = NodeState(name, True, None, machine, python, sample, UPTIME - second, 0.0004 * (1 + 3 * index), 0.0)
     return dataclasses.replace(state, **changes)
 
 
@@ -91,10 +79,7 @@ def records(outcome=None, run=RUN, job="finetune", began=NOW - 720, incidents=()
             phase="ended" if outcome else "running",
             launched=True,
             outcome=outcome,
-            attempts=(
-                *history,
-                Attempt(attempts, TRAINING, began + 60 * (attempts - 1), ended, outcome, ranks),
-            ),
+            attempts=(*history, Attempt(attempts, TRAINING, began + 60 * (attempts - 1), ended, outcome, ranks)),
             incidents=tuple(incidents),
             hears=tuple(peer for peer in TRAINING if peer != name),
             alive=not outcome,
@@ -133,9 +118,7 @@ class RecordedAgent:
             where = "train.py:24 in load_batch" if self._name == "laptop" else "train.py:31 in backward"
             return [(TRAINING.index(self._name), f"train.py:40 in <module>\n{where}")]
         assert function is network_facts
-        card = Interface(
-            "eth0", "cable", (Address(f"192.0.2.{NAMES.index(self._name) + 1}", 24),), True, 1500, 1000
-        )
+        card = Interface("eth0", "cable", (Address(f"192.0.2.{NAMES.index(self._name) + 1}", 24),), True, 1500, 1000)
         return NetworkFacts((card,), (), (32768, 60999), "ufw", listening=(ListeningPort("0.0.0.0", 22),))
 
 
@@ -147,9 +130,7 @@ class RecordedCluster(Cluster):
         self.known, self.logs = list(known), printed or {}
         nodes = {name: Node(name, local=name == "desktop") for name in self.states}
         tasks = {name: Job(name, ("train.py",), tuple(nodes)[:3]) for name in jobs}
-        super().__init__(
-            Config("home-lab", Path("/nowhere"), Path("/nowhere/cluster.toml"), nodes, tasks, keys or {})
-        )
+        super().__init__(Config("home-lab", Path("/nowhere"), Path("/nowhere/cluster.toml"), nodes, tasks, keys or {}))
 
     async def reload(self, config):
         self.config = config
@@ -191,9 +172,7 @@ def network(cluster, blocked=False):
     names = list(cluster.nodes)
     routes = {name: (f"192.0.2.{number}", "eth0") for number, name in enumerate(names, 1)}
     media = {name: "cable, 1 Gbit/s" for name in names if cluster.nodes[name].online}
-    return NetworkReport(
-        routes, [link(a, b) for a in names for b in names if a != b], [BLOCKED] * blocked, media
-    )
+    return NetworkReport(routes, [link(a, b) for a in names for b in names if a != b], [BLOCKED] * blocked, media)
 
 
 def healthy(**options):
@@ -208,20 +187,11 @@ def failing():
     states = [
         node("desktop"),
         with_gpu(node("laptop"), throttle=0x20, temperature=87),
-        with_gpu(
-            node("attic"),
-            utilization=None,
-            memory_used=None,
-            temperature=None,
-            power=None,
-            error="GPU is lost",
-        ),
+        with_gpu(node("attic"), utilization=None, memory_used=None, temperature=None, power=None, error="GPU is lost"),
         node("nas"),
     ]
     earlier = records("succeeded", "20270114-080000-c3d4", "evaluate", NOW - 86400)
-    return RecordedCluster(
-        states, [*records("failed", incidents=raised, attempts=2), *earlier], logs(2, True)
-    )
+    return RecordedCluster(states, [*records("failed", incidents=raised, attempts=2), *earlier], logs(2, True))
 
 
 def half_offline():

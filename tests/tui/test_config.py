@@ -63,9 +63,7 @@ def test_spellings_of_a_key():
     assert keys.changed == {"start": "ctrl+s", "stop": "f5", "sort": "%", "back": "escape"}
 
 
-@given(
-    st.dictionaries(st.sampled_from(EVERYWHERE) | st.text(), st.sampled_from("sxrqjb") | st.text(max_size=8))
-)
+@given(st.dictionaries(st.sampled_from(EVERYWHERE) | st.text(), st.sampled_from("sxrqjb") | st.text(max_size=8)))
 def test_no_table_leaves_two_actions_on_one_key(wanted):
     keys = KeyMap(wanted)
     assert len({keys.key(name) for name in EVERYWHERE}) == len(EVERYWHERE)

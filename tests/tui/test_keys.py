@@ -204,9 +204,7 @@ async def test_the_mouse_and_the_palette():
         await screen.shows("PORTS")
         await screen.press(":")
         await screen.type("history")
-        await screen.until(
-            lambda: "List past and present runs" in screen.text and "Start the job" not in screen.text
-        )
+        await screen.until(lambda: "List past and present runs" in screen.text and "Start the job" not in screen.text)
         await screen.press("enter")
         await screen.shows("STARTED")
 
@@ -249,12 +247,7 @@ async def test_without_utf8_everything_is_ascii(monkeypatch):
     cluster = recorded.healthy()
     cluster.logs["attic"] += recorded.stored([(NOW, 2, "héllo 日本")])
     async with opened(cluster=cluster) as screen:
-        for keys, text in (
-            ([], "h?llo ????"),
-            (["v"], "Throughput"),
-            (["escape", "enter"], "1m ago"),
-            (["?"], "Keys"),
-        ):
+        for keys, text in (([], "h?llo ????"), (["v"], "Throughput"), (["escape", "enter"], "1m ago"), (["?"], "Keys")):
             await screen.press(*keys)
             await screen.shows(text)
             assert screen.text.isascii()
@@ -267,18 +260,14 @@ async def test_no_color_draws_none(monkeypatch):
             await screen.press(*keys)
             await screen.shows(text)
             styles = [segment.style for strip in screen.strips for segment in strip if segment.style]
-            assert all(
-                colour.is_default for style in styles for colour in (style.color, style.bgcolor) if colour
-            )
+            assert all(colour.is_default for style in styles for colour in (style.color, style.bgcolor) if colour)
 
 
 async def test_sixteen_colours_still_show_the_cursor(monkeypatch):
     monkeypatch.delenv("COLORTERM")
     async with opened(cluster=recorded.healthy()) as screen:
         await screen.press("j")
-        rows = [
-            strip.text for strip in screen.strips if any(part.style.reverse for part in strip if part.style)
-        ]
+        rows = [strip.text for strip in screen.strips if any(part.style.reverse for part in strip if part.style)]
         assert len(rows) == 1 and "laptop" in rows[0]
         await screen.press("v")
         await screen.shows("Loss 1.271", "2.89")

@@ -70,9 +70,7 @@ async def test_only_fold_and_save(cluster, tmp_path, monkeypatch):
 
 async def test_an_attempt_opens_its_own_lines():
     cluster = recorded.failing()
-    cluster.logs["desktop"] = (
-        recorded.stored([(NOW - 710, 0, "from the first try")], 1) + cluster.logs["desktop"]
-    )
+    cluster.logs["desktop"] = recorded.stored([(NOW - 710, 0, "from the first try")], 1) + cluster.logs["desktop"]
     async with opened(cluster=cluster) as screen:
         await screen.press("h", "j", "j", "enter")
         await screen.shows("attempt 1", "from the first try", "1 line")

@@ -56,9 +56,7 @@ async def test_a_ddp_script_is_started_restarted_and_stopped_with_the_keys(lab):
         await screen.until(lambda: screen.text.count("✓ open") == 3)
         await screen.press("s")
         printing = ("n1 0  {0} of 3", "n2 1  {0} of 3", "n3 2  {0} of 3")
-        await screen.shows(
-            "train ● running", "✓ linked", *(line.format("first") for line in printing), timeout=200
-        )
+        await screen.shows("train ● running", "✓ linked", *(line.format("first") for line in printing), timeout=200)
         await screen.shows("train · step", "loss ")
         await screen.press("T")
         await screen.shows("train.py:")
@@ -158,9 +156,7 @@ async def test_tensorboard_is_tunnelled_and_ends_with_the_screen(make_lab):
 
         assert b"tensorboard" in (await asyncio.to_thread(fetch)).lower()
         listening = lab["n1"].run("ss", "-Hltn").stdout.splitlines()
-        assert {line.split()[3].rpartition(":")[0] for line in listening if ":22 " not in line} == {
-            "127.0.0.1"
-        }
+        assert {line.split()[3].rpartition(":")[0] for line in listening if ":22 " not in line} == {"127.0.0.1"}
     wait_until(lambda: not lab["n1"].processes(), what="TensorBoard to end")
 
 
@@ -172,9 +168,7 @@ def test_the_shell_key_returns_cleanly_in_tmux(make_lab):
     lab.project({"cluster.toml": '[nodes.n1]\nworkdir = "~/final project"\n'})
 
     def tmux(*words):
-        return lab.operator.run(
-            "tmux", "-u", *words, cwd="/home/ops/project", stderr=subprocess.DEVNULL
-        ).stdout
+        return lab.operator.run("tmux", "-u", *words, cwd="/home/ops/project", stderr=subprocess.DEVNULL).stdout
 
     def shows(text):
         wait_until(lambda: text in tmux("capture-pane", "-p"), what=text)

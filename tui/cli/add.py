@@ -11,8 +11,7 @@ EXAMPLE = "rankdeck add dev@attic.lan:2222 --name attic"
 
 def add(
     host: Annotated[
-        str,
-        typer.Argument(metavar="HOST", help="[user@]host[:port], an ssh alias, or `local` for this machine."),
+        str, typer.Argument(metavar="HOST", help="[user@]host[:port], an ssh alias, or `local` for this machine.")
     ],
     config: common.ConfigOption = None,
     name: Annotated[
@@ -33,7 +32,5 @@ def add(
     path = common.load(config).path
     assert path
     answers = enrolling.answers(accept_new_host_keys, password_stdin, password_env)
-    request = Request(
-        [host], enrolling.consent(install_key), name, enrolling.node_settings(python, identity_file)
-    )
+    request = Request([host], enrolling.consent(install_key), name, enrolling.node_settings(python, identity_file))
     enrolling.run(path, request, answers, not no_doctor)

@@ -25,10 +25,7 @@ class _Command(TyperCommand):
     """Help that shows each argument as its `metavar` is written, without added brackets or Python types."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [
-            "[OPTIONS]",
-            *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument)),
-        ]
+        return ["[OPTIONS]", *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument))]
 
     def get_help(self, ctx: Any) -> str:
         return re.sub(r" <(list\[str\]|str|path)>", "", super().get_help(ctx))
@@ -45,9 +42,7 @@ app = typer.Typer(
 def screen(
     context: typer.Context,
     config: common.ConfigOption = None,
-    readonly: Annotated[
-        bool, typer.Option("--readonly", help="Disable everything that changes a node.")
-    ] = False,
+    readonly: Annotated[bool, typer.Option("--readonly", help="Disable everything that changes a node.")] = False,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Turn a few mismatched computers into a PyTorch cluster. With no command, open the screen."""
@@ -64,9 +59,7 @@ def screen(
 def _open_screen(path: Path | None, readonly: bool) -> None:
     config = common.load_or_local(path)
     if not common.has_terminal():
-        raise UsageError(
-            "The screen needs a terminal.", "In a script, use a command such as `rankdeck status`."
-        )
+        raise UsageError("The screen needs a terminal.", "In a script, use a command such as `rankdeck status`.")
     from ..app import open_screen
 
     gc.enable()
@@ -76,9 +69,7 @@ def _open_screen(path: Path | None, readonly: bool) -> None:
 def register_commands() -> None:
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __package__)
-        app.command(name.rstrip("_"), cls=_Command, epilog=f"Example: {module.EXAMPLE}")(
-            getattr(module, name)
-        )
+        app.command(name.rstrip("_"), cls=_Command, epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
 
 
 def main() -> None:

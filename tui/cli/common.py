@@ -22,15 +22,12 @@ T = TypeVar("T")
 
 ConfigOption = Annotated[
     Path | None,
-    typer.Option(
-        "--config", "-c", metavar="FILE", help="The cluster.toml; else the nearest one at or above here."
-    ),
+    typer.Option("--config", "-c", metavar="FILE", help="The cluster.toml; else the nearest one at or above here."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Launch although a check found an error.")]
 NodesOption = Annotated[
-    str | None,
-    typer.Option("--nodes", metavar="A,B", autocompletion=completion.node_names, help="Only these nodes."),
+    str | None, typer.Option("--nodes", metavar="A,B", autocompletion=completion.node_names, help="Only these nodes.")
 ]
 JobArgument = Annotated[
     str | None,
@@ -41,9 +38,7 @@ JobArgument = Annotated[
 RunArgument = Annotated[
     str | None,
     typer.Argument(
-        metavar="[RUN]",
-        autocompletion=completion.job_names,
-        help="A run's id or a job's name; else the newest.",
+        metavar="[RUN]", autocompletion=completion.job_names, help="A run's id or a job's name; else the newest."
     ),
 ]
 
@@ -98,9 +93,7 @@ def split_nodes(names: str | None) -> list[str] | None:
 
 def require_writable() -> None:
     if invocation.readonly:
-        raise UsageError(
-            "This command changes the nodes, and --readonly forbids that.", "Leave --readonly out."
-        )
+        raise UsageError("This command changes the nodes, and --readonly forbids that.", "Leave --readonly out.")
 
 
 def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], history: int | None = 0) -> T:

@@ -31,7 +31,5 @@ def node_names(context: typer.Context, incomplete: str) -> list[str]:
     """Completes the last name of `a,b`."""
     config = _config(context)
     *before, last = incomplete.split(",")
-    nodes = [
-        node for node in (config.nodes if config else ()) if node.startswith(last) and node not in before
-    ]
+    nodes = [node for node in (config.nodes if config else ()) if node.startswith(last) and node not in before]
     return [",".join([*before, node]) for node in nodes]

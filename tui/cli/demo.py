@@ -53,6 +53,4 @@ async def _build_environment(cluster: "Cluster") -> None:
     from ...runner.jobs.setup import Options, set_up
 
     if not (await set_up(cluster, Options(), output.report)).ok:
-        raise RankdeckError(
-            "The demo's environment could not be built.", "Install torch yourself: pip install torch"
-        )
+        raise RankdeckError("The demo's environment could not be built.", "Install torch yourself: pip install torch")

@@ -19,16 +19,13 @@ EXAMPLE = "rankdeck doctor finetune --report doctor.md"
 def doctor(
     job: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[JOB]", help="Else every node and every job.", autocompletion=completion.job_names
-        ),
+        typer.Argument(metavar="[JOB]", help="Else every node and every job.", autocompletion=completion.job_names),
     ] = None,
     config: common.ConfigOption = None,
     nodes: common.NodesOption = None,
     json: common.JsonOption = False,
     report: Annotated[
-        Path | None,
-        typer.Option("--report", metavar="FILE", help="Also write a Markdown page for a bug report."),
+        Path | None, typer.Option("--report", metavar="FILE", help="Also write a Markdown page for a bug report.")
     ] = None,
 ) -> None:
     """Check the nodes, the network and the job, then try a real all-reduce. Exits 1 on an error."""
@@ -66,8 +63,7 @@ def _show(result: "Examination") -> None:
     faults = [plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     skipped = sum(finding.id == "check-skipped" for finding in folded)
     output.data(
-        f"\n{', '.join(faults) or 'No fault found'}."
-        + f" {plural(skipped, 'check')} did not run." * bool(skipped)
+        f"\n{', '.join(faults) or 'No fault found'}." + f" {plural(skipped, 'check')} did not run." * bool(skipped)
     )
 
 
@@ -81,9 +77,7 @@ def _refuse_unusable(path: Path) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 if file.read(len(TITLE)) not in (b"", TITLE.encode()):
-                    raise UsageError(
-                        f"{path} exists and is no earlier report.", "Choose another name, or remove it."
-                    )
+                    raise UsageError(f"{path} exists and is no earlier report.", "Choose another name, or remove it.")
     except OSError as error:
         raise _cannot_write(path, error) from None
 

@@ -17,15 +17,13 @@ if TYPE_CHECKING:
     from ...runner.nodes.link import Prompter
 
 AcceptOption = Annotated[
-    bool,
-    typer.Option("--accept-new-host-keys", help="Trust unknown host keys. A changed one is still refused."),
+    bool, typer.Option("--accept-new-host-keys", help="Trust unknown host keys. A changed one is still refused.")
 ]
 PasswordStdinOption = Annotated[
     bool, typer.Option("--password-stdin", help="Read the login password from the first line of stdin.")
 ]
 PasswordEnvOption = Annotated[
-    str | None,
-    typer.Option("--password-env", metavar="NAME", help="Read the login password from this variable."),
+    str | None, typer.Option("--password-env", metavar="NAME", help="Read the login password from this variable.")
 ]
 InstallKeyOption = Annotated[
     bool | None,
@@ -81,9 +79,7 @@ def answers(accept_new: bool, password_stdin: bool, password_env: str | None) ->
             raise UsageError("Standard input holds no password.", "Pipe it in as one line.")
     # The name is not repeated, in case the password itself was given by mistake.
     elif password_env is not None and not (password := os.environ.pop(password_env, None)):
-        raise UsageError(
-            "The variable that --password-env names is not set.", "Export it, and give its name."
-        )
+        raise UsageError("The variable that --password-env names is not set.", "Export it, and give its name.")
     return Answers(accept_new, password, terminal_prompter())
 
 

@@ -60,7 +60,5 @@ def _explain_files(names: list[str]) -> list["Finding"]:
             with sys.stdin.buffer if name == "-" else open(name, "rb") as log:
                 explain_stream(explainer, log)
         except OSError as error:
-            raise UsageError(
-                f"Cannot read {name}: {error.strerror}.", "Name a log file, or a run's id."
-            ) from None
+            raise UsageError(f"Cannot read {name}: {error.strerror}.", "Name a log file, or a run's id.") from None
     return explainer.findings()

@@ -102,9 +102,7 @@ class _News:
         if not run or run is self._run or run.over:
             return
         self._run = run
-        unseen = tuple(
-            node for node in run.unseen if node in self._cluster.nodes and self._cluster.nodes[node].down
-        )
+        unseen = tuple(node for node in run.unseen if node in self._cluster.nodes and self._cluster.nodes[node].down)
         for node in set(unseen) - set(self._unseen):
             output.note(f"{node} is out of sight from here. That does not end the run; reconnecting.")
         for node in set(self._unseen) - set(unseen):

@@ -57,9 +57,7 @@ async def _stop_on(presses: Sequence[asyncio.Event], cluster: Cluster, run_id: s
     for now, next_press in ((False, presses[1]), (True, presses[2])):
         if not (run := run_by_id(cluster, run_id)):
             break
-        output.note(
-            "Killing." if now else f"Stopping within {run.settings.stop_grace:g} s. Ctrl-C again kills."
-        )
+        output.note("Killing." if now else f"Stopping within {run.settings.stop_grace:g} s. Ctrl-C again kills.")
         stopping, pressed = (
             asyncio.create_task(stop(cluster, run, output.report, now)),
             asyncio.create_task(next_press.wait()),

@@ -13,30 +13,21 @@ EXAMPLE = "rankdeck import launch.sh --hosts dev@laptop.lan,attic"
 
 def import_(
     file: Annotated[
-        str,
-        typer.Argument(
-            metavar="FILE", help="A hostfile, an Accelerate config or torchrun lines; - reads stdin."
-        ),
+        str, typer.Argument(metavar="FILE", help="A hostfile, an Accelerate config or torchrun lines; - reads stdin.")
     ],
     config: common.ConfigOption = None,
     hosts: Annotated[
         str | None,
-        typer.Option(
-            "--hosts", metavar="A,B", help="The machines that the input does not name, or all; by rank."
-        ),
+        typer.Option("--hosts", metavar="A,B", help="The machines that the input does not name, or all; by rank."),
     ] = None,
-    job: Annotated[
-        str | None, typer.Option("--job", metavar="NAME", help="The job's name; else its script's.")
-    ] = None,
+    job: Annotated[str | None, typer.Option("--job", metavar="NAME", help="The job's name; else its script's.")] = None,
     command: Annotated[
         str | None, typer.Option("--command", metavar="TEXT", help="The job's script and arguments.")
     ] = None,
     launcher: Annotated[
         str | None, typer.Option("--launcher", metavar="NAME", help="torchrun (the default), env or mpirun.")
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the tables instead of writing them.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the tables instead of writing them.")] = False,
 ) -> None:
     """Turn the way you launch today into nodes and a job. It contacts no machine."""
     from ...runner.config import FILE_NAME

@@ -13,13 +13,10 @@ EXAMPLE = "rankdeck init local dev@laptop.lan attic"
 def init(
     hosts: Annotated[
         list[str],
-        typer.Argument(
-            metavar="HOST...", help="[user@]host[:port], an ssh alias, or `local` for this machine."
-        ),
+        typer.Argument(metavar="HOST...", help="[user@]host[:port], an ssh alias, or `local` for this machine."),
     ],
     config: Annotated[
-        Path | None,
-        typer.Option("--config", "-c", metavar="FILE", help="The file to write; else ./cluster.toml."),
+        Path | None, typer.Option("--config", "-c", metavar="FILE", help="The file to write; else ./cluster.toml.")
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The project's name; else the folder's.")
@@ -27,9 +24,7 @@ def init(
     command: Annotated[
         str | None,
         typer.Option(
-            "--command",
-            metavar="TEXT",
-            help="The job's script and arguments; else the one here, or the trainer.",
+            "--command", metavar="TEXT", help="The job's script and arguments; else the one here, or the trainer."
         ),
     ] = None,
     python: enrolling.PythonOption = None,

@@ -41,9 +41,7 @@ def logs(
         if node is not None and node not in nodes:
             raise UsageError(f"{found.job} ({found.id}) has no node `{node}`.", suggestion(node, nodes))
         await unless_interrupted(Printer(found, wanted).show_all(read_log(cluster, found.id, follow)))
-        read = {
-            seen.record.node for seen in (run_by_id(cluster, found.id) or found).sightings if seen.reachable
-        }
+        read = {seen.record.node for seen in (run_by_id(cluster, found.id) or found).sightings if seen.reachable}
         if not follow and (missing := [name for name in nodes if name not in read and node in (None, name)]):
             raise RankdeckError(
                 f"The lines of {', '.join(missing)} are missing: unreachable.", "See `rankdeck status`."

@@ -30,8 +30,7 @@ def net(
         bool, typer.Option("--speed", help="Also measure TCP for each pair, and a real all-reduce.")
     ] = False,
     model_size: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="Trained parameters, such as 25M or 7B, to time. Implies --speed."),
+        str | None, typer.Option(metavar="N", help="Trained parameters, such as 25M or 7B, to time. Implies --speed.")
     ] = None,
     json: common.JsonOption = False,
 ) -> None:
@@ -65,14 +64,10 @@ def net(
 
 
 def parse_count(text: str) -> float:
-    match = re.fullmatch(
-        r"(\d+(?:\.\d+)?(?:E\d\d?)?) ?([KMB]?)", re.sub("[_,](?=\\d{3})", "", text.strip().upper())
-    )
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\d\d?)?) ?([KMB]?)", re.sub("[_,](?=\\d{3})", "", text.strip().upper()))
     count = float(match[1]) * _MULTIPLES[match[2]] if match else 0
     if not 1 <= count < math.inf:
-        raise UsageError(
-            f"--model-size `{text}` is no number of parameters.", "Write it like 25M, 1.5B or 300000."
-        )
+        raise UsageError(f"--model-size `{text}` is no number of parameters.", "Write it like 25M, 1.5B or 300000.")
     return count
 
 
@@ -110,13 +105,7 @@ def _as_json(network: "NetworkReport", measured: "SpeedReport | None", models: t
         if measured
         else []
     )
-    return {
-        "links": links,
-        "nodes": nodes,
-        "all_reduce": all_reduce,
-        "sync": sync,
-        "findings": network.findings,
-    }
+    return {"links": links, "nodes": nodes, "all_reduce": all_reduce, "sync": sync, "findings": network.findings}
 
 
 def _state(link: "PairLink") -> str:
@@ -136,9 +125,7 @@ def _show_links(network: "NetworkReport") -> None:
     if len(network.routes) <= _WIDEST_MATRIX:
         _matrix(network, {link: _state(link) for link in network.links})
     else:
-        output.table(
-            ("TO", "REACHED BY", "SLOWEST", "FAILING"), [_summary(network, node) for node in network.routes]
-        )
+        output.table(("TO", "REACHED BY", "SLOWEST", "FAILING"), [_summary(network, node) for node in network.routes])
     working = sum(link.ok for link in network.links)
     output.data(f"\n{working:,} of {plural(len(network.links), 'link')} work.")
 
@@ -165,13 +152,9 @@ def _show_speed(network: "NetworkReport", measured: "SpeedReport", models: tuple
     if rates := {link: link.bytes_per_second for link in network.links if link.bytes_per_second is not None}:
         output.data("\nTCP")
         if len(network.routes) <= _WIDEST_MATRIX:
-            _matrix(
-                network, {link: bit_rate(rates[link]) if link in rates else UNKNOWN for link in network.links}
-            )
+            _matrix(network, {link: bit_rate(rates[link]) if link in rates else UNKNOWN for link in network.links})
         else:
-            output.table(
-                ("FROM", "TO", "RATE"), [(k.source, k.target, bit_rate(rate)) for k, rate in rates.items()]
-            )
+            output.table(("FROM", "TO", "RATE"), [(k.source, k.target, bit_rate(rate)) for k, rate in rates.items()])
     trial = measured.trial
     if trial.timings:
         output.data(f"\nAll-reduce on {trial.backend}, {plural(trial.world_size, 'rank')}")

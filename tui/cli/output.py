@@ -67,11 +67,7 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def _indented(label: str, text: str) -> str:
     lines = printable(text).strip("\n").split("\n")
-    return (
-        "".join(f"  {label if not number else '':<6}{line}\n" for number, line in enumerate(lines))
-        if text
-        else ""
-    )
+    return "".join(f"  {label if not number else '':<6}{line}\n" for number, line in enumerate(lines)) if text else ""
 
 
 def findings(found: Iterable["Finding"], stream: TextIO | None = None) -> None:

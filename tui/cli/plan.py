@@ -45,9 +45,7 @@ def _row(each: "Prediction") -> tuple[str, ...]:
 def _show(found: "Plan", job: str, nodes: tuple[str, ...]) -> None:
     output.table(("NODES", "SAMPLES/S", "STEP", "NETWORK", "WHOLE RUN", "SYNC"), map(_row, found.sets))
     output.data(f"\n{found.verdict}")
-    output.data(
-        f"  rankdeck run {job}" + f" --nodes {','.join(found.best.nodes)}" * (found.best.nodes != nodes)
-    )
+    output.data(f"  rankdeck run {job}" + f" --nodes {','.join(found.best.nodes)}" * (found.best.nodes != nodes))
     for each in found.compressed:
         gain = each.samples_per_second / found.best.samples_per_second
         output.data(

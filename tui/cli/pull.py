@@ -20,9 +20,7 @@ _NAMED = 20
 def pull(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[PATH]...", help="Files, folders or patterns; else all that sync did not write."
-        ),
+        typer.Argument(metavar="[PATH]...", help="Files, folders or patterns; else all that sync did not write."),
     ] = None,
     nodes: common.NodesOption = None,
     to: Annotated[
@@ -49,11 +47,7 @@ def pull(
         elif not isinstance(result, RankdeckError):
             fetched.append(result)
             _show(name, result)
-    absent = (
-        [path for path in fetched[0].absent if all(path in each.absent for each in fetched)]
-        if fetched
-        else []
-    )
+    absent = [path for path in fetched[0].absent if all(path in each.absent for each in fetched)] if fetched else []
     if absent and None not in results.values():
         failures.append(
             RankdeckError(f"No node has {', '.join(absent)}.", "`rankdeck exec -- ls` shows what they have.")
@@ -65,9 +59,7 @@ def pull(
 
 def _show(node: str, result: "Fetched") -> None:
     if result.written:
-        output.data(
-            f"{node}: {plural(result.written, 'file')} ({size(result.size)}) fetched into {result.folder}"
-        )
+        output.data(f"{node}: {plural(result.written, 'file')} ({size(result.size)}) fetched into {result.folder}")
     elif result.missed or result.found == len(result.links):
         output.data(f"{node}: nothing fetched" if result.missed else f"{node}: nothing to fetch")
     else:
@@ -76,10 +68,7 @@ def _show(node: str, result: "Fetched") -> None:
         output.note(f"  Your own versions are in {result.backup}")
     lines = [
         *(f"{path} was not fetched: {reason}" for path, reason in result.missed.items()),
-        *(
-            f"{path} links out of the folder, to {to}; name it to fetch that"
-            for path, to in result.links.items()
-        ),
+        *(f"{path} links out of the folder, to {to}; name it to fetch that" for path, to in result.links.items()),
     ]
     for line in itertools.islice(lines, _NAMED):
         output.note(f"  {line}")

@@ -25,13 +25,9 @@ def run(
             help="ARGS are appended to the job's command.",
         ),
     ] = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", "-d", help="Print the run's id and leave it training.")
-    ] = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and leave it training.")] = False,
     nodes: common.NodesOption = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print each node's command and environment.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each node's command and environment.")] = False,
     force: common.ForceOption = False,
     config: common.ConfigOption = None,
 ) -> None:
@@ -49,9 +45,7 @@ def run(
     common.require_writable()
     from .foreground import launch
 
-    raise typer.Exit(
-        common.connected(loaded, lambda cluster: launch(cluster, job, chosen, args, force, detach))
-    )
+    raise typer.Exit(common.connected(loaded, lambda cluster: launch(cluster, job, chosen, args, force, detach)))
 
 
 async def _describe(cluster: "Cluster", job: "Job", nodes: Sequence[str] | None, args: Sequence[str]) -> None:

@@ -21,9 +21,7 @@ def runs(config: common.ConfigOption = None, json: common.JsonOption = False) ->
     if json:
         output.as_json({"runs": [_as_json(run) for run in found]})
     elif found:
-        output.table(
-            ("RUN", "JOB", "STATE", "ATTEMPT", "STARTED", "TOOK", "NODES", "FINDING"), map(_row, found)
-        )
+        output.table(("RUN", "JOB", "STATE", "ATTEMPT", "STARTED", "TOOK", "NODES", "FINDING"), map(_row, found))
     else:
         output.note("There are no runs yet. Start one with `rankdeck run`.")
     if down:

@@ -19,16 +19,12 @@ def setup(
     nodes: common.NodesOption = None,
     file: Annotated[
         Path | None,
-        typer.Option(
-            "--from", metavar="FILE", help="Else requirements.txt, pyproject.toml or environment.yml."
-        ),
+        typer.Option("--from", metavar="FILE", help="Else requirements.txt, pyproject.toml or environment.yml."),
     ] = None,
     torch: Annotated[
         str | None,
         typer.Option(
-            "--torch",
-            metavar="BUILD",
-            help="Such as 2.7.1, 2.7.1+cu128, cpu or auto. Replaces the project's pin.",
+            "--torch", metavar="BUILD", help="Such as 2.7.1, 2.7.1+cu128, cpu or auto. Replaces the project's pin."
         ),
     ] = None,
     torch_index: Annotated[
@@ -36,13 +32,9 @@ def setup(
     ] = None,
     wheels: Annotated[
         Path | None,
-        typer.Option(
-            "--wheels", metavar="DIR", help="Install offline, from this folder of wheels on this machine."
-        ),
+        typer.Option("--wheels", metavar="DIR", help="Install offline, from this folder of wheels on this machine."),
     ] = None,
-    rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Build anew even where it is up to date.")
-    ] = False,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Build anew even where it is up to date.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be done.")] = False,
 ) -> None:
     """Build the same Python environment on every node."""
@@ -78,13 +70,9 @@ def _show_result(result: "Result") -> bool:
     ]
     output.table(("NODE", "STATE", "PYTHON", "TORCH", ""), rows)
     for package, versions in result.differences.items():
-        output.note(
-            f"{package} differs: {', '.join(f'{version} on {node}' for node, version in versions.items())}."
-        )
+        output.note(f"{package} differs: {', '.join(f'{version} on {node}' for node, version in versions.items())}.")
     if "torch" in result.differences:
-        output.note(
-            "Nodes must have the same torch. Remove `python` from a node, and `setup` builds for it too."
-        )
+        output.note("Nodes must have the same torch. Remove `python` from a node, and `setup` builds for it too.")
     elif result.differences:
         output.note("Pin those packages to a version that every node can install.")
     for error in result.errors:

@@ -25,8 +25,6 @@ def stop(
         from ...runner.jobs import stop as stopping
 
         await stopping.stop(cluster, found, output.report, now)
-        output.note(
-            f"{found.job} ({found.id}) {f'had already {found.state}' if found.over else 'is stopped'}."
-        )
+        output.note(f"{found.job} ({found.id}) {f'had already {found.state}' if found.over else 'is stopped'}.")
 
     common.with_run(common.load(config), run, work)

@@ -15,13 +15,11 @@ EXAMPLE = "rankdeck sync --nodes laptop --overwrite"
 
 def sync(
     job: Annotated[
-        str | None,
-        typer.Argument(metavar="[JOB]", help="Whose nodes and `exclude`; else what any job needs."),
+        str | None, typer.Argument(metavar="[JOB]", help="Whose nodes and `exclude`; else what any job needs.")
     ] = None,
     nodes: common.NodesOption = None,
     overwrite: Annotated[
-        bool,
-        typer.Option("--overwrite", help="Also replace files changed on a node, keeping a backup there."),
+        bool, typer.Option("--overwrite", help="Also replace files changed on a node, keeping a backup there.")
     ] = False,
     config: common.ConfigOption = None,
 ) -> None:

@@ -37,16 +37,12 @@ def node_charts(node: NodeState, history: History) -> list[Chart]:
     def chart(
         title: str, series: Sequence[Sequence[float]], labels: Sequence[str], top: float, unit: float = 1
     ) -> Chart:
-        curves = [
-            [(-age, y / unit) for age, y in zip(ages, ys, strict=False) if age <= span] for ys in series
-        ]
+        curves = [[(-age, y / unit) for age, y in zip(ages, ys, strict=False) if age <= span] for ys in series]
         return Chart(title, curves, labels, top / unit or 1, (-span, 0), _ago)
 
     def of_gpus(title: str, reading: str, top: float, unit: float = 1) -> Chart:
         series = [history.of_gpu(position, reading) for position in range(len(node.gpus))]
-        return chart(
-            title, series, [str(gpu.index) for gpu in node.gpus] if len(series) > 1 else (), top, unit
-        )
+        return chart(title, series, [str(gpu.index) for gpu in node.gpus] if len(series) > 1 else (), top, unit)
 
     gpus = [
         of_gpus("GPU load %", "utilization", 100),
@@ -61,7 +57,5 @@ def node_charts(node: NodeState, history: History) -> list[Chart]:
         chart("CPU %", [history.of_node("cpu")], (), 100),
         chart("RAM GiB", [history.of_node("memory_used")], (), memory, GIB),
         chart("Disk MB/s", disk, ("read", "write"), 1e6, 1e6),
-        chart(
-            "Network MB/s", [history.of_node("net_down"), history.of_node("net_up")], ("down", "up"), 1e6, 1e6
-        ),
+        chart("Network MB/s", [history.of_node("net_down"), history.of_node("net_up")], ("down", "up"), 1e6, 1e6),
     ]

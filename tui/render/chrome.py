@@ -43,28 +43,21 @@ def progress(work: Work, keys: KeyMap, now: float, width: int) -> list[Piece]:
 
 def _described(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
     labels = {name: cell(f"{keys.shown(name):>8}", 10, "key") for name in names}
-    return [
-        row for name, label in labels.items() for row in paragraph(ACTIONS[name].help, width, label=label)
-    ]
+    return [row for name, label in labels.items() for row in paragraph(ACTIONS[name].help, width, label=label)]
 
 
 def _in_columns(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
     height = math.ceil(len(names) / max(1, width // _COLUMN))
     cells = [
-        (cell(keys.shown(name), 8, "key", right=True), cell(f"  {ACTIONS[name].label}", _COLUMN - 8))
-        for name in names
+        (cell(keys.shown(name), 8, "key", right=True), cell(f"  {ACTIONS[name].label}", _COLUMN - 8)) for name in names
     ]
     return [[span for pair in cells[row::height] for span in pair] for row in range(height)]
 
 
-def key_list(
-    view: str, own: Sequence[str], shared: Sequence[str], keys: KeyMap, width: int, height: int
-) -> list[Line]:
+def key_list(view: str, own: Sequence[str], shared: Sequence[str], keys: KeyMap, width: int, height: int) -> list[Line]:
     """The shared keys lose their descriptions where that saves scrolling."""
     lines = section(view, _described(own, keys, width)) if own else []
     roomy = len(lines) + len(shared) + 4 <= height
     lines += section("Everywhere", (_described if roomy else _in_columns)(shared, keys, width))
-    moving = (
-        "Arrows, PgUp, PgDn, Home, End and the mouse move too. A [keys] table in cluster.toml changes keys."
-    )
+    moving = "Arrows, PgUp, PgDn, Home, End and the mouse move too. A [keys] table in cluster.toml changes keys."
     return [*lines, *paragraph(moving, width, "muted")]

@@ -30,18 +30,14 @@ def digest(findings: Sequence[Finding], width: int, height: int) -> list[Line]:
         others = len(findings) - position - 1
         room = max(1, height - len(lines) - (others if position else min(others, height // 2)))
         rest = " ".join(row[1][0] for row in rows[room - 1 :])
-        lines += (
-            rows if len(rows) <= room else [*rows[: room - 1], clip([rows[room - 1][0], (rest, "")], width)]
-        )
+        lines += rows if len(rows) <= room else [*rows[: room - 1], clip([rows[room - 1][0], (rest, "")], width)]
     return lines[:height]
 
 
 def tally(findings: Sequence[Finding]) -> Line:
     counts = Counter(finding.severity for finding in findings)
     nouns: dict[Severity, str] = {"error": "error", "warning": "warning", "info": "note"}
-    return joined(
-        [(plural(counts[kind], noun), _ROLES[kind])] for kind, noun in nouns.items() if counts[kind]
-    )
+    return joined([(plural(counts[kind], noun), _ROLES[kind])] for kind, noun in nouns.items() if counts[kind])
 
 
 def details(finding: Finding, width: int) -> list[Line]:

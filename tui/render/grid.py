@@ -52,11 +52,7 @@ def node_state(node: NodeState, now: float) -> Span:
         return "✗ down", "error"
     if not node.online:
         return "◐ connecting", "muted"
-    return (
-        (f"stale {duration(now - node.sampled_at)}", "warning")
-        if is_stale(node, now)
-        else ("● online", "good")
-    )
+    return (f"stale {duration(now - node.sampled_at)}", "warning") if is_stale(node, now) else ("● online", "good")
 
 
 def absence(node: NodeState, now: float) -> Line:
@@ -65,13 +61,7 @@ def absence(node: NodeState, now: float) -> Line:
         return [node_state(node, now)]
     seen = f"last seen {duration(now - node.sampled_at)} ago" if node.sample else ""
     retry_at = node.down.retry_at
-    retry = (
-        ""
-        if retry_at is None
-        else f"retry in {duration(retry_at - now + 1)}"
-        if retry_at > now
-        else "retrying"
-    )
+    retry = "" if retry_at is None else f"retry in {duration(retry_at - now + 1)}" if retry_at > now else "retrying"
     more = "".join(f" · {text}" for text in (seen, retry) if text)
     return [(f"✗ down: {node.down.reason}", "error"), (more, "muted")]
 
@@ -134,8 +124,7 @@ class Grid:
 
     def heading(self) -> Line:
         titles = (
-            cell(_LONG_TITLES.get(name, name), size, "heading", name in _NUMBERS)
-            for name, size in self.widths.items()
+            cell(_LONG_TITLES.get(name, name), size, "heading", name in _NUMBERS) for name, size in self.widths.items()
         )
         return joined(([title] for title in titles), " " * self.gap)
 
@@ -173,11 +162,7 @@ class Grid:
         ranks = [view.rank for view in run.ranks if record and view.node == record.node]
         if record and gpu and len(node.gpus) > 1:
             seen_here = [p.rank for p in gpu.processes or () if p.run == run.id and p.rank is not None]
-            given = [
-                rank
-                for rank, uuid in zip(ranks, record.gpus, strict=False)
-                if uuid in (gpu.uuid, str(gpu.index))
-            ]
+            given = [rank for rank, uuid in zip(ranks, record.gpus, strict=False) if uuid in (gpu.uuid, str(gpu.index))]
             ranks = sorted(set(seen_here)) or given or (ranks if not record.gpus and not gpu.index else [])
         return UNKNOWN if not ranks else str(ranks[0]) if len(ranks) == 1 else f"{ranks[0]}-{ranks[-1]}"
 

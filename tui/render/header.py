@@ -14,9 +14,7 @@ def _totals(nodes: Collection[NodeState]) -> list[Line]:
     online = [node for node in nodes if node.online]
     gpus = [gpu for node in online for gpu in node.gpus]
     down = any(node.down for node in nodes)
-    parts: list[Line] = [
-        [(f"{len(online)}/{len(nodes)}", "error" if down else "strong"), (" nodes", "muted")]
-    ]
+    parts: list[Line] = [[(f"{len(online)}/{len(nodes)}", "error" if down else "strong"), (" nodes", "muted")]]
     if gpus:
         parts.append([(plural(len(gpus), "GPU"), "muted")])
     memory = [(gpu.memory_used, gpu.memory_total) for gpu in gpus]

@@ -10,19 +10,7 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from ...runner.text import printable
 
 Role = Literal[
-    "",
-    "muted",
-    "faint",
-    "strong",
-    "heading",
-    "accent",
-    "trend",
-    "key",
-    "good",
-    "warning",
-    "error",
-    "match",
-    "selected",
+    "", "muted", "faint", "strong", "heading", "accent", "trend", "key", "good", "warning", "error", "match", "selected"
 ]
 Span = tuple[str, Role]
 Line = Sequence[Span]
@@ -90,9 +78,7 @@ def fields(pairs: Iterable[tuple[str, str | Span | None]], width: int) -> list[L
     return lines
 
 
-def table(
-    heading: Sequence[str], rows: Iterable[Sequence[str | Span]], right: Iterable[int] = ()
-) -> list[Line]:
+def table(heading: Sequence[str], rows: Iterable[Sequence[str | Span]], right: Iterable[int] = ()) -> list[Line]:
     """The heading's line, then one for each row. The columns in `right` hold numbers."""
     grid: list[list[Span]] = [[(title, "heading") for title in heading]]
     grid += [[(item, "") if isinstance(item, str) else item for item in row] for row in rows]

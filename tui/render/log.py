@@ -32,13 +32,7 @@ class Margin:
 
 
 def entry_rows(
-    entry: Entry,
-    margin: Margin,
-    width: int,
-    *,
-    wrap: bool,
-    shift: int = 0,
-    search: re.Pattern[str] | None = None,
+    entry: Entry, margin: Margin, width: int, *, wrap: bool, shift: int = 0, search: re.Pattern[str] | None = None
 ) -> list[Line]:
     room = max(8, width - margin.width)
     # More than a large screen holds would only cost time.

@@ -16,15 +16,7 @@ if TYPE_CHECKING:
 _MODELS = {"25M": 25e6, "1B": 1e9}
 _WORDED_UP_TO = 8
 _LEGEND = "· open  F filtered  R refused  N no route  M MTU  W wrong host  ? untested"
-_MARKS = {
-    "open": "·",
-    "local": "·",
-    "untested": "?",
-    "refused": "R",
-    "filtered": "F",
-    "no route": "N",
-    "MTU": "M",
-}
+_MARKS = {"open": "·", "local": "·", "untested": "?", "refused": "R", "filtered": "F", "no route": "N", "MTU": "M"}
 
 
 def _link(link: PairLink | None, brief: bool = False) -> Span:
@@ -68,23 +60,18 @@ def addresses(report: NetworkReport) -> list[Line]:
 def collective(measured: "SpeedReport", width: int) -> list[Line]:
     trial = measured.trial
     rows = [
-        [size(each.size), milliseconds(each.seconds), f"{megabytes(each.bus_bandwidth)} MB/s"]
-        for each in trial.timings
+        [size(each.size), milliseconds(each.seconds), f"{megabytes(each.bus_bandwidth)} MB/s"] for each in trial.timings
     ]
     title = f"ALL-REDUCE ON {trial.backend.upper()}, {plural(trial.world_size, 'rank').upper()}"
     lines = table([title, "TIME", "BUS BANDWIDTH"], rows, (1, 2)) if rows else []
     for name, count in _MODELS.items():
         if (seconds := measured.sync_seconds(4 * count)) is not None:
-            lines += paragraph(
-                f"Synchronising {name} parameters in fp32 takes about {seconds:,.2f} s a step.", width
-            )
+            lines += paragraph(f"Synchronising {name} parameters in fp32 takes about {seconds:,.2f} s a step.", width)
     return lines
 
 
 def both_ways(links: Sequence[PairLink], node: str) -> list[Line]:
     out = {link.target: link for link in links if link.source == node}
     back = {link.source: link for link in links if link.target == node}
-    rows: list[list[str | Span]] = [
-        [peer, _link(out.get(peer)), _link(back.get(peer))] for peer in out | back
-    ]
+    rows: list[list[str | Span]] = [[peer, _link(out.get(peer)), _link(back.get(peer))] for peer in out | back]
     return table(["PEER", "TO IT", "FROM IT"], rows) if rows else []

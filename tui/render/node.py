@@ -47,8 +47,7 @@ def overview(node: NodeState, history: History, width: int) -> list[Line]:
             reading(gpu.utilization, "%"),
             gibibytes(gpu.memory_used, gpu.memory_total),
             reading(gpu.temperature, "°"),
-            reading(gpu.power, "")
-            + (f"/{gpu.power_limit:.0f} W" if gpu.power_limit else " W" * bool(gpu.power)),
+            reading(gpu.power, "") + (f"/{gpu.power_limit:.0f} W" if gpu.power_limit else " W" * bool(gpu.power)),
             _clocks(gpu),
         ]
         for gpu in node.gpus
@@ -58,12 +57,7 @@ def overview(node: NodeState, history: History, width: int) -> list[Line]:
     free = UNKNOWN if sample.disk_free is None else size(sample.disk_free)
     meters = [
         ("CPU", reading(sample.cpu, "%") + cores, "cpu", 100),
-        (
-            "RAM",
-            f"{gibibytes(sample.memory_used, sample.memory_total)} GiB",
-            "memory_used",
-            sample.memory_total,
-        ),
+        ("RAM", f"{gibibytes(sample.memory_used, sample.memory_total)} GiB", "memory_used", sample.memory_total),
         ("Disk", f"{free} free, writes {per_second(sample.disk_write)}", "disk_write", None),
         ("Network", f"↓ {per_second(sample.net_down)}  ↑ {per_second(sample.net_up)}", "net_down", None),
     ]
@@ -83,19 +77,13 @@ def processes(node: NodeState, jobs: Mapping[str, str], width: int) -> list[Line
         for process in gpu.processes or ():
             owner: Span = ("another project's run", "muted") if process.run else ("", "")
             if process.run and process.run in jobs:
-                owner = (
-                    f"● {jobs[process.run]}" + f" rank {process.rank}" * (process.rank is not None),
-                    "good",
-                )
+                owner = (f"● {jobs[process.run]}" + f" rank {process.rank}" * (process.rank is not None), "good")
             memory = UNKNOWN if process.memory is None else size(process.memory)
             user, command = process.user or UNKNOWN, process.command or UNKNOWN
             rows.append([str(gpu.index), str(process.pid), user, memory, owner, command])
     lines = table(["GPU", "PID", "USER", "VRAM", "RUN", "COMMAND"], rows, (0, 1, 3)) if rows else []
     if silent := [str(gpu.index) for gpu in node.gpus if gpu.processes is None]:
-        return [
-            *lines,
-            *paragraph(f"The driver lists no processes for GPU {', '.join(silent)}.", width, "muted"),
-        ]
+        return [*lines, *paragraph(f"The driver lists no processes for GPU {', '.join(silent)}.", width, "muted")]
     return lines or [[("Nothing computes on its GPUs." if node.gpus else "This node has no GPU.", "muted")]]
 
 
@@ -117,15 +105,11 @@ def network(facts: NetworkFacts, chosen: str | None, links: Sequence[Line], widt
         for address in card.addresses or [None]
     ]
     ports = [[str(port.port), port.ip, port.command or UNKNOWN] for port in facts.listening or ()]
-    firewall = (
-        f"{facts.firewall} is on" if facts.firewall else "none is seen; only root sees rules loaded by hand"
-    )
+    firewall = f"{facts.firewall} is on" if facts.firewall else "none is seen; only root sees rules loaded by hand"
     ephemeral = "{}-{}".format(*facts.ephemeral) if facts.ephemeral else None
     unlisted: list[Line] = [[("Not known." if facts.listening is None else "None.", "muted")]]
     return [
-        *section(
-            "Interfaces", table(["NAME", "KIND", "STATE", "SPEED", "MTU", "ADDRESS"], interfaces, (3, 4))
-        ),
+        *section("Interfaces", table(["NAME", "KIND", "STATE", "SPEED", "MTU", "ADDRESS"], interfaces, (3, 4))),
         *section("Links", links),
         *section("Firewall", fields([("State", firewall), ("Ranks' ports", ephemeral)], width)),
         *section("Listening", table(["PORT", "ADDRESS", "PROCESS"], ports, (0,)) if ports else unlisted),
@@ -150,11 +134,7 @@ def environment(node: NodeState, facts: "NodeFacts", drift: "Drift", width: int)
     pairs: list[tuple[str, str | Span | None]] = []
     if python := node.python:
         pairs.append(("Python", f"{python.path} (from {python.source})"))
-    if (
-        problem := (python and python.error)
-        or facts.torch.get("import_error")
-        or facts.torch.get("cuda_error")
-    ):
+    if problem := (python and python.error) or facts.torch.get("import_error") or facts.torch.get("cuda_error"):
         pairs.append(("Problem", (problem, "error")))
     if machine := node.machine:
         mode = (facts.windows and facts.windows.networking_mode) or "unknown"

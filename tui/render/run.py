@@ -59,10 +59,7 @@ def speed(training: Training) -> str | None:
 
 def standing(run: Run) -> Line:
     nodes = len(run.attempts[-1].members if run.attempts else run.nodes)
-    parts: list[Line] = [
-        [badge(state_word(run))],
-        [(f"attempt {run.attempt}", "")] if run.attempt > 1 else [],
-    ]
+    parts: list[Line] = [[badge(state_word(run))], [(f"attempt {run.attempt}", "")] if run.attempt > 1 else []]
     if run.unseen and not run.over:
         parts.append([(f"out of sight: {', '.join(run.unseen)}", "warning")])
     elif run.ranks and not run.unseen:
@@ -114,11 +111,7 @@ def rank_table(run: Run, training: Training) -> list[Line]:
         row: list[str | Span] = [str(view.rank), view.node, state, str(view.pid or UNKNOWN)]
         if balanced:
             note = "holds the others up" if slow and slow[0] == position else ""
-            row += [
-                f"{training.shares[position]:.0%}",
-                f"{training.waiting[position]:.0%}",
-                (note, "warning"),
-            ]
+            row += [f"{training.shares[position]:.0%}", f"{training.waiting[position]:.0%}", (note, "warning")]
         rows.append(row)
     heading = ["RANK", "NODE", "STATE", "PID", *(["SHARE", "WAITING", ""] if balanced else [])]
     return table(heading, rows, right=(0, 3, 4, 5))
@@ -134,9 +127,7 @@ def history(runs: Sequence[Run], now: float, width: int) -> tuple[list[tuple[str
         # Commands take the end of an id, too.
         name = run.id if width >= _WHOLE_IDS_FROM else run.id.rpartition("-")[2]
         spent = _spent(run.created, run.ended if run.over else now)
-        rows.append(
-            [run.job, badge(state_word(run)), f"{duration(now - run.created)} ago", spent, name, cause]
-        )
+        rows.append([run.job, badge(state_word(run)), f"{duration(now - run.created)} ago", spent, name, cause])
         for attempt in reversed(run.attempts if len(run.attempts) > 1 else ()):
             keys.append((run.id, attempt.number))
             rows.append(_attempt_row(run, attempt, now))

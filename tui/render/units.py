@@ -36,9 +36,7 @@ def milliseconds(seconds: float | None) -> str:
         return UNKNOWN
     if seconds < 0.000095:
         return f"{seconds * 1e6:.0f} µs"
-    return (
-        f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
-    )
+    return f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
 
 
 def figure(value: float) -> str:
@@ -61,8 +59,7 @@ def sparkline(values: Sequence[float], width: int, scale: tuple[float, float] | 
     if not 0 < span < math.inf:
         return ("▄" * len(known)).rjust(width)
     return "".join(
-        _LEVELS[min(6, max(0, int((value - low) / span * 7)))] if math.isfinite(value) else " "
-        for value in values
+        _LEVELS[min(6, max(0, int((value - low) / span * 7)))] if math.isfinite(value) else " " for value in values
     ).rjust(width)
 
 

@@ -14,27 +14,16 @@ from .dialogs import Confirm, Dialog, Problem, Reading, text_page
 if TYPE_CHECKING:
     from ..app import RankdeckApp
 
-_ABOUT = (
-    "Name the machine as you would to ssh. It needs sshd and Python 3.10 or later. `local` is this machine."
-)
+_ABOUT = "Name the machine as you would to ssh. It needs sshd and Python 3.10 or later. `local` is this machine."
 
 
 class NodeForm(Dialog[tuple[str, str]]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down", "app.focus_next"),
-        Binding("up", "app.focus_previous"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("down", "app.focus_next"), Binding("up", "app.focus_previous")]
 
     def __init__(self, hosts: str, name: str) -> None:
-        buttons = [
-            ("Enter", "Connect", "submit"),
-            ("Tab", "Next", "app.focus_next"),
-            ("Esc", "Cancel", "answer(None)"),
-        ]
+        buttons = [("Enter", "Connect", "submit"), ("Tab", "Next", "app.focus_next"), ("Esc", "Cancel", "answer(None)")]
         super().__init__("Add a node", buttons)
-        self._hosts = Input(
-            hosts, "Host: [user@]host[:port]; several with spaces", compact=True, select_on_focus=False
-        )
+        self._hosts = Input(hosts, "Host: [user@]host[:port]; several with spaces", compact=True, select_on_focus=False)
         self._node = Input(name, "Name; left empty, it follows from the host", compact=True)
 
     def body(self) -> ComposeResult:
@@ -61,9 +50,7 @@ async def add_node(app: "RankdeckApp") -> None:
         try:
             with app.working(f"Adding {', '.join(hosts)}") as work:
                 path = app.config_watch.path
-                config = await add_nodes(
-                    path, hosts, app.prompter, work.report, name=name, install_key=consent
-                )
+                config = await add_nodes(path, hosts, app.prompter, work.report, name=name, install_key=consent)
         except RankdeckError as error:
             await app.ask(Problem("Add a node", error))
             continue

@@ -72,10 +72,7 @@ def text_page(write: Callable[[int], Sequence[Line]], focus: bool = True) -> Pag
 
 
 class Confirm(Dialog[bool]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y,Y", "answer(True)"),
-        Binding("n,N,q", "answer(False)"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("y,Y", "answer(True)"), Binding("n,N,q", "answer(False)")]
 
     def __init__(self, title: str, text: str, verb: str, dangerous: bool = False, enter: bool = True) -> None:
         """Without `enter`, only `y` agrees: a dialog that comes unbidden must not take a stray key for a yes."""
@@ -115,9 +112,7 @@ class Choose(Dialog[str]):
         self._choices = choices
 
     def body(self) -> ComposeResult:
-        _, *rows = table(
-            ["", ""], [[(name, "strong"), (text, "muted")] for name, text in self._choices.items()]
-        )
+        _, *rows = table(["", ""], [[(name, "strong"), (text, "muted")] for name, text in self._choices.items()])
         yield (choices := Table(classes="text", pinned=0))
         choices.show_rows([], list(self._choices), rows.__getitem__)
 

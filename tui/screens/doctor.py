@@ -46,8 +46,6 @@ def _comparison(result: Examination, width: int) -> list[Line]:
         return UNKNOWN if text == "-" else text, "warning" if text.endswith(ODD_MARK) else ""
 
     heading, *rows = result.drift.cells()
-    lines = (
-        table(heading, [[(label, "muted"), *map(marked, values)] for label, *values in rows]) if rows else []
-    )
+    lines = table(heading, [[(label, "muted"), *map(marked, values)] for label, *values in rows]) if rows else []
     passed = [row for text in result.passed for row in paragraph(text, width, label=("✓ ok  ", "good"))]
     return [*passed, *[BLANK] * bool(passed and lines), *lines]

@@ -23,17 +23,7 @@ from .view import View
 class LogKeys(View):
     """The keys of a view that holds a log."""
 
-    LOG_KEYS = (
-        "follow",
-        "search",
-        "next_match",
-        "previous_match",
-        "first_error",
-        "only",
-        "wrap",
-        "fold",
-        "save",
-    )
+    LOG_KEYS = ("follow", "search", "next_match", "previous_match", "first_error", "only", "wrap", "fold", "save")
 
     def __init__(self, choice: Choice | None = None) -> None:
         super().__init__()
@@ -62,9 +52,7 @@ class LogKeys(View):
 
     def _only(self, text: str) -> None:
         try:
-            nodes, ranks = parse_sources(
-                text, {seen.record.node for seen in self.run.sightings} if self.run else ()
-            )
+            nodes, ranks = parse_sources(text, {seen.record.node for seen in self.run.sightings} if self.run else ())
         except UsageError as error:
             self.app.tell(error.message, error.fix, "warning")
         else:
@@ -92,9 +80,7 @@ class LogKeys(View):
             self.app.tell(f"Press {self.app.keys.shown('search')} to search first")
             return
         end = (len(lines.store) - 1) * backwards
-        start = (
-            lines.marked + direction if lines.marked is not None else end if lines.top is None else lines.top
-        )
+        start = lines.marked + direction if lines.marked is not None else end if lines.top is None else lines.top
         matches = lines.search.search
         if not await self._find(matches, start, backwards) and not await self._find(matches, end, backwards):
             self.app.tell("No line matches", self._searched, "warning")
@@ -120,9 +106,7 @@ class LogKeys(View):
 
     async def action_save(self) -> None:
         run, store = self.run, self.lines.store
-        question = Ask(
-            "Save the log", f"{plural(len(store), 'line')} to a new file:", f"{run.id}.log" if run else ""
-        )
+        question = Ask("Save the log", f"{plural(len(store), 'line')} to a new file:", f"{run.id}.log" if run else "")
         if not run or not (name := await self.app.ask(question)):
             return
         path, count = Path(os.path.expanduser(name)).absolute(), len(store)
@@ -135,9 +119,7 @@ class LogKeys(View):
                 entry = store[index]
                 stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
                 copies = f"  (x{entry.copies})" * (entry.copies > 1)
-                file.write(
-                    f"{stamp} {entry.node} {'-' if entry.rank is None else entry.rank}  {entry.text}{copies}\n"
-                )
+                file.write(f"{stamp} {entry.node} {'-' if entry.rank is None else entry.rank}  {entry.text}{copies}\n")
                 if index % 500 == 0:
                     work.report(Progress(str(path), index / count))
                     await self.deck.pacer.breathe()

@@ -118,11 +118,7 @@ class MainView(NodeKeys):
         elif not config.jobs:
             text = 'No job yet. Add one to cluster.toml:\n[jobs.train]\ncommand = "train.py"'
         else:
-            what = (
-                next(iter(config.jobs))
-                if len(config.jobs) == 1
-                else f"one of {plural(len(config.jobs), 'job')}"
-            )
+            what = next(iter(config.jobs)) if len(config.jobs) == 1 else f"one of {plural(len(config.jobs), 'job')}"
             text = "No run yet." + f" Press {keys.shown('start')} to start {what}." * (not self.app.readonly)
         return paragraph(text, width, "muted")
 

@@ -67,9 +67,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         own = _TAB_KEYS.get(self._tab, ())
         elsewhere = {name for names in _TAB_KEYS.values() for name in names if name not in own}
         return [
-            name
-            for name in super().available()
-            if name not in elsewhere and (name, self._tab) != ("network", "Log")
+            name for name in super().available() if name not in elsewhere and (name, self._tab) != ("network", "Log")
         ]
 
     def hints(self) -> Sequence[tuple[str, str]]:
@@ -130,12 +128,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         return paragraph(self.pending(), width, "muted")
 
     def _chosen_address(self) -> str | None:
-        used = [
-            seen.record.address
-            for run in self.deck.live_runs
-            for seen in run.current
-            if seen.via == self._node
-        ]
+        used = [seen.record.address for run in self.deck.live_runs for seen in run.current if seen.via == self._node]
         report = self.deck.ports and self.deck.ports.report
         return used[0] if used else report.routes.get(self._node, (None,))[0] if report else None
 

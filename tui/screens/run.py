@@ -21,18 +21,7 @@ _SHOWN_FINDINGS = 2
 
 class RunView(View):
     NAME = "Run"
-    HINTS = (
-        "back",
-        "stop",
-        "restart",
-        "logs",
-        "findings",
-        "stacks",
-        "tensorboard",
-        "runs",
-        "next_run",
-        "kill",
-    )
+    HINTS = ("back", "stop", "restart", "logs", "findings", "stacks", "tensorboard", "runs", "next_run", "kill")
     AUTO_FOCUS = "#ranks"
 
     def __init__(self) -> None:
@@ -48,9 +37,7 @@ class RunView(View):
         if not (run := self.run):
             return
         training = self.deck.feed(run).training
-        self._about.entitle(
-            run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")]
-        )
+        self._about.entitle(run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")])
         self._about.show(lambda width: [clip(line, width) for line in _about(run, training, width)])
         self._about.styles.height = len(_about(run, training, 80)) + 2
         ranks = run_text.rank_table(run, training)
@@ -74,8 +61,6 @@ def _about(run: Run, training: Training, width: int) -> list[Line]:
     return [
         run_text.standing(run),
         [(shlex.join(run.settings.command), "muted")],
-        *filter(
-            None, [run_text.completion(run, training, width), run_text.delay(run, training, time.time())]
-        ),
+        *filter(None, [run_text.completion(run, training, width), run_text.delay(run, training, time.time())]),
         *map(findings.headline, run.findings[:_SHOWN_FINDINGS]),
     ]

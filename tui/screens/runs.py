@@ -33,15 +33,9 @@ class RunsView(View):
 
     def draw(self) -> None:
         words = self._wanted.lower().split()
-        runs = [
-            run
-            for run in self.deck.runs
-            if all(w in f"{run.job} {run.id} {run.state}".lower() for w in words)
-        ]
+        runs = [run for run in self.deck.runs if all(w in f"{run.job} {run.id} {run.state}".lower() for w in words)]
         self._rows, (heading, *lines) = run_text.history(runs, time.time(), self.app.size.width)
-        self._table.show_rows(
-            heading, self._rows, lines.__getitem__, "No run fits." if words else "No run yet."
-        )
+        self._table.show_rows(heading, self._rows, lines.__getitem__, "No run fits." if words else "No run yet.")
         self._table.entitle([(f"History · {len(runs)}" + f" · /{self._wanted}" * bool(words), "")])
 
     def action_open(self) -> None:

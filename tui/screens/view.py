@@ -119,9 +119,7 @@ class View(Screen[None]):
     def action_key(self, name: str) -> None:
         """Every key, click on a hint and command of the palette comes through here."""
         if self.app.readonly and ACTIONS[name].changes:
-            self.app.tell(
-                f"{ACTIONS[name].label} is disabled", "The screen was opened with --readonly.", "warning"
-            )
+            self.app.tell(f"{ACTIONS[name].label} is disabled", "The screen was opened with --readonly.", "warning")
         elif name in self.available() and (work := getattr(self, f"action_{name}")()):
             self.app.spawn(ACTIONS[name].label, work)
 

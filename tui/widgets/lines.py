@@ -88,9 +88,7 @@ class Table(Page):
         self._row: Callable[[int], Line] = lambda index: BLANK
         self._rows: dict[int, Line] = {}
 
-    def show_rows(
-        self, heading: Line, keys: Sequence[Hashable], row: Callable[[int], Line], empty: str = ""
-    ) -> None:
+    def show_rows(self, heading: Line, keys: Sequence[Hashable], row: Callable[[int], Line], empty: str = "") -> None:
         """`row` is called only for the rows in sight."""
         selected = self._keys[self.cursor] if self._keys else None
         self._heading, self._keys, self._row, self._rows = heading, keys, row, {}

@@ -53,9 +53,7 @@ def power(thorough: bool) -> Power:
 def _logind_files() -> list[Path]:
     """In the order that logind reads them. Of two files with one name, the one nearer /etc counts."""
     main = [path for folder in _CONFIG_FOLDERS if os.path.exists(path := Path(folder, "logind.conf"))]
-    extra = {
-        path.name: path for folder in _CONFIG_FOLDERS for path in Path(folder).glob("logind.conf.d/*.conf")
-    }
+    extra = {path.name: path for folder in _CONFIG_FOLDERS for path in Path(folder).glob("logind.conf.d/*.conf")}
     return main[-1:] + [extra[name] for name in sorted(extra)]
 
 
@@ -75,8 +73,7 @@ def _gnome_sleep() -> int | None:
     if not any(daemon["name"] == "gsd-power" and os.getuid() in (daemon["uids"] or ()) for daemon in daemons):
         return None
     action, seconds = (
-        output("gsettings", "get", "org.gnome.settings-daemon.plugins.power", f"sleep-inactive-ac-{key}")
-        or ""
+        output("gsettings", "get", "org.gnome.settings-daemon.plugins.power", f"sleep-inactive-ac-{key}") or ""
         for key in ("type", "timeout")
     )
     return int(seconds) if action in ("'suspend'", "'hibernate'") and seconds.isdecimal() else None

@@ -124,9 +124,7 @@ class Attempts:
             if stance.attempt > 1 and stance.members[0] == site.node:
                 site.log.note(f"attempt {stance.attempt} starts on {', '.join(stance.members)}")
             crew.start(
-                self.spec,
-                place(self.spec, site.node, stance.members, stance.attempt, consensus.port),
-                consensus.port,
+                self.spec, place(self.spec, site.node, stance.members, stance.attempt, consensus.port), consensus.port
             )
             self._enter("running")
             # On the side: with a data set in the folder it may take minutes, which a stop must not wait for.
@@ -140,9 +138,7 @@ class Attempts:
         stamps = await asyncio.to_thread(handover.source_stamps, self.spec.node(self._site.node).workdir)
         self._sources = launched = stamps if self._sources is None else self._sources
         if changed := sorted(name for name in launched if stamps.get(name) != launched[name]):
-            self._notice(
-                "code-changed", f"this attempt runs other code than the first did: {', '.join(changed[:5])}"
-            )
+            self._notice("code-changed", f"this attempt runs other code than the first did: {', '.join(changed[:5])}")
 
     async def _reserve_port(self) -> ports.Reservation | None:
         deadline = uptime() + _PORT_PATIENCE

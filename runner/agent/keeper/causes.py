@@ -6,16 +6,12 @@ from ..record import Incident, Record
 
 MAX_REPEATS = 5
 """The same failure this many times in a row, each soon after its start, ends the run."""
-_PEER_GONE = re.compile(
-    r"(?s)(?=.*(?:gloo|NCCL|c10d|TCPStore)).*(?:by (?:remote )?peer|Broken pipe|[Tt]imed? ?out)"
-)
+_PEER_GONE = re.compile(r"(?s)(?=.*(?:gloo|NCCL|c10d|TCPStore)).*(?:by (?:remote )?peer|Broken pipe|[Tt]imed? ?out)")
 
 
 def first_cause(record: Record) -> Incident | None:
     """Of the last attempt. None where all that is known is that ranks lost their peers."""
-    fatal = [
-        incident for incident in record.incidents if incident.fatal and incident.attempt == record.attempt
-    ]
+    fatal = [incident for incident in record.incidents if incident.fatal and incident.attempt == record.attempt]
     own = [incident for incident in fatal if not _PEER_GONE.match(incident.text)]
     return min(own, key=lambda incident: incident.time, default=None)
 

@@ -118,9 +118,7 @@ class Consensus:
         quiet = {node: now - heard for node, heard in self.last_heard.items()}
         silence = min(SILENCE, self._spec.node_timeout)
         self.lost = {node for node in quiet if quiet[node] >= self._spec.node_timeout} | self._gone
-        self._set(
-            hears=tuple(n for n in quiet if n in self.peers and quiet[n] < silence and n not in self._gone)
-        )
+        self._set(hears=tuple(n for n in quiet if n in self.peers and quiet[n] < silence and n not in self._gone))
         self._follow_peers()
         if self.stance.in_attempt:
             self._judge_attempt()
@@ -130,9 +128,7 @@ class Consensus:
             self._choose_announcer()
         if not self.stance.in_attempt:
             self.port = None
-        elif not self.port and all(
-            self._of(member).voted_like(self.stance) for member in self.stance.members
-        ):
+        elif not self.port and all(self._of(member).voted_like(self.stance) for member in self.stance.members):
             self.port = self._of(self.stance.members[0]).port or None
 
     def _set(self, **changes: Any) -> None:
@@ -163,9 +159,7 @@ class Consensus:
     def _judge_attempt(self) -> None:
         mine = self.stance
         members = [self._of(member) for member in mine.members]
-        pending = [
-            member for member in members if not (member.voted_like(mine) and member.verdict == "succeeded")
-        ]
+        pending = [member for member in members if not (member.voted_like(mine) and member.verdict == "succeeded")]
 
         def spoils(member: Stance) -> bool:
             if member.node in self.lost or member.outcome:
@@ -186,9 +180,7 @@ class Consensus:
         heard = [self.peers[node] for node in self.stance.hears if not self._finished(node)]
         if running := [peer for peer in heard if peer.in_attempt]:
             self.cut_off, self._since = False, self._now
-            invitations = [
-                peer for peer in running if me in peer.members and peer.attempt > self.stance.attempt
-            ]
+            invitations = [peer for peer in running if me in peer.members and peer.attempt > self.stance.attempt]
             if invitations and self.stance.ready:
                 newest = max(invitations, key=lambda peer: peer.attempt)
                 self._vote(newest.attempt, newest.members)
@@ -208,12 +200,7 @@ class Consensus:
         attempt = max(self.stance.first_attempt, 1 + max(self._of(node).attempt for node in self._nodes))
         if attempt > last_allowed or waited > self._spec.node_timeout + self._spec.stop_grace + PREPARE_LIMIT:
             self.conclude("failed")
-        elif (
-            group[0] == me
-            and complete
-            and self._viable(group)
-            and all(self._of(node).ready for node in group)
-        ):
+        elif group[0] == me and complete and self._viable(group) and all(self._of(node).ready for node in group):
             self._vote(attempt, group)
 
     def _group(self, heard: Collection[str]) -> tuple[str, ...]:
@@ -239,8 +226,6 @@ class Consensus:
         if self.announces is not None or not all(map(self._finished, self.stance.hears)):
             return
         group = [node for node in self._nodes if self._finished(node)]
-        self.announces = (
-            not self.stance.announced and group[0] == self.stance.node and is_quorum(group, self._nodes)
-        )
+        self.announces = not self.stance.announced and group[0] == self.stance.node and is_quorum(group, self._nodes)
         if self.announces:
             self._set(announced=True)

@@ -56,9 +56,7 @@ class Crew:
     def prepare(self) -> None:
         site = self._site
         try:
-            output = Pipe(
-                site.folder.pipes / "launcher.out", lambda data: site.log.add(None, self._lines.feed(data))
-            )
+            output = Pipe(site.folder.pipes / "launcher.out", lambda data: site.log.add(None, self._lines.feed(data)))
             self._pipes = [output, EventPipe(site.folder.pipes / "launcher.events", self._hear)]
             self._scratch = tempfile.mkdtemp(prefix="rankdeck-")
             argv, environment = self._command()
@@ -77,22 +75,15 @@ class Crew:
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
         node, folder = self._node, self._site.folder
-        settings = base_environment(node) | {
-            RUN_MARKER: str(folder.path),
-            "RANKDECK_PIPES": str(folder.pipes),
-        }
+        settings = base_environment(node) | {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
         library = str(places.rank_library())
-        program = (
-            f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.standby import main; main()"
-        )
+        program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.standby import main; main()"
         argv = [node.python, "-c", program, self._spec.launcher]
         if not node.container:
             return argv, process_environment(node.python, {**settings, **self._site.secrets})
         self._engine = containers.engine()
         shared = [node.workdir, str(folder.pipes), library, self._scratch]
-        return containers.run_command(
-            self._engine, node, str(folder.path), shared, settings, self._site.secrets, argv
-        )
+        return containers.run_command(self._engine, node, str(folder.path), shared, settings, self._site.secrets, argv)
 
     def check_network(self, spec: RunSpec) -> None:
         """Have a container prove that it has the node's address and reaches the peers."""
@@ -150,11 +141,7 @@ class Crew:
             else self._spec.launcher
         )
         self._failed(
-            Failure(
-                "launch",
-                f"{name} {how}",
-                b"\n".join(self._lines.recent).decode(errors="replace")[-MAX_DETAIL:],
-            )
+            Failure("launch", f"{name} {how}", b"\n".join(self._lines.recent).decode(errors="replace")[-MAX_DETAIL:])
         )
 
     def _failed(self, failure: Failure) -> None:
@@ -169,9 +156,7 @@ class Crew:
         """Give the ranks `settle` seconds to fail by themselves, then SIGTERM, `grace` seconds and SIGKILL."""
         self.hurry(settle + grace)
         settled = uptime() + settle
-        await self._while(
-            lambda: uptime() < settled and any(rank.state.phase != "exited" for rank in self.ranks)
-        )
+        await self._while(lambda: uptime() < settled and any(rank.state.phase != "exited" for rank in self.ranks))
         self._signalled = True
         for rank in self.ranks:
             rank.terminate(whole_group=not runs_in_python(self._spec))
@@ -198,11 +183,7 @@ class Crew:
 
     def _remaining(self) -> list[psutil.Process]:
         # Docker's processes are the daemon's children. Podman's own helpers must live to clean up.
-        return (
-            processes.marked(str(self._site.folder.path))
-            if self._engine
-            else processes.below(psutil.Process())
-        )
+        return processes.marked(str(self._site.folder.path)) if self._engine else processes.below(psutil.Process())
 
     def _tidy(self) -> None:
         for rank in self.ranks:

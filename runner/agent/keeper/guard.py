@@ -26,13 +26,8 @@ def split_off(folder: RunFolder, close: Iterable[int]) -> None:
     for descriptor in (0, *close):
         os.close(descriptor)
     # A bare interpreter under another name: small, and not hit by whatever is aimed at the keeper.
-    environment = {
-        **os.environ,
-        "RANKDECK_CLEAN_UP": "\n".join(module_command("keeper.guard", str(folder.path))),
-    }
-    os.execve(
-        sys.executable, [sys.executable, "-I", "-S", "-c", _GUARD, str(keeper), "rankdeck-guard"], environment
-    )
+    environment = {**os.environ, "RANKDECK_CLEAN_UP": "\n".join(module_command("keeper.guard", str(folder.path)))}
+    os.execve(sys.executable, [sys.executable, "-I", "-S", "-c", _GUARD, str(keeper), "rankdeck-guard"], environment)
 
 
 def main() -> None:
@@ -41,6 +36,4 @@ def main() -> None:
     if not (record and record.container):
         processes.kill_all(lambda: processes.below(psutil.Process()), remains.KILL_TIME)
     if record:
-        remains.settle(
-            folder, record, f"was killed by {processes.signal_name(code)}" if code < 0 else "crashed"
-        )
+        remains.settle(folder, record, f"was killed by {processes.signal_name(code)}" if code < 0 else "crashed")

@@ -45,9 +45,7 @@ class Journal:
         kept, room = [], _DETAIL_ROOM
         for item in reversed((*self.record.incidents, incident)[-_MAX_INCIDENTS:]):
             room -= len(item.detail)
-            kept.append(
-                item if room > 0 or item.attempt == incident.attempt else dataclasses.replace(item, detail="")
-            )
+            kept.append(item if room > 0 or item.attempt == incident.attempt else dataclasses.replace(item, detail=""))
         self.update(incidents=tuple(reversed(kept)))
 
     def watch(self, watcher: asyncio.StreamWriter) -> None:

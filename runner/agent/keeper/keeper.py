@@ -27,9 +27,7 @@ _SHARED_DETAIL = 3000
 
 
 class Keeper:
-    def __init__(
-        self, folder: RunFolder, record: Record, spec: RunSpec, key: str, secrets: Mapping[str, str]
-    ) -> None:
+    def __init__(self, folder: RunFolder, record: Record, spec: RunSpec, key: str, secrets: Mapping[str, str]) -> None:
         self.clock = RunClock(spec.created)
         self.journal = Journal(folder, record, self.clock)
         self.consensus = Consensus(spec, record.node, uptime())
@@ -135,9 +133,7 @@ class Keeper:
         self.changed()
 
     def _notice(self, kind: IncidentKind, text: str) -> None:
-        self.journal.add(
-            Incident(kind, self._site.node, self.consensus.stance.attempt, self.clock.now(), text)
-        )
+        self.journal.add(Incident(kind, self._site.node, self.consensus.stance.attempt, self.clock.now(), text))
         self.changed()
 
     def _failed(self, failure: Failure) -> None:
@@ -146,16 +142,7 @@ class Keeper:
             return
         time = self.clock.now() - max(0, uptime() - (failure.at or uptime()))
         self._record(
-            Incident(
-                failure.kind,
-                stance.node,
-                stance.attempt,
-                time,
-                failure.text,
-                failure.rank,
-                failure.detail,
-                True,
-            )
+            Incident(failure.kind, stance.node, stance.attempt, time, failure.text, failure.rank, failure.detail, True)
         )
         if stance.in_attempt:
             self.consensus.report("failed")
@@ -216,9 +203,7 @@ class Keeper:
             self.journal.update_attempt(ended=self.clock.now(), outcome=outcome, ranks=ranks)
             quick = uptime() - self.attempts.started_at < QUICK_FAILURE
             if not stance.outcome and self._repeats.hopeless(causes.first_cause(self.journal.record), quick):
-                self._notice(
-                    "repeats", f"gave up: the same failure came {causes.MAX_REPEATS} times in a row, at once"
-                )
+                self._notice("repeats", f"gave up: the same failure came {causes.MAX_REPEATS} times in a row, at once")
                 self.consensus.conclude("failed")
         self._pulses.clear()
 
@@ -233,9 +218,7 @@ class Keeper:
             phase = "ended"
         elif phase == "waiting" and self.consensus.cut_off:
             phase = "cut-off"
-        journal.update(
-            phase=phase, launched=bool(stance.first_attempt), outcome=stance.outcome, hears=stance.hears
-        )
+        journal.update(phase=phase, launched=bool(stance.first_attempt), outcome=stance.outcome, hears=stance.hears)
         if self._ended:
             journal.update(alerts=())
         elif crew and crew.torch:
@@ -247,9 +230,7 @@ class Keeper:
         daemons = {stance.members[host]: command for host, command in crew.daemons.items()} if crew else {}
         if beat or (stance, daemons, self._first_incident) != (sent.stance, sent.daemons, sent.incident):
             pulses = tuple(rank.pulse() for rank in crew.ranks) if crew else ()
-            self._sent = Heartbeat(
-                sent.sequence + 1, self.clock.now(), stance, pulses, self._first_incident, daemons
-            )
+            self._sent = Heartbeat(sent.sequence + 1, self.clock.now(), stance, pulses, self._first_incident, daemons)
             self._peers.send(self._sent)
 
     async def _announce(self) -> None:

@@ -17,9 +17,7 @@ class Lookout:
         self._me = consensus.stance.node
         self._began: dict[object, float] = {}
 
-    def look(
-        self, ranks: Sequence[RankWatch], pulses: Mapping[str, Sequence[stalls.Pulse]]
-    ) -> list[Incident]:
+    def look(self, ranks: Sequence[RankWatch], pulses: Mapping[str, Sequence[stalls.Pulse]]) -> list[Incident]:
         """What is wrong right now. Those that are `fatal` have lasted too long."""
         alerts = self._absent_peers() + self._frozen(ranks)
         if any(alert.witnesses for alert in alerts):
@@ -31,18 +29,10 @@ class Lookout:
         # An alert keeps the time at which it first showed, so that the record does not change with every look.
         keys = [(alert.kind, alert.node, alert.rank) for alert in alerts]
         self._began = {key: self._began.get(key, alert.time) for key, alert in zip(keys, alerts, strict=True)}
-        return [
-            dataclasses.replace(alert, time=self._began[key]) for key, alert in zip(keys, alerts, strict=True)
-        ]
+        return [dataclasses.replace(alert, time=self._began[key]) for key, alert in zip(keys, alerts, strict=True)]
 
     def _alert(
-        self,
-        kind: IncidentKind,
-        node: str,
-        lasted: float,
-        text: str,
-        rank: int | None = None,
-        detail: str = "",
+        self, kind: IncidentKind, node: str, lasted: float, text: str, rank: int | None = None, detail: str = ""
     ) -> Incident:
         limit = self._spec.stall_timeout
         fatal = bool(limit and lasted >= limit)
@@ -69,11 +59,7 @@ class Lookout:
                 )
             witnesses = (self._me, *stance.hears)
             alert = self._alert(
-                "lost" if lost else "silent",
-                node,
-                quiet,
-                text,
-                detail=f"Still in touch: {', '.join(witnesses)}",
+                "lost" if lost else "silent", node, quiet, text, detail=f"Still in touch: {', '.join(witnesses)}"
             )
             alerts.append(dataclasses.replace(alert, fatal=lost, witnesses=witnesses))
         return alerts
@@ -92,13 +78,9 @@ class Lookout:
             if rank.frozen_since and rank.state.phase == "frozen"
         ]
 
-    def _standstill(
-        self, ranks: Sequence[RankWatch], remote: Mapping[str, Sequence[stalls.Pulse]]
-    ) -> list[Incident]:
+    def _standstill(self, ranks: Sequence[RankWatch], remote: Mapping[str, Sequence[stalls.Pulse]]) -> list[Incident]:
         members = self._consensus.stance.members
-        by_node = [
-            [rank.pulse() for rank in ranks] if node == self._me else remote.get(node, ()) for node in members
-        ]
+        by_node = [[rank.pulse() for rank in ranks] if node == self._me else remote.get(node, ()) for node in members]
         pulses = [pulse for group in by_node for pulse in group]
         if not all(by_node) or any(pulse.frozen for pulse in pulses):
             return []
@@ -116,11 +98,6 @@ class Lookout:
             text = f"the run makes no progress: it waits for {names}"
         return [
             self._alert(
-                "stalled",
-                self._me,
-                lasted,
-                text,
-                suspects[0].rank if suspects else None,
-                stalls.describe(pulses),
+                "stalled", self._me, lasted, text, suspects[0].rank if suspects else None, stalls.describe(pulses)
             )
         ]

@@ -28,9 +28,7 @@ _MOST_FILES = 1 << 20
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     lock, peers, commands = map(int, sys.argv[2:])
-    spec, key, secrets = codec.decode(
-        tuple[RunSpec, str, dict[str, str]], codec.parse(sys.stdin.buffer.readline())
-    )
+    spec, key, secrets = codec.decode(tuple[RunSpec, str, dict[str, str]], codec.parse(sys.stdin.buffer.readline()))
     gc.enable()
     guard.split_off(folder, close=[peers, commands])
     os.set_inheritable(lock, False)
@@ -38,18 +36,11 @@ def main() -> None:
     # Loader workers pass tensors as descriptors, and run out at the usual soft limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
-    asyncio.run(
-        _keep(folder, spec, key, secrets, socket.socket(fileno=peers), socket.socket(fileno=commands))
-    )
+    asyncio.run(_keep(folder, spec, key, secrets, socket.socket(fileno=peers), socket.socket(fileno=commands)))
 
 
 async def _keep(
-    folder: RunFolder,
-    spec: RunSpec,
-    key: str,
-    secrets: dict[str, str],
-    peers: socket.socket,
-    commands: socket.socket,
+    folder: RunFolder, spec: RunSpec, key: str, secrets: dict[str, str], peers: socket.socket, commands: socket.socket
 ) -> NoReturn:
     loop, record = asyncio.get_running_loop(), folder.read()
     assert record

@@ -32,9 +32,7 @@ class LineSplitter:
             self._open += b"\r" * data.endswith(b"\r")
             pairs = zip(parts[::2], parts[1::2], strict=True)
             lines = [(TRANSIENT if end == b"\r" else FINISHED, text) for text, end in pairs]
-            lines = [
-                (mark, text) for mark, text in lines if mark == FINISHED or text not in (b"", self._shown)
-            ]
+            lines = [(mark, text) for mark, text in lines if mark == FINISHED or text not in (b"", self._shown)]
         else:
             *parts, self._open = data.split(b"\n")
             lines = [(FINISHED, text) for text in parts]
@@ -84,9 +82,7 @@ class Log:
 
     def note(self, text: str) -> None:
         """A line of the keeper's own."""
-        self.add(
-            None, [(FINISHED, f"rankdeck: {line}".encode(errors="replace")) for line in text.splitlines()]
-        )
+        self.add(None, [(FINISHED, f"rankdeck: {line}".encode(errors="replace")) for line in text.splitlines()])
 
     def add(self, rank: int | None, lines: list[Line]) -> None:
         if not lines:
@@ -96,18 +92,12 @@ class Log:
         if self._accepted > MAX_LOG or len(self._backlog) > MAX_BACKLOG:
             if not self._dropped:
                 reason = self._problem or f"it has reached the limit of {MAX_LOG >> 30} GiB"
-                self._backlog += b"%s|rankdeck: lines are missing from here on: %s\n" % (
-                    head,
-                    reason.encode(),
-                )
+                self._backlog += b"%s|rankdeck: lines are missing from here on: %s\n" % (head, reason.encode())
                 self._truncated(f"lines are missing from the log: {reason}")
             self._dropped += len(lines)
         else:
             if self._dropped:
-                self._backlog += b"%s|rankdeck: the log goes on; %d lines are missing\n" % (
-                    head,
-                    self._dropped,
-                )
+                self._backlog += b"%s|rankdeck: the log goes on; %d lines are missing\n" % (head, self._dropped)
                 self._dropped = 0
             self._backlog += data
             self._accepted += len(data)
@@ -124,6 +114,4 @@ class Log:
     def finish(self) -> None:
         self.flush()
         if self._backlog:
-            self._truncated(
-                f"the last {len(self._backlog):,} bytes are missing from the log: {self._problem}"
-            )
+            self._truncated(f"the last {len(self._backlog):,} bytes are missing from the log: {self._problem}")

@@ -57,9 +57,7 @@ class Seal:
 
 
 class Peers:
-    def __init__(
-        self, seal: Seal, heard: Callable[[Heartbeat], None], refused: Callable[[str], None]
-    ) -> None:
+    def __init__(self, seal: Seal, heard: Callable[[Heartbeat], None], refused: Callable[[str], None]) -> None:
         self._seal, self._heard, self._refused = seal, heard, refused
         self._outgoing: dict[str, asyncio.StreamWriter] = {}
         self._incoming: dict[str, asyncio.StreamWriter] = {}
@@ -95,9 +93,7 @@ class Peers:
                 await asyncio.sleep(_REDIAL)
                 continue
             # TCP backs off for minutes; a new connection notices a mended link at once.
-            writer.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS
-            )
+            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
             writer.write(self._frame)
             self._outgoing[node.name] = writer
             with contextlib.closing(writer), contextlib.suppress(OSError):

@@ -41,9 +41,7 @@ class Children:
         self._watched: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
-    def start(
-        self, argv: Sequence[str], exited: Callable[[int], None], **options: Any
-    ) -> subprocess.Popen[bytes]:
+    def start(self, argv: Sequence[str], exited: Callable[[int], None], **options: Any) -> subprocess.Popen[bytes]:
         child = subprocess.Popen(argv, start_new_session=True, **options)
         self._watched[child.pid] = child, exited
         return child
@@ -101,9 +99,7 @@ def find_contained(pid: int, marker: str) -> psutil.Process | None:
     """The marked process that goes by `pid` inside its container."""
     for process in marked(marker):
         with contextlib.suppress(OSError):
-            if re.search(
-                rf"^NSpid:\t.*\t{pid}$", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE
-            ):
+            if re.search(rf"^NSpid:\t.*\t{pid}$", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE):
                 return process
     return None
 

@@ -128,9 +128,7 @@ class RankWatch:
             await asyncio.sleep(0.1)
         # faulthandler prints the main thread last, innermost call first.
         frames = _FRAME.findall(self._stack.decode(errors="replace").rpartition("most recent call first")[2])
-        lines = [
-            f"{_short(path)}:{line} in {name}" for path, line, name in frames if not _OUR_FRAME.search(path)
-        ]
+        lines = [f"{_short(path)}:{line} in {name}" for path, line, name in frames if not _OUR_FRAME.search(path)]
         return "\n".join(reversed(lines)) or "(it did not answer)"
 
     def _printed(self, data: bytes) -> None:
@@ -175,15 +173,11 @@ class RankWatch:
             self.state = dataclasses.replace(self.state, phase="running", pid=self.process.pid)
 
     def _exited(self, code: int) -> None:
-        self.state = dataclasses.replace(
-            self.state, phase="exited", exit_code=code, ended=self._site.clock.now()
-        )
+        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=self._site.clock.now())
         before, after = self._memory_kills[0], out_of_memory_kills()
         if code == -signal.SIGKILL and before is not None and after != before:
             self._fail(
-                "out-of-memory",
-                "was killed by the kernel: the node ran out of RAM",
-                "oom_kill rose in /proc/vmstat",
+                "out-of-memory", "was killed by the kernel: the node ran out of RAM", "oom_kill rose in /proc/vmstat"
             )
         elif code < 0:
             cleared = ", and not for lack of memory" if code == -signal.SIGKILL and after is not None else ""

@@ -28,17 +28,13 @@ def settle(folder: RunFolder, record: Record, how: str = "was killed") -> Record
         shutil.rmtree(folder.path, ignore_errors=True)
         return None
     kind: IncidentKind = "rebooted" if rebooted else "keeper-died"
-    text = (
-        f"{record.node} was rebooted, or lost its power" if rebooted else f"the keeper on {record.node} {how}"
-    )
+    text = f"{record.node} was rebooted, or lost its power" if rebooted else f"the keeper on {record.node} {how}"
     crash = ""
     with contextlib.suppress(OSError):
         crash = folder.crash_log.read_text(errors="replace")[-4000:]
     incident = Incident(kind, record.node, record.attempt, record.updated, text, detail=crash)
     attempts = [
-        dataclasses.replace(
-            attempt, ranks=tuple(dataclasses.replace(rank, phase="exited") for rank in attempt.ranks)
-        )
+        dataclasses.replace(attempt, ranks=tuple(dataclasses.replace(rank, phase="exited") for rank in attempt.ranks))
         for attempt in record.attempts
     ]
     incidents = record.incidents if record.phase == "ended" else (*record.incidents, incident)
@@ -59,6 +55,4 @@ def overrule(folder: RunFolder) -> None:
             if str(folder.path) in words and any("keeper.main import main" in word for word in words):
                 parent = process.parent()
                 process.kill()
-                processes.send(
-                    [parent] if parent and "rankdeck-guard" in parent.cmdline() else [], signal.SIGCONT
-                )
+                processes.send([parent] if parent and "rankdeck-guard" in parent.cmdline() else [], signal.SIGCONT)

@@ -45,9 +45,7 @@ def listen(token: str, rendezvous: bool, port: int | None) -> Iterator[Listening
         facts = network_facts(with_listening=False)
         # Guides open only a part of the range, which a single port of the kernel's choice would often hit.
         inside = range(facts.ephemeral[0], facts.ephemeral[1] + 1, 2) if facts.ephemeral else range(0)
-        servers = [
-            stack.enter_context(_listen_on_one_of(end[:_PORTS_TRIED])) for end in (inside[::-1], inside)
-        ]
+        servers = [stack.enter_context(_listen_on_one_of(end[:_PORTS_TRIED])) for end in (inside[::-1], inside)]
         high, low = (server.getsockname()[1] for server in servers)
         reservation = _reserve(port) if rendezvous else None
         if reservation:

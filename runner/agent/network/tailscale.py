@@ -32,8 +32,6 @@ def parse_relays(status: bytes) -> dict[str, str] | None:
 def relays() -> dict[str, str] | None:
     try:
         command = ["tailscale", "status", "--json"]
-        return parse_relays(
-            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3).stdout
-        )
+        return parse_relays(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3).stdout)
     except (OSError, subprocess.TimeoutExpired):
         return None

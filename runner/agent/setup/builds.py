@@ -47,13 +47,7 @@ def active_name(project: str) -> str | None:
 
 
 def _inspect(folder: Path, recipe: str) -> Build:
-    command = [
-        str(folder / "bin/python"),
-        "-I",
-        "-S",
-        "-c",
-        "import sys; print('%d.%d.%d' % sys.version_info[:3])",
-    ]
+    command = [str(folder / "bin/python"), "-I", "-S", "-c", "import sys; print('%d.%d.%d' % sys.version_info[:3])"]
     version = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
     site = folder / f"lib/python{version.rpartition('.')[0]}/site-packages"
     named = (path.stem.rpartition("-") for path in sorted(site.glob("*.dist-info")))
@@ -108,9 +102,7 @@ def lock_file(project: str) -> Iterator[int]:
 def check_link(project: str) -> None:
     link = places.environment_folder(project)
     if link.exists() and not link.is_symlink():
-        raise Refusal(
-            f"{link} is not rankdeck's, and is left alone.", "Move it away, or name it as `python`."
-        )
+        raise Refusal(f"{link} is not rankdeck's, and is left alone.", "Move it away, or name it as `python`.")
 
 
 def _user_of(project: str, folder: Path) -> str | None:

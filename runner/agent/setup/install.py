@@ -115,18 +115,10 @@ class _Installer:
     def create(self, pip: bytes) -> Iterator[Step | None]:
         recipe, folder = self._recipe, str(self._folder)
         yield Step(
-            f"making the environment with {Path(recipe.program).name if recipe.tool != 'venv' else 'venv'}",
-            True,
+            f"making the environment with {Path(recipe.program).name if recipe.tool != 'venv' else 'venv'}", True
         )
         arguments = {
-            "uv": [
-                "venv",
-                "--no-project",
-                *["--offline"] * bool(recipe.wheels),
-                "--python",
-                recipe.python,
-                folder,
-            ],
+            "uv": ["venv", "--no-project", *["--offline"] * bool(recipe.wheels), "--python", recipe.python, folder],
             "venv": ["-I", "-m", "venv", *["--without-pip"] * bool(pip), folder],
             "conda": ["create", "--yes", "--prefix", folder, *recipe.conda_arguments],
         }
@@ -142,18 +134,14 @@ class _Installer:
         sources = []
         if recipe.wheels:
             argv += ["--no-index", "--find-links", recipe.wheels]
-            self._advice = (
-                "The folder must hold a wheel of every package, for this node's Python and processor."
-            )
+            self._advice = "The folder must hold a wheel of every package, for this node's Python and processor."
         elif recipe.torch_index and _answers(recipe.torch_index, recipe.env):
             # In the file, since an address can hold a password.
             sources = [f"--extra-index-url {recipe.torch_index}"]
             # As pip does. Otherwise PyTorch's old copies of common packages would hide the current ones.
             argv += ["--index-strategy", "unsafe-best-match"] * (recipe.tool == "uv")
         elif recipe.torch_index:
-            self._advice = (
-                f"{recipe.torch_index} did not answer. Name a mirror with --torch-index, or use --wheels."
-            )
+            self._advice = f"{recipe.torch_index} did not answer. Name a mirror with --torch-index, or use --wheels."
         for flag, lines in (("-r", [*sources, *recipe.requirements]), ("-c", list(recipe.constraints))):
             if lines:
                 listing = self._scratch / f"list{flag}.txt"
@@ -187,9 +175,7 @@ class _Installer:
                     log.write(output.data)
                     status = output.status
                     *complete, unfinished = re.split(rb"[\r\n]", unfinished + (output.data or b"\n"))
-                    lines = [
-                        line.decode(errors="replace").rstrip()[:300] for line in complete if line.strip()
-                    ]
+                    lines = [line.decode(errors="replace").rstrip()[:300] for line in complete if line.strip()]
                     tail.extend(lines)
                 yield Step(lines[-1].strip()) if lines else None
         if status != 0:

@@ -61,15 +61,11 @@ def _interpreters(personal: list[Path], conda_bases: list[Path]) -> Iterator[Int
     home = Path.home()
     managed = [*home.glob(".local/share/uv/python/*/bin"), *home.glob(".pyenv/versions/3*/bin")]
     folders = [Path("/usr/bin"), Path("/usr/local/bin"), *personal, *sorted(managed), *conda_bases]
-    paths = [
-        path for folder in folders for path in (folder / "python3", *sorted(folder.glob("python3.1[0-9]")))
-    ]
+    paths = [path for folder in folders for path in (folder / "python3", *sorted(folder.glob("python3.1[0-9]")))]
     # Resolved, so that no environment depends on a venv that the user may delete.
     for path in dict.fromkeys(str(path.resolve()) for path in (*paths, Path(sys.executable))):
         try:
-            answer = subprocess.run(
-                [path, "-I", "-S", "-c", _PROBE], capture_output=True, timeout=30, check=True
-            )
+            answer = subprocess.run([path, "-I", "-S", "-c", _PROBE], capture_output=True, timeout=30, check=True)
             version, brings_pip = answer.stdout.decode().split()
         except (OSError, ValueError, subprocess.SubprocessError):
             continue

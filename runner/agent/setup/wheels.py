@@ -36,9 +36,7 @@ def expect(project: str, wheels: list[Wheel]) -> list[int]:
     held = [path.stat().st_size if path.exists() else 0 for path in wanted]
     missing = sum(wheel.size for wheel in wheels) - sum(held)
     if missing > (free := shutil.disk_usage(content).free):
-        raise Refusal(
-            f"The wheels need {missing >> 20} MiB, and {content} has {free >> 20} MiB.", "Free some space."
-        )
+        raise Refusal(f"The wheels need {missing >> 20} MiB, and {content} has {free >> 20} MiB.", "Free some space.")
     return held
 
 

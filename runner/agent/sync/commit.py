@@ -62,9 +62,7 @@ class Mover:
                 self._back_up(path)
             for path, stamp in plan.removals.items():
                 self._remove(path, stamp)
-            self._forget_bytecode(
-                [*plan.removals, *plan.displaced, *(write.entry.path for write in plan.writes)]
-            )
+            self._forget_bytecode([*plan.removals, *plan.displaced, *(write.entry.path for write in plan.writes)])
             self._prune()
             for write, copy in plan.copies():
                 self._write(write, self._store.object(write.entry.content, copy))
@@ -80,9 +78,7 @@ class Mover:
 
     def _back_up(self, path: str) -> None:
         if not self.backup:
-            self.backup = (
-                f"{self._store.folder}/backups/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-            )
+            self.backup = f"{self._store.folder}/backups/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         os.makedirs(f"{self.backup}/{files.parent(path)}", exist_ok=True)
         shutil.move(self._full(path), f"{self.backup}/{path}")
         self._plan.known.pop(path, None)

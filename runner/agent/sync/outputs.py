@@ -14,9 +14,7 @@ from .batches import Batch, Part, read_batches
 from .store import Known, Store
 
 PAGE = 2000
-_CACHES = frozenset(
-    {".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".ipynb_checkpoints"}
-)
+_CACHES = frozenset({".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".ipynb_checkpoints"})
 
 
 @dataclass(frozen=True)
@@ -85,9 +83,7 @@ def _below(root: str, base: str, synced: dict[str, Known], named: bool = False) 
                 target = os.readlink(items[name])
                 if not known or known.content != files.LINK + target:
                     yield Found(path, link=target)
-            elif stat.S_ISREG(status.st_mode) and not (
-                known and _is_as_synced(items[name].path, status, known)
-            ):
+            elif stat.S_ISREG(status.st_mode) and not (known and _is_as_synced(items[name].path, status, known)):
                 yield _file(root, path, status)
 
 

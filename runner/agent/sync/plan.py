@@ -38,11 +38,7 @@ class Plan:
         wanted = {entry.path for entry in listing.entries}
         self.folders = {
             *(entry.path for entry in listing.entries if entry.content == FOLDER),
-            *(
-                above
-                for folder in set(map(files.parent, wanted))
-                for above in (folder, *files.ancestors(folder))
-            ),
+            *(above for folder in set(map(files.parent, wanted)) for above in (folder, *files.ancestors(folder))),
         }
         kept, ignored = set(listing.kept), set(listing.ignored)
         for path in manifest.keys() - wanted:
@@ -88,11 +84,7 @@ class Plan:
             return LINK + os.readlink(f"{self._root}/{path}")
         plausible = status.st_size == size or (known and known.stamp.startswith(f"{status.st_size}:"))
         try:
-            return (
-                files.hash_file(f"{self._root}/{path}")
-                if plausible and stat.S_ISREG(status.st_mode)
-                else None
-            )
+            return files.hash_file(f"{self._root}/{path}") if plausible and stat.S_ISREG(status.st_mode) else None
         except (PermissionError, FileNotFoundError):
             return None
 
@@ -100,11 +92,7 @@ class Plan:
         known = self.known[path]
         status = None if self._obstacle(files.parent(path)) else files.status_of(f"{self._root}/{path}")
         # An adopted file that the operator still has may be the operator's very file, on a shared disk.
-        if (
-            not status
-            or (ignored and not known.written)
-            or (known.content == FOLDER and path in self.folders)
-        ):
+        if not status or (ignored and not known.written) or (known.content == FOLDER and path in self.folders):
             del self.known[path]
         elif self._content(path, status) == known.content:
             self.removals[path] = files.stamp(status)

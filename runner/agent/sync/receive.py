@@ -19,9 +19,7 @@ from .plan import Plan, Reason
 from .store import Manifest, Store
 
 NAMED_DIFFERENCES = 20
-_MAKE_ROOM = (
-    "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
-)
+_MAKE_ROOM = "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,7 @@ class Status:
     backup: str = ""
 
 
-def _with_differences(
-    found: dict[str, Reason], written: int = 0, removed: int = 0, backup: str = ""
-) -> Status:
+def _with_differences(found: dict[str, Reason], written: int = 0, removed: int = 0, backup: str = "") -> Status:
     def summary(paths: list[str]) -> Differences:
         return Differences(len(paths), {path: found[path] for path in sorted(paths)[:NAMED_DIFFERENCES]})
 
@@ -128,9 +124,7 @@ def survey(
     yield status
 
 
-def _assess(
-    store: Store, version: str, packed: bytes | None, overwrite: bool
-) -> tuple[Status, _Session | None]:
+def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -> tuple[Status, _Session | None]:
     manifest = store.read_manifest()
     if manifest.version == version and manifest.whole and _untouched(store.root, manifest):
         store.sweep(())
@@ -194,9 +188,7 @@ def finish(session: str, defer: bool) -> Status:
             plan = current.plan()
             current.intake.complete(plan)
             if defer:
-                commit.stage(
-                    store, current.version, current.packed, current.overwrite, list(plan.differences)
-                )
+                commit.stage(store, current.version, current.packed, current.overwrite, list(plan.differences))
                 return _with_differences(plan.differences, len(plan.writes), len(plan.removals))
             mover = commit.Mover(store, plan)
             mover.move_in(current.version)

@@ -71,9 +71,7 @@ class Store:
             with open(f"{self.folder}/manifest.json", "rb") as file:
                 stored = json.load(file)
             if stored["format"] > FORMAT:
-                raise Refusal(
-                    f"A newer rankdeck has synced {self.root}.", "Upgrade rankdeck on this machine."
-                )
+                raise Refusal(f"A newer rankdeck has synced {self.root}.", "Upgrade rankdeck on this machine.")
             files = {path: Known(*fields) for path, fields in stored["files"].items()}
             return Manifest(files, stored["version"], stored["whole"])
         except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):

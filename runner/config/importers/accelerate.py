@@ -44,24 +44,18 @@ def read_accelerate(text: str, source: str) -> Imported:
 
     def take(key: str, default: str = "") -> str:
         if not isinstance(value := settings.pop(key, default), str):
-            raise UsageError(
-                f"{source}: `{key}` must be a single value.", "`accelerate config` writes the file."
-            )
+            raise UsageError(f"{source}: `{key}` must be a single value.", "`accelerate config` writes the file.")
         return value
 
     kind = take("distributed_type", "NO").upper().replace("FALSE", "NO")
     if kind not in _SUPPORTED:
-        raise UsageError(
-            f"{source}: distributed_type {kind} is not supported.", f"These are: {', '.join(_SUPPORTED)}."
-        )
+        raise UsageError(f"{source}: distributed_type {kind} is not supported.", f"These are: {', '.join(_SUPPORTED)}.")
     count = machine_count(take("num_machines", "1"), f"{source}: num_machines")
     node: dict[str, Any] = {}
     if (total := take("num_processes", "-1")) != "-1":
         each, rest = divmod(number(total, f"{source}: num_processes", 1, count * MAX_PROCESSES), count)
         if rest:
-            imported.drop(
-                f"num_processes {total}", f"it does not divide by {count} machines; each gets one a GPU"
-            )
+            imported.drop(f"num_processes {total}", f"it does not divide by {count} machines; each gets one a GPU")
         else:
             node["nproc"] = each
     if isinstance(ids := settings.get("gpu_ids"), list):
@@ -78,9 +72,7 @@ def read_accelerate(text: str, source: str) -> Imported:
     take("machine_rank")
     master = take("main_process_ip")
     if count == 1 and master and not is_loopback(master):
-        imported.drop(
-            "main_process_ip", "the config is for one machine, taken to be this one; --hosts names another"
-        )
+        imported.drop("main_process_ip", "the config is for one machine, taken to be this one; --hosts names another")
     if count == 1 or not master or is_loopback(master):
         first = Machine("local" if count == 1 else None, dict(node))
     else:
@@ -102,10 +94,7 @@ def _take_the_rest(settings: dict[str, Any], env: dict[str, str], imported: Impo
     for section in _SECTIONS:
         entries |= _set_values(table) if isinstance(table := settings.get(section), dict) else {}
     for key, value in entries.items():
-        name = (
-            _RENAMED.get(key)
-            or {"fsdp": key, "dynamo": f"accelerate_{key}"}.get(key.partition("_")[0], "").upper()
-        )
+        name = _RENAMED.get(key) or {"fsdp": key, "dynamo": f"accelerate_{key}"}.get(key.partition("_")[0], "").upper()
         if name.isidentifier() and name.isascii() and isinstance(value, str):
             env[name] = value.lower() if value.lower() in ("true", "false") else value
         elif key in _LAUNCHING:

@@ -23,11 +23,7 @@ def machine_count(text: str, what: str) -> int:
 
 
 def is_loopback(host: str) -> bool:
-    return (
-        is_this_machine(host)
-        or host in ("::1", "0.0.0.0", "::")
-        or bool(re.fullmatch(r"127(\.\d+){3}", host))
-    )
+    return is_this_machine(host) or host in ("::1", "0.0.0.0", "::") or bool(re.fullmatch(r"127(\.\d+){3}", host))
 
 
 def gpu_list(text: str) -> list[int | str] | None:

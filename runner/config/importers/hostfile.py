@@ -34,9 +34,7 @@ def read_hostfile(text: str, source: str) -> Imported:
 
 def _entry(words: list[str], place: str, imported: Imported) -> tuple[str, int | None]:
     host, *options = words
-    if not is_address(host.rpartition("@")[2]) and (
-        parts := re.fullmatch(r"(.*\]|[^:]+):(\d+)((?::.*)?)", host)
-    ):
+    if not is_address(host.rpartition("@")[2]) and (parts := re.fullmatch(r"(.*\]|[^:]+):(\d+)((?::.*)?)", host)):
         has_slots = any(option.partition("=")[0].lower() in _SLOTS for option in options)
         if not has_slots and len(parts[2]) < 6 and (int(parts[2]) > MAX_PROCESSES or int(parts[2]) == 22):
             raise UsageError(

@@ -14,20 +14,7 @@ from .variables import PLACEHOLDERS, holds_secret
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=")
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _MODULES = ("torch.distributed.run", "torch.distributed.launch")
-_WRAPPERS = (
-    "nohup",
-    "time",
-    "exec",
-    "env",
-    "sudo",
-    "setsid",
-    "stdbuf",
-    "nice",
-    "timeout",
-    "uv",
-    "poetry",
-    "pixi",
-)
+_WRAPPERS = ("nohup", "time", "exec", "env", "sudo", "setsid", "stdbuf", "nice", "timeout", "uv", "poetry", "pixi")
 _CONDA = ("conda", "mamba", "micromamba")
 _KEYWORDS = ("do", "then", "else", "{", "!")
 _HARMLESS = ("echo", "printf", "set", "sleep", "wait", "clear", "ls", "pwd", "done", "fi", "}")
@@ -50,9 +37,7 @@ class Context:
 
     def known(self) -> dict[str, Sequence[str]]:
         """A secret is never filled in anywhere."""
-        usable = {
-            name: value for name, value in self.variables.items() if not holds_secret(name, " ".join(value))
-        }
+        usable = {name: value for name, value in self.variables.items() if not holds_secret(name, " ".join(value))}
         return {"HOME": ["~"], "PWD": ["."], **usable}
 
 
@@ -82,9 +67,7 @@ class Session:
 
     def read(self, text: str, depth: int = 0) -> None:
         if depth > _MAX_DEPTH:
-            raise UsageError(
-                f"{self._place}: the commands are nested too deeply.", "Paste the torchrun line alone."
-            )
+            raise UsageError(f"{self._place}: the commands are nested too deeply.", "Paste the torchrun line alone.")
         for command in shell.commands(text, self._source):
             self._line = self._line if depth else command.line
             if command.login:
@@ -99,12 +82,8 @@ class Session:
         """Each prompt has a shell of its own. After `ssh`, the prompt is that of the host just dialled."""
         if login not in self._logins:
             current = self._shells[-1]
-            is_dialled = len(self._shells) > 1 and not any(
-                current is other for other in self._logins.values()
-            )
-            self._logins[login] = (
-                current if is_dialled else dataclasses.replace(self._shells[0].copy(), host=login)
-            )
+            is_dialled = len(self._shells) > 1 and not any(current is other for other in self._logins.values())
+            self._logins[login] = current if is_dialled else dataclasses.replace(self._shells[0].copy(), host=login)
         self._shells[1:] = [self._logins[login]]
         if folder and folder != "~":
             self._shells[-1].settings["workdir"] = folder
@@ -159,9 +138,7 @@ class Session:
             if "/" in python and UNKNOWN not in python:
                 context.settings["python"] = python
             if is_wrapped and argv[0] != "env":
-                self._imported.drop(
-                    argv[0], "rankdeck starts torchrun itself, and a run outlives your terminal"
-                )
+                self._imported.drop(argv[0], "rankdeck starts torchrun itself, and a run outlives your terminal")
             self.launches.append(Launch(self._place, context, argv[start:], templates[start:], is_old))
             return True
         return False
@@ -193,9 +170,7 @@ class Session:
             )
         elif program not in _HARMLESS:
             name = shell.shown(program)[:40]
-            self._imported.drop(
-                f"`{name}` on line {self._line}", "only torchrun and its settings are imported"
-            )
+            self._imported.drop(f"`{name}` on line {self._line}", "only torchrun and its settings are imported")
 
     def _ssh(self, arguments: list[str], depth: int) -> None:
         options: dict[str, str] = {}

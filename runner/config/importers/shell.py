@@ -40,9 +40,7 @@ _TOKEN = re.compile(
 _IN_QUOTES = re.compile(rf'\\(["\\$`])|({_EXPANSION})|{_CONTINUATION}|([^\\$`]+|[\s\S])')
 _REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9])(?:\[[@*]\])?(?::?[-=](.*))?\}?")
 # What web pages and word processors make of a command.
-_TYPOGRAPHY = str.maketrans(
-    {"“": '"', "”": '"', "‘": "'", "’": "'", "\u00a0": " ", "\u200b": None, "\0": None}
-)
+_TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "\u00a0": " ", "\u200b": None, "\0": None})
 
 
 @dataclass(frozen=True)
@@ -85,9 +83,7 @@ def commands(text: str, source: str) -> Iterator[Command]:
         if not word and text[position] == "#":
             position = text.index("\n", position)
         if not (token := _TOKEN.match(text, position)):
-            raise UsageError(
-                f"{source}, line {line}: a quote is not closed.", "Close it, or start that line with #."
-            )
+            raise UsageError(f"{source}, line {line}: a quote is not closed.", "Close it, or start that line with #.")
         position, line, kind = token.end(), line + token[0].count("\n"), token.lastgroup
         if kind not in ("space", "redirection", "end"):
             word += _parts(token)
@@ -112,11 +108,7 @@ def _parts(token: re.Match[str]) -> list[Part]:
     if kind == "double":
         found = _IN_QUOTES.findall(token[kind])
         return [Part(a + b + c, bool(b), True) for a, b, c in found] or [Part("", is_quoted=True)]
-    return (
-        []
-        if kind == "continuation"
-        else [Part(token[kind], kind == "expansion", kind in ("single", "escaped"))]
-    )
+    return [] if kind == "continuation" else [Part(token[kind], kind == "expansion", kind in ("single", "escaped"))]
 
 
 def _values(reference: str, variables: Variables) -> Sequence[str]:

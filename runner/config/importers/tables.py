@@ -110,9 +110,7 @@ def _table(machine: Machine, own: Collection[str], imported: Imported) -> dict[s
     settings = dict(machine.settings)
     if not _is_here(machine.host, own):
         if machine.as_master:
-            imported.note(
-                f"{machine.host} is the master's address. If ssh needs a user or port, add it to `host`."
-            )
+            imported.note(f"{machine.host} is the master's address. If ssh needs a user or port, add it to `host`.")
         return {"host": machine.host, **settings}
     if folder := settings.pop("workdir", None):
         imported.drop(f"`cd {folder}`", "on this machine a job runs in the folder of cluster.toml")
@@ -124,9 +122,7 @@ def _tell_of_unnamed(unnamed: dict[int, Machine], count: int, imported: Imported
     fix = f"Import it with --hosts {','.join(['HOST'] * min(len(unnamed), 8))}{',...' * (len(unnamed) > 8)}"
     if not can_go_on:
         raise UsageError(problem, f"{fix}, in rank order.")
-    imported.note(
-        f"{problem} The job runs on all nodes in cluster.toml; `rankdeck add HOST` adds any that is missing."
-    )
+    imported.note(f"{problem} The job runs on all nodes in cluster.toml; `rankdeck add HOST` adds any that is missing.")
     for rank, machine in unnamed.items():
         if machine.settings:
             imported.note(f"  The machine of rank {rank} had {_inline(machine.settings)}.")

@@ -27,9 +27,7 @@ _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-ran
 _USED = ("nnodes", "nproc-per-node", "node-rank", "master-addr", "master-port", "rdzv-endpoint", "local-addr")
 _FLAGS = {*_DROPPED, *_SWITCHES, *_USED, "max-restarts"}
 _SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee"}
-_SECRET_FLAG = re.compile(
-    r"--(token|[\w-]*((hf|hub|auth|access|api|wandb)[-_]?(token|key)|password|secret))(=|$)"
-)
+_SECRET_FLAG = re.compile(r"--(token|[\w-]*((hf|hub|auth|access|api|wandb)[-_]?(token|key)|password|secret))(=|$)")
 
 
 @dataclass(frozen=True)
@@ -69,23 +67,17 @@ def read_torchrun(text: str, source: str) -> Imported:
     session = Session(source, imported)
     session.read(text)
     if not session.launches:
-        raise UsageError(
-            f"{source} has no line that starts torchrun.", "Paste the command itself, with its exports."
-        )
+        raise UsageError(f"{source} has no line that starts torchrun.", "Paste the command itself, with its exports.")
     by_rank, count = _place(list(map(_parse, session.launches)), imported)
     lines = [by_rank[rank] for rank in sorted(by_rank)]
     imported.job["command"] = shlex.join(_command(by_rank, imported))
-    keys = dict(
-        zip(sorted(by_rank), take_variables([line.launch.env for line in lines], imported), strict=True)
-    )
+    keys = dict(zip(sorted(by_rank), take_variables([line.launch.env for line in lines], imported), strict=True))
     # A single line with no rank of its own is the one that every machine runs.
     is_for_all = len(lines) == 1 and "node-rank" not in lines[0].flags and not lines[0].launch.context.host
     for rank in range(count):
         rank = 0 if is_for_all else rank
         line = by_rank.get(rank)
-        settings = (
-            {**line.launch.context.settings, **_node_keys(line, imported), **keys[rank]} if line else {}
-        )
+        settings = {**line.launch.context.settings, **_node_keys(line, imported), **keys[rank]} if line else {}
         imported.machines.append(Machine(line.launch.context.host if line else None, settings))
     _find_master(lines, imported)
     _job_keys(lines, imported)
@@ -93,9 +85,7 @@ def read_torchrun(text: str, source: str) -> Imported:
 
 
 def _parse(launch: Launch) -> Line:
-    flags = {
-        name[4:].lower().replace("_", "-"): value for name, value in launch.env.items() if name[:4] == "PET_"
-    }
+    flags = {name[4:].lower().replace("_", "-"): value for name, value in launch.env.items() if name[:4] == "PET_"}
     arguments, index = launch.arguments, 0
     while index < len(arguments) and arguments[index].startswith("-"):
         written, equals, value = arguments[index].partition("=")
@@ -114,9 +104,7 @@ def _parse(launch: Launch) -> Line:
             value, index = "".join(arguments[index : index + 1]), index + 1
         flags[matches[0]] = value
     if index >= len(arguments):
-        raise UsageError(
-            f"{launch.place}: torchrun is given no script.", "End a line that goes on with a backslash."
-        )
+        raise UsageError(f"{launch.place}: torchrun is given no script.", "End a line that goes on with a backslash.")
     if UNKNOWN in arguments[index]:
         raise UsageError(
             f"{launch.place}: {arguments[index].split(UNKNOWN)[1][:40]} is not set in the input.",
@@ -124,9 +112,7 @@ def _parse(launch: Launch) -> Line:
         )
     unknown = {flag for flag, value in flags.items() if UNKNOWN in value}
     command = [*["-m"] * ("module" in flags), *launch.templates[index:]]
-    return Line(
-        launch, {flag: value for flag, value in flags.items() if flag not in unknown}, unknown, command
-    )
+    return Line(launch, {flag: value for flag, value in flags.items() if flag not in unknown}, unknown, command)
 
 
 def _place(lines: list[Line], imported: Imported) -> tuple[dict[int, Line], int]:
@@ -136,8 +122,7 @@ def _place(lines: list[Line], imported: Imported) -> tuple[dict[int, Line], int]
     ranks = [line.count("node-rank", 0, 1023) for line in lines]
     if first.nodes and (ranks[0] or 0) >= most:
         raise UsageError(
-            f"{first.launch.place}: --node-rank {ranks[0]} does not fit --nnodes {most}.",
-            "Ranks count from 0.",
+            f"{first.launch.place}: --node-rank {ranks[0]} does not fit --nnodes {most}.", "Ranks count from 0."
         )
     by_rank: dict[int, Line] = {}
     for line, rank in zip(lines, ranks, strict=True):
@@ -146,9 +131,7 @@ def _place(lines: list[Line], imported: Imported) -> tuple[dict[int, Line], int]
         host = line.launch.context.host
         is_repeat = rank in by_rank or (line.nodes and rank >= most) or line.nodes != first.nodes
         if is_repeat or (host and ranks == [None] * len(ranks) and host in _hosts(by_rank)):
-            imported.drop(
-                f"the launch at {line.launch.place}", "it is not a part of the first; import it by itself"
-            )
+            imported.drop(f"the launch at {line.launch.place}", "it is not a part of the first; import it by itself")
         else:
             by_rank[rank] = line
     if not first.nodes:
@@ -167,9 +150,7 @@ def _command(by_rank: dict[int, Line], imported: Imported) -> list[str]:
     commands = {rank: _templated(by_rank[rank], rank, imported) for rank in sorted(by_rank)}
     first, *others = commands.values()
     if any(other != first for other in others):
-        imported.note(
-            "The lines differ in the script or its arguments. A job has one command: the first node's."
-        )
+        imported.note("The lines differ in the script or its arguments. A job has one command: the first node's.")
     return first
 
 
@@ -184,9 +165,7 @@ def _templated(line: Line, rank: int, imported: Imported) -> list[str]:
         name = flag.removeprefix("--").replace("_", "-")
         if _SECRET_FLAG.match(word) and command:
             del words[: bool(not equals and words and not words[0].startswith("--"))]
-            imported.drop(
-                f"the argument {shown(flag)}", "every user can read arguments; use a variable in `pass_env`"
-            )
+            imported.drop(f"the argument {shown(flag)}", "every user can read arguments; use a variable in `pass_env`")
         elif word in (f"{UNKNOWN}$@{UNKNOWN}", f"{UNKNOWN}$*{UNKNOWN}"):
             imported.drop("$@", "`rankdeck run -- ARGS` appends arguments")
         elif flag.startswith("--") and name in own and own[name] == (value if equals else "".join(words[:1])):
@@ -196,9 +175,7 @@ def _templated(line: Line, rank: int, imported: Imported) -> list[str]:
         else:
             if UNKNOWN in word or re.match(r"([\w-]+=)?~/", word):
                 unknown = word.split(UNKNOWN)[1] if UNKNOWN in word else "~"
-                imported.note(
-                    f"The command holds {unknown[:40]}, which no shell will fill in. Write it out there."
-                )
+                imported.note(f"The command holds {unknown[:40]}, which no shell will fill in. Write it out there.")
             command.append(shown(word))
     return command
 
@@ -206,9 +183,7 @@ def _templated(line: Line, rank: int, imported: Imported) -> list[str]:
 def _node_keys(line: Line, imported: Imported) -> dict[str, object]:
     keys: dict[str, object] = {}
     if "nproc-per-node" in line.unknown or line.flags.get("nproc-per-node") in ("gpu", "auto", "cpu", "xpu"):
-        imported.drop(
-            "--nproc-per-node", "it is no plain number; without `nproc` a node gets a process for each GPU"
-        )
+        imported.drop("--nproc-per-node", "it is no plain number; without `nproc` a node gets a process for each GPU")
     else:
         keys["nproc"] = line.count("nproc-per-node", 1, MAX_PROCESSES) or 1
     if is_address(address := line.flags.get("local-addr", "")) and not is_loopback(address):
@@ -254,6 +229,4 @@ def _job_keys(lines: list[Line], imported: Imported) -> None:
         if line.flags.get("rdzv-backend") == "c10d" and "node-rank" in line.flags:
             imported.note("With c10d, torchrun ignored --node-rank. Here the nodes do get that order.")
         if line.launch.is_old_launcher and "use-env" not in line.flags:
-            imported.note(
-                "torch.distributed.launch passed --local-rank. The script must now read LOCAL_RANK."
-            )
+            imported.note("torch.distributed.launch passed --local-rank. The script must now read LOCAL_RANK.")

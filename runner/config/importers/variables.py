@@ -36,10 +36,7 @@ def holds_secret(name: str, value: str) -> bool:
 def take_variables(environments: Sequence[Mapping[str, str]], imported: Imported) -> list[dict[str, Any]]:
     """What all of `environments` share goes to the job. Returns the node keys for each."""
     nodes: list[dict[str, Any]] = [{} for _ in environments]
-    kept = [
-        _sorted_out(environment, node, imported)
-        for environment, node in zip(environments, nodes, strict=True)
-    ]
+    kept = [_sorted_out(environment, node, imported) for environment, node in zip(environments, nodes, strict=True)]
     shared = {name: value for name, value in kept[0].items() if all(own.get(name) == value for own in kept)}
     if shared:
         imported.job["env"] = shared
@@ -59,14 +56,11 @@ def _sorted_out(environment: Mapping[str, str], node: dict[str, Any], imported: 
         elif holds_secret(name, value):
             if name not in (names := imported.job.setdefault("pass_env", [])):
                 names.append(name)
-            imported.note(
-                f"{name} is a secret, so only its name is kept, in `pass_env`. Export it before a run."
-            )
+            imported.note(f"{name} is a secret, so only its name is kept, in `pass_env`. Export it before a run.")
         elif UNKNOWN in value or value.startswith("~") or ":~/" in value:
             unknown = value.split(UNKNOWN)[1] if UNKNOWN in value else "~"
             imported.drop(
-                name,
-                f"no shell is there to fill in {shown(unknown)[:40] or 'its value'}; write it out in `env`",
+                name, f"no shell is there to fill in {shown(unknown)[:40] or 'its value'}; write it out in `env`"
             )
         elif name == "CUDA_VISIBLE_DEVICES" and (gpus := gpu_list(value)) is not None:
             node["gpus"] = gpus

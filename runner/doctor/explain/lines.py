@@ -38,9 +38,7 @@ _ERROR_LEVEL = re.compile(
 _NO_ERROR = re.compile(r"libibverbs|NET/(?:Plugin|IB)|=\W?ERROR|['\"]ERROR['\"]|(?i:level)\W+ERROR")
 _ERROR_HINT = re.compile(r"rror|RROR|xception|nterrupt|raceback|E\d* |WARN|FATAL|CRITICAL|atal|what\(|"
                          r"terminate|fault|dumped|not found|Killed")  # fmt: skip
-RUN_ENDED = re.compile(
-    r"failed \(exitcode|ChildFailedError|closing signal SIG|death signal|exits with return code"
-)
+RUN_ENDED = re.compile(r"failed \(exitcode|ChildFailedError|closing signal SIG|death signal|exits with return code")
 PROGRESS = re.compile(
     r"(?i)\b(?:step|iter|iteration|epoch|batch|global_step|(?:\w+[_/])?loss)['\"]?[ :=\[]+\d|\d(?:it/s|s/it)\b"
 )
@@ -87,9 +85,7 @@ def host_named(text: str) -> str | None:
 
 def is_exception(text: str, after_frames: bool = False) -> bool:
     """After a traceback's frames any class name will do; elsewhere the name must say that it is an error."""
-    return bool(
-        _EXCEPTION.match(text) or (after_frames and _ANY_EXCEPTION.match(text) and not PROGRESS.match(text))
-    )
+    return bool(_EXCEPTION.match(text) or (after_frames and _ANY_EXCEPTION.match(text) and not PROGRESS.match(text)))
 
 
 def is_error_line(text: str) -> bool:

@@ -80,9 +80,7 @@ MESSAGES = {
         Error: Checkpoint*does not exist | Error: No checkpoint found""",
     ),
     "no-file": _message(
-        Weight.CAUSE,
-        "rank-failed path-missing-on-worker no-shared-fs-resume logind-removeipc",
-        "FileNotFoundError:",
+        Weight.CAUSE, "rank-failed path-missing-on-worker no-shared-fs-resume logind-removeipc", "FileNotFoundError:"
     ),
     "no-module": _message(Weight.CAUSE, "env-not-activated rank-failed", "ModuleNotFoundError:"),
     "no-nvidia-smi": _message(
@@ -92,9 +90,7 @@ MESSAGES = {
         Command 'nvidia-smi' not found | No such file or directory: 'nvidia-smi'""",
     ),
     "truncated": _message(
-        Weight.CAUSE,
-        "nccl-settings-differ collective-mismatch nccl-version-mismatch",
-        "message truncated : receiv",
+        Weight.CAUSE, "nccl-settings-differ collective-mismatch nccl-version-mismatch", "message truncated : receiv"
     ),
     "address-family": _message(Weight.CAUSE, "nccl-version-mismatch ifname-not-found", "is neither AF_INET"),
     "relayed": _message(Weight.CAUSE, "tailscale-relay", "via DERP( | direct connection not established"),

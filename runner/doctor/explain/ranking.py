@@ -63,11 +63,7 @@ def _leads(notes: Notes) -> Iterator[_Lead]:
             if not is_left_to_exception:
                 yield _Lead(_weight(clue, causes[clue]), causes[clue], clue, list(clue.lines))
     for raised in notes.raised.events.values():
-        known = [
-            found
-            for clue in raised.clues
-            if (found := causes.get(clue)) and clue.name not in ("exit", "abort")
-        ]
+        known = [found for clue in raised.clues if (found := causes.get(clue)) and clue.name not in ("exit", "abort")]
         if not raised.outlived(failed) and all(found[0] == "rank-failed" for found in known):
             weight = Weight.VAGUE if known == [] and _VAGUE.search(raised.message) else Weight.EXCEPTION
             yield _Lead(weight, known[0] if known else ["rank-failed"], raised, raised.lines)
@@ -75,9 +71,7 @@ def _leads(notes: Notes) -> Iterator[_Lead]:
 
 def _is_farewell(clue: Clue, failed: bool) -> bool:
     """Healthy jobs warn of closed connections as their ranks leave one by one."""
-    return (
-        weight_of(clue.name) >= Weight.WAIT and not (clue.certain or failed) and clue.log.doing == "finished"
-    )
+    return weight_of(clue.name) >= Weight.WAIT and not (clue.certain or failed) and clue.log.doing == "finished"
 
 
 def _weight(clue: Clue, causes: list[str]) -> Weight:
@@ -145,9 +139,7 @@ def _consequences(leads: list[_Lead]) -> Iterator[Finding]:
         if lead is first:
             yield finding
         elif at_fault and (lead.event.node not in at_fault or lead.event.log is not first.event.log):
-            yield replace(
-                finding, severity="info", summary=f"{lost.title}, which follows from the above", fix=""
-            )
+            yield replace(finding, severity="info", summary=f"{lost.title}, which follows from the above", fix="")
 
 
 def _failure_summary(event: Event) -> str:

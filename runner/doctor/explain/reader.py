@@ -201,9 +201,7 @@ class LogReader:
 
     def _keep(self, voice: _Voice, clue: Clue) -> None:
         raised = voice.raised if voice.since_raised <= _WRAPPED_LINES else None
-        is_warning = bool(
-            re.search(r"\[W\d* |^W\d{4} |WARNING|Warning:|[Rr]etrying|willRetry=1", clue.lines[-1])
-        )
+        is_warning = bool(re.search(r"\[W\d* |^W\d{4} |WARNING|Warning:|[Rr]etrying|willRetry=1", clue.lines[-1]))
         if voice.since_raised and (is_warning or "NVRM" in clue.lines[-1]):
             raised = None
         clue.certain = bool(raised) or (voice.since_error == 0 and not is_warning)

@@ -24,18 +24,7 @@ _REMEMBERED = 100_000
 _COMMON_WORDS = (
     *(b"error", b"exception", b"traceback", b"fail", b"nccl", b"cuda", b"signal", b"socket", b"connect"),
     *(b"notfound", b"timedout", b"timeout", b"memory", b"nosuch", b"support", b"mismatch", b"kill", b"exit"),
-    *(
-        b"denied",
-        b"nvidia",
-        b"nvml",
-        b"gloo",
-        b"sleep",
-        b"suspend",
-        b"checkpoint",
-        b"local",
-        b"valid",
-        b"conda",
-    ),
+    *(b"denied", b"nvidia", b"nvml", b"gloo", b"sleep", b"suspend", b"checkpoint", b"local", b"valid", b"conda"),
 )
 
 
@@ -100,9 +89,7 @@ class _Sieve:
             text = block_lines[last_index[shape]].decode(errors="replace")
             if is_error_line(text) or any(anchor in shape for anchor in phrasebook().anchors):
                 self._repeats[shape] = 0
-        wanted = [
-            shape for shape in self._repeats.keys() & last_index.keys() if self._repeats[shape] < _REPEATS
-        ]
+        wanted = [shape for shape in self._repeats.keys() & last_index.keys() if self._repeats[shape] < _REPEATS]
         self._repeats.update(wanted)
         return sorted(last_index[shape] for shape in wanted)
 

@@ -34,25 +34,13 @@ def wrong_keys(survey: Survey) -> Iterator[Finding]:
         if host.interface and not named:
             kind, summary = "ifname-not-found", f"{node} has no interface `{host.interface}`."
         elif named and named.kind == "loopback":
-            kind, summary = (
-                "wrong-interface",
-                f"No other machine can reach {node}'s interface `{named.name}`.",
-            )
+            kind, summary = ("wrong-interface", f"No other machine can reach {node}'s interface `{named.name}`.")
         elif named and not any(each.interface == named for each in host.usable):
-            kind, summary = (
-                "ifname-not-found",
-                f"{node}'s interface `{named.name}` is down or has no address.",
-            )
+            kind, summary = ("ifname-not-found", f"{node}'s interface `{named.name}` is down or has no address.")
         elif not any(each.ip == host.address for each in host.usable):
-            kind, summary = (
-                "master-addr-wrong",
-                f"{host.address} is no address at which others can reach {node}.",
-            )
+            kind, summary = ("master-addr-wrong", f"{host.address} is no address at which others can reach {node}.")
         else:
-            kind, summary = (
-                "wrong-interface",
-                f"{host.address} is not on {node}'s interface `{host.interface}`.",
-            )
+            kind, summary = ("wrong-interface", f"{host.address} is not on {node}'s interface `{host.interface}`.")
         fix = _remove_keys(host)
         if node in survey.chosen and all(link.carries for link in survey.inbound(node)):
             chosen = survey.chosen[node]
@@ -67,12 +55,7 @@ def unreachable_key(survey: Survey, node: str, links: Sequence[PairLink]) -> Fin
         f"which {names(link.source for link in links)} cannot reach."
     )
     return Finding(
-        "wrong-interface",
-        "error",
-        node,
-        summary,
-        f"{evidence(links)}\n{inventory(host)}",
-        _remove_keys(host),
+        "wrong-interface", "error", node, summary, f"{evidence(links)}\n{inventory(host)}", _remove_keys(host)
     )
 
 
@@ -81,9 +64,7 @@ def behind_nat(survey: Survey, node: str, windows: WindowsFacts) -> Finding | No
     host, chosen = survey.hosts[node], survey.chosen[node]
     ip = ipaddress.ip_address(chosen.ip)
     translated = (
-        host.reached_at is not None
-        and host.reached_at not in host.owned
-        and not host.reached_at.startswith("127.")
+        host.reached_at is not None and host.reached_at not in host.owned and not host.reached_at.startswith("127.")
     )
     bridged = any(ip in network for network in _CONTAINER_NETWORKS)
     links = [link for link in survey.inbound(node) if not link.connects]
@@ -108,12 +89,7 @@ def behind_nat(survey: Survey, node: str, windows: WindowsFacts) -> Finding | No
             "all nodes join. Forwarding ports cannot help, as ranks listen on random ones."
         )
         return Finding(
-            "wsl-nat",
-            "error",
-            node,
-            f"{node} is behind NAT, where other machines cannot reach its ranks.",
-            seen,
-            fix,
+            "wsl-nat", "error", node, f"{node} is behind NAT, where other machines cannot reach its ranks.", seen, fix
         )
     return None
 
@@ -146,10 +122,7 @@ def gloo_findings(survey: Survey) -> Iterator[Finding]:
             odd[0] if len(odd) == 1 else None,
             f"Gloo would use IPv{10 - usual} on {names(odd)} and IPv{usual} elsewhere, and cannot mix them.",
             shortened(
-                [
-                    f"{node}: {each.interface.name} starts with {each.gloo_ip}"
-                    for node, each in survey.chosen.items()
-                ]
+                [f"{node}: {each.interface.name} starts with {each.gloo_ip}" for node, each in survey.chosen.items()]
             ),
             f"Give {only_v6} an IPv4 address on the same network, or train over interfaces that have only IPv6.",
         )
@@ -191,9 +164,7 @@ def shared_subnets(survey: Survey, thorough: bool) -> Iterator[Finding]:
                 "warning",
                 node,
                 f"{node} trains on {ours}, but {theirs} is in the same subnet and {effect}.",
-                "\n".join(
-                    f"{each.interface.name}: {each.address} ({each.medium})" for each in (chosen, other)
-                ),
+                "\n".join(f"{each.interface.name}: {each.address} ({each.medium})" for each in (chosen, other)),
                 f"# On {node}, switch the other off. SSH must then use {chosen.ip}.\n"
                 + (
                     "nmcli radio wifi off"

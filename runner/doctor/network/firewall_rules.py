@@ -43,25 +43,18 @@ class Opening:
 
 def linux_commands(facts: NetworkFacts, opening: Opening) -> str:
     if facts.firewall:
-        writer = {"ufw": _ufw, "firewalld": _firewalld, "nftables": _nftables, "iptables": _iptables}[
-            facts.firewall
-        ]
+        writer = {"ufw": _ufw, "firewalld": _firewalld, "nftables": _nftables, "iptables": _iptables}[facts.firewall]
         return "\n".join(writer(opening))
     if not facts.has_nft:
         return "\n".join(_iptables(opening))
     legacy = [f"#   {command}" for command in _iptables(opening) if command.startswith("sudo")]
-    return "\n".join(
-        [*_nftables(opening), "# If the rules are in iptables-legacy, use this instead:", *legacy]
-    )
+    return "\n".join([*_nftables(opening), "# If the rules are in iptables-legacy, use this instead:", *legacy])
 
 
 def _ufw(opening: Opening) -> list[str]:
     # `prepend`, because a plain `ufw allow` lands behind any deny rule.
     ports = ",".join(opening.spans(":"))
-    ways = [
-        f"out proto tcp to {ip}" if opening.outbound else f"proto tcp from {ip} to any"
-        for ip in opening.peers
-    ]
+    ways = [f"out proto tcp to {ip}" if opening.outbound else f"proto tcp from {ip} to any" for ip in opening.peers]
     return [f"sudo ufw prepend allow {way} port {ports}" for way in ways]
 
 
@@ -94,10 +87,7 @@ def _nftables(opening: Opening) -> list[str]:
             f'/type filter hook {hook} / && (f == "inet" || f == "{ip}") {{ print "insert rule", f, t, c, "{rule}" }}'
         )
         commands.append(f"sudo nft list chains | awk '{program}' | sudo nft -f -")
-    return [
-        *commands,
-        f"# To outlast a reboot, put that rule first in the {hook} chain of /etc/nftables.conf.",
-    ]
+    return [*commands, f"# To outlast a reboot, put that rule first in the {hook} chain of /etc/nftables.conf."]
 
 
 def _iptables(opening: Opening) -> list[str]:
@@ -112,10 +102,7 @@ def _iptables(opening: Opening) -> list[str]:
 
 def windows_commands(opening: Opening) -> str:
     """WSL's traffic passes Windows' own firewall and the Hyper-V one. Names are left out so that it can be rerun."""
-    peers, ports = (
-        ",".join(f"'{ip}'" for ip in opening.peers),
-        ",".join(f"'{span}'" for span in opening.spans("-")),
-    )
+    peers, ports = (",".join(f"'{ip}'" for ip in opening.peers), ",".join(f"'{span}'" for span in opening.spans("-")))
     common = "-DisplayName rankdeck -Direction Inbound -Action Allow -Protocol TCP"
     return (
         f"New-NetFirewallHyperVRule {common} -VMCreatorId '{WSL_CREATOR}' "

@@ -33,9 +33,7 @@ def _shut_in(survey: Survey, node: str, blocked: Sequence[PairLink]) -> list[Pai
     own = [link for link in blocked if link.source == node and not link.connects]
     targets = [link.target for link in own]
     reachable = {
-        survey.hosts[target].identity
-        for target in targets
-        if any(link.connects for link in survey.remote(target))
+        survey.hosts[target].identity for target in targets if any(link.connects for link in survey.remote(target))
     }
     if len(reachable) < 2 or all(survey.hosts[target].facts.firewall for target in targets):
         return []
@@ -45,9 +43,7 @@ def _shut_in(survey: Survey, node: str, blocked: Sequence[PairLink]) -> list[Pai
 def _outbound(survey: Survey, node: str, links: Sequence[PairLink], port: int | None) -> Finding:
     peers = [name for name in survey.chosen if name != node]
     addresses = tuple(dict.fromkeys(survey.chosen[peer].ip for peer in peers))
-    opening = Opening(
-        addresses, training_ports([survey.hosts[peer].facts for peer in peers], port), outbound=True
-    )
+    opening = Opening(addresses, training_ports([survey.hosts[peer].facts for peer in peers], port), outbound=True)
     origin = next((link.ephemeral.origin for link in links if link.ephemeral and link.ephemeral.origin), node)
     return Finding(
         "ephemeral-ports-blocked",
@@ -67,9 +63,7 @@ def _callers(survey: Survey, links: Sequence[PairLink]) -> tuple[str, ...]:
     peers = [peer for peer in survey.chosen if survey.hosts[peer].identity != survey.hosts[node].identity]
     # Where only some peers were asked to dial, the rest will need the rule too.
     wanted = [peer for peer in peers if peer not in origins or any(link.source == peer for link in links)]
-    return tuple(
-        dict.fromkeys(origins.get(peer) or survey.chosen[peer].ip for peer in wanted or [links[0].source])
-    )
+    return tuple(dict.fromkeys(origins.get(peer) or survey.chosen[peer].ip for peer in wanted or [links[0].source]))
 
 
 def _inbound(survey: Survey, links: Sequence[PairLink], port: int | None, windows: WindowsFacts) -> Finding:
@@ -88,9 +82,7 @@ def _inbound(survey: Survey, links: Sequence[PairLink], port: int | None, window
     seen = evidence(links)
     if not host.wsl or host.facts.firewall:
         tool = host.facts.firewall
-        seen += (
-            f"\n{tool} is active." if tool else "\nNo firewall service shows; only root can list the rules."
-        )
+        seen += f"\n{tool} is active." if tool else "\nNo firewall service shows; only root can list the rules."
         fix = f"# On {node}:\n{linux_commands(host.facts, opening)}"
         return Finding(
             kind, severity, node, f"{tool or 'A firewall'} on {node} keeps {sources} from {what}.", seen, fix
@@ -103,12 +95,7 @@ def _inbound(survey: Survey, links: Sequence[PairLink], port: int | None, window
         trust = f"In {products}, trust {', '.join(opening.peers)} for inbound TCP on {', '.join(opening.spans('-'))}."
         if _hyperv_admits(windows, opening):
             return Finding(
-                "antivirus-firewall",
-                severity,
-                node,
-                f"{products} on {node} keeps {sources} from {what}.",
-                seen,
-                trust,
+                "antivirus-firewall", severity, node, f"{products} on {node} keeps {sources} from {what}.", seen, trust
             )
     fix = f"# On {node}, in PowerShell as administrator:\n{windows_commands(opening)}"
     fix += f"\n# If that is not enough: {trust}" if windows.firewall_products else ""
@@ -127,9 +114,7 @@ def detours(survey: Survey, port: int | None) -> Iterator[Finding]:
         if shut and on_lan and all(link.ephemeral and link.ephemeral.neighbour for link in shut):
             origins = dict.fromkeys(link.ephemeral.origin for link in shut if link.ephemeral)
             opening = Opening(tuple(filter(None, origins)), training_ports([host.facts], port))
-            summary = (
-                f"{node} trains through the tunnel {tunnel}, as a firewall shuts its faster address {ip}."
-            )
+            summary = f"{node} trains through the tunnel {tunnel}, as a firewall shuts its faster address {ip}."
             fix = f"# On {node}:\n{linux_commands(host.facts, opening)}"
             yield Finding("slow-link", "warning", node, summary, evidence(shut), fix)
 

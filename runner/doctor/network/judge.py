@@ -31,15 +31,11 @@ def _host_is_there(survey: Survey, link: PairLink) -> bool:
     probe, chosen = link.ephemeral, survey.chosen[link.target]
     if probe is None or probe.outcome in ("no route", "wrong host"):
         return False
-    on_link = (
-        subnet(chosen.address) in survey.hosts[link.source].subnets and chosen.interface.kind != "virtual"
-    )
+    on_link = subnet(chosen.address) in survey.hosts[link.source].subnets and chosen.interface.kind != "virtual"
     return bool(probe.neighbour) or on_link or link.address == survey.hosts[link.target].reached_at
 
 
-def judge(
-    survey: Survey, port: int | None, windows: Mapping[str, WindowsFacts], thorough: bool
-) -> Iterator[Finding]:
+def judge(survey: Survey, port: int | None, windows: Mapping[str, WindowsFacts], thorough: bool) -> Iterator[Finding]:
     """`windows` has the WSL nodes that some peer failed to reach."""
     yield from addressing.wrong_keys(survey)
     gloo = list(addressing.gloo_findings(survey))
@@ -62,28 +58,19 @@ def judge(
         ):
             yield nat
         elif (
-            absent
-            and host.pinned
-            and host.reached_at != survey.chosen[node].ip
-            and len(host.usable) > len(host.pinned)
+            absent and host.pinned and host.reached_at != survey.chosen[node].ip and len(host.usable) > len(host.pinned)
         ):
             yield addressing.unreachable_key(survey, node, absent)
         else:
             lost += absent
             blocked += [link for link in failing if link not in absent]
             blocked += [
-                link
-                for link in afar
-                if link.connects and link.rendezvous and link.rendezvous.outcome != "open"
+                link for link in afar if link.connects and link.rendezvous and link.rendezvous.outcome != "open"
             ]
     if any(finding.id == "ip-family-mismatch" for finding in gloo):
-        lost = [
-            link for link in lost if survey.chosen[link.source].family == survey.chosen[link.target].family
-        ]
+        lost = [link for link in lost if survey.chosen[link.source].family == survey.chosen[link.target].family]
     yield from paths.no_way(survey, lost)
     yield from firewall_findings(survey, blocked, port, windows)
     yield from detours(survey, port)
-    yield from paths.black_holes(
-        survey, [link for link in survey.links if link.connects and not link.carries]
-    )
+    yield from paths.black_holes(survey, [link for link in survey.links if link.connects and not link.carries])
     yield from addressing.shared_subnets(survey, thorough)

@@ -15,9 +15,7 @@ SMALLEST_MTU = 1280
 def bit_rate(bytes_per_second: float) -> str:
     """In the units that links are sold in."""
     megabits = bytes_per_second * 8 / 1e6
-    return (
-        f"{megabits / 1000:.2f} Gbit/s" if megabits >= 1000 else f"{megabits:.{int(megabits < 100)}f} Mbit/s"
-    )
+    return f"{megabits / 1000:.2f} Gbit/s" if megabits >= 1000 else f"{megabits:.{int(megabits < 100)}f} Mbit/s"
 
 
 def _on_wifi(survey: Survey, node: str) -> bool:
@@ -26,9 +24,7 @@ def _on_wifi(survey: Survey, node: str) -> bool:
 
 def _parties(node: str | None, links: Sequence[PairLink]) -> str:
     others = [end for end in ends(links) if end != node]
-    return (
-        f"{node} and its {'peer' if len(others) == 1 else 'peers'} {names(others)}" if node else names(others)
-    )
+    return f"{node} and its {'peer' if len(others) == 1 else 'peers'} {names(others)}" if node else names(others)
 
 
 def no_way(survey: Survey, failing: Sequence[PairLink]) -> Iterator[Finding]:
@@ -61,10 +57,7 @@ def black_holes(survey: Survey, failing: Sequence[PairLink]) -> Iterator[Finding
 
     for node, links in either_end(failing, survey.links, suspicion):
         involved = [end for end in ends(links) if end in survey.chosen]
-        sizes = [
-            f"{end} {survey.chosen[end].interface.name} {survey.chosen[end].interface.mtu}"
-            for end in involved
-        ]
+        sizes = [f"{end} {survey.chosen[end].interface.name} {survey.chosen[end].interface.mtu}" for end in involved]
         yield Finding(
             "mtu-blackhole",
             "error",
@@ -98,12 +91,7 @@ def relayed(survey: Survey, relays: Mapping[str, Mapping[str, str]]) -> Iterator
             "warning",
             node,
             f"Tailscale relays the traffic between {_parties(node, links)}, which is slow.",
-            shortened(
-                [
-                    f"{link.source} -> {link.target}: relay {relays[link.source][link.address]}"
-                    for link in links
-                ]
-            ),
+            shortened([f"{link.source} -> {link.target}: relay {relays[link.source][link.address]}" for link in links]),
             f"Put the nodes on one LAN, or let UDP port 41641 through to {node or 'each node'}.",
         )
 
@@ -121,14 +109,9 @@ def slow_links(survey: Survey, measured: Sequence[PairLink]) -> Iterator[Finding
     slow = [link for link in measured if (link.bytes_per_second or 0) < SLOW_BYTES_PER_SECOND]
     for node, links in either_end(slow, measured, suspicion):
         rates = [link.bytes_per_second or 0 for link in links]
-        lines = [
-            f"{link.source} -> {link.target}: {bit_rate(rate)}"
-            for link, rate in zip(links, rates, strict=True)
-        ]
+        lines = [f"{link.source} -> {link.target}: {bit_rate(rate)}" for link, rate in zip(links, rates, strict=True)]
         medium = (
-            f"\n{node} trains on {survey.chosen[node].interface.name} ({survey.chosen[node].medium})."
-            if node
-            else ""
+            f"\n{node} trains on {survey.chosen[node].interface.name} ({survey.chosen[node].medium})." if node else ""
         )
         summary = f"Only {bit_rate(min(rates))} pass between {_parties(node, links)}, and every step waits for that."
         yield Finding("slow-link", "warning", node, summary, shortened(lines) + medium, fix)
@@ -137,9 +120,7 @@ def slow_links(survey: Survey, measured: Sequence[PairLink]) -> Iterator[Finding
         if node in ends(slow):
             continue
         if speed and speed * 1e6 / 8 < SLOW_BYTES_PER_SECOND and node not in ends(measured):
-            yield Finding(
-                "slow-link", "warning", node, f"{node}'s cable runs at only {speed} Mbit/s.", seen, fix
-            )
+            yield Finding("slow-link", "warning", node, f"{node}'s cable runs at only {speed} Mbit/s.", seen, fix)
         elif chosen.interface.kind == "wifi":
             summary = f"{node} trains over Wi-Fi, which is slower and less steady than a cable."
             yield Finding("slow-link", "info", node, summary, seen, fix)

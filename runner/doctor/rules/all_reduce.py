@@ -51,11 +51,7 @@ def nccl_failed(case: Case, failure: Failure, gloo_works: bool) -> Finding:
     in_wsl = [each.name for each in case.nodes if each.wsl]
     behind_iommu = [each.name for each, host in case.hosts() if host.nvidia.iommu and each.spec.nproc > 1]
     if gloo_works and in_wsl and "999" in failure.evidence.split():
-        cause, node, setting = (
-            "wsl-nccl-cumem",
-            node if node in in_wsl else in_wsl[0],
-            'NCCL_CUMEM_ENABLE = "0"',
-        )
+        cause, node, setting = ("wsl-nccl-cumem", node if node in in_wsl else in_wsl[0], 'NCCL_CUMEM_ENABLE = "0"')
     elif gloo_works and behind_iommu and failure.node is None:
         cause, node, setting = "p2p-broken", behind_iommu[0], 'NCCL_P2P_DISABLE = "1"'
     fix = f"Add {setting} to the job's `env`, and run `rankdeck doctor` again."

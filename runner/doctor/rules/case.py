@@ -43,9 +43,7 @@ class Subject:
     def gpus(self) -> tuple[Gpu, ...]:
         """Those that the job's ranks can see."""
         chosen = self.spec.gpus
-        return tuple(
-            gpu for gpu in self.state.gpus if chosen is None or (gpu.uuid or str(gpu.index)) in chosen
-        )
+        return tuple(gpu for gpu in self.state.gpus if chosen is None or (gpu.uuid or str(gpu.index)) in chosen)
 
     @property
     def driver(self) -> Driver:

@@ -10,9 +10,7 @@ from .case import Case, Subject
 from .command import options
 
 GIB = 1 << 30
-_POWER_CYCLE = (
-    "Switch the machine off and on. If it recurs, check the card's seat, cables, power and cooling."
-)
+_POWER_CYCLE = "Switch the machine off and on. If it recurs, check the card's seat, cables, power and cooling."
 
 
 def gpu_name(gpu: Gpu) -> str:
@@ -33,16 +31,10 @@ def drivers(case: Case) -> Iterator[Finding]:
             yield node.finding("driver-library-mismatch", severity, summary, evidence, fix)
         elif "unknown error" in complaint.lower() and host.in_container:
             fix = "Restart the container. To prevent this, name each /dev/nvidia* with --device when you create it."
-            yield node.finding(
-                "container-lost-gpu", severity, "this container has lost its GPU", evidence, fix
-            )
+            yield node.finding("container-lost-gpu", severity, "this container has lost its GPU", evidence, fix)
         elif complaint:
             yield node.finding(
-                "driver-not-loaded",
-                severity,
-                "the NVIDIA driver does not answer",
-                evidence,
-                _load_driver(node),
+                "driver-not-loaded", severity, "the NVIDIA driver does not answer", evidence, _load_driver(node)
             )
         elif host.nvidia.cards and not node.driver.version and not host.in_container:
             evidence = f"There is an NVIDIA card at PCI {host.nvidia.cards[0]}, but no libnvidia-ml.so.1."
@@ -61,9 +53,7 @@ def lost_gpus(case: Case) -> Iterator[Finding]:
         lost = [gpu for gpu in node.gpus if gpu.error]
         for gpu in lost:
             severity, summary = case.gpu_fault(case.needs_cuda), f"{gpu_name(gpu)} does not answer"
-            yield node.finding(
-                "gpu-fell-off-bus", severity, summary, f"NVML says: {gpu.error}.", _POWER_CYCLE
-            )
+            yield node.finding("gpu-fell-off-bus", severity, summary, f"NVML says: {gpu.error}.", _POWER_CYCLE)
         falls = [line for line in host.nvidia.faults if re.search(r"\): 79\b", line)]
         if falls and not lost:
             summary = "a GPU has fallen off the bus since the machine started"
@@ -114,9 +104,7 @@ def ranks(case: Case) -> Iterator[Finding]:
         count = len(node.gpus) + slices
         if 0 < count < node.spec.nproc and (case.takes_any_gpu or "gloo" not in case.traits):
             severity: Severity = "error" if case.needs_cuda else "warning"
-            summary = (
-                f"{node.spec.nproc} ranks would start on {plural(count, 'GPU')}; NCCL needs one for each"
-            )
+            summary = f"{node.spec.nproc} ranks would start on {plural(count, 'GPU')}; NCCL needs one for each"
             evidence = "The node's ranks see " + ", ".join(map(gpu_name, node.gpus)) + "."
             fix = f"Set `nproc = {count}` under [nodes.{node.name}], or leave it out."
             yield node.finding("more-ranks-than-gpus", severity, summary, evidence, fix)
@@ -139,9 +127,7 @@ def mixed_devices(case: Case) -> Iterator[Finding]:
 
 
 def bf16(case: Case) -> Iterator[Finding]:
-    asked = any(
-        value.startswith(("bf16", "bfloat16")) or name == "bf16" for name, value in options(case.spec.command)
-    )
+    asked = any(value.startswith(("bf16", "bfloat16")) or name == "bf16" for name, value in options(case.spec.command))
     if ("bf16", "false") in ((name, value.lower()) for name, value in options(case.spec.command)):
         return
     source = "The command" if asked else case.traits.get("bf16")
@@ -150,9 +136,7 @@ def bf16(case: Case) -> Iterator[Finding]:
             if gpu.capability and gpu.capability < (8, 0):
                 evidence = f"{source} asks for it. It needs compute capability 8.0; this is {_dotted(gpu.capability)}."
                 summary = f"{gpu_name(gpu)} has no bfloat16"
-                yield node.finding(
-                    "bf16-unsupported", "warning", summary, evidence, "Use fp16 on every node."
-                )
+                yield node.finding("bf16-unsupported", "warning", summary, evidence, "Use fp16 on every node.")
 
 
 def _dotted(capability: tuple[int, int]) -> str:

@@ -57,18 +57,13 @@ def _missing(node: Subject, summary: str, evidence: str) -> Finding:
 
 
 def programs(case: Case) -> Iterator[Finding]:
-    fixes = {
-        _ENGINES: _INSTALL_PODMAN,
-        ("mpirun",): "sudo apt install openmpi-bin",
-    }
+    fixes = {_ENGINES: _INSTALL_PODMAN, ("mpirun",): "sudo apt install openmpi-bin"}
     for node, host in case.hosts():
         for group in needed_programs(case.spec, node.spec):
             if not set(group) & set(host.programs):
                 evidence = f"It is neither on the PATH of an SSH login nor beside {node.spec.python}."
                 fix = fixes.get(group, "Install it there, or give its full path in the job's `command`.")
-                yield node.finding(
-                    "program-missing", "error", f"{' or '.join(group)} is missing", evidence, fix
-                )
+                yield node.finding("program-missing", "error", f"{' or '.join(group)} is missing", evidence, fix)
 
 
 def container_engine(case: Case) -> Iterator[Finding]:
@@ -77,9 +72,7 @@ def container_engine(case: Case) -> Iterator[Finding]:
             continue
         if "Docker Desktop" in host.engine_problem:
             summary = "other nodes cannot reach a container of Docker Desktop"
-            yield node.finding(
-                "docker-bridge-network", "error", summary, host.engine_problem, _INSTALL_PODMAN
-            )
+            yield node.finding("docker-bridge-network", "error", summary, host.engine_problem, _INSTALL_PODMAN)
         else:
             summary = "Docker is installed, but its daemon does not answer this user"
             fix = 'sudo systemctl start docker && sudo usermod -aG docker "$USER"'
@@ -95,20 +88,13 @@ def checkpoints(case: Case) -> Iterator[Finding]:
         sound = {name: copy.mark for name, copy in copies.items() if copy and not copy.damage}
         differing = odd_ones(sound)
         for node, _ in case.hosts():
-            copy, fix = (
-                copies[node.name],
-                _copy_fix(case, path, node, [n for n in sound if n not in differing]),
-            )
+            copy, fix = (copies[node.name], _copy_fix(case, path, node, [n for n in sound if n not in differing]))
             if copy and copy.damage:
                 severity: Severity = "error" if named.role == "resume" and copy.mark else "warning"
                 yield node.finding("corrupt-checkpoint", severity, f"{path} is damaged", copy.damage, fix)
             elif sound and not copy:
-                evidence = (
-                    f"It is on {', '.join(sound)}. That is enough only if no rank of {node.name} reads it."
-                )
-                yield node.finding(
-                    "no-shared-fs-resume", "warning", f"{path} is not on this node", evidence, fix
-                )
+                evidence = f"It is on {', '.join(sound)}. That is enough only if no rank of {node.name} reads it."
+                yield node.finding("no-shared-fs-resume", "warning", f"{path} is not on this node", evidence, fix)
             elif node.name in differing:
                 evidence = comparison({name: f"bytes and hash {mark}" for name, mark in sound.items()})
                 summary = f"{path} is not the same checkpoint as on the other nodes"
@@ -134,9 +120,7 @@ def inputs(case: Case) -> Iterator[Finding]:
                 yield node.finding("path-missing-on-worker", "warning", summary, evidence, fix)
             elif node.name in differing:
                 summary = f"{path} has another size here; ranks with unequal data wait for each other"
-                evidence = comparison(
-                    {name: f"{size(count)} ({count:,} bytes)" for name, count in sizes.items()}
-                )
+                evidence = comparison({name: f"{size(count)} ({count:,} bytes)" for name, count in sizes.items()})
                 yield node.finding("uneven-inputs", "warning", summary, evidence, fix)
 
 

@@ -46,9 +46,7 @@ def shared_memory(case: Case) -> Iterator[Finding]:
             else:
                 fix = "sudo mount -o remount,size=8G /dev/shm"
             summary = f"/dev/shm has only {size(host.shm.free)} free; loader workers and NCCL may crash"
-            yield node.finding(
-                "shm-too-small", "warning", summary, f"Its size is {size(host.shm.total)}.", fix
-            )
+            yield node.finding("shm-too-small", "warning", summary, f"Its size is {size(host.shm.total)}.", fix)
 
 
 def memory(case: Case) -> Iterator[Finding]:
@@ -102,12 +100,7 @@ def logout(case: Case) -> Iterator[Finding]:
         chosen = "RemoveIPC" in settings
         removes = settings.get("RemoveIPC", "yes").lower() in _YES
         # Nearly every machine has this by default, and most jobs survive it: no reason to speak at every launch.
-        if (
-            removes
-            and not host.power.linger
-            and not host.power.system_user
-            and (chosen or not case.launching)
-        ):
+        if removes and not host.power.linger and not host.power.system_user and (chosen or not case.launching):
             yield node.finding(
                 "logind-removeipc",
                 "warning" if chosen else "info",

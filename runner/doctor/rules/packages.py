@@ -112,6 +112,4 @@ def versions(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
         if own := pins.get(node.name):
             summary = f"other nodes have another version of {', '.join(pin.partition('=')[0] for pin in own)}"
-            yield node.finding(
-                "version-drift", "warning", summary, "\n".join(own.values()), _install(node, [*own])
-            )
+            yield node.finding("version-drift", "warning", summary, "\n".join(own.values()), _install(node, [*own]))

@@ -45,9 +45,7 @@ def _interface_name(
     if not chosen:
         yield finding("ifname-not-found", in_use, "names no interface here")
     elif case.spans_machines and chosen == ["lo"]:
-        yield finding(
-            "hostname-loopback", cut_off, "keeps the ranks on loopback, which no other machine reaches"
-        )
+        yield finding("hostname-loopback", cut_off, "keeps the ranks on loopback, which no other machine reaches")
     elif case.spans_machines and node.spec.interface and node.spec.interface not in chosen:
         private = all(name.startswith(_PRIVATE_BRIDGES) for name in chosen)
         summary = f"leaves out {node.spec.interface}, on which the other nodes were reached"

@@ -15,9 +15,7 @@ _NCCL_REFUSES_OTHER_VERSIONS = (2, 23)
 
 def _install(node: Subject, requirement: str = "torch", build: str | None = None) -> str:
     index = f" --index-url https://download.pytorch.org/whl/{build}" if build else ""
-    return (
-        f"{shlex.quote(node.spec.python)} -m pip install --force-reinstall {shlex.quote(requirement)}{index}"
-    )
+    return f"{shlex.quote(node.spec.python)} -m pip install --force-reinstall {shlex.quote(requirement)}{index}"
 
 
 def _build_for(node: Subject) -> str:
@@ -41,9 +39,7 @@ def supports(node: Subject, gpu: Gpu) -> bool | None:
     compiled, capability = _compiled_for(node), gpu.capability
     if not compiled or not capability:
         return None
-    return any(
-        made <= capability and (kind == "compute" or made[0] == capability[0]) for kind, made in compiled
-    )
+    return any(made <= capability and (kind == "compute" or made[0] == capability[0]) for kind, made in compiled)
 
 
 def importable(case: Case) -> Iterator[Finding]:
@@ -71,9 +67,7 @@ def cpu_only(case: Case) -> Iterator[Finding]:
         if not version or "hip" in node.torch:
             continue
         if "cuda" not in node.torch and (node.gpus or case.needs_cuda):
-            unused = (
-                f"{gpu_name(node.gpus[0])} would lie idle." if node.gpus else "The node has no GPU either."
-            )
+            unused = f"{gpu_name(node.gpus[0])} would lie idle." if node.gpus else "The node has no GPU either."
             yield node.finding(
                 "cpu-only-torch",
                 "error" if case.needs_cuda else "warning",
@@ -83,9 +77,7 @@ def cpu_only(case: Case) -> Iterator[Finding]:
             )
         elif case.needs_cuda and not node.spec.gpus and not node.gpus and not node.driver.error:
             fix = 'Leave the node out with --nodes, or use init_process_group("gloo") on every rank.'
-            yield node.finding(
-                "more-ranks-than-gpus", "error", "it has no GPU for the job", case.needs_cuda, fix
-            )
+            yield node.finding("more-ranks-than-gpus", "error", "it has no GPU for the job", case.needs_cuda, fix)
 
 
 def _driver_is_too_old(node: Subject) -> bool:
@@ -137,9 +129,7 @@ def cuda_starts(case: Case) -> Iterator[Finding]:
             yield node.finding("driver-library-mismatch", "error", summary, error, "sudo reboot")
         else:
             reload = (
-                "wsl --shutdown    # in Windows"
-                if node.wsl
-                else "sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm"
+                "wsl --shutdown    # in Windows" if node.wsl else "sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm"
             )
             yield node.finding("cuda-broken-after-resume", "error", summary, error, reload)
 
@@ -171,17 +161,13 @@ def versions(case: Case) -> Iterator[Finding]:
         refused = max(map(release, nccl.values())) >= _NCCL_REFUSES_OTHER_VERSIONS
         uses_nccl = case.takes_any_gpu and len(nccl) == len(case.nodes)
         severity: Severity = case.gpu_fault(uses_nccl) if refused else "warning"
-        evidence = comparison(
-            {n: f"NCCL {version}, torch {nodes[n].torch['torch']}" for n, version in nccl.items()}
-        )
+        evidence = comparison({n: f"NCCL {version}, torch {nodes[n].torch['torch']}" for n, version in nccl.items()})
         summary = f"it has NCCL {nccl[name]} and {model.name} has {nccl[model.name]}; they must be equal"
         yield Finding("nccl-version-mismatch", severity, name, summary, evidence, _match(nodes[name], model))
     for name in drifted if not mismatched else ():
         model = nodes[next(other for other in torch if other not in drifted)]
         summary = f"it has torch {torch[name]} and {model.name} has {torch[model.name]}"
-        yield Finding(
-            "version-drift", "warning", name, summary, comparison(torch), _match(nodes[name], model)
-        )
+        yield Finding("version-drift", "warning", name, summary, comparison(torch), _match(nodes[name], model))
 
 
 def _match(node: Subject, model: Subject) -> str:

@@ -40,9 +40,7 @@ def read_conda_file(path: Path) -> CondaFile:
             add_lines(listing, _texts(entry["pip"], path, "pip"), path)
             continue
         if not (parts := isinstance(entry, str) and _SPEC.fullmatch(entry.strip())):
-            raise UsageError(
-                f"{path}: `{str(entry)[:80]}` is not a package.", "Write it like numpy or numpy=2.1."
-            )
+            raise UsageError(f"{path}: `{str(entry)[:80]}` is not a package.", "Write it like numpy or numpy=2.1.")
         name, versions = parts[1].lower(), _specifier(parts[2])
         if name in _FROM_PIP:
             add_lines(listing, [_FROM_PIP[name] + versions], path)
@@ -64,9 +62,7 @@ def _texts(value: object, path: Path, key: str) -> list[str]:
     if not value:
         return []
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise UsageError(
-            f"{path}: `{key}` must be a list of texts.", "Start each on its own line with a dash."
-        )
+        raise UsageError(f"{path}: `{key}` must be a list of texts.", "Start each on its own line with a dash.")
     return value
 
 

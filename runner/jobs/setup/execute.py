@@ -98,9 +98,7 @@ class _Setup:
                 recipe, wheels=await self._send_wheels(node), constraints=(*recipe.constraints, *pins)
             )
             pip = wheels.pip_archive() if method.needs_pip else b""
-            steps = agent.stream(
-                install.build, self._project, recipe, pip, self._builds[node].name if pins else None
-            )
+            steps = agent.stream(install.build, self._project, recipe, pip, self._builds[node].name if pins else None)
             built: Build | None = None
             async with contextlib.aclosing(steps):
                 async for step in steps:
@@ -109,9 +107,7 @@ class _Setup:
                         self._report(f"{node}: {step.text}")
                     self._show(node, step.text)
             if not built:
-                raise RankdeckError(
-                    f"{node}: the build ended without an environment.", "Run `rankdeck setup` again."
-                )
+                raise RankdeckError(f"{node}: the build ended without an environment.", "Run `rankdeck setup` again.")
         except RankdeckError:
             if not pins:
                 self._report(f"{node}: failed")
@@ -120,9 +116,7 @@ class _Setup:
             self._doing.pop(node, None)
         self._builds[node] = built
         if not pins:
-            self._report(
-                f"{node}: {plural(len(built.packages), 'package')} in {duration(time.monotonic() - began)}"
-            )
+            self._report(f"{node}: {plural(len(built.packages), 'package')} in {duration(time.monotonic() - began)}")
 
     async def _send_project(self, node: str) -> None:
         self._show(node, "sending the project")
@@ -138,9 +132,7 @@ class _Setup:
         if self._cluster.config.nodes[node].local:
             return str(house.folder)
         agent = self._cluster.agent(node)
-        return await wheels.send(
-            agent, self._project, house, lambda done: self._show(node, f"wheels {done:.0%}")
-        )
+        return await wheels.send(agent, self._project, house, lambda done: self._show(node, f"wheels {done:.0%}"))
 
     def _packages(self) -> dict[str, dict[str, str]]:
         return {node: build.packages for node, build in {**self._builds, **self._plan.peers}.items()}
@@ -151,18 +143,12 @@ class _Setup:
         if needs.conda or needs.pin is None:
             return
         differing = differences(self._packages())
-        wanted = {
-            name: version for name, held in differing.items() if (version := oldest(list(held.values())))
-        }
+        wanted = {name: version for name, held in differing.items() if (version := oldest(list(held.values())))}
         ahead = {
             node: names
             for node, build in self._builds.items()
             if self._plan.sites[node].method
-            and (
-                names := [
-                    name for name, version in wanted.items() if build.packages.get(name, version) != version
-                ]
-            )
+            and (names := [name for name, version in wanted.items() if build.packages.get(name, version) != version])
         }
         for node, names in ahead.items():
             self._report(f"{node}: matching the other nodes' {', '.join(names)}")
@@ -178,12 +164,8 @@ class _Setup:
     async def _check(self) -> Result:
         """Asks each node which Python a run would get, rather than trusting the installer."""
         plan, config = self._plan, self._cluster.config
-        owners = {
-            node: first for first, site in plan.sites.items() for node in site.nodes if first in self._builds
-        }
-        own = [
-            node for node in plan.skipped if config.nodes[node].python and not config.nodes[node].container
-        ]
+        owners = {node: first for first, site in plan.sites.items() for node in site.nodes if first in self._builds}
+        own = [node for node in plan.skipped if config.nodes[node].python and not config.nodes[node].container]
         pythons = await on_each([*owners, *own], lambda node: self._cluster.python(node, refresh=True))
         outcomes, packages = {}, self._packages()
         for node in plan.nodes:
@@ -206,9 +188,7 @@ class _Setup:
                 build = self._builds[owners[node]]
                 is_new = build.name != plan.sites[owners[node]].survey.active
                 state: Literal["built", "up to date"] = "built" if is_new else "up to date"
-                outcomes[node] = Outcome(
-                    state, python.version, python.torch, self._remark(build, python.path)
-                )
+                outcomes[node] = Outcome(state, python.version, python.torch, self._remark(build, python.path))
                 packages[node] = {**build.packages, **({"torch": python.torch} if python.torch else {})}
         # Only the label-less name of a peer's torch is known, and its recipe has the same build.
         for node in plan.peers:

@@ -86,9 +86,7 @@ def _read_pyproject(path: Path) -> Needs | None:
         is_computed = "dependencies" in project.get("dynamic", ()) or ("poetry" in tools and not project)
         has_sources = "sources" in tools.get("uv", {})
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(
-            f"{path} cannot be read: {error}.", "Correct it, or name another file with --from."
-        ) from None
+        raise UsageError(f"{path} cannot be read: {error}.", "Correct it, or name another file with --from.") from None
     # A package under src/ cannot be imported from the project's folder until it is installed.
     if is_computed or (project and "build-system" in document and (path.parent / "src").is_dir()):
         add_lines(listing, ["-e ."], path)
@@ -117,9 +115,7 @@ def _with_trainer(needs: Needs | None, commands: list[tuple[str, ...]]) -> Needs
         marker = requirement.marker
         if marker and "extra" in str(marker) and any(marker.evaluate({"extra": extra}) for extra in extras):
             is_optional = requirement.name in _NEED_TRAINER_PYTHON and not uses_transformers
-            lines.append(
-                f"{requirement.name}{requirement.specifier}" + "; python_version >= '3.11'" * is_optional
-            )
+            lines.append(f"{requirement.name}{requirement.specifier}" + "; python_version >= '3.11'" * is_optional)
     source = f"{needs.source} and the built-in trainer" if needs else "the built-in trainer"
     needs = needs or Needs("", Listing())
     if _is_locked(needs.listing):
@@ -139,19 +135,13 @@ def _with_pin(needs: Needs, override: Pin | None) -> Needs:
     """Moves all that the lines say of torch's build into the pin."""
     listing = needs.listing
     lines = [*listing.requirements, *listing.constraints]
-    family = [
-        each for each in map(parse_requirement, lines) if each and each.name in _FAMILY and _applies(each)
-    ]
+    family = [each for each in map(parse_requirement, lines) if each and each.name in _FAMILY and _applies(each)]
     flavours = [index[1] or index[2] for index in map(_TORCH_INDEX.match, lines) if index]
-    flavours += [
-        part.version.partition("+")[2] for each in family for part in each.specifier if "+" in part.version
-    ]
+    flavours += [part.version.partition("+")[2] for each in family for part in each.specifier if "+" in part.version]
     is_custom = any(each.url for each in family) or not all(re.fullmatch(FLAVOUR, each) for each in flavours)
     if _is_locked(listing) or (is_custom and override is None):
         if override is not None:
-            raise UsageError(
-                f"{needs.source} has hashes, so --torch cannot change it.", "Lock it with that torch."
-            )
+            raise UsageError(f"{needs.source} has hashes, so --torch cannot change it.", "Lock it with that torch.")
         note = f"{needs.source} settles the build of torch itself, so it is not checked against the GPUs."
         return dataclasses.replace(needs, pin=None, notes=(*needs.notes, note))
 

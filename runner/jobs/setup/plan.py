@@ -128,10 +128,7 @@ def _installed(cluster: Cluster, surveys: Mapping[str, Survey]) -> list[TorchBui
     states = [cluster.nodes[name] for name in surveys if cluster.config.nodes[name].python]
     versions = [state.python.torch for state in states if state.python]
     versions += [
-        build.packages.get("torch")
-        for each in surveys.values()
-        for build in each.builds
-        if build.name == each.active
+        build.packages.get("torch") for each in surveys.values() for build in each.builds if build.name == each.active
     ]
     return [TorchBuild.of(version) for version in map(parse_version, versions) if version]
 
@@ -155,12 +152,8 @@ def intention(plan: Plan, node: str) -> str:
         return f"shares the environment of {first}"
     if site.build:
         return (
-            "up to date"
-            if site.build.name == site.survey.active
-            else "would switch to the environment built earlier"
+            "up to date" if site.build.name == site.survey.active else "would switch to the environment built earlier"
         )
     assert site.method
-    python = (
-        site.method.python if "/" in site.method.python else f"Python {site.method.python}, which it fetches"
-    )
+    python = site.method.python if "/" in site.method.python else f"Python {site.method.python}, which it fetches"
     return f"would build with {site.method.tool} on {python}"

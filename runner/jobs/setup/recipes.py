@@ -69,9 +69,7 @@ def _minor(interpreter: Interpreter) -> str:
 
 
 def _fitting(order: Order, survey: Survey) -> list[Interpreter]:
-    return [
-        each for each in survey.interpreters if parse_version(each.version) and each.version in order.pythons
-    ]
+    return [each for each in survey.interpreters if parse_version(each.version) and each.version in order.pythons]
 
 
 def choose_method(order: Order, node: str, surveys: Mapping[str, Survey]) -> Method:
@@ -85,9 +83,7 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, Survey]) -> Met
         )
 
     def preference(interpreter: Interpreter) -> tuple[bool, int]:
-        sharing = sum(
-            _minor(interpreter) in map(_minor, _fitting(order, other)) for other in surveys.values()
-        )
+        sharing = sum(_minor(interpreter) in map(_minor, _fitting(order, other)) for other in surveys.values())
         return needs.has_trainer and interpreter.version not in SpecifierSet(TRAINER_PYTHON), -sharing
 
     if not needs.conda and (found := min(_fitting(order, survey), key=preference, default=None)):
@@ -98,16 +94,12 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, Survey]) -> Met
         return Method("uv", survey.uv, fetchable)
     if fetchable and survey.conda and (needs.conda or not order.wheels):
         return Method("conda", survey.conda, fetchable)
-    present = (
-        ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"
-    )
+    present = ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"
     askers = ", ".join(
         [needs.source, *[f"torch {order.torch}"] * bool(order.torch), *["the wheels"] * bool(order.wheels)]
     )
     if not fetchable:
-        raise RankdeckError(
-            f"No Python suits all of {askers}: {order.pythons}.", "Loosen a pin, or use --torch."
-        )
+        raise RankdeckError(f"No Python suits all of {askers}: {order.pythons}.", "Loosen a pin, or use --torch.")
     fetch = "" if order.wheels else ", or uv or conda, with which `setup` fetches it"
     raise RankdeckError(
         f"{node} needs Python {order.pythons} (for {askers}), and has {present}.",

@@ -52,9 +52,7 @@ def add_lines(
         if (include := _INCLUDE.fullmatch(line)) and not _URL.match(include[2]):
             other = Path(os.path.realpath(path.parent / include[2].strip("'\"").replace("\0", "")))
             if other in (*above, path.resolve()):
-                raise UsageError(
-                    f"{path} includes {other}, which leads back to it.", "Remove one of the two lines."
-                )
+                raise UsageError(f"{path} includes {other}, which leads back to it.", "Remove one of the two lines.")
             add_lines(listing, read_text(other).split("\n"), other, not include[1], (*above, path.resolve()))
             continue
         place = _FIND_LINKS.sub("", _EDITABLE.sub("", line, 1), 1) if line.startswith("-") else line
@@ -62,8 +60,7 @@ def add_lines(
             listing.uses_project = True
         elif not (line.startswith("-") or _URL.match(line) or "${" in line or parse_requirement(line)):
             raise UsageError(
-                f"{path}: `{line[:80]}` is not a requirement.",
-                "Write one to a line, such as numpy or numpy>=2.",
+                f"{path}: `{line[:80]}` is not a requirement.", "Write one to a line, such as numpy or numpy>=2."
             )
         (listing.constraints if constrain else listing.requirements).append(line)
 

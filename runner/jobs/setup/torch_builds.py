@@ -34,9 +34,7 @@ _SERIES = {
     13: _Series(1, 14, ("cu130", "cu126", "cu132"), "cu130"),
     14: _Series(2, 14, ("cu130", "cu126", "cu132"), "cu132"),
 }
-RELEASES = tuple(
-    Version(f"2.{minor}.{patch}") for minor, series in _SERIES.items() for patch in range(series.patches)
-)
+RELEASES = tuple(Version(f"2.{minor}.{patch}") for minor, series in _SERIES.items() for patch in range(series.patches))
 # Jetson modules run only code that was compiled for them.
 _EMBEDDED = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 

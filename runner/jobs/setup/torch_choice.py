@@ -54,9 +54,7 @@ class Pin:
         )
 
     def named_versions(self) -> list[Version]:
-        return [
-            version for part in self.versions if (version := parse_version(part.version.removesuffix(".*")))
-        ]
+        return [version for part in self.versions if (version := parse_version(part.version.removesuffix(".*")))]
 
 
 def parse_version(text: str | None) -> Version | None:
@@ -70,9 +68,7 @@ def parse_pin(text: str) -> Pin:
     """The value of --torch."""
     parts = re.fullmatch(rf"auto|({FLAVOUR})|(\d+\.\d+(\.\d+)?)(?:\+({FLAVOUR}))?", text.strip().lower())
     if not parts:
-        raise UsageError(
-            f"--torch {text} names no build.", "Write it like 2.7.1, 2.7.1+cu128, cu126, cpu or auto."
-        )
+        raise UsageError(f"--torch {text} names no build.", "Write it like 2.7.1, 2.7.1+cu128, cu126, cpu or auto.")
     versions = f"=={parts[2]}{'' if parts[3] else '.*'}" if parts[2] else ""
     return Pin(SpecifierSet(versions), parts[1] or parts[4], source="--torch")
 
@@ -89,9 +85,7 @@ def objection(build: TorchBuild, machine: Hardware) -> str | None:
             return f"{build} has no kernels for its {gpu.name or 'GPU'} (compute capability {major}.{minor})"
     # Within a major version, CUDA runs on an older driver too.
     if (offered := machine.driver.cuda) and offered[0] < build.cuda[0]:
-        return (
-            f"{build} needs a driver for CUDA {build.cuda[0]}, and its own offers {offered[0]}.{offered[1]}"
-        )
+        return f"{build} needs a driver for CUDA {build.cuda[0]}, and its own offers {offered[0]}.{offered[1]}"
     return None
 
 
@@ -138,21 +132,12 @@ def choose(
 
 
 def _ranked(
-    machines: Sequence[Hardware],
-    pin: Pin,
-    installed: Sequence[TorchBuild],
-    available: Sequence[TorchBuild] | None,
+    machines: Sequence[Hardware], pin: Pin, installed: Sequence[TorchBuild], available: Sequence[TorchBuild] | None
 ) -> list[TorchBuild]:
     if available is None:
         wished = [*pin.named_versions(), *(build.version for build in installed)]
-        later = {
-            Version(f"{v.major}.{v.minor}.{v.micro}")
-            for v in wished
-            if v > RELEASES[-1] and not v.is_prerelease
-        }
-        available = [
-            build for version in (*RELEASES, *sorted(later - set(RELEASES))) for build in builds_of(version)
-        ]
+        later = {Version(f"{v.major}.{v.minor}.{v.micro}") for v in wished if v > RELEASES[-1] and not v.is_prerelease}
+        available = [build for version in (*RELEASES, *sorted(later - set(RELEASES))) for build in builds_of(version)]
     wants_cuda = any(machine.wants_cuda for machine in machines)
     drivers = [machine.driver.cuda for machine in machines if machine.driver.cuda]
     present = [str(build) for build in installed]

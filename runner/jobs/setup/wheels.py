@@ -45,9 +45,7 @@ def read_wheelhouse(folder: Path) -> Wheelhouse:
             fingerprint = hashlib.sha256(ascii((path.name, index)).encode()).hexdigest()[:32]
             wheels.append(Wheel(path.name, path.stat().st_size, fingerprint))
         except (InvalidWheelFilename, zipfile.BadZipFile, OSError) as error:
-            raise UsageError(
-                f"{path} is not a usable wheel: {error}.", "Remove it or download it again."
-            ) from None
+            raise UsageError(f"{path} is not a usable wheel: {error}.", "Remove it or download it again.") from None
         pythons |= {int(abi[1]) for tag in tags if (abi := re.fullmatch(r"cp3(\d+)", tag.abi))}
         if name == "torch":
             torch.append(TorchBuild.of(version))
@@ -77,9 +75,7 @@ async def send(agent: Agent, project: str, house: Wheelhouse, progress: Callable
 def pip_archive() -> bytes:
     """This machine's pip, which is pure Python, to unpack into a node's site-packages."""
     buffer = io.BytesIO()
-    with zipfile.ZipFile(
-        buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
-    ) as archive:
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         for file in importlib.metadata.files("pip") or ():
             if file.parts[0] != ".." and file.suffix != ".pyc":
                 archive.write(file.locate(), str(file))

@@ -113,9 +113,7 @@ def carries_ssh(candidate: Candidate, host: Host, hosts: Iterable[Host]) -> bool
     """Whether SSH reached the node there or, for one that needs no SSH, reached a peer in the same subnet."""
     if host.reached_at:
         return candidate.ip == host.reached_at
-    reached = (
-        peer.owned[peer.reached_at] for peer in hosts if peer.reached_at in peer.owned and peer.reached_at
-    )
+    reached = (peer.owned[peer.reached_at] for peer in hosts if peer.reached_at in peer.owned and peer.reached_at)
     return any(subnet(other.address) == subnet(candidate.address) for other in reached)
 
 

@@ -68,11 +68,7 @@ class Survey:
 
     def remote(self, node: str) -> list[PairLink]:
         """The inbound links from other machines."""
-        return [
-            link
-            for link in self.inbound(node)
-            if self.hosts[link.source].identity != self.hosts[node].identity
-        ]
+        return [link for link in self.inbound(node) if self.hosts[link.source].identity != self.hosts[node].identity]
 
     @property
     def links(self) -> list[PairLink]:

@@ -24,11 +24,7 @@ class Probing:
     """
 
     def __init__(
-        self,
-        cluster: Cluster,
-        nodes: Sequence[str],
-        port: int | None = None,
-        rendezvous: Collection[str] = (),
+        self, cluster: Cluster, nodes: Sequence[str], port: int | None = None, rendezvous: Collection[str] = ()
     ) -> None:
         self._cluster, self._port, self._rendezvous = cluster, port, rendezvous
         self._tokens = {node: secrets.token_hex(8) for node in nodes}
@@ -82,9 +78,7 @@ class Probing:
         for wish in wishes:
             by_source.setdefault(wish[0], []).append(wish)
         links: list[PairLink] = []
-        for node, result in (
-            await on_each(by_source, lambda node: self._dial(node, by_source[node]))
-        ).items():
+        for node, result in (await on_each(by_source, lambda node: self._dial(node, by_source[node]))).items():
             if isinstance(result, RankdeckError):
                 self._drop(node, result)
             else:
@@ -116,19 +110,14 @@ class Probing:
                         source,
                         node,
                         ip,
-                        dial.Probe(
-                            "wrong host", self.listening[node].ephemeral[0], f"{source} has that address too"
-                        ),
+                        dial.Probe("wrong host", self.listening[node].ephemeral[0], f"{source} has that address too"),
                     )
                 )
                 continue
             dialled.append((node, ip))
             listening = self.listening[node]
             others = filter(None, (listening.ephemeral[1], listening.rendezvous))
-            targets += [
-                self.target(node, ip),
-                *(dial.Target(ip, port, self._tokens[node]) for port in others),
-            ]
+            targets += [self.target(node, ip), *(dial.Target(ip, port, self._tokens[node]) for port in others)]
         answers = [probes async for probes in self._cluster.agent(source).stream(dial.dial, targets)]
         if list(map(len, answers)) != [len(targets)]:
             raise RankdeckError(f"{source} did not report on its probes.")
@@ -139,9 +128,7 @@ class Probing:
             links.append(PairLink(source, node, ip, high if low.outcome == "open" else low, rendezvous))
         return links
 
-    async def throughput(
-        self, link: PairLink, warm_up: float, seconds: float, enough: int | None = None
-    ) -> float:
+    async def throughput(self, link: PairLink, warm_up: float, seconds: float, enough: int | None = None) -> float:
         if link.target in self.failed:
             raise self.failed[link.target]
         target = self.target(link.target, link.address)

@@ -38,9 +38,7 @@ def choose(options: Mapping[str, Sequence[Candidate]], tried: Tried) -> dict[str
     return max((plan for plan in (best(4), best(6)) if len(plan) == len(mixed)), key=worth, default=mixed)
 
 
-async def survey(
-    probing: Probing, *, hurry: bool, callers: Mapping[str, Sequence[str]] | None = None
-) -> Survey:
+async def survey(probing: Probing, *, hurry: bool, callers: Mapping[str, Sequence[str]] | None = None) -> Survey:
     """Dial each node from its `callers`, or from all others.
 
     The likeliest addresses get a head start, and on a healthy network no other is dialled. With `hurry`, those
@@ -48,9 +46,7 @@ async def survey(
     """
     hosts = dict(probing.hosts)
     rank = {node: index for index, node in enumerate(hosts)}
-    options = {
-        node: candidates(host, list(hosts.values()))[:_MOST_CANDIDATES] for node, host in hosts.items()
-    }
+    options = {node: candidates(host, list(hosts.values()))[:_MOST_CANDIDATES] for node, host in hosts.items()}
     tried: dict[tuple[str, str], tuple[PairLink, ...]] = {}
     tasks: list[asyncio.Task[None]] = []
 
@@ -81,9 +77,7 @@ async def survey(
 
     likeliest = choose(options, {})
     reached = {
-        node: next(
-            (each for each in options[node] if carries_ssh(each, hosts[node], hosts.values())), candidate
-        )
+        node: next((each for each in options[node] if carries_ssh(each, hosts[node], hosts.values())), candidate)
         for node, candidate in likeliest.items()
     }
     try:

@@ -56,9 +56,7 @@ class SshDialer:
         self._known_hosts = KnownHosts()
         self._jumps: dict[Route, asyncio.Task[tuple[SSHClientConnection, Login]]] = {}
         self._connections: weakref.WeakSet[SSHClientConnection] = weakref.WeakSet()
-        self._slots: dict[Hashable, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_LOGINS_AT_ONCE)
-        )
+        self._slots: dict[Hashable, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LOGINS_AT_ONCE))
         self._failures: dict[Route, tuple[float, NodeDown]] = {}
         self._used_password: dict[str, bool] = {}
 
@@ -147,9 +145,7 @@ class SshDialer:
 
     async def _ask_to_trust(self, login: Login, key: SSHKey) -> None:
         settings, name = login.settings, login.trust.name
-        label = (
-            settings.place if settings.alias == settings.hostname else f"{settings.alias} ({settings.place})"
-        )
+        label = settings.place if settings.alias == settings.hostname else f"{settings.alias} ({settings.place})"
         message = f"The host key of {label} is not known: {describe(key)}."
         if settings.checking == "yes":
             file = settings.new_keys_file or "a known_hosts file"

@@ -33,9 +33,7 @@ async def handshake(login: Login, jump: SSHClientConnection | None) -> SSHClient
         raise _explain(error, login, proxy.complaint if proxy else "") from None
 
 
-async def _open(
-    login: Login, jump: SSHClientConnection | None, stream: socket.socket | None
-) -> SSHClientConnection:
+async def _open(login: Login, jump: SSHClientConnection | None, stream: socket.socket | None) -> SSHClientConnection:
     settings, trust = login.settings, login.trust
     if not jump and not stream:
         stream = await transport.dial(settings)

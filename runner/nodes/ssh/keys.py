@@ -50,9 +50,7 @@ class KeyFile:
         if (data := load(path, bytes)) is None:
             return None
         private = load(path, _private_key)
-        return cls(
-            path, data, private, private or load(path, _public_key) or load(f"{path}.pub", _public_key)
-        )
+        return cls(path, data, private, private or load(path, _public_key) or load(f"{path}.pub", _public_key))
 
     @property
     def is_locked(self) -> bool:

@@ -139,13 +139,9 @@ class Login(asyncssh.SSHClient):
             return NodeDown("login", message, f"Try again, or {install_key}")
         if self._locked_key:
             message = f"The key {self._locked_key} needs its passphrase, and {why}."
-            return NodeDown(
-                "login", message, f"Give it to the agent: ssh-add {shlex.quote(self._locked_key)}"
-            )
+            return NodeDown("login", message, f"Give it to the agent: ssh-add {shlex.quote(self._locked_key)}")
         if settings.identity_file and not os.path.isfile(settings.identity_file):
-            message = (
-                f"The key {settings.identity_file} does not exist, and no other opens {settings.account}."
-            )
+            message = f"The key {settings.identity_file} does not exist, and no other opens {settings.account}."
             return NodeDown("login", message, "Correct identity_file in cluster.toml.")
         if self._unanswered:
             message = f"{settings.account} wants a password, and {why}."

@@ -32,9 +32,7 @@ class Contents:
             if stat.S_ISREG(status.st_mode)
         }
         self._stored = self._cache.stored if self._cache else {}
-        self.unread = {
-            path: found[path].st_size for path, key in self._keys.items() if key not in self._stored
-        }
+        self.unread = {path: found[path].st_size for path, key in self._keys.items() if key not in self._stored}
         self.entries: list[Entry] = []
         self.version = ""
 

@@ -103,10 +103,7 @@ class Fetch:
         entries = await self._entries(found, paths)
         try:
             self._store.create()
-            with (
-                contextlib.suppress(FileExistsError),
-                (self.result.folder / files.OUTPUT_MARKER).open("x") as marker,
-            ):
+            with contextlib.suppress(FileExistsError), (self.result.folder / files.OUTPUT_MARKER).open("x") as marker:
                 marker.write(_MARKER_TEXT)
             with self._store.lock_file("transfer") as lock:
                 if not try_lock(lock):
@@ -138,9 +135,7 @@ class Fetch:
                     elif file.path != files.OUTPUT_MARKER:
                         found[file.path] = file
         # A link that is also named, and so followed, comes as the folder that it stands for.
-        folders = await asyncio.to_thread(
-            lambda: {above for path in found for above in files.ancestors(path)}
-        )
+        folders = await asyncio.to_thread(lambda: {above for path in found for above in files.ancestors(path)})
         return {path: file for path, file in found.items() if path not in folders}
 
     async def _entries(self, found: dict[str, Found], paths: Sequence[str]) -> list[Entry]:
@@ -179,9 +174,7 @@ class Fetch:
         def prepare() -> list[Part]:
             plan = self._plan(entries)
             self._store.sweep({write.entry.content for write in plan.writes})
-            wanted = intake.shortfall(
-                plan, "Free some space, name a PATH, or choose another folder with --to."
-            )
+            wanted = intake.shortfall(plan, "Free some space, name a PATH, or choose another folder with --to.")
             return [(number, entries[number].path, start, entries[number].size) for number, start in wanted]
 
         def finish() -> None:
@@ -201,9 +194,7 @@ class Fetch:
 
     async def _download(self, parts: Sequence[Part], intake: Intake) -> None:
         due = {number: end - start for number, _, start, end in parts}
-        async with contextlib.aclosing(
-            self._agent.stream(outputs.read, self._workdir, list(parts))
-        ) as batches:
+        async with contextlib.aclosing(self._agent.stream(outputs.read, self._workdir, list(parts))) as batches:
             async for batch in batches:
                 self._check(batch, due)
                 await _finishing(functools.partial(intake.take, batch))

@@ -20,9 +20,7 @@ _TRAVELLING = (stat.S_IFREG, stat.S_IFLNK)
 
 
 def unreadable(error: OSError) -> RankdeckError:
-    return RankdeckError(
-        f"Cannot read {error.filename}: {error.strerror}.", f"Make it readable, or {LEAVE_IT_OUT}."
-    )
+    return RankdeckError(f"Cannot read {error.filename}: {error.strerror}.", f"Make it readable, or {LEAVE_IT_OUT}.")
 
 
 class Project:

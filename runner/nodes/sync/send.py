@@ -19,18 +19,12 @@ IN_FLIGHT = 4
 def parts_wanted(node: str, entries: Sequence[Entry], status: receive.Status) -> list[Part]:
     """A node can ask only for regular files of the listing."""
     for number, start in status.wanted:
-        if not (
-            0 <= number < len(entries)
-            and is_file(entries[number].content)
-            and 0 <= start <= entries[number].size
-        ):
+        if not (0 <= number < len(entries) and is_file(entries[number].content) and 0 <= start <= entries[number].size):
             raise RankdeckError(f"{node} asked for a file that is not in the project.")
     return [(number, entries[number].path, start, entries[number].size) for number, start in status.wanted]
 
 
-async def send(
-    agent: Agent, session: str, root: str, parts: Sequence[Part], advance: Callable[[int], None]
-) -> None:
+async def send(agent: Agent, session: str, root: str, parts: Sequence[Part], advance: Callable[[int], None]) -> None:
     """`advance` hears of the bytes that the node has stored."""
 
     async def deliver(number: int, batch: Batch) -> None:

@@ -40,9 +40,7 @@ class PowerSGD(Sync):
     def reduce(self, scale: float) -> None:
         # A factor that has become zero, as with LoRA's first gradients, would never find a direction again.
         self._second.add_(self._noise, alpha=1e-12)
-        for gradient, owed, left, right in zip(
-            self._matrices, self._owed, self._left, self._right, strict=True
-        ):
+        for gradient, owed, left, right in zip(self._matrices, self._owed, self._left, self._right, strict=True):
             owed.add_(gradient, alpha=1 / scale)
             torch.mm(torch.nn.functional.normalize(right, eps=1e-30), owed.T, out=left)
         for gradient, total in zip(self._whole, self._whole_sums, strict=True):

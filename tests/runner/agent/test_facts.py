@@ -32,9 +32,7 @@ def look(folder, name, content):
     return path_facts(str(folder), (name,))[name]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("a.pt", zipped()), ("a.safetensors", safetensors())], ids=["zip", "st"]
-)
+@pytest.mark.parametrize(("name", "content"), [("a.pt", zipped()), ("a.safetensors", safetensors())], ids=["zip", "st"])
 @given(cut=st.integers(0, 200_000))
 def test_a_checkpoint_cut_anywhere_is_damaged(tmp_path, name, content, cut):
     assert look(tmp_path, name, content).damage is None
@@ -101,10 +99,7 @@ def test_a_module_and_its_relative_imports(tmp_path):
     [
         ("def main():\n    dist.init_process_group(backend='nccl')", {"nccl", "cuda"}),
         ("if many:\n    init_process_group('nccl')", {"cuda"}),
-        (
-            "init_process_group('nccl' if torch.cuda.is_available() else 'gloo')",
-            {"cuda", "asks-for-gpu", "gloo"},
-        ),
+        ("init_process_group('nccl' if torch.cuda.is_available() else 'gloo')", {"cuda", "asks-for-gpu", "gloo"}),
         ("# init_process_group('nccl')", set()),
         ("load(load_in_4bit=True, device_map={'': 0})", {"quantised", "fixed-device-map"}),
         ("load(load_in_4bit=False, device_map={'': rank})", set()),
@@ -116,23 +111,7 @@ def test_traits(tmp_path, source, traits):
     assert set(script_of(tmp_path, source).traits) == traits
 
 
-WORDS = [
-    "import ",
-    "from ",
-    ".",
-    "..",
-    "train",
-    "x",
-    " import ",
-    "*",
-    "\n",
-    "(",
-    ")",
-    "if x:",
-    " ",
-    "\0",
-    "é",
-]
+WORDS = ["import ", "from ", ".", "..", "train", "x", " import ", "*", "\n", "(", ")", "if x:", " ", "\0", "é"]
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=8).map("".join))

@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 from rankdeck.runner.agent import windows
 from rankdeck.runner.agent.windows import HyperVRule, WslConfig, parse_answer, parse_wslconfig, read_wslconfig
 
-WSLCONFIG = (
-    '# mine\r\n[WSL2]\r\n  networkingMode = "mirrored"  # new\r\nmemory=8GB\r\nmemory=1GB\r\nstray\r\n'
-)
+WSLCONFIG = '# mine\r\n[WSL2]\r\n  networkingMode = "mirrored"  # new\r\nmemory=8GB\r\nmemory=1GB\r\nstray\r\n'
 SETTINGS = {"wsl2.networkingmode": "mirrored", "wsl2.memory": "8GB"}
 ANSWER = {
     "build": 26100,
@@ -58,11 +56,7 @@ def test_facts_are_gathered_once_for_callers_close_together(drive):
 
 @pytest.mark.parametrize(
     ("script", "error"),
-    [
-        (None, "was not found"),
-        ("exec sleep 30", "did not answer within"),
-        ("echo vsock failed >&2", "vsock failed"),
-    ],
+    [(None, "was not found"), ("exec sleep 30", "did not answer within"), ("echo vsock failed >&2", "vsock failed")],
 )
 def test_without_powershell_the_rest_is_still_read(drive, monkeypatch, script, error):
     if script:

@@ -46,19 +46,11 @@ def test_defaults_apply():
     assert config.nodes["laptop"].env == {"A": "1", "B": "3"}
     assert config.nodes["attic"].python == "~/venv/bin/python"
     assert [node.target for node in config.nodes.values()] == ["desktop", "dev@laptop.lan:2222", "attic"]
-    assert list(map(config.workdir, config.nodes)) == [
-        str(PATH.parent),
-        "~/final project",
-        "~/rankdeck/my project",
-    ]
+    assert list(map(config.workdir, config.nodes)) == [str(PATH.parent), "~/final project", "~/rankdeck/my project"]
     finetune, builtin = config.jobs.values()
     assert finetune.command == ("train.py", "--name", "a b", "--epochs", "3")
     assert (finetune.nodes, finetune.stop_grace) == (("laptop", "desktop"), 10)
-    assert (builtin.nodes, builtin.stop_grace, builtin.command[-1]) == (
-        ("desktop", "laptop", "attic"),
-        120,
-        "5",
-    )
+    assert (builtin.nodes, builtin.stop_grace, builtin.command[-1]) == (("desktop", "laptop", "attic"), 120, "5")
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -129,14 +121,11 @@ def test_the_root_config_is_valid():
 
 
 scalars = st.one_of(st.booleans(), st.integers(-9, 70000), st.floats(), st.text(max_size=8), st.dates())
-values = st.recursive(
-    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner)
-)
+values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner))
 
 
 @given(
-    st.dictionaries(st.sampled_from(list(NODE_KEYS)), values),
-    st.dictionaries(st.sampled_from(list(JOB_KEYS)), values),
+    st.dictionaries(st.sampled_from(list(NODE_KEYS)), values), st.dictionaries(st.sampled_from(list(JOB_KEYS)), values)
 )
 def test_any_value_is_read_or_refused_with_a_fix(node, job):
     for document in ({"nodes": {"a": node}}, {"nodes": {"a": {}}, "jobs": {"t": {"command": "x", **job}}}):

@@ -74,14 +74,10 @@ def node(
     **host,
 ):
     """A healthy node, but for what is given. `spec` and `host` change those fields."""
-    machine = Machine(
-        name, "dev", "/home/dev", "/home/dev/p", name, "6.8.0", "x86_64", bool(windows), 8, driver
-    )
+    machine = Machine(name, "dev", "/home/dev", "/home/dev/p", name, "6.8.0", "x86_64", bool(windows), 8, driver)
     python = Python("/home/dev/env/bin/python", "conda", "3.11.9", torch.get("torch"))
     state = NodeState(name, True, None, machine, python, Sample(gpus, memory_total=ram), 0, 0.001, clock)
-    placed = NodeSpec(
-        name, python.path, machine.workdir, len(gpus) or 1, tuple(gpu.uuid for gpu in gpus) or None
-    )
+    placed = NodeSpec(name, python.path, machine.workdir, len(gpus) or 1, tuple(gpu.uuid for gpu in gpus) or None)
     facts = HostFacts(
         disk=Space(100 * GIB, 500 * GIB),
         shm=Space(8 * GIB, 8 * GIB),

@@ -28,11 +28,7 @@ def test_rows_that_apply_to_no_node_are_left_out():
 
 
 def test_a_container_node_does_not_show_its_hosts_python():
-    assert drift([node("a"), node("b", torch={}, spec={"container": "x"})]).cells()[1] == [
-        "Python",
-        "3.11.9",
-        "-",
-    ]
+    assert drift([node("a"), node("b", torch={}, spec={"container": "x"})]).cells()[1] == ["Python", "3.11.9", "-"]
 
 
 def test_alike_nodes_of_a_large_cluster_share_a_column():
@@ -41,18 +37,14 @@ def test_alike_nodes_of_a_large_cluster_share_a_column():
 
 
 def test_a_finding_of_many_nodes_is_read_once():
-    findings = [Finding("fd-limit", "warning", name, "few") for name in "ab"] + [
-        Finding("x", "info", None, "")
-    ]
+    findings = [Finding("fd-limit", "warning", name, "few") for name in "ab"] + [Finding("x", "info", None, "")]
     assert [found.node for found in report.fold(findings)] == ["a, b", None]
 
 
 def test_text_from_a_node_stays_text_on_the_page():
     finding = Finding("torch-broken", "error", "a", "<img src=x> | \x1b[31m*red*", "```\n# heading", "")
     nodes = [node("a", windows=WINDOWS)]
-    job = Job(
-        "train", ("train.py", "--password", "abc", "--max-tokens=abc1"), ("a",), {"WANDB_API_KEY": "xyz"}
-    )
+    job = Job("train", ("train.py", "--password", "abc", "--max-tokens=abc1"), ("a",), {"WANDB_API_KEY": "xyz"})
     page = report.render("about", [finding], drift(nodes), nodes, [], [job], [])
     assert r"\<img src=x\> \| \*red\*" in page
     assert "````text\n```\n# heading\n````" in page

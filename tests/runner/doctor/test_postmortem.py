@@ -25,9 +25,7 @@ def blamed(*incidents, ranks=()):
 
 
 def test_a_rank_that_only_lost_its_peer_is_a_consequence_even_if_it_spoke_first():
-    found = blamed(
-        raised("a", 1, PEER_GONE), raised("c", 2, "torch.OutOfMemoryError: CUDA out of memory. Tried to")
-    )
+    found = blamed(raised("a", 1, PEER_GONE), raised("c", 2, "torch.OutOfMemoryError: CUDA out of memory. Tried to"))
     assert [*found[:2], found[-1]] == [("rank-failed", "c"), ("cuda-oom", "c"), ("peer-lost", None)]
 
 

@@ -28,12 +28,7 @@ tool @ https://example.invalid/tool.zip
 
 def test_requirements_as_pip_takes_them():
     found = read_requirements(FILES.__getitem__)
-    assert [f"{each.name}{each.specifier}" for each in found] == [
-        "numpy>=1.26",
-        "peft==0.18.0",
-        "tool",
-        "tomli",
-    ]
+    assert [f"{each.name}{each.specifier}" for each in found] == ["numpy>=1.26", "peft==0.18.0", "tool", "tomli"]
 
 
 @given(st.text("ab-r=<>1.;[]#@ \\\n'é"))
@@ -60,6 +55,4 @@ def test_paths_in_a_command(arguments, roles):
 
 @given(st.lists(st.text("-=a.pt", max_size=6) | st.just("--resume"), max_size=6))
 def test_every_path_comes_from_an_argument(words):
-    assert all(
-        any(word.endswith(named.path) for word in words) for named in named_paths(("train.py", *words))
-    )
+    assert all(any(word.endswith(named.path) for word in words) for named in named_paths(("train.py", *words)))

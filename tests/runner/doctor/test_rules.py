@@ -235,9 +235,7 @@ def test_min_nodes_below_a_quorum_is_explained(count, least, words):
 
 
 def test_reentrant_checkpointing_with_unused_parameter_detection():
-    assert [found.id for found in said(b({"traits": ["reentrant", "find-unused"]}))] == [
-        "ddp-reentrant-checkpoint"
-    ]
+    assert [found.id for found in said(b({"traits": ["reentrant", "find-unused"]}))] == ["ddp-reentrant-checkpoint"]
     assert said(b({"traits": ["reentrant"]})) == []
 
 
@@ -268,22 +266,12 @@ def test_a_misnamed_wslconfig_counts_for_nothing():
 
 def test_windows_that_does_not_answer_is_not_shown_as_passed():
     findings = said(b(windows=WindowsFacts(error="powershell.exe was not found")))
-    assert [(found.id, found.severity, found.node) for found in findings] == [
-        ("check-skipped", "info", "b")
-    ] * 3
+    assert [(found.id, found.severity, found.node) for found in findings] == [("check-skipped", "info", "b")] * 3
 
 
 def test_requirements_are_judged_for_the_nodes_own_python():
-    wanted = [
-        "Peft>=0.18",
-        "torch==2.8.0",
-        "tomli; python_version < '3.11'",
-        "pywin32; sys_platform == 'win32'",
-        "x",
-    ]
-    subject = alone(
-        packages=Packages((), {"peft": "0.11.0", "torch": "2.8.0+cu128", "tomli": None, "x": None})
-    )
+    wanted = ["Peft>=0.18", "torch==2.8.0", "tomli; python_version < '3.11'", "pywin32; sys_platform == 'win32'", "x"]
+    subject = alone(packages=Packages((), {"peft": "0.11.0", "torch": "2.8.0+cu128", "tomli": None, "x": None}))
     (found,) = packages.requirements(subject, [Requirement(line) for line in wanted])
     assert found.evidence == "Peft>=0.18: 0.11.0\nx: not installed"
 
@@ -307,20 +295,8 @@ def test_an_unreachable_node_keeps_its_fix(reason, cause):
     [
         (b(), all_reduce.Failure("b", "ncclSystemError"), True, "all-reduce-failed", "Gloo works"),
         (b(), all_reduce.Failure("b", "ncclSystemError"), False, "all-reduce-failed", "Gloo fails too"),
-        (
-            b(windows=WINDOWS),
-            all_reduce.Failure("a", "Cuda failure 999 'unknown"),
-            True,
-            "wsl-nccl-cumem",
-            "CUMEM",
-        ),
-        (
-            b(gpus=TWO_CARDS, nvidia=Nvidia(iommu=True)),
-            all_reduce.Failure(None, "hung"),
-            True,
-            "p2p-broken",
-            "P2P",
-        ),
+        (b(windows=WINDOWS), all_reduce.Failure("a", "Cuda failure 999 'unknown"), True, "wsl-nccl-cumem", "CUMEM"),
+        (b(gpus=TWO_CARDS, nvidia=Nvidia(iommu=True)), all_reduce.Failure(None, "hung"), True, "p2p-broken", "P2P"),
     ],
 )
 def test_a_failure_of_nccl_says_whether_gloo_works(subject, failure, gloo_works, cause, words):

@@ -45,17 +45,11 @@ def doctor(lab, *argv, **options):
 
 
 def faults(findings):
-    return {
-        (found["id"], found["node"]): found["severity"]
-        for found in findings
-        if found["id"] != "check-skipped"
-    }
+    return {(found["id"], found["node"]): found["severity"] for found in findings if found["id"] != "check-skipped"}
 
 
 def skipped(findings):
-    return [
-        f"{found['summary']}: {found['evidence']}" for found in findings if found["id"] == "check-skipped"
-    ]
+    return [f"{found['summary']}: {found['evidence']}" for found in findings if found["id"] == "check-skipped"]
 
 
 def limit_files(host, limits):

@@ -14,9 +14,7 @@ RESET = "meta l4proto tcp reject with tcp reset"
 def configure(lab, more="", files=None, nodes=None, **node_lines):
     names = nodes or [host.name for host in lab.hosts]
     text = "".join(f"[nodes.{name}]\n{node_lines.get(name, '')}\n" for name in names)
-    project = lab.project(
-        {"cluster.toml": f'[defaults]\npython = "{lab.python}"\n{text}{more}', **(files or {})}
-    )
+    project = lab.project({"cluster.toml": f'[defaults]\npython = "{lab.python}"\n{text}{more}', **(files or {})})
     return load_config(project / "cluster.toml")
 
 
@@ -67,9 +65,7 @@ def shut(host, verdict="drop", allowed="22, 29500", hook="input"):
 
 
 def shut_port(host, port, verdict=RESET):
-    host.firewall(
-        f"table inet t {{ chain c {{ type filter hook input priority 0; tcp dport {port} {verdict}; }}; }}"
-    )
+    host.firewall(f"table inet t {{ chain c {{ type filter hook input priority 0; tcp dport {port} {verdict}; }}; }}")
 
 
 def dead_end(host, name, address):

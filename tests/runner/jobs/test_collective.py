@@ -32,29 +32,18 @@ async def test_uneven_nodes_reduce_and_the_bus_bandwidth_follows_nccl_tests(make
     async with connected(lab, configure(lab, JOB, n2="nproc = 2")) as cluster:
         trial = await trial_all_reduce(cluster, await routed_spec(cluster), {}, "gloo", (4096, 1 << 20), 280)
     assert (trial.ok, trial.world_size, [each.size for each in trial.timings]) == (True, 3, [4096, 1 << 20])
-    assert all(
-        each.bus_bandwidth == pytest.approx(each.size / each.seconds * 4 / 3) for each in trial.timings
-    )
+    assert all(each.bus_bandwidth == pytest.approx(each.size / each.seconds * 4 / 3) for each in trial.timings)
 
 
 async def test_a_broken_rank_is_named_without_its_secrets_and_the_others_are_ended(make_lab):
     lab = make_lab(2)
-    lab["n2"].write(
-        "broken/torch.py", "import os\nraise ImportError('no luck with ' + os.environ['HF_TOKEN'])"
-    )
+    lab["n2"].write("broken/torch.py", "import os\nraise ImportError('no luck with ' + os.environ['HF_TOKEN'])")
     config = configure(lab, JOB, n2='env = { PYTHONPATH = "/home/ops/broken" }')
     async with connected(lab, config) as cluster:
-        trial = await trial_all_reduce(
-            cluster, await routed_spec(cluster), {"n2": {"HF_TOKEN": "hf_1234"}}, "gloo"
-        )
+        trial = await trial_all_reduce(cluster, await routed_spec(cluster), {"n2": {"HF_TOKEN": "hf_1234"}}, "gloo")
         wait_until(lambda: not ranks_on(lab["n1"]), what="rank 0 to be ended")
     (failure,) = trial.failures
-    assert (trial.ok, failure.node, failure.rank, failure.error) == (
-        False,
-        "n2",
-        1,
-        "ImportError: no luck with ***",
-    )
+    assert (trial.ok, failure.node, failure.rank, failure.error) == (False, "n2", 1, "ImportError: no luck with ***")
     assert "Traceback" in failure.output and "hf_1234" not in failure.output
 
 

@@ -61,12 +61,8 @@ def test_limits_of_machines(lab):
     n2.run("mkdir", "small")
     n2.root("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", "/home/ops/small")
     n2.root("mkdir", "-p", "/run/systemd/logind.conf.d")
-    n2.inside("/run/systemd/logind.conf.d/a.conf").write_text(
-        "[Login]\nRemoveIPC=yes\nKillUserProcesses=yes\n"
-    )
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", n3.home / "late.so", n3.write("late.c", LATE_CLOCK)], check=True
-    )
+    n2.inside("/run/systemd/logind.conf.d/a.conf").write_text("[Login]\nRemoveIPC=yes\nKillUserProcesses=yes\n")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", n3.home / "late.so", n3.write("late.c", LATE_CLOCK)], check=True)
     n3.write(".ssh/environment", "LD_PRELOAD=/home/ops/late.so\n")
     plain_project(lab, n2='workdir = "~/small/project"')
     assert faults(doctor(lab)) == {
@@ -130,11 +126,7 @@ def test_files_that_the_command_names(lab):
 
 
 def test_what_sync_will_bring_is_not_missing(lab):
-    files = {
-        "weights/last.pt": checkpoint(),
-        "pkg/main.py": "import pkg.model",
-        "pkg/model.py": "import json",
-    }
+    files = {"weights/last.pt": checkpoint(), "pkg/main.py": "import pkg.model", "pkg/model.py": "import json"}
     jobs = plain_job("./train.py --resume weights/last.pt") + plain_job("-m pkg.main", "module")
     plain_project(lab, jobs, files, n3="sync = false")
     findings = [found for found in doctor(lab) if found["id"] != "check-skipped"]
@@ -168,9 +160,7 @@ def test_unreachable_nodes_are_findings_and_the_rest_are_still_checked(make_lab)
     lab = make_lab(4)
     lab["n1"].write(".ssh/authorized_keys", "")
     lab["n2"].sshd("VersionAddendum OpenSSH_for_Windows_9.5")
-    lab["n3"].firewall(
-        "table inet f { chain c { type filter hook input priority 0; tcp dport 22 reject; }; }"
-    )
+    lab["n3"].firewall("table inet f { chain c { type filter hook input priority 0; tcp dport 22 reject; }; }")
     limit_files(lab["n4"], "256:256")
     plain_project(lab)
     findings = doctor(lab)
@@ -189,9 +179,7 @@ def test_the_trial_is_skipped_after_a_network_error(lab):
     plain_project(lab)
     findings = doctor(lab)
     assert faults(findings) == {("ephemeral-ports-blocked", "n2"): "error"}
-    assert skipped(findings) == [
-        "the trial all-reduce was skipped: The network has an error, so it would only hang."
-    ]
+    assert skipped(findings) == ["the trial all-reduce was skipped: The network has an error, so it would only hang."]
 
 
 def test_pythons_that_cannot_train(make_lab):
@@ -208,9 +196,7 @@ def test_pythons_that_cannot_train(make_lab):
         ("nccl-library-shadowed", "n3"): "error",
         ("torch-broken", "n4"): "error",
     }
-    assert skipped(findings) == [
-        "the trial all-reduce was skipped: There is no working torch on n1, n2, n3, n4."
-    ]
+    assert skipped(findings) == ["the trial all-reduce was skipped: There is no working torch on n1, n2, n3, n4."]
 
 
 def test_each_of_several_jobs_has_its_needs_checked(lab):
@@ -218,9 +204,7 @@ def test_each_of_several_jobs_has_its_needs_checked(lab):
     wait_until(lambda: ":29600" in lab["n1"].run("ss", "-ltn").stdout)
     jobs = (
         plain_job(name="fixed", more='port = 29600\nnodes = ["n1", "n2"]\nmin_nodes = 1')
-        + plain_job(
-            name="typo", more='nodes = ["n2"]\nenv = { GLOO_SOCKET_IFNAME = "nosuch0" }\npass_env = ["UNSET"]'
-        )
+        + plain_job(name="typo", more='nodes = ["n2"]\nenv = { GLOO_SOCKET_IFNAME = "nosuch0" }\npass_env = ["UNSET"]')
         + '[jobs.mpi]\ncommand = "train.py"\nlauncher = "mpirun"\nnodes = ["n1"]\nenv = { PATH = "/nowhere" }\n'
     )
     lab["n1"].run("ln", "-s", NO_TORCH, "python")

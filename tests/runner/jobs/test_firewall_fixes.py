@@ -59,9 +59,7 @@ def test_the_ufw_fix_lets_a_job_train(make_lab):
 async def test_the_iptables_fix(make_lab):
     lab = make_lab(2)
     lab["n2"].root("iptables", "-A", "INPUT", "-p", "tcp", "--syn", "!", "--dport", "22", "-j", "REJECT")
-    lab["n2"].root(
-        "sh", "-c", "mkdir -p /run/systemd/units && touch /run/systemd/units/invocation:iptables.service"
-    )
+    lab["n2"].root("sh", "-c", "mkdir -p /run/systemd/units && touch /run/systemd/units/invocation:iptables.service")
     (finding,) = (await check(lab)).findings
     assert "sudo iptables" in finding.fix and "nft" not in finding.fix
     paste(lab["n2"], finding.fix)
@@ -79,6 +77,4 @@ async def test_an_ipv6_only_cluster_gets_an_ipv6_fix_and_trains(make_lab):
     paste(lab["n2"], report.findings[0].fix)
     configure(lab, JOB, {"train.py": TRAIN})
     assert_trains(lab)
-    assert (
-        json.loads(lab.rankdeck("net", "--speed", "--json", timeout=280).stdout)["all_reduce"]["ranks"] == 2
-    )
+    assert json.loads(lab.rankdeck("net", "--speed", "--json", timeout=280).stdout)["all_reduce"]["ranks"] == 2

@@ -36,9 +36,7 @@ def test_every_line_reads_back_and_is_found(given_texts, start, backwards):
         assert texts(store) == expected
         start %= len(expected)
         order = range(start, -1, -1) if backwards else range(start, len(expected))
-        found = [
-            index for index in store.search(lambda text: len(text) < 2, start, backwards) if index is not None
-        ]
+        found = [index for index in store.search(lambda text: len(text) < 2, start, backwards) if index is not None]
         assert found == [index for index in order if len(expected[index]) < 2]
 
 

@@ -107,10 +107,7 @@ async def test_a_launch_does_not_wait_for_a_dead_faster_link(lab):
         ip(host, "link set eth0 down", "link set eth0 name wlan0", "link set wlan0 up")
         dead_end(host, "eth1", f"10.9.0.{number}/24")
     report = await check(lab)
-    assert (report.routes, report.findings) == (
-        {host.name: (host.address, "wlan0") for host in lab.hosts},
-        [],
-    )
+    assert (report.routes, report.findings) == ({host.name: (host.address, "wlan0") for host in lab.hosts}, [])
     assert ("n1", "10.9.0.1") not in report.survey.tried
 
 
@@ -155,9 +152,7 @@ async def test_a_taken_port_is_a_fault_only_where_the_job_fixes_it(make_lab):
             assert "python3 (pid" in taken.findings[0].summary
         restart = await check_network(cluster, ["n1", "n2"], 29500, thorough=False, restarting=True)
         free = await check_network(cluster, ["n1", "n2"], None, thorough=False)
-        both = await asyncio.gather(
-            *(check_network(cluster, ["n1", "n2"], 29600, thorough=False) for _ in "ab")
-        )
+        both = await asyncio.gather(*(check_network(cluster, ["n1", "n2"], 29600, thorough=False) for _ in "ab"))
     assert [report.findings for report in (restart, free, *both)] == [[]] * 4
     queued = lab["n1"].network.run("ss", "-Hltn", "sport = :29500").stdout.split()[1]
     assert queued == "0", "the holder's port was dialled"
@@ -190,10 +185,7 @@ async def test_two_cards_in_one_subnet(make_lab):
 
 @pytest.mark.parametrize(
     ("apart", "blamed"),
-    [
-        ([("n1", "n3"), ("n2", "n3")], "n3"),
-        pytest.param([("n1", "n2"), ("n1", "n3"), ("n2", "n3")], None, marks=slow),
-    ],
+    [([("n1", "n3"), ("n2", "n3")], "n3"), pytest.param([("n1", "n2"), ("n1", "n3"), ("n2", "n3")], None, marks=slow)],
 )
 async def test_client_isolation(lab, apart, blamed):
     rules = "".join(f"iifname to-{x} oifname to-{y} drop; " for a, b in apart for x, y in ((a, b), (b, a)))
@@ -219,12 +211,7 @@ async def test_an_ipv6_only_node_among_ipv4_ones(lab):
 
 @slow
 async def test_gloo_takes_the_first_address_of_an_interface(lab):
-    ip(
-        lab["n2"],
-        "address flush dev eth0",
-        "address add 10.99.0.1/24 dev eth0",
-        "address add 10.77.0.12/24 dev eth0",
-    )
+    ip(lab["n2"], "address flush dev eth0", "address add 10.99.0.1/24 dev eth0", "address add 10.77.0.12/24 dev eth0")
     report = await check(lab)
     assert faults(report) == [("wrong-interface", "n2", "error")]
     paste(lab["n2"], report.findings[0].fix)

@@ -8,16 +8,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent import codec
 from rankdeck.runner.jobs.plan import parse_timing
-from rankdeck.runner.jobs.plan_model import (
-    ModeCost,
-    Model,
-    NodeTiming,
-    RankTiming,
-    Wire,
-    recommend,
-    split,
-    verdict,
-)
+from rankdeck.runner.jobs.plan_model import ModeCost, Model, NodeTiming, RankTiming, Wire, recommend, split, verdict
 from tests.runner.jobs.network_lab import configure
 
 TRAINER = """[jobs.train]
@@ -42,9 +33,7 @@ def timing(seconds_per_sample, gradient=20e6, **more):
 def advise(timings, **rates):
     """Each link runs at the lower of its ends' `rates`."""
     pairs = itertools.permutations(timings, 2)
-    model = Model(
-        timings, {(a, b): Wire(min(rates.get(a, GIGABIT), rates.get(b, GIGABIT))) for a, b in pairs}
-    )
+    model = Model(timings, {(a, b): Wire(min(rates.get(a, GIGABIT), rates.get(b, GIGABIT))) for a, b in pairs})
     sets = model.useful_sets()
     best = recommend(sets)
     return model, best, verdict(best, sets, list(timings))
@@ -58,20 +47,14 @@ def test_unequal_nodes_on_a_good_link_all_help():
 
 
 def test_a_node_on_a_slow_link_is_left_out():
-    model, best, words = advise(
-        {"desktop": timing(0.05), "laptop": timing(0.05), "attic": timing(0.05)}, laptop=SLOW
-    )
+    model, best, words = advise({"desktop": timing(0.05), "laptop": timing(0.05), "attic": timing(0.05)}, laptop=SLOW)
     assert best.nodes == ("desktop", "attic") and words.startswith("Leave laptop out")
     assert model.predict(["desktop", "laptop"]).sync == "fp16"
 
 
 def test_one_machine_is_faster_unless_the_sync_changes():
-    model, best, words = advise(
-        {"a": timing(0.03), "b": timing(0.02), "c": timing(0.03)}, a=SLOW * 3, c=SLOW * 2
-    )
-    assert (best.nodes, best.sync, best.waiting) == (("b",), "none", 0) and words.startswith(
-        "One machine is faster"
-    )
+    model, best, words = advise({"a": timing(0.03), "b": timing(0.02), "c": timing(0.03)}, a=SLOW * 3, c=SLOW * 2)
+    assert (best.nodes, best.sync, best.waiting) == (("b",), "none", 0) and words.startswith("One machine is faster")
     assert [each.sync for each in model.compressed(best)] == ["diloco"]
 
 
@@ -98,22 +81,14 @@ def test_the_odd_node_among_many_is_found():
 
 
 @given(
-    st.lists(st.builds(RankTiming, st.floats(0.001, 1), st.floats(0, 1)), min_size=1, max_size=3),
-    st.integers(3, 12),
+    st.lists(st.builds(RankTiming, st.floats(0.001, 1), st.floats(0, 1)), min_size=1, max_size=3), st.integers(3, 12)
 )
 def test_the_balanced_split_is_the_best_of_all(ranks, total):
     def finish(counts):
-        return max(
-            rank.fixed_seconds + n * rank.seconds_per_sample for rank, n in zip(ranks, counts, strict=True)
-        )
+        return max(rank.fixed_seconds + n * rank.seconds_per_sample for rank, n in zip(ranks, counts, strict=True))
 
-    every = [
-        counts for counts in itertools.product(range(1, total + 1), repeat=len(ranks)) if sum(counts) == total
-    ]
-    assert (
-        tuple(split(total, ranks, balance=True)) in every
-        and tuple(split(total, ranks, balance=False)) in every
-    )
+    every = [counts for counts in itertools.product(range(1, total + 1), repeat=len(ranks)) if sum(counts) == total]
+    assert tuple(split(total, ranks, balance=True)) in every and tuple(split(total, ranks, balance=False)) in every
     assert finish(split(total, ranks, balance=True)) == pytest.approx(min(map(finish, every)))
 
 

@@ -60,9 +60,7 @@ async def test_keepers_that_stop_hearing_each_other_show_it(lab):
         monitor = PortMonitor(cluster)
         task = asyncio.create_task(monitor.run())
         await shows(monitor, n1="linked", n2="linked")
-        lab["n2"].firewall(
-            "table ip t { chain c { type filter hook input priority 0; ip saddr 10.77.0.11 drop; }; }"
-        )
+        lab["n2"].firewall("table ip t { chain c { type filter hook input priority 0; ip saddr 10.77.0.11 drop; }; }")
         await shows(monitor, n2="hears 0/1")
         await cancel([task])
 

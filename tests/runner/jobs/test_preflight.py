@@ -48,9 +48,7 @@ def test_a_cluster_that_plain_torchrun_fails_on_is_healthy_and_trains(lab):
     n3.write("tools/python", wrapper(lab), 0o755)
     n3.write(".bashrc", (n3.home / ".bashrc").read_text() + 'export PATH="$HOME/tools:$PATH"\n')
     # ifname-not-found, master-addr-wrong, rdzv-id-mismatch and node-never-joined, from a guide's exports.
-    exports = (
-        "GLOO_SOCKET_IFNAME=Ethernet MASTER_ADDR=127.0.0.1 PET_RDZV_ID=other PET_STANDALONE=1 PET_NNODES=4"
-    )
+    exports = "GLOO_SOCKET_IFNAME=Ethernet MASTER_ADDR=127.0.0.1 PET_RDZV_ID=other PET_STANDALONE=1 PET_NNODES=4"
     n1.write(".ssh/environment", "\n".join(exports.split()) + "\n")
     # wrong-interface: the same private bridge on two nodes.
     for host in (n1, n2):

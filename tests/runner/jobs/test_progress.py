@@ -63,9 +63,7 @@ def test_the_hugging_face_trainers_bar_gives_the_step_and_its_evaluation_bar_doe
     def bar(step, steps=100):
         return f" {step}%|█ | {step}/{steps} [00:10<01:30,  1.00it/s]"
 
-    training = read(
-        bar(10), "{'loss': 2.0, 'epoch': 0.1}", bar(20), "{'loss': 1.5, 'epoch': 0.2}", bar(3, 7), bar(21)
-    )
+    training = read(bar(10), "{'loss': 2.0, 'epoch': 0.1}", bar(20), "{'loss': 1.5, 'epoch': 0.2}", bar(3, 7), bar(21))
     assert (training.step, training.steps, training.losses.points) == (21, 100, [(10, 2.0), (20, 1.5)])
     assert training.seconds_left == pytest.approx(79 / (11 / 8))
 
@@ -111,30 +109,10 @@ def test_a_long_run_keeps_its_ends_in_few_points():
     assert MAX_POINTS // 2 <= len(steps) <= MAX_POINTS and (steps[0], steps[-1]) == (1, 5000)
 
 
-WORDS = [
-    "step ",
-    "loss",
-    "=",
-    " ",
-    "/",
-    "0",
-    "17",
-    "1e999",
-    ".",
-    "nan",
-    "%|",
-    "| ",
-    " [0<0, 1it",
-    " tokens/s",
-    ",",
-]
+WORDS = ["step ", "loss", "=", " ", "/", "0", "17", "1e999", ".", "nan", "%|", "| ", " [0<0, 1it", " tokens/s", ","]
 
 
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 3), st.lists(st.sampled_from(WORDS) | st.text(max_size=2)).map("".join))
-    )
-)
+@given(st.lists(st.tuples(st.integers(0, 3), st.lists(st.sampled_from(WORDS) | st.text(max_size=2)).map("".join))))
 def test_any_output_gives_points_in_order(lines):
     training = Training()
     training.read(LogLine(at, "n1", attempt, 0, text) for at, (attempt, text) in enumerate(lines))

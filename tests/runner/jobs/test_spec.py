@@ -21,9 +21,7 @@ def state(name, gpus=0, machine=None):
 
 
 def spec(nodes, *states, job=""):
-    config = parse_config(
-        f'{nodes}\n[jobs.t]\ncommand = "t.py {{{{master_addr}}}}"\n{job}', Path("/p/cluster.toml")
-    )
+    config = parse_config(f'{nodes}\n[jobs.t]\ncommand = "t.py {{{{master_addr}}}}"\n{job}', Path("/p/cluster.toml"))
     return build_spec(config, config.job(), states, "id", 0)
 
 
@@ -49,9 +47,7 @@ def test_a_gpu_that_is_not_there_is_named():
 
 def test_survivors_are_renumbered_and_the_first_of_them_is_the_master():
     built = spec("[nodes.a]\n[nodes.b]\nnproc = 2\n[nodes.c]", state("a"), state("b"), state("c"))
-    built = with_routes(
-        built, {"a": ("fd00::1", "eth0"), "b": ("fd00::2", "eth1"), "c": ("fd00::3", "wlan0")}
-    )
+    built = with_routes(built, {"a": ("fd00::1", "eth0"), "b": ("fd00::2", "eth1"), "c": ("fd00::3", "wlan0")})
     placement = place(built, "c", ["b", "c"], attempt=3, port=29501)
     assert (placement.node_rank, placement.ranks, placement.world_size) == (1, (2,), 3)
     assert placement.command == ("t.py", "fd00::2") and "--master-addr=[fd00::2]" in placement.argv
@@ -64,7 +60,4 @@ def test_a_spec_holds_no_secret():
     config = parse_config(text, Path("/p/cluster.toml"))
     assert b"hush" not in codec.dumps(build_spec(config, config.job(), [state("a")], "id", 0))
     assert "hush" not in repr(config)
-    assert secret_values(config.nodes["a"], config.job(), {"P": "hush2"}) == {
-        "db_password": "hush1",
-        "P": "hush2",
-    }
+    assert secret_values(config.nodes["a"], config.job(), {"P": "hush2"}) == {"db_password": "hush1", "P": "hush2"}

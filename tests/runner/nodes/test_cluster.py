@@ -35,9 +35,7 @@ async def test_each_field_of_a_gpu_is_read_or_unknown_by_itself(make_lab):
     (gpu,) = desktop.gpus
     assert "5070 Ti" in gpu.name and gpu.capability == (12, 0) and gpu.uuid.startswith("GPU-")
     assert None not in (gpu.utilization, gpu.memory_used, gpu.temperature, gpu.power, gpu.power_limit)
-    assert [(process.pid, process.memory, process.user) for process in gpu.processes] == [
-        (1, 1 << 30, "root")
-    ]
+    assert [(process.pid, process.memory, process.user) for process in gpu.processes] == [(1, 1 << 30, "root")]
     assert laptop.gpus[0].power_limit and "heat" in laptop.gpus[0].throttle_reasons
     (gpu,) = wsl2.gpus
     assert (gpu.name, gpu.utilization, gpu.processes[0].memory) == (None, None, None) and gpu.memory_total
@@ -68,9 +66,7 @@ async def test_a_command_ends_with_its_stream(make_lab):
     with lab.as_operator():
         async with cluster_of(lab) as cluster:
             await cluster.settle()
-            stream = cluster.agent("n1").stream(
-                commands.run, ["sh", "-c", "(sleep 600 &); sleep 600 & echo up; wait"]
-            )
+            stream = cluster.agent("n1").stream(commands.run, ["sh", "-c", "(sleep 600 &); sleep 600 & echo up; wait"])
             assert (await anext(stream)).data == b"up\n"
             await stream.aclose()
             wait_until(lambda: "sleep" not in [process.name() for process in lab["n1"].processes()])
@@ -87,9 +83,7 @@ def test_status_works_through_odd_shells_and_says_why_a_node_is_down(make_lab):
     nodes = "".join(f"[nodes.{host.name}]\n" for host in lab.hosts)
     lab.project({"cluster.toml": nodes + '[nodes.shut]\nhost = "n1:9"\n[nodes.nameless]\n'})
     result = lab.rankdeck("status", "--json")
-    errors = [
-        node["error"] and node["error"].partition(":")[0] for node in json.loads(result.stdout)["nodes"]
-    ]
+    errors = [node["error"] and node["error"].partition(":")[0] for node in json.loads(result.stdout)["nodes"]]
     assert errors == [None, None, None, None, "no Python", "login", "refused", "name"]
     assert result.returncode == 1
 

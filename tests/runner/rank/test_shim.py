@@ -29,9 +29,7 @@ def test_output_and_traceback_are_those_of_plain_python(tmp_path, command):
     (tmp_path / "sub/script.py").write_text(SCRIPT)
     job = {"command": command, "launcher": "env"}
     keys = "\n".join(f"{key} = {json.dumps(value)}" for key, value in job.items())
-    (tmp_path / "cluster.toml").write_text(
-        f'[nodes.a]\nlocal = true\npython = "{sys.executable}"\n[jobs.t]\n{keys}'
-    )
+    (tmp_path / "cluster.toml").write_text(f'[nodes.a]\nlocal = true\npython = "{sys.executable}"\n[jobs.t]\n{keys}')
     options = {"cwd": tmp_path, "stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
     plain = subprocess.run([sys.executable, "-u", *command], stderr=subprocess.STDOUT, **options)
     shimmed = subprocess.run([sys.executable, "-m", "rankdeck.tui", "run"], **options)

@@ -32,9 +32,7 @@ def ranks_at_last_step(folder):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_losing_the_first_node_costs_only_the_steps_since_the_checkpoint(lab, tmp_path):
-    project = lab.project(
-        {"cluster.toml": CLUSTER.format(python=lab.python, flags=" ".join(map(str, FLAGS)))}
-    )
+    project = lab.project({"cluster.toml": CLUSTER.format(python=lab.python, flags=" ".join(map(str, FLAGS)))})
     second, third = (host.home / "rankdeck/resume" for host in lab.hosts[1:])
     lab.rankdeck("run", "--detach", check=True, timeout=240)
     wait_until(lambda: ranks_at_last_step(second) == 3, timeout=200, what="training on three nodes")

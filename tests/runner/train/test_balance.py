@@ -68,9 +68,7 @@ def test_each_epoch_takes_every_sample_once_wherever_a_run_starts(count, size):
 
 
 def test_the_rate_warms_up_and_decays():
-    course = Course(
-        parse(["--lr", "1", "--warmup-steps", "2", "--max-steps", "6", "--schedule", "linear"]), [0]
-    )
+    course = Course(parse(["--lr", "1", "--warmup-steps", "2", "--max-steps", "6", "--schedule", "linear"]), [0])
     assert [course.learning_rate(step) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 

@@ -29,9 +29,7 @@ def test_no_balance_splits_evenly_and_records_the_waiting(nodes, one_process):
     records = metrics(nodes[0])
     assert losses(nodes[0]) == same(losses(one_process))
     assert all(column(record, "samples") == [8, 8, 8] for record in records)
-    assert all(
-        min(column(record, "waiting_seconds")) == 0 < column(record, "peak_memory")[2] for record in records
-    )
+    assert all(min(column(record, "waiting_seconds")) == 0 < column(record, "peak_memory")[2] for record in records)
 
 
 def test_more_ranks_than_samples(nodes, tmp_path):
@@ -70,15 +68,6 @@ def test_no_room_for_one_sample_ends_every_rank_with_advice(nodes):
 
 def test_text_of_many_lengths_is_weighted_by_tokens(nodes, tmp_path, tiny_llama, questions):
     flags = ("--model", tiny_llama, "--dataset", questions, "--lora", "--lr", 0.01, "--max-steps", 6)
-    train(
-        nodes,
-        *flags,
-        "--sync",
-        "full",
-        "--batch-size",
-        3,
-        "--gradient-checkpointing",
-        prepare=faults.slower_by_rank,
-    )
+    train(nodes, *flags, "--sync", "full", "--batch-size", 3, "--gradient-checkpointing", prepare=faults.slower_by_rank)
     train([tmp_path], *flags, "--batch-size", 32)
     assert losses(nodes[0]) == same(losses(tmp_path))

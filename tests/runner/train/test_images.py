@@ -67,9 +67,7 @@ def test_cifar100_from_a_local_copy_of_its_layout(tmp_path, monkeypatch):
         coarse_label=datasets.ClassLabel(names=["colour"]),
     )
     pictures = [Image.new("RGB", (32, 32), colour) for colour in COLOURS.values()]
-    rows = datasets.Dataset.from_dict(
-        {"img": pictures, "fine_label": [0, 1], "coarse_label": [0, 0]}, features
-    )
+    rows = datasets.Dataset.from_dict({"img": pictures, "fine_label": [0, 1], "coarse_label": [0, 0]}, features)
     for split in ("train", "test"):
         rows.to_parquet(tmp_path / f"uoft-cs/cifar100/data/{split}-00000-of-00001.parquet")
     # load_dataset() prefers a folder of the same name to the hub.

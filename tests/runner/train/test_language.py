@@ -28,9 +28,7 @@ def load_4bit(folder):
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map="cpu"
-    )
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
 
 
 @pytest.fixture
@@ -46,9 +44,7 @@ def fine_tune(tmp_path, nodes, questions, held_out):
 
     def run(model, *flags):
         data = ("--dataset", questions, "--eval-dataset", tmp_path / "held.jsonl", "--global-batch-size", 8)
-        train(
-            nodes[:2], "--model", model, *data, "--lr", 0.01, "--max-steps", 12, "--warmup-steps", 0, *flags
-        )
+        train(nodes[:2], "--model", model, *data, "--lr", 0.01, "--max-steps", 12, "--warmup-steps", 0, *flags)
         records = metrics(nodes[0])
         assert records[-1]["eval_loss"] < 0.8 * records[0]["initial_eval_loss"]
         assert records[-1]["tokens_per_second"] > records[-1]["samples_per_second"]
@@ -130,17 +126,7 @@ def test_mistakes(tmp_path, tiny_llama, questions, flags, message):
 
 
 def test_bf16_stays_close_to_fp32(nodes, tiny_llama, questions):
-    flags = (
-        "--model",
-        tiny_llama,
-        "--dataset",
-        questions,
-        "--lora",
-        "--max-steps",
-        2,
-        "--global-batch-size",
-        4,
-    )
+    flags = ("--model", tiny_llama, "--dataset", questions, "--lora", "--max-steps", 2, "--global-batch-size", 4)
     train(nodes[:1], *flags)
     train(nodes[1:2], *flags, "--precision", "bf16")
     assert losses(nodes[0]) != losses(nodes[1]) == pytest.approx(losses(nodes[0]), rel=0.02)
@@ -148,8 +134,7 @@ def test_bf16_stays_close_to_fp32(nodes, tiny_llama, questions):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "loader"),
-    [("gpt2", transformers.AutoModelForCausalLM), ("bert", transformers.AutoModelForMaskedLM)],
+    ("model", "loader"), [("gpt2", transformers.AutoModelForCausalLM), ("bert", transformers.AutoModelForMaskedLM)]
 )
 def test_built_in_models_learn_synthetic_text(nodes, model, loader):
     sizes = ("--width", 64, "--seq-len", 16, "--global-batch-size", 8, "--eval-samples", 16)

@@ -138,17 +138,10 @@ def test_profile_writes_a_trace_for_each_rank(nodes):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_time_steps_prints_timings_and_writes_nothing(tmp_path, count):
-    ranks = train(
-        [tmp_path] * count, "--width", 24, "--global-batch-size", 10**4, "--batch-size", 8, "--time-steps", 2
-    )
+    ranks = train([tmp_path] * count, "--width", 24, "--global-batch-size", 10**4, "--batch-size", 8, "--time-steps", 2)
     word, _, text = ranks.log().splitlines()[-1].partition(" ")
     timing = json.loads(text)
-    assert (word, timing["global_batch_size"], timing["sync"], len(timing["ranks"])) == (
-        "timing",
-        10**4,
-        "auto",
-        count,
-    )
+    assert (word, timing["global_batch_size"], timing["sync"], len(timing["ranks"])) == ("timing", 10**4, "auto", count)
     assert min(timing["seconds_per_sample"], timing["fixed_seconds"], timing["overlap_fraction"]) > 0
     sent = {mode: cost["bytes_per_step"] / timing["gradient_bytes"] for mode, cost in timing["modes"].items()}
     assert sent == {
@@ -184,9 +177,7 @@ def test_torchrun_with_torch_alone_and_only_this_package(tmp_path):
 
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
     trainer = ("-m", "rankdeck.runner.train")
-    done = python(
-        *torchrun, *trainer, "--width", 8, "--global-batch-size", 64, "--lr", 0.003, "--max-steps", 60
-    )
+    done = python(*torchrun, *trainer, "--width", 8, "--global-batch-size", 64, "--lr", 0.003, "--max-steps", 60)
     assert done.returncode == 0, done.stderr
     records = metrics(tmp_path)
     assert records[-1]["eval_loss"] < 0.8 * records[0]["initial_eval_loss"]

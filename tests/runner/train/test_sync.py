@@ -39,18 +39,7 @@ def test_compressed_modes_learn_keep_ranks_alike_and_resume(nodes, mode):
 
 
 def test_diloco_saves_only_between_rounds(nodes):
-    train(
-        nodes[:2],
-        *TINY_CNN,
-        "--sync",
-        "diloco",
-        "--diloco-steps",
-        5,
-        "--max-steps",
-        7,
-        "--checkpoint-every",
-        3,
-    )
+    train(nodes[:2], *TINY_CNN, "--sync", "diloco", "--diloco-steps", 5, "--max-steps", 7, "--checkpoint-every", 3)
     assert checkpoints(nodes[0]) == ["step-00000005.safetensors", "step-00000007.safetensors"]
 
 

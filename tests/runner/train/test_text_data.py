@@ -120,9 +120,7 @@ cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r")).map(lam
 def test_any_pairs_survive_csv_and_json(tmp_path, pairs, delimiter):
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("prompt", "completion"), *pairs])
-    lines = [
-        json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) for prompt, answer in pairs
-    ]
+    lines = [json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) for prompt, answer in pairs]
     for examples in (read(tmp_path / "a.csv"), read_content(tmp_path, "a.jsonl", "\n".join(lines))):
         assert [(each.prompt, each.completion) for each in examples] == pairs
 
@@ -137,10 +135,7 @@ fragments = [
 ]
 
 
-@given(
-    st.lists(st.sampled_from(fragments) | st.binary(max_size=2)),
-    st.sampled_from(["a.csv", "a.jsonl", "a.txt"]),
-)
+@given(st.lists(st.sampled_from(fragments) | st.binary(max_size=2)), st.sampled_from(["a.csv", "a.jsonl", "a.txt"]))
 def test_any_bytes_give_examples_or_a_plain_error(tmp_path, pieces, name):
     with contextlib.suppress(UsageError):
         assert all(name in each.place for each in read_content(tmp_path, name, b"".join(pieces)))
@@ -169,8 +164,7 @@ def test_the_loss_is_on_every_answer_of_a_chat(tokenizer):
 
 def test_a_template_that_rewrites_earlier_turns(tokenizer):
     tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }}:"
-        "{% if loop.last %}<think>{% endif %}{{ m.content }}</s>{% endfor %}"
+        "{% for m in messages %}{{ m.role }}:{% if loop.last %}<think>{% endif %}{{ m.content }}</s>{% endfor %}"
     )
     assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>Three</s>"]
 
@@ -187,11 +181,7 @@ def test_a_template_that_refuses_names_the_line(tokenizer):
 
 
 def test_plain_text_is_packed(tokenizer):
-    assert learnt(tokenizer, [Text("", "abcdef"), Text("", ""), Text("", "gh")], 4) == [
-        "bcd",
-        "f</s>g",
-        "</s>",
-    ]
+    assert learnt(tokenizer, [Text("", "abcdef"), Text("", ""), Text("", "gh")], 4) == ["bcd", "f</s>g", "</s>"]
 
 
 def test_long_samples_are_cut_or_left_out_with_a_warning(tokenizer, capsys):

@@ -16,9 +16,7 @@ tab run fi
 
 
 def test_commands_flags_nodes_and_jobs(tmp_path):
-    (tmp_path / "cluster.toml").write_text(
-        '[nodes.attic]\n[nodes.laptop]\n[jobs.finetune]\ncommand = "a.py"\n'
-    )
+    (tmp_path / "cluster.toml").write_text('[nodes.attic]\n[nodes.laptop]\n[jobs.finetune]\ncommand = "a.py"\n')
     env = {**os.environ, "HOME": str(tmp_path), "PATH": f"{sysconfig.get_path('scripts')}:{os.defpath}"}
     done = subprocess.run(["bash"], input=SESSION, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["setup", "--wheels", "attic,laptop", "finetune"], done.stderr

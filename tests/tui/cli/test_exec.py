@@ -39,14 +39,7 @@ def test_arguments_folder_and_environment_are_the_jobs(hosts):
     )
     command = ["exec", "--job", "j", "--", "python", "-c", script, *words]
     result = hosts.rankdeck(*command, env={"HF_TOKEN": "hf_123"}, check=True)
-    assert json.loads(result.stdout) == [
-        hosts.python,
-        "/home/ops/rankdeck/project",
-        "a b",
-        "hf_123",
-        False,
-        words,
-    ]
+    assert json.loads(result.stdout) == [hosts.python, "/home/ops/rankdeck/project", "a b", "hf_123", False, words]
 
 
 def test_long_outputs_arrive_whole(hosts):

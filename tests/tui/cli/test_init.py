@@ -57,15 +57,7 @@ def test_flags_answer_every_question_and_the_verdict_points_to_setup(make_lab):
     assert refused.returncode == 1 and "--accept-new-host-keys" in refused.stderr
     assert not (project / "cluster.toml").exists()
 
-    flags = [
-        "--accept-new-host-keys",
-        "--password-stdin",
-        "--install-key",
-        "--name",
-        "home",
-        "--command",
-        "go.py 1",
-    ]
+    flags = ["--accept-new-host-keys", "--password-stdin", "--install-key", "--name", "home", "--command", "go.py 1"]
     done = lab.rankdeck("init", "n1", *flags, input=f"{PASSWORD}\n")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Next: rankdeck setup" in done.stdout
@@ -96,23 +88,10 @@ def test_a_person_is_asked_each_question_once(make_lab):
     only_a_password(lab, lab["n1"])
     lab.project({"notes.txt": ""})
     ours, theirs = pty.openpty()
-    command = (
-        "setsid",
-        "--ctty",
-        "--wait",
-        lab.operator_python,
-        "-m",
-        "rankdeck.tui",
-        "init",
-        lab["n1"].address,
-    )
+    command = ("setsid", "--ctty", "--wait", lab.operator_python, "-m", "rankdeck.tui", "init", lab["n1"].address)
     process = lab.operator.popen(*command, cwd="/home/ops/project", stdin=theirs, stdout=subprocess.PIPE)
     shown = b""
-    for question, answer in (
-        (b"Trust it?", "y"),
-        (b"Password for", PASSWORD),
-        (b"Install your public key", "y"),
-    ):
+    for question, answer in ((b"Trust it?", "y"), (b"Password for", PASSWORD), (b"Install your public key", "y")):
         while question not in shown:
             assert select.select([ours], [], [], 60)[0], shown
             shown += os.read(ours, 4096)

@@ -18,9 +18,7 @@ def test_the_matrix_and_a_local_node(make_lab):
     result = lab.rankdeck("net")
     rows = [line.split() for line in result.stdout.splitlines()]
     assert result.returncode == 1 and ["op", "10.77.0.2", "eth0", "cable,", "10", "Gbit/s"] in rows
-    assert ["FROM", "\\", "TO", "n1", "n2", "op"] in rows and ["n1", "refused", "open"] in [
-        row[:3] for row in rows
-    ]
+    assert ["FROM", "\\", "TO", "n1", "n2", "op"] in rows and ["n1", "refused", "open"] in [row[:3] for row in rows]
     assert "4 of 6 links work" in result.stdout and "ephemeral-ports-blocked on n2" in result.stdout
     assert lab.rankdeck("net", "--nodes", "n1,op").returncode == 0
 
@@ -48,9 +46,7 @@ def test_speed_measures_tcp_and_a_real_all_reduce(make_lab):
     assert result.returncode == 0 and all(link["bytes_per_second"] > 0 for link in shown["links"])
     assert (shown["all_reduce"]["backend"], shown["all_reduce"]["ranks"]) == ("gloo", 2)
     largest = shown["all_reduce"]["sizes"][-1]
-    assert shown["sync"] == [
-        {"parameters": 25_000_000, "seconds": pytest.approx(1e8 / largest["bus_bandwidth"])}
-    ]
+    assert shown["sync"] == [{"parameters": 25_000_000, "seconds": pytest.approx(1e8 / largest["bus_bandwidth"])}]
 
 
 @pytest.mark.slow

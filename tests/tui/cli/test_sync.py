@@ -42,9 +42,7 @@ def test_there_and_back_while_a_node_is_down(lab):
 def test_a_node_without_room_is_refused_before_copying(make_lab):
     lab = make_lab(1)
     lab["n1"].root("sh", "-c", "mkdir /tmp/small && mount -t tmpfs -o size=8m tmpfs /tmp/small")
-    project = lab.project(
-        {"cluster.toml": '[nodes.n1]\nworkdir = "/tmp/small/p"\n', "a.py": "", "data/big": ""}
-    )
+    project = lab.project({"cluster.toml": '[nodes.n1]\nworkdir = "/tmp/small/p"\n', "a.py": "", "data/big": ""})
     os.truncate(project / "data/big", 600 << 20)
     result = lab.rankdeck("sync")
     assert result.returncode == 1

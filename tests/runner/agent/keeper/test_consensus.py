@@ -120,15 +120,11 @@ class World:
             assert self.started.setdefault(attempt, members) == members, "one attempt started twice"
             assert is_quorum(members, self.names) and len(members) >= self.spec.min_nodes
             assert attempt <= 1 + self.spec.restarts
-        unstopped = [
-            name for name, keeper in self.keepers.items() if keeper.machine.stance.outcome != "stopped"
-        ]
+        unstopped = [name for name, keeper in self.keepers.items() if keeper.machine.stance.outcome != "stopped"]
         voted = max(keeper.machine.stance.attempt for keeper in self.keepers.values())
         if self.final_stop_at is None and not is_quorum(unstopped, self.names):
             self.final_stop_at = voted
-        assert self.final_stop_at is None or max(self.started, default=0) <= self.final_stop_at, (
-            "trained after a stop"
-        )
+        assert self.final_stop_at is None or max(self.started, default=0) <= self.final_stop_at, "trained after a stop"
 
     def outcomes(self):
         return {name: keeper.machine.stance.outcome for name, keeper in self.keepers.items()}

@@ -11,9 +11,7 @@ from rankdeck.runner.agent.logfile import FINISHED, MAX_LINE, TRANSIENT
 from rankdeck.runner.jobs.logs import parse_lines
 from rankdeck.runner.text import printable
 
-printed = st.lists(
-    st.sampled_from([b"\n", b"\r", b"\r\n", b"a", b"bc", b"\xff", b"\x1b[1m", b" ", b"|"])
-).map(b"".join)
+printed = st.lists(st.sampled_from([b"\n", b"\r", b"\r\n", b"a", b"bc", b"\xff", b"\x1b[1m", b" ", b"|"])).map(b"".join)
 
 
 def split(*chunks):
@@ -60,22 +58,14 @@ def test_past_the_limit_the_log_says_that_lines_are_missing(tmp_path, monkeypatc
     assert "lines are missing" in lines[-1].text and len(lines) < 10 and len(told) == 1
 
 
-@given(
-    st.lists(st.sampled_from([b"1.5 1 0 |", b"nan 1 - ~", b"\n", b" ", b"9"]) | st.binary(max_size=8)).map(
-        b"".join
-    )
-)
+@given(st.lists(st.sampled_from([b"1.5 1 0 |", b"nan 1 - ~", b"\n", b" ", b"9"]) | st.binary(max_size=8)).map(b"".join))
 def test_whatever_a_log_holds_its_lines_are_safe_to_show(data):
     for line in parse_lines(data, "n"):
         assert line.time >= 0
         assert not any(character < " " and character != "\t" for character in line.text)
 
 
-@given(
-    st.lists(
-        st.sampled_from(["\x1b", "[", "]", "2J", "\x07", "\x9b", "\\", "P", "\u202e", "\udc80"]) | st.text()
-    )
-)
+@given(st.lists(st.sampled_from(["\x1b", "[", "]", "2J", "\x07", "\x9b", "\\", "P", "\u202e", "\udc80"]) | st.text()))
 def test_no_text_can_drive_the_terminal(parts):
     shown = printable("".join(parts))
     assert not set(shown) & set("\x1b\x07\x9b\r\x08\u202e")

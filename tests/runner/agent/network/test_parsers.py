@@ -30,8 +30,7 @@ def test_an_ipv4_route_is_read_back(ip, prefix, gateway, metric):
 def test_ipv6_routes_leave_out_the_link_local_ones():
     zero = "0" * 32
     lines = [
-        f"{start}{zero[4:]} 40 {zero} 00 {zero} 00000100 00000001 00000000 00000001 eth0"
-        for start in ("fd77", "fe80")
+        f"{start}{zero[4:]} 40 {zero} 00 {zero} 00000100 00000001 00000000 00000001 eth0" for start in ("fd77", "fe80")
     ]
     assert parse_routes("", "\n".join(lines)) == (Route("fd77::/64", None, "eth0", 256),)
 
@@ -50,12 +49,7 @@ def test_a_neighbour_has_answered_if_it_did_on_any_interface():
 def test_only_a_busy_peer_without_a_direct_address_is_relayed():
     peers = {
         "relayed": {"TailscaleIPs": ["100.64.0.2"], "Relay": "fra", "CurAddr": "", "Active": True},
-        "direct": {
-            "TailscaleIPs": ["100.64.0.3"],
-            "Relay": "fra",
-            "CurAddr": "10.0.0.3:41641",
-            "Active": True,
-        },
+        "direct": {"TailscaleIPs": ["100.64.0.3"], "Relay": "fra", "CurAddr": "10.0.0.3:41641", "Active": True},
         "idle": {"TailscaleIPs": ["100.64.0.4"], "Relay": "fra", "CurAddr": "", "Active": False},
     }
     assert parse_relays(json.dumps({"Version": "1", "Peer": peers}).encode()) == {"100.64.0.2": "fra"}
@@ -67,9 +61,7 @@ def test_an_unreadable_status_names_no_relay(status):
     assert not parse_relays(status)
 
 
-@pytest.mark.parametrize(
-    "entry", [("10.0.0.1; reboot", 24), ("fe80::1%$(id)", 64), ("10.0.0.1", 33), ("", 0)]
-)
+@pytest.mark.parametrize("entry", [("10.0.0.1; reboot", 24), ("fe80::1%$(id)", 64), ("10.0.0.1", 33), ("", 0)])
 def test_a_node_cannot_pass_other_text_for_an_address(entry):
     with pytest.raises(codec.Malformed):
         codec.decode(Address, dict(zip(("ip", "prefix"), entry, strict=True)))

@@ -32,10 +32,7 @@ use_cpu: false
 
 def test_settings_become_the_variables_that_accelerate_reads(imported):
     result = imported(FSDP, hosts=["dev@laptop"], command="train.py")
-    assert [(n.host, n.nproc, n.gpus) for n in result.nodes] == [
-        ("192.0.2.10", 2, (0, 1)),
-        ("dev@laptop", 2, (0, 1)),
-    ]
+    assert [(n.host, n.nproc, n.gpus) for n in result.nodes] == [("192.0.2.10", 2, (0, 1)), ("dev@laptop", 2, (0, 1))]
     assert result.job.port == 29511
     assert result.job.env == {
         "ACCELERATE_MIXED_PRECISION": "bf16",
@@ -67,9 +64,7 @@ def test_refusals(imported, text):
         imported(text)
 
 
-@given(
-    st.integers(1, 5), st.integers(1, 8), st.sampled_from([yaml.dump, lambda v: json.dumps(v, indent="\t")])
-)
+@given(st.integers(1, 5), st.integers(1, 8), st.sampled_from([yaml.dump, lambda v: json.dumps(v, indent="\t")]))
 def test_processes_are_shared_out(imported, machines, each, dump):
     text = dump({"distributed_type": "MULTI_GPU", "num_machines": machines, "num_processes": machines * each})
     result = imported(text, hosts=[f"h{number}" for number in range(machines)])

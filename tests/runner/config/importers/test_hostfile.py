@@ -27,9 +27,7 @@ def test_every_dialect(imported):
     assert all(word in result.notes for word in ("max_slots", "ifhn", "Dropped h"))
 
 
-@pytest.mark.parametrize(
-    "line", ["a slots=two", "a slots=-1", "a:2222", "a 4", "slots=4", "-oProxyCommand slots=1"]
-)
+@pytest.mark.parametrize("line", ["a slots=two", "a slots=-1", "a:2222", "a 4", "slots=4", "-oProxyCommand slots=1"])
 def test_a_bad_line_is_named(imported, line):
     with pytest.raises(UsageError, match="line 2"):
         imported(f"ok slots=1\n{line}\n")
@@ -45,9 +43,7 @@ def test_known_machines_are_not_added_again(imported):
 
 
 @given(
-    st.dictionaries(
-        st.from_regex(r"node[a-z0-9]{1,8}(\.lan)?", fullmatch=True), st.integers(1, 16), min_size=1
-    ),
+    st.dictionaries(st.from_regex(r"node[a-z0-9]{1,8}(\.lan)?", fullmatch=True), st.integers(1, 16), min_size=1),
     st.sampled_from(["{} slots={}", "{}:{}", "\t{}\tslots={}  # gpu box"]),
 )
 def test_hosts_and_slots_arrive_in_order(imported, slots, form):

@@ -87,9 +87,7 @@ def test_one_script_for_every_machine_gives_each_its_settings(imported):
 
 
 def test_one_machine_is_this_one(imported):
-    result = imported(
-        "$ torchrun --standalone --nproc 4 --no-python ./run.sh --node_rank 0\n$ torchrun other.py"
-    )
+    result = imported("$ torchrun --standalone --nproc 4 --no-python ./run.sh --node_rank 0\n$ torchrun other.py")
     assert [(node.local, node.nproc) for node in result.nodes] == [(True, 4)]
     assert (result.job.launcher, result.job.command) == ("env", ("./run.sh", "--node_rank", "{{node_rank}}"))
     assert "line 2" in result.notes

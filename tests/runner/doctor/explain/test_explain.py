@@ -15,9 +15,7 @@ UNDECIDABLE = {"rendezvous-port-blocked"}
 STEPS = "".join(f"step {step} loss 1.{step}\n" for step in range(12))
 PEER_GONE = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.1.1]:4242\n"
 CRASH = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    row["y"]\nKeyError: \'y\'\n'
-DIAL = (
-    "pc:1:2 [0] misc/socket.cc:9 NCCL WARN socketPollConnect: connect to {}<4000> returned No route to host"
-)
+DIAL = "pc:1:2 [0] misc/socket.cc:9 NCCL WARN socketPollConnect: connect to {}<4000> returned No route to host"
 FORMS = {
     "plain": lambda text: text.encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
@@ -79,18 +77,11 @@ def test_a_healthy_log_has_no_findings(start):
 
 def test_the_first_real_exception_outranks_consequences_in_other_files():
     cause, follower = explain(STEPS + PEER_GONE, CRASH + "x.ChildFailedError: \n", nodes=["a", "b"])
-    assert (cause.id, cause.severity, cause.node, cause.evidence) == (
-        "rank-failed",
-        "error",
-        "b",
-        CRASH.strip(),
-    )
+    assert (cause.id, cause.severity, cause.node, cause.evidence) == ("rank-failed", "error", "b", CRASH.strip())
     assert (follower.id, follower.severity, follower.node) == ("peer-lost", "info", "a")
 
 
-@pytest.mark.parametrize(
-    "filler", [b"step 1 loss 2\n" * 60_000, b"x" * 900_000 + b"\n" * 3000], ids=["steps", "line"]
-)
+@pytest.mark.parametrize("filler", [b"step 1 loss 2\n" * 60_000, b"x" * 900_000 + b"\n" * 3000], ids=["steps", "line"])
 def test_a_cause_in_the_middle_of_a_long_log(filler):
     [finding] = explain(filler + b"\n" + CRASH.encode() + b"failed (exitcode: 1)\n" + filler)
     assert finding.evidence == CRASH.strip()

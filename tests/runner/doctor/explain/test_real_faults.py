@@ -23,8 +23,7 @@ FAULTS = {
     ),
     "ddp-unused-parameters": (
         ALONE,
-        JOIN
-        + "layer.extra = torch.nn.Linear(1, 1)\nm = DDP(layer)\nfor _ in range(2): m(x).sum().backward()",
+        JOIN + "layer.extra = torch.nn.Linear(1, 1)\nm = DDP(layer)\nfor _ in range(2): m(x).sum().backward()",
     ),
     "ddp-reentrant-checkpoint": (
         ALONE,
@@ -39,10 +38,7 @@ FAULTS = {
     "no-shared-fs-resume": (ALONE, "torch.load('out/last.pt')"),
     "ifname-not-found": (ALONE, "os.environ['GLOO_SOCKET_IFNAME'] = 'nosuch0'\n" + JOIN),
     "cpu-only-torch": (ALONE, "dist.init_process_group('nccl')"),
-    "port-in-use": (
-        ALONE,
-        "s = socket.create_server(('', 29600))\ndist.TCPStore('127.0.0.1', 29600, 1, True)",
-    ),
+    "port-in-use": (ALONE, "s = socket.create_server(('', 29600))\ndist.TCPStore('127.0.0.1', 29600, 1, True)"),
     "sighup-on-disconnect": (ALONE, "os.kill(os.getppid(), signal.SIGHUP)\ntime.sleep(60)"),
     "fd-limit": (
         ALONE,
@@ -52,23 +48,14 @@ FAULTS = {
     "host-oom-kill": (ALONE, "os.kill(os.getpid(), signal.SIGKILL)"),
     "node-never-joined": ([*ALONE, "--nnodes=2", "--rdzv-conf=timeout=2"], ""),
     "c10d-host-not-recognised": (
-        [
-            *ALONE,
-            "--nnodes=2",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=ADDRESS",
-            "--rdzv-conf=read_timeout=1",
-        ],
+        [*ALONE, "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=ADDRESS", "--rdzv-conf=read_timeout=1"],
         "",
     ),
     "slow-rank-timeout": (
         PAIR,
         JOIN + "time.sleep(60 * rank)\ndist.monitored_barrier(timeout=datetime.timedelta(seconds=1))",
     ),
-    "local-rank-argument": (
-        ["torch.distributed.launch"],
-        "import argparse\nargparse.ArgumentParser().parse_args()",
-    ),
+    "local-rank-argument": (["torch.distributed.launch"], "import argparse\nargparse.ArgumentParser().parse_args()"),
     "rank-failed": (PAIR, JOIN + "{0: 'a'}[rank]\ndist.barrier()"),
 }
 
@@ -92,9 +79,7 @@ def test_gloo_offers_loopback_on_debian_hosts(make_lab):
     lab = make_lab(2)
     launchers = []
     for place, host in enumerate(lab.hosts):
-        host.write(
-            "train.py", START + 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))'
-        )
+        host.write("train.py", START + 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))')
         meeting = ["--nnodes=2", f"--node-rank={place}", f"--master-addr={lab.hosts[0].address}"]
         launchers.append(host.popen(lab.python, "-m", *ALONE, *meeting, "train.py"))
     try:

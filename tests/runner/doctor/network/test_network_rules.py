@@ -135,9 +135,7 @@ def test_the_relayed_node_is_named():
 
 
 def test_a_tunnel_in_a_narrow_wsl_device_gets_room():
-    survey = surveyed(
-        [tailnet("a"), tailnet("b", mtu=1280)], {"ab": {"large": False}, "ba": {"large": False}}
-    )
+    survey = surveyed([tailnet("a"), tailnet("b", mtu=1280)], {"ab": {"large": False}, "ba": {"large": False}})
     assert (
         "# On b, make room for the tunnel:\nsudo ip link set dev eth0 mtu 1500"
         in only(judge(survey, None, {}, True)).fix
@@ -150,10 +148,7 @@ def test_fast_ethernet_and_wifi_are_mentioned_without_a_measurement():
         host("b", card("eth0", "192.168.1.2/24", speed=100)),
         host("c", card("wlan0", "192.168.1.3/24", "wifi")),
     ]
-    assert [(f.node, f.severity) for f in paths.slow_links(surveyed(hosts), [])] == [
-        ("b", "warning"),
-        ("c", "info"),
-    ]
+    assert [(f.node, f.severity) for f in paths.slow_links(surveyed(hosts), [])] == [("b", "warning"), ("c", "info")]
 
 
 def test_the_fastest_network_that_all_share_comes_first():
@@ -169,10 +164,7 @@ def test_the_fastest_network_that_all_share_comes_first():
             *more,
         )
 
-    hosts = [
-        *(machine(number, card("eth3", f"10.4.0.{number}/24", speed=40000)) for number in (1, 2)),
-        machine(3),
-    ]
+    hosts = [*(machine(number, card("eth3", f"10.4.0.{number}/24", speed=40000)) for number in (1, 2)), machine(3)]
     assert [each.interface.name for each in candidates(hosts[0], hosts)] == [
         "eth1",
         "eth0",
@@ -183,9 +175,7 @@ def test_the_fastest_network_that_all_share_comes_first():
 
 
 def test_a_host_meets_its_guest_on_the_virtual_bridge():
-    owner = host(
-        "a", card("eth0", "10.1.0.1/24"), card("virbr0", "192.168.122.1/24", "virtual"), reached_at=None
-    )
+    owner = host("a", card("eth0", "10.1.0.1/24"), card("virbr0", "192.168.122.1/24", "virtual"), reached_at=None)
     assert candidates(owner, [owner, host("b", card("eth0", "192.168.122.9/24"))])[0].ip == "192.168.122.1"
 
 
@@ -216,11 +206,7 @@ FAULTS = [
 ]
 
 
-@given(
-    st.dictionaries(
-        st.sampled_from([a + b for a in "abcd" for b in "abcd" if a != b]), st.sampled_from(FAULTS)
-    )
-)
+@given(st.dictionaries(st.sampled_from([a + b for a in "abcd" for b in "abcd" if a != b]), st.sampled_from(FAULTS)))
 def test_every_failing_link_is_explained_and_no_bystander_is_blamed(failing):
     findings = list(judge(surveyed([lan(name) for name in "abcd"], failing), None, {}, True))
     blamed = [finding.node for finding in findings]

@@ -77,11 +77,7 @@ def test_a_torch_that_cannot_be_checked_is_left_as_written(needs_of, line):
 def test_pyproject(needs_of):
     text = '[project]\nname = "p"\nrequires-python = ">=3.12"\ndependencies = ["torch~=2.8.0", "rich"]\n'
     needs = needs_of({"pyproject.toml": text})
-    assert (needs.listing.requirements, str(needs.python), chosen(needs)) == (
-        ["torch", "rich"],
-        ">=3.12",
-        "2.8.0+cpu",
-    )
+    assert (needs.listing.requirements, str(needs.python), chosen(needs)) == (["torch", "rich"], ">=3.12", "2.8.0+cpu")
     packaged = needs_of({"pyproject.toml": text + "[build-system]\n", "src/p.py": ""})
     assert "-e ." in packaged.listing.requirements and packaged.listing.uses_project
     assert chosen(needs_of({"pyproject.toml": text, "requirements.txt": "-e .\n"})) == "2.8.0+cpu"
@@ -106,9 +102,7 @@ def test_the_trainer_asks_for_python_3_11_only_with_a_language_model(needs_of):
     with pytest.raises(RankdeckError, match=r"needs Python .*3\.11.*has 3\.10\.12"):
         choose_method(order, "a", {"a": old})
     assert choose_method(order, "a", {"a": Survey(old.interpreters, uv="/uv")}) == Method("uv", "/uv", "3.12")
-    assert choose_method(order, "a", {"a": Survey(old.interpreters, conda="/c")}) == Method(
-        "conda", "/c", "3.12"
-    )
+    assert choose_method(order, "a", {"a": Survey(old.interpreters, conda="/c")}) == Method("conda", "/c", "3.12")
 
 
 def test_nodes_take_the_python_that_they_share_and_torch_supports(needs_of):
@@ -137,18 +131,7 @@ def test_refusals(needs_of, name, text, complaint):
         needs_of({name: text})
 
 
-PIECES = [
-    *" \n\\#;=<>,.*+@/'1",
-    "torch",
-    "pytorch",
-    "python",
-    "torchvision",
-    "-r",
-    "-e",
-    "==2.4",
-    "cu121",
-    "os_name",
-]
+PIECES = [*" \n\\#;=<>,.*+@/'1", "torch", "pytorch", "python", "torchvision", "-r", "-e", "==2.4", "cu121", "os_name"]
 LINES = st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), max_size=3)
 
 

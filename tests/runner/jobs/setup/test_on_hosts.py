@@ -47,10 +47,7 @@ def succeed(lab, *argv):
 
 
 def states(done):
-    return {
-        line.split()[0]: line.split("  ", 1)[1].strip().split("  ")[0]
-        for line in done.stdout.splitlines()[1:]
-    }
+    return {line.split()[0]: line.split("  ", 1)[1].strip().split("  ")[0] for line in done.stdout.splitlines()[1:]}
 
 
 def version(host, package):
@@ -158,9 +155,7 @@ def test_the_build_for_mixed_gpus_comes_from_its_index(make_lab):
     make_wheel(served / "simple/torch", "torch", "2.14.1")
     for flavour in ("cpu", "cu126", "cu128", "cu130"):
         make_wheel(served / flavour / "torch", "torch", f"2.11.0+{flavour}")
-    server = lab.operator.popen(
-        sys.executable, "-u", "-m", "http.server", "-b", lab.operator.address, "-d", "served"
-    )
+    server = lab.operator.popen(sys.executable, "-u", "-m", "http.server", "-b", lab.operator.address, "-d", "served")
     assert "Serving" in server.stdout.readline()
 
     succeed(lab, "setup", "--torch-index", index)
@@ -182,10 +177,7 @@ def test_a_damaged_environment_is_built_again_with_the_nodes_own_pip(make_lab):
 def test_a_path_in_the_requirements_is_found_in_the_synced_project(make_lab, tmp_path):
     lab = make_lab(1)
     wheel = make_wheel(tmp_path, "vendored", "3.0")
-    prepare(
-        lab,
-        files={"requirements.txt": f"./vendor/{wheel.name}\n", f"vendor/{wheel.name}": wheel.read_bytes()},
-    )
+    prepare(lab, files={"requirements.txt": f"./vendor/{wheel.name}\n", f"vendor/{wheel.name}": wheel.read_bytes()})
     succeed(lab, *OFFLINE)
     assert version(lab["n1"], "vendored") == "3.0"
 

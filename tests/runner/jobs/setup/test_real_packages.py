@@ -31,16 +31,7 @@ def test_init_setup_and_run_on_bare_hosts(make_lab):
 def make_channel(folder, scratch, *specs):
     """A conda channel in a folder, with `specs` and all that they need."""
     env = {**os.environ, "CONDA_PKGS_DIRS": str(scratch / "pkgs"), "HOME": str(scratch)}
-    create = [
-        "micromamba",
-        "create",
-        "--yes",
-        "--prefix",
-        scratch / "env",
-        "--channel",
-        "conda-forge",
-        *specs,
-    ]
+    create = ["micromamba", "create", "--yes", "--prefix", scratch / "env", "--channel", "conda-forge", *specs]
     subprocess.run(create, env=env, check=True, capture_output=True)
     indexes = {}
     for path in (scratch / "env/conda-meta").glob("*.json"):

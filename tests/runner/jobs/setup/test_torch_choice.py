@@ -63,10 +63,7 @@ def test_an_installed_build_is_kept_while_it_suits():
 
 
 def test_offline_only_the_wheels_count():
-    assert (
-        choose([RTX_5070], Pin(), available=[build("2.13.0+cpu"), build("2.9.1")]).requirement
-        == "torch==2.9.1"
-    )
+    assert choose([RTX_5070], Pin(), available=[build("2.13.0+cpu"), build("2.9.1")]).requirement == "torch==2.9.1"
     with pytest.raises(RankdeckError, match="cannot use its GPU") as refusal:
         choose([RTX_5070], Pin(), available=[build("2.13.0+cpu")])
     assert "--torch cpu" in refusal.value.fix

@@ -199,7 +199,4 @@ async def test_one_time_code_is_asked_for_every_connection(desk):
         user = desk.attend(PASSWORD, *codes)
         for _ in range(2):
             (await desk.dialer.connect("127.0.0.1:2222")).close()
-    assert [question.partition(" for ")[0] for question in user.asked] == [
-        "Password",
-        *["Verification code"] * 2,
-    ]
+    assert [question.partition(" for ")[0] for question in user.asked] == ["Password", *["Verification code"] * 2]

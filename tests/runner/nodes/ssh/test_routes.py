@@ -29,9 +29,7 @@ def logins(host):
 
 async def test_ipv6_with_and_without_a_port(desk, n1):
     for number, host in enumerate((n1, desk.lab.operator), 1):
-        if host.root(
-            "ip", "address", "add", f"fd77::{number}/64", "dev", "eth0", "nodad", check=False
-        ).stderr:
+        if host.root("ip", "address", "add", f"fd77::{number}/64", "dev", "eth0", "nodad", check=False).stderr:
             pytest.skip("this kernel has no IPv6")
     n1.sshd("Port 22", "Port 2222")
     (desk.ssh / "known_hosts").write_text(f"fd77::1,[fd77::1]:2222 {n1.host_key}\n")
@@ -109,13 +107,7 @@ async def test_reasons(desk, n1, monkeypatch):
 
     look_up = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", no_dns)
-    expected = {
-        "nowhere": "name",
-        "a..b": "name",
-        "-v": "name",
-        "n1:2222": "refused",
-        "10.77.1.1": "no route",
-    }
+    expected = {"nowhere": "name", "a..b": "name", "-v": "name", "n1:2222": "refused", "10.77.1.1": "no route"}
     for host, reason in expected.items():
         down = await desk.failure(host)
         assert (down.reason, bool(down.fix)) == (reason, True)

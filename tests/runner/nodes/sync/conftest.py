@@ -43,9 +43,7 @@ class Site:
 
     def __init__(self, folder, stack):
         self._stack = stack
-        self.project, self.node, self.outside = (
-            Folder(folder / name) for name in ("project", "a b", "outside")
-        )
+        self.project, self.node, self.outside = (Folder(folder / name) for name in ("project", "a b", "outside"))
         self.pulled = Folder(self.project / "pulled/a")
         self.project.path.mkdir()
         self.outside.path.mkdir()

@@ -67,13 +67,7 @@ def test_a_gitignore_from_windows_reads_the_same(unconnected, encoding):
 def test_what_never_travels(unconnected):
     never = [".git/HEAD", "sub/.git", "env/pyvenv.cfg", "env/x.py", "c/conda-meta/history", "c/x.py"]
     never += ["__pycache__/a.pyc", "cluster.toml", "sub/cluster.toml", "other.toml", ".rankdeck/x"]
-    never += [
-        "out/.rankdeck-output",
-        "out/model.pt",
-        "second/a.py",
-        "old/.rankdeck/transfer.lock",
-        "old/a.py",
-    ]
+    never += ["out/.rankdeck-output", "out/model.pt", "second/a.py", "old/.rankdeck/transfer.lock", "old/a.py"]
     unconnected.project.write(dict.fromkeys([*never, "a.py", "sub/other.toml", "venv/notes.txt"], ""))
     os.mkfifo(unconnected.project / "pipe")
     config = unconnected.config(Node("a", local=True, workdir="second"))
@@ -81,9 +75,7 @@ def test_what_never_travels(unconnected):
 
 
 def test_a_venv_made_in_the_project_itself_does_not_travel(unconnected):
-    unconnected.project.write(
-        dict.fromkeys(["pyvenv.cfg", "bin/python", "lib/torch.py", "a.py", "src/lib/b.py"], "")
-    )
+    unconnected.project.write(dict.fromkeys(["pyvenv.cfg", "bin/python", "lib/torch.py", "a.py", "src/lib/b.py"], ""))
     assert listed(unconnected, []) == {"a.py", "src/lib/b.py"}
 
 
@@ -109,9 +101,7 @@ def test_an_unchanged_project_is_listed_without_pathspec(unconnected):
         "from rankdeck.runner.nodes.sync.project import Project;"
         "print(*Project(Config('t', pathlib.Path(sys.argv[1]), None, {}), ()).paths, 'pathspec' in sys.modules)"
     )
-    outputs = [
-        subprocess.check_output([sys.executable, "-c", script, unconnected.project.path]) for _ in "12"
-    ]
+    outputs = [subprocess.check_output([sys.executable, "-c", script, unconnected.project.path]) for _ in "12"]
     assert outputs == [b".gitignore True\n", b".gitignore False\n"]
 
 
@@ -146,10 +136,7 @@ def test_a_large_project_names_its_biggest_files_and_a_pattern_that_excludes_the
 
 
 def test_a_sync_for_no_job_in_particular_serves_them_all(unconnected):
-    jobs = [
-        Job("x", (), ("a",), exclude=("docs/", "big/")),
-        Job("y", (), ("a",), exclude=("docs/", "!data/")),
-    ]
+    jobs = [Job("x", (), ("a",), exclude=("docs/", "big/")), Job("y", (), ("a",), exclude=("docs/", "!data/"))]
     config = unconnected.config(Node("a"), Node("b"), jobs=jobs)
     assert scope(config, None, None) == (("a", "b"), ["docs/", "!data/"])
     assert scope(config, "x", None) == (("a",), ("docs/", "big/"))

@@ -22,13 +22,7 @@ BIG = random.Random(3).randbytes(24 << 20)
 async def test_by_default_all_that_sync_did_not_write_comes_back_and_is_never_sent(site):
     site.project.write({"train.py": "1", "notes": "2", "touched": "3"})
     await site.sync()
-    wanted = {
-        "out/model.pt": "w",
-        "out/twin.pt": "w",
-        "empty": "",
-        os.fsdecode(b"\xff \n"): "odd",
-        "notes": "9",
-    }
+    wanted = {"out/model.pt": "w", "out/twin.pt": "w", "empty": "", os.fsdecode(b"\xff \n"): "odd", "notes": "9"}
     junk = ["env/pyvenv.cfg", "env/lib", "__pycache__/a.pyc", ".git/HEAD", ".cache/x", "out/.partial-1/x"]
     site.node.write(wanted | dict.fromkeys(junk, "") | {"touched": "3"})
     (site.node / "out/latest").symlink_to("model.pt")
@@ -63,13 +57,7 @@ async def test_no_local_file_is_lost(site):
     site.node.write({"edited": "2", "updated": "2", "foreign": "2", "equal": "2"})
     (site.node / "rotated").unlink()
     assert (await site.pull()).missed.keys() == {"edited", "foreign"}
-    assert site.pulled.read() == {
-        "edited": "mine",
-        "foreign": "mine",
-        "updated": "2",
-        "equal": "2",
-        "rotated": "1",
-    }
+    assert site.pulled.read() == {"edited": "mine", "foreign": "mine", "updated": "2", "equal": "2", "rotated": "1"}
     result = await site.pull(overwrite=True)
     assert site.pulled.read() == site.node.read() | {"rotated": "1"}
     assert type(site.pulled)(site.pulled / result.backup).read() == {"edited": "mine", "foreign": "mine"}

@@ -85,9 +85,7 @@ async def test_any_sequence_of_edits_is_mirrored(site):
 
 async def test_only_own_unmodified_files_are_removed(site):
     site.node.write({"pkg/adopted.py": "1", "out/model.pt": "weights"})
-    site.project.write(
-        {"pkg/adopted.py": "1", "pkg/gone.py": "2", "out/a": "3", "notes": "4", "edited.py": "5"}
-    )
+    site.project.write({"pkg/adopted.py": "1", "pkg/gone.py": "2", "out/a": "3", "notes": "4", "edited.py": "5"})
     await site.sync()
     site.node.write({"notes": "mine", "edited.py": "mine", "pkg/__pycache__/gone.cpython-310.pyc": ""})
     shutil.rmtree(site.project.path)
@@ -186,10 +184,7 @@ async def test_a_node_with_sync_off_gets_nothing_but_is_compared(unconnected):
     site.project.write({"same.py": "1", "differs.py": "2", "absent.py": "3", "data": "4"})
     site.node.write(theirs := {"same.py": "1", "differs.py": "9", "data": "9"})
     result = await site.sync(overwrite=True)
-    assert told(result) == [
-        ("error", "differs.py: not written by rankdeck"),
-        ("warning", "absent.py: not on the node"),
-    ]
+    assert told(result) == [("error", "differs.py: not written by rankdeck"), ("warning", "absent.py: not on the node")]
     assert site.node.read() == theirs
     assert not (site.node / ".rankdeck").exists()
 
