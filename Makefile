@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest
+# Many tests mostly wait for a time-out, so this pays even on two cores.
+PARALLEL := --numprocesses 3 --dist worksteal
 
 .PHONY: demo test test-all lint bench stress fuzz pictures system-packages
 
@@ -9,10 +11,10 @@ demo: .venv/demo.done  ## A real two-node job on this machine, under the screen
 	$(BIN)/rankdeck demo
 
 test: .venv/dev.done system-packages  ## The tests; those on test hosts need root
-	$(PYTEST) -m "not slow"
+	$(PYTEST) $(PARALLEL) -m "not slow"
 
 test-all: .venv/dev.done system-packages  ## Also the slow ones
-	$(PYTEST)
+	$(PYTEST) $(PARALLEL)
 
 lint: .venv/dev.done build/mypy/rankdeck  ## ruff, mypy and the import rules
 	$(BIN)/ruff check .

@@ -1,10 +1,13 @@
 """A project on test hosts, driven through the commands as a user would."""
 
+import contextlib
 import json
 
+import psutil
 import tomli_w
 
 from tests.lab import wait_until
+from tests.lab.host import UID
 
 # Ranks take orders from a file in their node's home, so that a test can time a fault without sleeping.
 ORDERS = """
@@ -118,15 +121,19 @@ def processes(host, word):
     """The processes on `host` that have `word` in their command line."""
     found = []
     for process in host.processes():
-        try:
+        with contextlib.suppress(psutil.Error):
             found += [process] * (word in " ".join(process.cmdline()))
-        except Exception:
-            continue
     return found
 
 
 def ranks(host):
     return processes(host, "train.py")
+
+
+def temporary_files(host):
+    """The user's own; the checkout too may be mounted there."""
+    paths = [path for place in ("/tmp", "/dev/shm") for path in host.inside(place).iterdir()]
+    return [path for path in paths if path.lstat().st_uid == UID]
 
 
 def read_until(process, text):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from .project import DDP, ORDERS, Project, order, ranks
+from .project import DDP, ORDERS, Project, order, ranks, temporary_files
 
 MPI = f"""{ORDERS}
 from mpi4py import MPI
@@ -42,7 +42,7 @@ def test_mpirun_needs_no_ssh_between_nodes_and_uses_each_nodes_interface(lab):
         ("n3", "attempt 1: rank 3 raised KeyError: 'lost'")
     ]
     project.await_nothing_left()
-    assert not [path for host in lab.hosts for place in ("/tmp", "/dev/shm") for path in host.inside(place).iterdir()]
+    assert not any(map(temporary_files, lab.hosts))
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import stat
 
 from tests.lab import wait_until
 
-from .project import DDP, PLAIN, Project, order, processes, ranks, read_until
+from .project import DDP, PLAIN, Project, order, processes, ranks, read_until, temporary_files
 
 REPORT = """
 import json, os, shutil, sys
@@ -55,7 +55,7 @@ def test_an_unchanged_script_trains_on_stock_hosts_that_differ(lab):
         }
     assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [("succeeded", 1, [])]
     project.await_nothing_left(lab.hosts[1:])
-    assert not list(lab["n2"].inside("/tmp").iterdir())
+    assert not temporary_files(lab["n2"])
 
 
 def test_one_rank_failing_ends_the_run_with_one_cause(lab):

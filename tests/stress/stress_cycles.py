@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.end_to_end.project import Project, ranks
+from tests.end_to_end.project import Project, ranks, temporary_files
 from tests.lab import wait_until
 
 CYCLES = int(os.environ.get("CYCLES", 200))
@@ -56,6 +56,6 @@ def test_nothing_is_left_and_no_run_is_in_a_wrong_state(lab):
                 "22"
             }
             assert "rankdeck" not in host.run("ss", "-Hxa").stdout
-            assert not list(host.inside("/tmp").iterdir())
+            assert not temporary_files(host)
     assert {run["state"] for run in project.runs()} == {"stopped"}
     project.start()
