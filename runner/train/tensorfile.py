@@ -78,13 +78,17 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 def verify(path: Path) -> None:
     with path.open("rb") as file:
-        expected = _header(file)["__metadata__"].get("sha256")
+        header = _header(file)
+        expected, data_size = header.pop("__metadata__").get("sha256"), path.stat().st_size - file.tell()
         file.seek(_CHECKSUM_AT + len(_BLANK))
         checksum = hashlib.sha256()
         while data := file.read(CHUNK):
             checksum.update(data)
     if checksum.hexdigest() != expected:
         raise Damaged("its checksum does not match")
+    # The header's length lies before the checksum. A wrong one may still give valid JSON, and shift every tensor.
+    if data_size != max((entry["data_offsets"][1] for entry in header.values()), default=0):
+        raise Damaged("its header has the wrong length")
 
 
 def read_into(path: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:

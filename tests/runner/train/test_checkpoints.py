@@ -192,8 +192,18 @@ def test_two_runs_cannot_share_an_output(tmp_path):
     assert "Another run is writing" in second.log()
 
 
+def test_a_header_length_that_is_off_by_a_byte_of_white_space_is_noticed(tmp_path):
+    file = tmp_path / "file.safetensors"
+    with file.open("wb") as opened:
+        tensorfile.write(opened, {"a": torch.frombuffer(bytearray(b"    "), dtype=torch.float32)}, {})
+    flip_a_bit(file, 0)
+    with pytest.raises(tensorfile.Damaged, match="wrong length"):
+        tensorfile.verify(file)
+
+
 @given(st.lists(st.lists(st.integers(0, 3), max_size=3), max_size=3), st.data())
 def test_a_tensor_file_reads_back_and_any_changed_byte_is_noticed(tmp_path, shapes, data):
+    torch.manual_seed(0)
     tensors = {f"é{index}": torch.randn(shape) for index, shape in enumerate(shapes)}
     buffer, file = io.BytesIO(), tmp_path / "file.safetensors"
     tensorfile.write(buffer, tensors, {"note": "x"})
