@@ -82,7 +82,7 @@ def one_fault(lab, chance, kind):
     wait_until(named)
     detected, recovered = time.time() - began, None
     if restarts:
-        wait_until(lambda: "training: restarts 1," in project.log(peers[0], run))
+        wait_until(lambda: "training: restarts 1," in project.log(peers[0], run), 180)
         recovered = time.time() - began
     project.await_nothing_left(peers)
     undo()
@@ -102,6 +102,7 @@ def main(count=50):
     with Lab(3) as lab:
         for kind in kinds:
             results[kind].append(one_fault(lab, chance, kind))
+            print(kind, *results[kind][-1], file=sys.stderr)
     print("| Fault | Blamed and ended rightly | Seconds to detect | Seconds to recover |\n|---|---|---|---|")
     for kind in filter(results.get, EXPECTED):
         right, detected, recovered = zip(*results[kind], strict=True)
