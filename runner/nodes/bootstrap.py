@@ -17,7 +17,7 @@ _MAX_BANNER = 1 << 20
 _TOO_OLD = 97
 _STUB = f"import os, sys; sys.version_info >= (3, 10) or sys.exit({_TOO_OLD}); exec(os.environ.pop('RANKDECK_LOADER'))"
 _USUAL_PYTHONS = (
-    "/usr/bin/python3 python3 python python3.14 python3.13 python3.12 python3.11 python3.10 "
+    "/usr/bin/python3 python3 python python3.15 python3.14 python3.13 python3.12 python3.11 python3.10 "
     '"$HOME"/*conda*/bin/python "$HOME"/*forge*/bin/python /opt/*conda*/bin/python '
     '"$HOME"/*conda*/envs/*/bin/python "$HOME"/.pyenv/versions/3*/bin/python'
 )

@@ -62,7 +62,7 @@ def delay(lab, host, milliseconds):
         for tap in near far; do ip tuntap add $tap mode tap; ip link set $tap up; done
         ip link add detour type bridge; ip link set detour up
         ip link set {host.port} master detour; ip link set near master detour; ip link set far master br0
-        vde_switch --hub --tap near --sock {lab.folder}/hub --nostdin &
+        vde_switch --daemon --hub --tap near --sock {lab.folder}/hub
         until [ -S {lab.folder}/hub/ctl ]; do sleep 0.05; done
         wirefilter -v {lab.folder}/hub:tap://far -d {milliseconds}
     """
