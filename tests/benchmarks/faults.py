@@ -1,6 +1,6 @@
 """Seeded random faults on a checkpointing DDP script over three hosts, with no operator connected.
 
-Run as root: python -m tests.benchmarks.faults [COUNT]. A fault counts as detected when a keeper's record on another
+Run as root: python -m tests.benchmarks.faults [COUNT [SEED]]. A fault counts as detected when a keeper's record on another
 node, or for a rank's fault on its own, names the victim; and as recovered at the next attempt's first step.
 """
 
@@ -95,8 +95,8 @@ def one_fault(lab, chance, kind):
     return right, detected, recovered
 
 
-def main(count=50):
-    chance, results = random.Random(4), collections.defaultdict(list)
+def main(count=50, seed=4):
+    chance, results = random.Random(seed), collections.defaultdict(list)
     kinds = (list(EXPECTED) * count)[:count]
     chance.shuffle(kinds)
     with Lab(3) as lab:

@@ -70,6 +70,7 @@ def test_one_rank_failing_ends_the_run_with_one_cause(lab):
     assert (run["state"], first["id"], first["node"]) == ("failed", "rank-failed", "n2")
     assert 'train.py", line' in first["evidence"] and "shim.py" not in first["evidence"]
     assert all(finding["severity"] == "info" for finding in others)
+    assert "death signal" not in lab.rankdeck("logs").stdout
     assert json.loads(lab.rankdeck("explain", "train", "--json").stdout)["findings"][0] == first
     project.await_nothing_left()
 

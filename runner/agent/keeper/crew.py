@@ -56,7 +56,7 @@ class Crew:
     def prepare(self) -> None:
         site = self._site
         try:
-            output = Pipe(site.folder.pipes / "launcher.out", lambda data: site.log.add(None, self._lines.feed(data)))
+            output = Pipe(site.folder.pipes / "launcher.out", self._printed)
             self._pipes = [output, EventPipe(site.folder.pipes / "launcher.events", self._hear)]
             self._scratch = tempfile.mkdtemp(prefix="rankdeck-")
             argv, environment = self._command()
@@ -118,6 +118,11 @@ class Crew:
             self._ordered.add(kind)
             with contextlib.suppress(OSError):
                 self._launcher.stdin.write(codec.dumps({"do": kind, **details}) + b"\n")
+
+    def _printed(self, data: bytes) -> None:
+        # How the launcher complains of being ended would read as an error of the run's.
+        if not self._signalled:
+            self._site.log.add(None, self._lines.feed(data))
 
     def _hear(self, message: dict[str, Any]) -> None:
         news: _News = codec.decode(_News, message)
