@@ -1,7 +1,7 @@
 """Seeded random faults on a checkpointing DDP script over three hosts, with no operator connected.
 
-Run as root: python -m tests.benchmarks.faults [COUNT [SEED]]. A fault counts as detected when a keeper's record on another
-node, or for a rank's fault on its own, names the victim; and as recovered at the next attempt's first step.
+Run as root: python -m tests.benchmarks.faults [COUNT [SEED]]. A fault counts as detected when a keeper's record on
+another node, or for a rank's fault on its own, names the victim; and as recovered at the next attempt's first step.
 """
 
 import collections
