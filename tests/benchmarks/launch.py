@@ -1,18 +1,18 @@
 """Launch, restart and stop on three hosts, beside ssh + torchrun and mpirun.
 
-Run as root: python -m tests.benchmarks.launch. Rounds alternate between the tools; the first is a warm-up. All
+Run as root: python -m tests.benchmarks.launch [ROUNDS]. Rounds alternate between the tools; the first is a warm-up. All
 hosts share one clock, so the script itself says when it had its first collective and each later step.
 """
 
 import re
 import signal
 import statistics
+import sys
 import time
 
 from tests.end_to_end.project import Project, ranks, read_until
 from tests.lab import Lab, wait_until
 
-ROUNDS = 5
 SCRIPT = """
 import os, time
 for ours, theirs in (("RANK", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")):
@@ -88,7 +88,7 @@ def with_rankdeck(lab, by_command):
     return figures | {f"rankdeck: {'stop' if by_command else 'Ctrl-C'}": until_nothing_is_left(lab, began)}
 
 
-def main():
+def main(count=5):
     with Lab(3) as lab:
         project = Project(lab, SCRIPT)
         # As a new user has it: rankdeck finds the Python.
@@ -97,7 +97,7 @@ def main():
         for host in lab.hosts:
             host.run("ln", "-s", lab.python.removesuffix("/bin/python"), "venv")
         rounds = []
-        for _ in range(ROUNDS + 1):
+        for _ in range(count + 1):
             rounds.append(with_rankdeck(lab, True) | by_hand(lab) | with_mpirun(lab) | with_rankdeck(lab, False))
     baselines = {"launch": "ssh + torchrun: launch", "restart's pause": "ssh + torchrun: launch"}
     print("| | Seconds | Ratio to its baseline |\n|---|---|---|")
@@ -113,4 +113,4 @@ def spread(values):
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))
