@@ -8,7 +8,7 @@ from asyncssh import SSHClientConnection
 from ..link import NodeDown
 from . import transport
 from .login import Login
-from .questions import printable
+from .questions import one_line
 from .settings import Settings
 
 # Three missed keepalives end a connection, so a dead peer is noticed after four intervals.
@@ -68,7 +68,7 @@ async def _open(login: Login, jump: SSHClientConnection | None, stream: socket.s
 
 def _explain(error: Exception, login: Login, complaint: str) -> NodeDown:
     settings = login.settings
-    detail = printable(str(error))
+    detail = one_line(str(error))
     look_closer = f"See what ssh says: {settings.command('ssh -v')}"
     if isinstance(error, asyncssh.PermissionDenied):
         return login.refused()

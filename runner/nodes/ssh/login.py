@@ -13,7 +13,7 @@ from asyncssh import SSHKey, SSHKeyPair
 from ..link import NodeDown, Prompter
 from .keys import KeyFile, agent_pairs, file_pairs, in_order
 from .known_hosts import HostTrust
-from .questions import TRIES, Deadline, Questions, printable
+from .questions import TRIES, Deadline, Questions, one_line
 from .settings import Settings
 
 T = TypeVar("T")
@@ -88,9 +88,9 @@ class Login(asyncssh.SSHClient):
     ) -> list[str] | None:
         answers = []
         for prompt, _ in prompts:
-            what = printable(prompt).rstrip(":")
+            what = one_line(prompt).rstrip(":")
             is_password = _PASSWORD_PROMPT.fullmatch(what)
-            answer = await self._secret(_PASSWORD if is_password else printable(f"{instructions} {what}"))
+            answer = await self._secret(_PASSWORD if is_password else one_line(f"{instructions} {what}"))
             if answer is None:
                 return None
             answers.append(answer)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 TRIES = 3
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     """Text from a server or a proxy, on one line and without terminal escapes."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 

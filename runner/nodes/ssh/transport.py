@@ -12,7 +12,7 @@ import threading
 from typing import Any
 
 from ..link import NodeDown
-from .questions import printable
+from .questions import one_line
 from .settings import Settings
 
 _SECONDS_PER_SPARE_ADDRESS = 3
@@ -114,4 +114,4 @@ class Proxy:
         self._process.wait()
         with self._errors:
             self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - 300, 0))
-            self.complaint = printable(self._errors.read().decode(errors="replace"))
+            self.complaint = one_line(self._errors.read().decode(errors="replace"))
