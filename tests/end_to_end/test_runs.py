@@ -262,3 +262,13 @@ def test_any_program_runs_with_the_env_launcher(lab):
     assert sorted(printed.splitlines()) == expected
     assert lab.rankdeck("run", "--", "7").returncode == 1
     assert "exited with status 7" in project.runs()[0]["findings"][0]["summary"]
+
+
+def test_a_run_shows_as_saving_while_a_rank_says_so(make_lab):
+    lab = make_lab(1)
+    project = Project(lab)
+    project.start()
+    for active, shown in ((True, "saving"), (False, "running")):
+        event = json.dumps({"event": "saving", "active": active})
+        order(lab["n1"], f"print({event!r}, file=open(os.environ['RANKDECK_EVENTS'], 'w'), flush=True)")
+        wait_until(lambda shown=shown: f"  {shown}  " in lab.rankdeck("runs").stdout, what=shown)
