@@ -10,7 +10,7 @@ import tomli
 
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.config.importers.tables import Additions
-from rankdeck.runner.jobs.adopt import adopt
+from rankdeck.runner.jobs.enrolment.adopt import adopt
 
 GUIDES = Path(__file__).parents[1] / "docs/guides"
 LAUNCHERS = GUIDES / "coming-from-other-launchers.md"

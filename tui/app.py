@@ -197,7 +197,7 @@ class RankdeckApp(App[None]):
         # Not at once: the first picture comes first.
         await self.deck.cluster.settle(timeout=5)
         await asyncio.sleep(TICK * 3)
-        from ..runner.jobs.port_monitor import PortMonitor
+        from ..runner.jobs.checks.port_monitor import PortMonitor
 
         self.deck.ports = PortMonitor(self.deck.cluster)
         await self.deck.ports.run()

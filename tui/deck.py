@@ -18,8 +18,8 @@ from .history import History
 from .render.findings import sentence
 
 if TYPE_CHECKING:
-    from ..runner.jobs.examine import Examination
-    from ..runner.jobs.port_monitor import PortMonitor
+    from ..runner.jobs.checks.examine import Examination
+    from ..runner.jobs.checks.port_monitor import PortMonitor
 
 KEPT_FEEDS = 4
 READINGS_INTERVAL = 1.0

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import time
 
-from ..runner.jobs.log_store import LogStore
-from ..runner.jobs.logs import read_log
-from ..runner.jobs.progress import Training
+from ..runner.jobs.watch.log_store import LogStore
+from ..runner.jobs.watch.logs import read_log
+from ..runner.jobs.watch.progress import Training
 from ..runner.nodes.cluster import Cluster
 
 _SLICE_LINES = 200

@@ -8,7 +8,7 @@ import webbrowser
 from typing import TYPE_CHECKING
 
 from ..runner.jobs.runs import Run
-from ..runner.jobs.tensorboard import serve
+from ..runner.jobs.watch.tensorboard import serve
 
 if TYPE_CHECKING:
     from .app import RankdeckApp

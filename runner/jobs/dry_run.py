@@ -7,8 +7,8 @@ from ..agent.layout import place
 from ..agent.ports import FIRST_PORT
 from ..config import Job
 from ..nodes.cluster import Cluster
-from . import guards
-from .network import check_network
+from .checks import guards
+from .checks.network import check_network
 from .prepare import job_spec
 from .report import Report
 from .spec import with_routes

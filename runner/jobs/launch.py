@@ -18,7 +18,7 @@ from ..errors import ChecksFailed, RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each, together, uninterrupted
 from ..text import plural
-from . import guards
+from .checks import guards
 from .prepare import job_spec
 from .report import Progress, Report
 from .runs import Run, Sighting, could_train, run_by_id
@@ -122,7 +122,8 @@ class _Launch:
             if result:
                 raise result
         # Imported only now, while the nodes import torch.
-        from . import preflight, sync
+        from .checks import preflight
+        from .files import sync
 
         project = await sync.list_project(self._cluster.config, self._job.exclude)
         syncing = asyncio.ensure_future(
@@ -150,7 +151,7 @@ class _Launch:
             self._ports[node] = await uninterrupted(starting)
 
     async def _check(self, shipped: frozenset[str], restarting: bool) -> None:
-        from . import preflight
+        from .checks import preflight
 
         checked = await preflight.quick_checks(self._cluster, self._job, self._spec, shipped, restarting)
         self._judge(checked.findings)

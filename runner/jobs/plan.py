@@ -18,14 +18,14 @@ from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
 from ..text import plural, printable
-from .collective import Trial, trial_all_reduce
-from .network import LOOPBACK, NetworkReport, check_network
+from .checks.collective import Trial, trial_all_reduce
+from .checks.network import LOOPBACK, NetworkReport, check_network
+from .checks.speed import TRIAL_TIMEOUT, measure_tcp, refuse_while_training, trial_findings
+from .files.sync import list_project, sync_nodes
 from .plan_model import TIMING_FORMAT, Model, NodeTiming, Prediction, Wire, recommend, verdict
 from .prepare import job_spec
 from .report import Progress, Report
 from .spec import secret_values, with_routes
-from .speed import TRIAL_TIMEOUT, measure_tcp, refuse_while_training, trial_findings
-from .sync import list_project, sync_nodes
 
 TIMED_STEPS = 500
 """The trainer stops sooner, after a few seconds."""

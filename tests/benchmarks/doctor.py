@@ -8,11 +8,11 @@ import statistics
 import time
 
 from rankdeck.runner.config import load_config
-from rankdeck.runner.jobs.preflight import quick_checks
+from rankdeck.runner.jobs.checks.preflight import quick_checks
 from rankdeck.runner.jobs.prepare import job_spec
 from rankdeck.runner.nodes.cluster import Cluster
 from tests.lab import Lab
-from tests.runner.jobs.doctor_lab import DROP_ALL_BUT_SSH, JOB, TRAIN, cluster_toml, doctor, faults
+from tests.runner.jobs.checks.doctor_lab import DROP_ALL_BUT_SSH, JOB, TRAIN, cluster_toml, doctor, faults
 
 ROUNDS = 5
 

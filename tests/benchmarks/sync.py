@@ -11,7 +11,7 @@ import sys
 import time
 
 from rankdeck.runner.config import load_config
-from rankdeck.runner.jobs.sync import list_project, sync_nodes
+from rankdeck.runner.jobs.files.sync import list_project, sync_nodes
 from rankdeck.runner.nodes.cluster import Cluster
 from tests.lab import Lab
 from tests.lab.host import UID

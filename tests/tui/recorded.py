@@ -11,7 +11,7 @@ from rankdeck.runner.agent.readings import Driver, Gpu, GpuProcess, Machine, Pyt
 from rankdeck.runner.agent.record import Attempt, Incident, Rank, Record
 from rankdeck.runner.config import Config, Job, Node
 from rankdeck.runner.doctor.finding import Finding
-from rankdeck.runner.jobs.network import NetworkReport
+from rankdeck.runner.jobs.checks.network import NetworkReport
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.nodes.link import NodeDown
 from rankdeck.runner.nodes.network.links import PairLink

@@ -26,7 +26,7 @@ def add(
     no_doctor: enrolling.NoDoctorOption = False,
 ) -> None:
     """Connect to one more machine and append it to cluster.toml."""
-    from ...runner.jobs.enrol import Request
+    from ...runner.jobs.enrolment.enrol import Request
 
     common.require_writable()
     path = common.load(config).path

@@ -11,7 +11,7 @@ from ...runner.text import plural
 from . import common, completion, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.examine import Examination
+    from ...runner.jobs.checks.examine import Examination
 
 EXAMPLE = "rankdeck doctor finetune --report doctor.md"
 
@@ -30,7 +30,7 @@ def doctor(
 ) -> None:
     """Check the nodes, the network and the job, then try a real all-reduce. Exits 1 on an error."""
     from ...runner.doctor.finding import has_error
-    from ...runner.jobs.examine import examine
+    from ...runner.jobs.checks.examine import examine
 
     settings = common.load_or_local(config)
     chosen = settings.job(job) if job else None

@@ -31,7 +31,7 @@ def explain(
     names = sources or ([] if sys.stdin.isatty() or _is_empty_input() else ["-"])
     is_run = len(names) <= 1 and not any(name == "-" or "/" in name or Path(name).is_file() for name in names)
     if is_run and (not names or common.config_path(config)):
-        from ...runner.jobs.explain import explain_run
+        from ...runner.jobs.watch.explain import explain_run
 
         findings = common.with_run(common.load(config), names[0] if names else None, explain_run)
     else:

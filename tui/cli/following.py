@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from typing import Any, TypeVar
 
 from ...runner.doctor.finding import Finding
-from ...runner.jobs.logs import LogLine, read_log
 from ...runner.jobs.runs import Run, run_by_id
+from ...runner.jobs.watch.logs import LogLine, read_log
 from ...runner.nodes.cluster import Cluster
 from ...runner.tasks import cancel
 from ...runner.text import duration, plural

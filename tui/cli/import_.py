@@ -33,7 +33,7 @@ def import_(
     from ...runner.config import FILE_NAME
     from ...runner.config.encoding import MAX_BYTES, decode_text, read_text
     from ...runner.config.importers.tables import Additions
-    from ...runner.jobs.adopt import adopt
+    from ...runner.jobs.enrolment.adopt import adopt
 
     if not dry_run:
         common.require_writable()

@@ -37,7 +37,7 @@ def init(
 ) -> None:
     """Connect to machines and write a cluster.toml with a first job."""
     from ...runner.config import FILE_NAME
-    from ...runner.jobs.enrol import Request
+    from ...runner.jobs.enrolment.enrol import Request
 
     common.require_writable()
     answers = enrolling.answers(accept_new_host_keys, password_stdin, password_env)

@@ -8,8 +8,8 @@ from ...runner.errors import RankdeckError, UsageError
 from . import common
 
 if TYPE_CHECKING:
-    from ...runner.jobs.logs import LogLine
     from ...runner.jobs.runs import Run
+    from ...runner.jobs.watch.logs import LogLine
     from ...runner.nodes.cluster import Cluster
 
 EXAMPLE = "rankdeck logs finetune -f --rank 0"
@@ -30,8 +30,8 @@ def logs(
 
     async def work(cluster: "Cluster", found: "Run") -> None:
         from ...runner.config.model import suggestion
-        from ...runner.jobs.logs import read_log
         from ...runner.jobs.runs import run_by_id
+        from ...runner.jobs.watch.logs import read_log
         from .following import Printer, unless_interrupted
 
         if not follow:

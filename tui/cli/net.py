@@ -12,8 +12,8 @@ from . import common, output
 from .output import UNKNOWN
 
 if TYPE_CHECKING:
-    from ...runner.jobs.network import NetworkReport
-    from ...runner.jobs.speed import SpeedReport
+    from ...runner.jobs.checks.network import NetworkReport
+    from ...runner.jobs.checks.speed import SpeedReport
     from ...runner.nodes.cluster import Cluster
     from ...runner.nodes.network.links import PairLink
 
@@ -42,8 +42,8 @@ def net(
     chosen = loaded.select(common.split_nodes(nodes))
 
     async def test(cluster: "Cluster") -> tuple["NetworkReport", "SpeedReport | None"]:
-        from ...runner.jobs.network import map_network, usual_port, with_unreachable
-        from ...runner.jobs.speed import measure_speed
+        from ...runner.jobs.checks.network import map_network, usual_port, with_unreachable
+        from ...runner.jobs.checks.speed import measure_speed
 
         await cluster.settle(chosen)
         online = [node for node in chosen if cluster.nodes[node].online]

@@ -32,7 +32,7 @@ def pull(
     config: common.ConfigOption = None,
 ) -> None:
     """Fetch the nodes' outputs into pulled/NODE."""
-    from ...runner.jobs.pull import pull as fetch
+    from ...runner.jobs.files.pull import pull as fetch
 
     settings = common.load(config)
     names = settings.select(common.split_nodes(nodes))

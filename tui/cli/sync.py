@@ -7,7 +7,7 @@ import typer
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.sync import SyncResult
+    from ...runner.jobs.files.sync import SyncResult
     from ...runner.nodes.cluster import Cluster
 
 EXAMPLE = "rankdeck sync --nodes laptop --overwrite"
@@ -25,7 +25,7 @@ def sync(
 ) -> None:
     """Copy the project's changed files to the nodes. Every launch does this too."""
     from ...runner.doctor.finding import by_urgency, has_error
-    from ...runner.jobs.sync import list_project, scope, sync_reachable
+    from ...runner.jobs.files.sync import list_project, scope, sync_reachable
 
     common.require_writable()
     settings = common.load(config)

@@ -15,7 +15,7 @@ from .line import UNKNOWN, Line, Role, Span, cell, joined
 from .units import gibibytes, megabytes, meter, milliseconds, reading, sparkline
 
 if TYPE_CHECKING:
-    from ...runner.jobs.port_monitor import PortStatus
+    from ...runner.jobs.checks.port_monitor import PortStatus
 
 RowKey = tuple[str, int]
 _NUMBERS = {"VRAM", "TEMP", "POWER", "CPU", "RAM", "PING"}

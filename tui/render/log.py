@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rich.cells import chop_cells
 
 from ...runner.doctor.explain import is_error_line
-from ...runner.jobs.log_selection import Choice
-from ...runner.jobs.log_store import Entry
+from ...runner.jobs.watch.log_selection import Choice
+from ...runner.jobs.watch.log_store import Entry
 from .line import Line, Role, Span, cell, flat
 
 MAX_NAME = 14

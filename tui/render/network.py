@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...runner.doctor.network.paths import bit_rate
-from ...runner.jobs.network import NetworkReport
+from ...runner.jobs.checks.network import NetworkReport
 from ...runner.nodes.network.links import PairLink
 from ...runner.text import plural, size
 from .line import UNKNOWN, Line, Span, paragraph, table
 from .units import megabytes, milliseconds
 
 if TYPE_CHECKING:
-    from ...runner.jobs.speed import SpeedReport
+    from ...runner.jobs.checks.speed import SpeedReport
 
 _MODELS = {"25M": 25e6, "1B": 1e9}
 _WORDED_UP_TO = 8

@@ -3,8 +3,8 @@
 import signal
 from collections.abc import Sequence
 
-from ...runner.jobs.progress import Training
 from ...runner.jobs.runs import AttemptView, Run
+from ...runner.jobs.watch.progress import Training
 from ...runner.text import duration, plural
 from .findings import sentence
 from .line import UNKNOWN, Line, Role, Span, cell, joined, length, table

@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from ...runner.errors import RankdeckError
-from ...runner.jobs.enrol import add_nodes
+from ...runner.jobs.enrolment.enrol import add_nodes
 from ..render.line import paragraph
 from .dialogs import Confirm, Dialog, Problem, Reading, text_page
 

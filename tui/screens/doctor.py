@@ -3,7 +3,7 @@
 from textual.app import ComposeResult
 
 from ...runner.doctor.drift import ODD_MARK
-from ...runner.jobs.examine import Examination, examine
+from ...runner.jobs.checks.examine import Examination, examine
 from ..render.line import BLANK, UNKNOWN, Line, Span, paragraph, table
 from ..widgets.lines import Page
 from ..work import Work

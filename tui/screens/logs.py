@@ -11,8 +11,8 @@ from textual.app import ComposeResult
 
 from ...runner.doctor.explain import is_error_line
 from ...runner.errors import UsageError
-from ...runner.jobs.log_selection import Choice, parse_sources
 from ...runner.jobs.report import Progress
+from ...runner.jobs.watch.log_selection import Choice, parse_sources
 from ...runner.text import plural
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.network import NetworkReport, map_network, usual_port, with_unreachable
+from ...runner.jobs.checks.network import NetworkReport, map_network, usual_port, with_unreachable
 from ..render import network
 from ..render.line import BLANK, Line, paragraph
 from ..widgets.lines import Page
@@ -13,7 +13,7 @@ from .findings import FindingKeys
 from .looking import Looking
 
 if TYPE_CHECKING:
-    from ...runner.jobs.speed import SpeedReport
+    from ...runner.jobs.checks.speed import SpeedReport
 
 
 class NetworkView(Looking, FindingKeys):
@@ -42,7 +42,7 @@ class NetworkView(Looking, FindingKeys):
         await cluster.settle(timeout=3)
         names, online = list(cluster.nodes), [name for name, node in cluster.nodes.items() if node.online]
         if measuring and online:
-            from ...runner.jobs.speed import measure_speed
+            from ...runner.jobs.checks.speed import measure_speed
 
             self._speed = await measure_speed(cluster, online, work.report, usual_port(cluster.config))
             self._report = with_unreachable(cluster, self._speed.network, names)

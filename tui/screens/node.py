@@ -8,7 +8,7 @@ from textual import events
 from textual.app import ComposeResult
 
 from ...runner.agent.network.facts import NetworkFacts, network_facts
-from ...runner.jobs.log_selection import Choice
+from ...runner.jobs.watch.log_selection import Choice
 from ...runner.nodes.snapshot import NodeState
 from ..keys import ACTIONS
 from ..render import network
@@ -28,7 +28,7 @@ from .node_keys import NodeKeys
 
 if TYPE_CHECKING:
     from ...runner.doctor.drift import Drift
-    from ...runner.jobs.examine import NodeFacts
+    from ...runner.jobs.checks.examine import NodeFacts
 
 TABS = ("Overview", "Processes", "Network", "Environment", "Findings", "Log")
 _TAB_KEYS = {
@@ -78,7 +78,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         if self._tab == "Network":
             self._network = await self.deck.cluster.agent(self._node).call(network_facts)
         elif self._tab == "Environment":
-            from ...runner.jobs.environments import compare_environment
+            from ...runner.jobs.checks.environments import compare_environment
 
             self._environment = await compare_environment(self.deck.cluster, self._node)
 

@@ -5,8 +5,8 @@ import time
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.progress import Training
 from ...runner.jobs.runs import Run
+from ...runner.jobs.watch.progress import Training
 from ..render import findings
 from ..render import run as run_text
 from ..render.charts import Chart

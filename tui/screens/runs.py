@@ -4,8 +4,8 @@ import time
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.log_selection import Choice
 from ...runner.jobs.runs import Run
+from ...runner.jobs.watch.log_selection import Choice
 from ..render import run as run_text
 from ..widgets.lines import Table
 from ..widgets.prompt import Prompt

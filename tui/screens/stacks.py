@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from textual.app import ComposeResult
 
 from ...runner.jobs.runs import Run
-from ...runner.jobs.stacks import StackGroup, stacks
+from ...runner.jobs.watch.stacks import StackGroup, stacks
 from ...runner.text import plural
 from ..render.line import BLANK, Line, paragraph
 from ..widgets.lines import Page

@@ -12,9 +12,9 @@ from textual import events
 from textual.binding import BindingType
 from textual.geometry import clamp
 
-from ...runner.jobs.log_selection import Choice, Selection
-from ...runner.jobs.log_store import LogStore
 from ...runner.jobs.runs import Run
+from ...runner.jobs.watch.log_selection import Choice, Selection
+from ...runner.jobs.watch.log_store import LogStore
 from ...runner.text import plural
 from ..feed import Feed, Pacer
 from ..render.line import Line, joined

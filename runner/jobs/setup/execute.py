@@ -16,8 +16,8 @@ from ...errors import RankdeckError
 from ...nodes.cluster import Cluster
 from ...tasks import on_each
 from ...text import duration, plural
+from ..files.sync import list_project, sync_nodes
 from ..report import Progress, Report
-from ..sync import list_project, sync_nodes
 from . import wheels
 from .needs import TRAINER_PYTHON
 from .plan import Options, Plan, describe, make_plan

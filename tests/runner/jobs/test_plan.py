@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rankdeck.runner.agent import codec
 from rankdeck.runner.jobs.plan import parse_timing
 from rankdeck.runner.jobs.plan_model import ModeCost, Model, NodeTiming, RankTiming, Wire, recommend, split, verdict
-from tests.runner.jobs.network_lab import configure
+from tests.runner.jobs.checks.network_lab import configure
 
 TRAINER = """[jobs.train]
 command = "-m rankdeck.runner.train --width 4 --max-steps 50{}"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rankdeck.runner.agent.keeper import output
 from rankdeck.runner.agent.keeper.output import LineSplitter, Log
 from rankdeck.runner.agent.logfile import FINISHED, MAX_LINE, TRANSIENT
-from rankdeck.runner.jobs.logs import parse_lines
+from rankdeck.runner.jobs.watch.logs import parse_lines
 from rankdeck.runner.text import printable
 
 printed = st.lists(st.sampled_from([b"\n", b"\r", b"\r\n", b"a", b"bc", b"\xff", b"\x1b[1m", b" ", b"|"])).map(b"".join)

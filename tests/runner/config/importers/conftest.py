@@ -4,7 +4,7 @@ import pytest
 
 from rankdeck.runner.config import load_config
 from rankdeck.runner.config.importers.tables import Additions
-from rankdeck.runner.jobs.adopt import adopt
+from rankdeck.runner.jobs.enrolment.adopt import adopt
 
 
 @pytest.fixture

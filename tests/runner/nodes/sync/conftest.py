@@ -4,8 +4,8 @@ import os
 import pytest
 
 from rankdeck.runner.config import Config, Node
-from rankdeck.runner.jobs.pull import pull
-from rankdeck.runner.jobs.sync import list_project, sync_nodes
+from rankdeck.runner.jobs.files.pull import pull
+from rankdeck.runner.jobs.files.sync import list_project, sync_nodes
 from rankdeck.runner.nodes.cluster import Cluster
 
 

@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankdeck.runner.config import Config, Job, Node
-from rankdeck.runner.jobs.sync import scope
+from rankdeck.runner.jobs.files.sync import scope
 from rankdeck.runner.nodes.sync.contents import Contents
 from rankdeck.runner.nodes.sync.findings import large_project
 from rankdeck.runner.nodes.sync.ignore import Patterns, read_lines

@@ -12,7 +12,7 @@ from rankdeck.runner.agent.sync import outputs
 from rankdeck.runner.agent.sync.batches import Batch
 from rankdeck.runner.agent.sync.outputs import Found
 from rankdeck.runner.errors import RankdeckError, UsageError
-from rankdeck.runner.jobs.meter import Meter
+from rankdeck.runner.jobs.files.meter import Meter
 from rankdeck.runner.jobs.report import Progress
 from rankdeck.runner.nodes.sync.fetch import Fetch, stays_inside
 

@@ -12,8 +12,8 @@ from rankdeck.runner.agent.sync.listing import Entry
 from rankdeck.runner.agent.wire import Refusal
 from rankdeck.runner.config import Node
 from rankdeck.runner.errors import RankdeckError
+from rankdeck.runner.jobs.files.sync import list_project, sync_nodes
 from rankdeck.runner.jobs.report import Progress
-from rankdeck.runner.jobs.sync import list_project, sync_nodes
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.nodes.sync.send import parts_wanted
 

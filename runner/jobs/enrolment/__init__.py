@@ -1,0 +1,1 @@
+"""Writes cluster.toml, from hosts or from the way that a user launches today."""

@@ -1,0 +1,1 @@
+"""Moves files between the operator and the nodes."""

@@ -1,0 +1,1 @@
+"""Looks into a run: its log, progress, stacks and cause of failure."""

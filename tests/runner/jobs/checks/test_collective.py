@@ -1,0 +1,66 @@
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankdeck.runner.jobs.checks.collective import News, parse_output, trial_all_reduce
+from rankdeck.runner.jobs.checks.network import check_network
+from rankdeck.runner.jobs.prepare import job_spec
+from rankdeck.runner.jobs.spec import with_routes
+from rankdeck.runner.rank.all_reduce import MARKER
+from tests.lab import wait_until
+from tests.runner.jobs.checks.network_lab import configure, connected
+
+JOB = '[jobs.train]\ncommand = "train.py"\n'
+
+
+async def routed_spec(cluster):
+    nodes = list(cluster.nodes)
+    network = await check_network(cluster, nodes, None, thorough=False)
+    return with_routes(await job_spec(cluster, cluster.config.job(), nodes), network.routes)
+
+
+def ranks_on(host):
+    return [process for process in host.processes() if "all_reduce" in " ".join(process.cmdline())]
+
+
+@pytest.mark.slow
+async def test_uneven_nodes_reduce_and_the_bus_bandwidth_follows_nccl_tests(make_lab):
+    lab = make_lab(2)
+    async with connected(lab, configure(lab, JOB, n2="nproc = 2")) as cluster:
+        trial = await trial_all_reduce(cluster, await routed_spec(cluster), {}, "gloo", (4096, 1 << 20), 280)
+    assert (trial.ok, trial.world_size, [each.size for each in trial.timings]) == (True, 3, [4096, 1 << 20])
+    assert all(each.bus_bandwidth == pytest.approx(each.size / each.seconds * 4 / 3) for each in trial.timings)
+
+
+async def test_a_broken_rank_is_named_without_its_secrets_and_the_others_are_ended(make_lab):
+    lab = make_lab(2)
+    lab["n2"].write("broken/torch.py", "import os\nraise ImportError('no luck with ' + os.environ['HF_TOKEN'])")
+    config = configure(lab, JOB, n2='env = { PYTHONPATH = "/home/ops/broken" }')
+    async with connected(lab, config) as cluster:
+        trial = await trial_all_reduce(cluster, await routed_spec(cluster), {"n2": {"HF_TOKEN": "hf_1234"}}, "gloo")
+        wait_until(lambda: not ranks_on(lab["n1"]), what="rank 0 to be ended")
+    (failure,) = trial.failures
+    assert (trial.ok, failure.node, failure.rank, failure.error) == (False, "n2", 1, "ImportError: no luck with ***")
+    assert "Traceback" in failure.output and "hf_1234" not in failure.output
+
+
+async def test_a_hanging_rank_says_how_far_it_got_and_a_container_is_skipped(make_lab):
+    lab = make_lab(1)
+    lab["n1"].write("slow/torch.py", "import time\ntime.sleep(600)")
+    async with connected(lab, configure(lab, JOB, n1='env = { PYTHONPATH = "/home/ops/slow" }')) as cluster:
+        spec = await routed_spec(cluster)
+        hung = await trial_all_reduce(cluster, spec, {}, "gloo", timeout=0.5)
+        boxed = dataclasses.replace(spec, nodes=(dataclasses.replace(spec.nodes[0], container="image"),))
+        skipped = await trial_all_reduce(cluster, boxed, {}, "gloo")
+    assert [failure.error for failure in hung.failures] == ["Still in the import of torch after 0.5 s"]
+    assert not skipped.ok and "container" in skipped.skipped
+
+
+@given(st.binary(), st.text(), st.binary())
+def test_a_report_is_found_amid_any_output(before, error, after):
+    line = f"\n{MARKER}{json.dumps({'error': error})}\n{MARKER}[\n".encode()
+    news, text = parse_output(before + line + after)
+    assert news == [News(error=error)] and "\x1b" not in text
