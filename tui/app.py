@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from rich.style import Style
 from textual import events
 from textual.app import App, SuspendNotSupported, SystemCommand
+from textual.await_complete import AwaitComplete
 from textual.filter import LineFilter
 from textual.notifications import SeverityLevel
 from textual.screen import Screen
@@ -32,6 +33,7 @@ from .screens.view import View
 from .work import Work, explained
 
 T = TypeVar("T")
+V = TypeVar("V", bound=View)
 TICK = 0.1
 
 
@@ -140,11 +142,21 @@ class RankdeckApp(App[None]):
         """The view in sight, which may be under a dialog."""
         return next((screen for screen in reversed(self.screen_stack) if isinstance(screen, View)), None)
 
-    def show(self, view: View) -> None:
-        """Going back never passes the same kind of view twice."""
-        while type(view) in map(type, self.screen_stack):
+    def show(self, kind: type[V]) -> V:
+        """There is one view of each kind, as building one takes longer than a key may."""
+        if not self.is_screen_installed(kind.NAME):
+            self.install_screen(kind(), kind.NAME)
+        view = self.get_screen(kind.NAME, kind)
+        while view in self.screen_stack:
             self.pop_screen()
+        view.enter()
         self.push_screen(view)
+        return view
+
+    def pop_screen(self) -> AwaitComplete:
+        if isinstance(self.screen, View):
+            self.screen.leave()
+        return super().pop_screen()
 
     def use_keys(self, config: Config) -> None:
         self.keys = KeyMap(config.keys)
@@ -195,11 +207,11 @@ class RankdeckApp(App[None]):
 
     async def _check_ports(self) -> None:
         # Not at once: the first picture comes first.
-        await self.deck.cluster.settle(timeout=5)
+        await self.deck.cluster.settle(timeout=3 + len(self.deck.nodes) / 5)
         await asyncio.sleep(TICK * 3)
         from ..runner.jobs.checks.port_monitor import PortMonitor
 
-        self.deck.ports = PortMonitor(self.deck.cluster)
+        self.deck.ports = PortMonitor(self.deck.cluster, max(15, len(self.deck.nodes)))
         await self.deck.ports.run()
 
     async def hand_over(self, argv: Sequence[str], greeting: str) -> int:

@@ -97,6 +97,9 @@ def role_styles(variables: Mapping[str, str]) -> dict[str, Style]:
         "good": named("success"),
         "warning": named("warning"),
         "error": named("error"),
+        "violet": named("accent"),
+        "teal": named("secondary"),
+        "moss": named("success-darken-2"),
         "match": named("warning") + Style(reverse=True),
         "selected": named("primary", bold=True) + Style(reverse=True),
         "cursor": cursor,
@@ -115,8 +118,8 @@ def locale_is_utf8() -> bool:
 _LOOKALIKES = {
     "+": "╭╮╰╯┌┐└┘├┤┬┴┼✓",
     "-": "─–—▔▄╸",
-    "|": "│┃▏▎▍▕",
-    "#": "█▌▋▊▉▇━",
+    "|": "│▏▎▍▕",
+    "#": "┃█▌▋▊▉▇━",
     "_": "▁",
     ".": "▂▃·",
     "=": "▅▆",
@@ -136,6 +139,8 @@ _TO_ASCII = {glyph: plain for plain, glyphs in _LOOKALIKES.items() for glyph in 
 
 @functools.lru_cache(maxsize=1024)
 def _ascii(character: str) -> str:
+    if "⠀" <= character <= "⣿":
+        return "*"
     return character if character.isascii() else _TO_ASCII.get(character, "?" * cell_len(character))
 
 

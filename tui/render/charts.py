@@ -2,25 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...runner.nodes.snapshot import NodeState
 from ..history import History
 from .units import GIB
 
-Points = Sequence[tuple[float, float]]
 _SPANS = (60, 120, 240, 600)
+
+
+class Curve(NamedTuple):
+    """From left to right. An unknown y is NaN."""
+
+    xs: Sequence[float]
+    ys: Sequence[float]
+
+    @classmethod
+    def through(cls, points: Sequence[tuple[float, float]]) -> "Curve":
+        return cls([x for x, _ in points], [y for _, y in points])
 
 
 @dataclass(frozen=True)
 class Chart:
-    """`top` fixes the scale from zero; `span` the x axis. `empty` says why there are no points."""
+    """`top` fixes the scale from zero; `span` the x axis. Each y is shown in `unit`s. `empty` says why none is."""
 
     title: str
-    curves: Sequence[Points]
+    curves: Sequence[Curve]
     labels: Sequence[str] = ()
     top: float | None = None
     span: tuple[float, float] | None = None
     x_label: Callable[[float], str] = "{:,.0f}".format
+    unit: float = 1
     empty: str = "Not reported."
 
 
@@ -33,12 +45,12 @@ def node_charts(node: NodeState, history: History) -> list[Chart]:
     """Four of its GPUs, if it has any, then four of the machine."""
     ages = history.ages(node.sampled_at)
     span = next((span for span in _SPANS if ages and span >= ages[0]), _SPANS[-1])
+    times = [-age for age in ages]
 
     def chart(
         title: str, series: Sequence[Sequence[float]], labels: Sequence[str], top: float, unit: float = 1
     ) -> Chart:
-        curves = [[(-age, y / unit) for age, y in zip(ages, ys, strict=False) if age <= span] for ys in series]
-        return Chart(title, curves, labels, top / unit or 1, (-span, 0), _ago)
+        return Chart(title, [Curve(times, ys) for ys in series], labels, top / unit or 1, (-span, 0), _ago, unit)
 
     def of_gpus(title: str, reading: str, top: float, unit: float = 1) -> Chart:
         series = [history.of_gpu(position, reading) for position in range(len(node.gpus))]

@@ -1,6 +1,7 @@
 """A line of the screen: pieces of plain text, each with a role that the theme colours. No text is markup."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -10,13 +11,20 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 from ...runner.text import printable
 
 Role = Literal[
-    "", "muted", "faint", "strong", "heading", "accent", "trend", "key", "good", "warning", "error", "match", "selected"
-]
+    "", "muted", "faint", "strong", "heading", "accent", "trend", "key", "good", "warning", "error", "match",
+    "selected", "violet", "teal", "moss",
+]  # fmt: skip
 Span = tuple[str, Role]
 Line = Sequence[Span]
 
 UNKNOWN = "–"
 BLANK: Line = ()
+_MAYBE_WIDE = re.compile("[^ -~°·µ×–…↑↓✓✗─-◐⠀-⣿]")
+
+
+def width_of(text: str) -> int:
+    """In cells. Rich is slow over a long text that holds even one arrow."""
+    return cell_len(text) if _MAYBE_WIDE.search(text) else len(text)
 
 
 def flat(text: str) -> str:
@@ -25,12 +33,12 @@ def flat(text: str) -> str:
 
 
 def length(line: Line) -> int:
-    return sum(cell_len(flat(text)) for text, _ in line)
+    return width_of("".join([flat(text) for text, _ in line]))
 
 
 def cell(text: str, width: int, role: Role = "", right: bool = False) -> Span:
     text = flat(text)
-    spare = width - cell_len(text)
+    spare = width - width_of(text)
     if spare < 0:
         return set_cell_size(text, max(0, width - 1)) + "…" * (width > 0), role
     return " " * spare + text if right else text + " " * spare, "muted" if text == UNKNOWN else role
@@ -70,7 +78,7 @@ def paragraph(text: str, width: int, role: Role = "", label: Span = ("", "")) ->
 def fields(pairs: Iterable[tuple[str, str | Span | None]], width: int) -> list[Line]:
     """Names down the left, values beside them."""
     pairs = list(pairs)
-    indent = 2 + max((cell_len(flat(name)) for name, _ in pairs), default=0)
+    indent = 2 + max((width_of(flat(name)) for name, _ in pairs), default=0)
     lines = []
     for name, value in pairs:
         text, role = value if isinstance(value, tuple) else (value or UNKNOWN, "" if value else "muted")

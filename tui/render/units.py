@@ -1,5 +1,6 @@
 """Readings as short text, meters and sparklines. None is a dash, never a zero."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -53,14 +54,17 @@ def meter(fraction: float | None, width: int, role: Role = "good") -> Line:
 def sparkline(values: Sequence[float], width: int, scale: tuple[float, float] | None = None) -> str:
     """The last `width` values, on `scale` or on their own range. NaN leaves a gap."""
     values = values[-width:]
-    known = [value for value in values if math.isfinite(value)]
+    known = list(filter(math.isfinite, values))
     low, high = scale or (min(known, default=0), max(known, default=0))
-    span = high - low
-    if not 0 < span < math.inf:
+    if not 0 < high - low < math.inf:
         return ("▄" * len(known)).rjust(width)
-    return "".join(
-        _LEVELS[min(6, max(0, int((value - low) / span * 7)))] if math.isfinite(value) else " " for value in values
-    ).rjust(width)
+    return "".join(map(_level, values, itertools.repeat(low), itertools.repeat(high))).rjust(width)
+
+
+# A large grid has thousands of these, and they are whole percents.
+@functools.lru_cache(maxsize=1024)
+def _level(value: float, low: float, high: float) -> str:
+    return _LEVELS[min(6, max(0, int((value - low) / (high - low) * 7)))] if math.isfinite(value) else " "
 
 
 def thinned(values: Sequence[float], count: int) -> list[float]:

@@ -2,21 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
-from textual.content import Content
+from textual.geometry import Region
 from textual.screen import ModalScreen
+from textual.strip import Strip
 from textual.widgets import Input
 
 from ...runner.errors import RankdeckError
 from ..keys import bindings
 from ..render import findings
-from ..render.line import Line, flat, paragraph, table
+from ..render.line import Line, paragraph, table
+from ..widgets.backdrop import backdrop
 from ..widgets.bars import Bar
 from ..widgets.lines import Page, Table
+from ..widgets.painted import Painted
 
 if TYPE_CHECKING:
     from ..app import RankdeckApp
@@ -31,6 +34,7 @@ class Dialog(ModalScreen[None], Generic[T]):
         Binding("escape,ctrl+c", "answer(None)", priority=True),
         *bindings("down", "up"),
     ]
+    app: "RankdeckApp"
 
     def __init__(self, title: str, buttons: Sequence[tuple[str, str, str]], kind: str = "") -> None:
         super().__init__(classes=kind)
@@ -41,11 +45,18 @@ class Dialog(ModalScreen[None], Generic[T]):
         raise NotImplementedError
 
     def compose(self) -> ComposeResult:
-        with Vertical(id="dialog") as frame:
-            frame.border_title = Content(flat(self._heading))
+        with Painted(id="dialog") as frame:
+            frame.entitle([(self._heading, "")])
             yield from self.body()
             yield (bar := Bar("buttons"))
         bar.show([([(key, "key"), (f" {label}   ", "")], action) for key, label, action in self._buttons])
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        return backdrop(self.app)[crop.y : crop.bottom]
+
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        # Its styles were applied a moment ago.
+        event.refresh_styles = False
 
     def action_answer(self, answer: T | None) -> None:
         if self.app.screen is self:
@@ -157,7 +168,7 @@ class Problem(Dialog[bool]):
             self.action_answer(True)
 
     def action_copy(self) -> None:
-        cast("RankdeckApp", self.app).copy(self._fix, "fix")
+        self.app.copy(self._fix, "fix")
 
 
 class DialogPrompter:

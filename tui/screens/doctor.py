@@ -25,6 +25,10 @@ class DoctorView(Looking, FindingKeys):
     def body(self) -> ComposeResult:
         yield from (self.findings, self._drift)
 
+    def leave(self) -> None:
+        super().leave()
+        self._result = None
+
     async def look(self, work: Work) -> None:
         self._result = None
         cluster = self.deck.cluster

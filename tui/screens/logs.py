@@ -25,10 +25,16 @@ class LogKeys(View):
 
     LOG_KEYS = ("follow", "search", "next_match", "previous_match", "first_error", "only", "wrap", "fold", "save")
 
-    def __init__(self, choice: Choice | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.lines, self.prompt = LogView(self.deck.pacer, choice), Prompt()
+        self.lines, self.prompt = LogView(self.deck.pacer), Prompt()
         self._searched = ""
+
+    def leave(self) -> None:
+        super().leave()
+        self._searched, self.lines.search = "", None
+        self.lines.choose(Choice())
+        self._cancel_search()
 
     def follow(self) -> None:
         run = self.run
@@ -89,11 +95,14 @@ class LogKeys(View):
         if not await self._find(is_error_line, 0):
             self.app.tell("No error is in these lines")
 
-    async def _find(self, matches: Callable[[str], object], start: int, backwards: bool = False) -> bool:
-        store = self.lines.store
+    def _cancel_search(self) -> None:
         for work in self.app.works:
             if work.subject == "search":
                 work.cancel()
+
+    async def _find(self, matches: Callable[[str], object], start: int, backwards: bool = False) -> bool:
+        store = self.lines.store
+        self._cancel_search()
         with self.app.working("Searching", "search"):
             for index in store.search(matches, start, backwards):
                 if store is not self.lines.store:

@@ -29,12 +29,18 @@ class Looking(View):
         again = f"Cancelled. {self.app.keys.shown('again')} looks again."
         return again if self.work and not self.busy else f"{self.DOING}…"
 
-    def on_mount(self) -> None:
-        self.action_key("again")
+    def enter(self) -> None:
+        super().enter()
+        self.call_later(self.action_key, "again")
 
-    def on_unmount(self) -> None:
+    def leave(self) -> None:
+        super().leave()
+        self.stop_looking()
+
+    def stop_looking(self) -> None:
         if self.work:
             self.work.cancel()
+        self.work = self.failure = None
 
     async def action_again(self) -> None:
         if self.busy:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from textual import events
 from textual.app import ComposeResult
-from textual.containers import Horizontal
 
 from ...runner.text import plural
 from ..keys import ACTIONS
 from ..render import findings, grid
 from ..render import run as run_text
 from ..render.line import Line, clip, joined, paragraph
+from ..widgets.group import Group
 from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt
@@ -35,7 +35,7 @@ class MainView(NodeKeys):
         self._rows: list[grid.RowKey] = []
         self._grid = Table("grid", "panel")
         self._summary, self._findings = Page("summary", "panel"), Page("findings", "panel")
-        self._middle = Horizontal(self._summary, self._findings, id="middle")
+        self._middle = Group(self._summary, self._findings, id="middle")
         self._log = LogView(self.deck.pacer)
         self._prompt = Prompt()
         self._summary.can_focus = self._findings.can_focus = self._log.can_focus = False
@@ -58,10 +58,10 @@ class MainView(NodeKeys):
     def draw(self) -> None:
         deck, now = self.deck, time.monotonic()
         self._rows = rows = grid.rows(deck.nodes.values(), self._wanted, self._order, now)
-        height, scrolls = self._share_height(max(1, len(rows)) + 1 + _BORDER)
+        height = self._share_height(max(1, len(rows)) + 1 + _BORDER)
         local = [node.name for node in deck.cluster.config.nodes.values() if node.local]
         ports = deck.ports.status if deck.ports else lambda node: None
-        layout = grid.columns(deck.nodes.values(), self.app.size.width - 4 - scrolls)
+        layout = grid.columns(deck.nodes.values(), self.app.size.width - 4)
         drawn = grid.Grid(deck.nodes, deck.history, deck.run, deck.left_out, local, ports, now, *layout)
 
         def row(index: int) -> Line:
@@ -84,13 +84,13 @@ class MainView(NodeKeys):
         run = self.deck.run
         self._log.attach(run, self.deck.feed(run) if run else None)
 
-    def _share_height(self, wanted: int) -> tuple[int, bool]:
-        """Sizes the panels. Returns the lines in the middle ones, and whether the grid must scroll."""
+    def _share_height(self, wanted: int) -> int:
+        """Sizes the panels. Returns the lines in the middle ones."""
         free = self.app.size.height - _BARS
         middle = 3 if free < 28 and wanted > 8 else 4 if free < 45 else 6
         height = min(wanted, max(4, free - middle - _BORDER - max(5, free // 5)))
         self._grid.styles.height, self._middle.styles.height = height, middle + _BORDER
-        return middle, height < wanted
+        return middle
 
     def _scope(self) -> Line:
         shown, total = len({name for name, _ in self._rows}), len(self.deck.nodes)
@@ -131,7 +131,7 @@ class MainView(NodeKeys):
         from .node import NodeView
 
         if name := self.node_name:
-            self.app.show(NodeView(name))
+            self.app.show(NodeView).turn_to(name)
 
     def action_leave_out(self) -> None:
         if name := self.node_name:

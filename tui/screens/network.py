@@ -32,6 +32,10 @@ class NetworkView(Looking, FindingKeys):
     def body(self) -> ComposeResult:
         yield from (self._page, self.findings)
 
+    def leave(self) -> None:
+        super().leave()
+        self._report = self._speed = None
+
     def action_speed(self) -> None:
         if not self.busy:
             self._measuring = True

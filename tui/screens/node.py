@@ -46,15 +46,19 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
     KEYS = ("next_tab", "previous_tab", "shell", "reconnect", "again", "copy", *_TAB_KEYS["Log"])
     AUTO_FOCUS = "#page"
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._node, self._tab = name, TABS[0]
+        self._node, self._tab = "", TABS[0]
         self._tabs, self._page = Bar("tabs"), Page("page", "panel")
         self._plots = Plots()
         self._network: NetworkFacts | None = None
         self._environment: tuple[NodeFacts, Drift] | None = None
-        self.lines.choice = Choice(nodes=frozenset([name]))
         self.findings.display = self.lines.display = False
+
+    def turn_to(self, name: str) -> None:
+        self._node, self._tab = name, TABS[0]
+        self._network = self._environment = None
+        self._plots.clear()
 
     @property
     def node_name(self) -> str:
@@ -156,10 +160,10 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
 
     def action_tab(self, number: int) -> None:
         self._tab = TABS[number % len(TABS)]
-        if self.work:
-            self.work.cancel()
-        self.work = self.failure = None
-        self._page.scroll_to(0, 0, animate=False)
+        self.stop_looking()
+        self._page.rewind()
+        if self._tab == "Log" and not self.lines.choice.nodes:
+            self.lines.choose(Choice(nodes=frozenset([self._node])))
         self.tick(True)
         self.set_focus({"Findings": self.findings.table, "Log": self.lines}.get(self._tab, self._page))
         if self._tab == "Network" or (self._tab == "Environment" and not self._environment):

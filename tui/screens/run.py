@@ -9,7 +9,7 @@ from ...runner.jobs.runs import Run
 from ...runner.jobs.watch.progress import Training
 from ..render import findings
 from ..render import run as run_text
-from ..render.charts import Chart
+from ..render.charts import Chart, Curve
 from ..render.line import Line, clip
 from ..render.units import figure
 from ..widgets.lines import Page
@@ -33,6 +33,10 @@ class RunView(View):
     def body(self) -> ComposeResult:
         yield from (self._about, self._plots, self._ranks)
 
+    def enter(self) -> None:
+        super().enter()
+        self._plots.clear()
+
     def draw(self) -> None:
         if not (run := self.run):
             return
@@ -47,10 +51,10 @@ class RunView(View):
         along = "by step" if training.by_step else "by reading"
         loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
         unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
-        losses = Chart(loss, [list(training.losses.points)], empty=unread)
-        speeds = list(training.speeds.points)
+        losses = Chart(loss, [Curve.through(training.losses.points)], empty=unread)
+        speeds = Curve.through(training.speeds.points)
         pace = f"Throughput {run_text.speed(training) or ''}".rstrip()
-        top = max((speed for _, speed in speeds), default=0) * 1.1
+        top = max(speeds.ys, default=0) * 1.1
         self._plots.show([losses, Chart(pace, [speeds], top=top, empty="Not known.")])
 
     def follow(self) -> None:

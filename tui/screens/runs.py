@@ -47,7 +47,7 @@ class RunsView(View):
     def action_logs(self) -> None:
         if run := self.run:
             self.deck.watch(run.id)
-            self.app.show(LogsView(Choice(attempt=self._rows[self._table.cursor][1])))
+            self.app.show(LogsView).lines.choose(Choice(attempt=self._rows[self._table.cursor][1]))
 
     def action_findings(self) -> None:
         if run := self.run:

@@ -20,18 +20,24 @@ class StacksView(Looking):
     KEYS = ("again", "copy")
     HINTS = ("back", "again", "copy", "logs", "restart", "kill")
 
-    def __init__(self, run: Run) -> None:
+    of: Run
+    """Set by whoever opens the view."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._run = run
         self._groups: Sequence[StackGroup] = ()
         self._page = Page("stacks", "panel")
 
     @property
     def run(self) -> Run:
-        return self.deck.run_by_id(self._run.id) or self._run
+        return self.deck.run_by_id(self.of.id) or self.of
 
     def body(self) -> ComposeResult:
         yield self._page
+
+    def leave(self) -> None:
+        super().leave()
+        self._groups = ()
 
     async def look(self, work: Work) -> None:
         self._groups = ()

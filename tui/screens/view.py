@@ -4,7 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from textual import events
 from textual.app import ComposeResult
+from textual.geometry import Size
 from textual.screen import Screen
 
 from ...runner.jobs.runs import Run
@@ -28,6 +30,7 @@ class View(Screen[None]):
     `HINTS` are the keys at the foot, most useful first.
     """
 
+    BLANK = True
     KEYS: ClassVar[tuple[str, ...]] = ()
     HINTS: ClassVar[tuple[str, ...]] = ()
     HIDDEN: ClassVar[tuple[str, ...]] = ()
@@ -42,6 +45,8 @@ class View(Screen[None]):
         super().__init__()
         self._header, self._progress, self._hints = Bar("header"), Bar("progress"), Bar("hints")
         self._progress.display = False
+        self._styled_for = self.app.theme
+        self._drawn_for: Size | None = None
 
     @property
     def deck(self) -> Deck:
@@ -61,6 +66,15 @@ class View(Screen[None]):
     def body(self) -> ComposeResult:
         raise NotImplementedError
 
+    def enter(self) -> None:
+        """It is being opened, and forgets what it showed the last time."""
+        for page in self.query(Page):
+            page.rewind()
+        self.set_focus(None)
+
+    def leave(self) -> None:
+        """It is being closed, and ends its work."""
+
     def draw(self) -> None:
         """Show the present state. Called when it changes, and once a second."""
 
@@ -73,21 +87,21 @@ class View(Screen[None]):
         yield self._progress
         yield self._hints
 
-    def on_mount(self) -> None:
-        self.tick(True)
-
-    def on_screen_resume(self) -> None:
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        # Textual would apply the whole style sheet again.
+        event.refresh_styles, self._styled_for = self._styled_for != self.app.theme, self.app.theme
         self.tick(True)
 
     def on_resize(self) -> None:
-        self.tick(True)
+        if self._drawn_for != self.app.size:
+            self.tick(True)
 
     def tick(self, changed: bool) -> None:
         if not self._hints.is_mounted:
             return
         width, works, deck = self.app.size.width - 2, self.app.works, self.deck
         if changed:
-            run = self.run
+            self._drawn_for, run = self.app.size, self.run
             others = sum(other is not run for other in deck.live_runs)
             badge = run_badge(run, others, self.launching, time.time(), width)
             name, nodes = deck.cluster.config.name, deck.nodes.values()
@@ -147,20 +161,20 @@ class View(Screen[None]):
 
         if run := self._needed_run():
             self.deck.watch(run.id)
-            self.app.show(RunView())
+            self.app.show(RunView)
 
     def action_logs(self) -> None:
         from .logs import LogsView
 
         if run := self._needed_run():
             self.deck.watch(run.id)
-            self.app.show(LogsView())
+            self.app.show(LogsView)
 
     def action_stacks(self) -> None:
         from .stacks import StacksView
 
         if run := self._needed_run():
-            self.app.show(StacksView(run))
+            self.app.show(StacksView).of = run
 
     async def action_tensorboard(self) -> None:
         from ..tensorboard import open_tensorboard
@@ -171,22 +185,22 @@ class View(Screen[None]):
     def action_runs(self) -> None:
         from .runs import RunsView
 
-        self.app.show(RunsView())
+        self.app.show(RunsView)
 
     def action_findings(self) -> None:
         from .findings import FindingsView
 
-        self.app.show(FindingsView())
+        self.app.show(FindingsView)
 
     def action_network(self) -> None:
         from .network import NetworkView
 
-        self.app.show(NetworkView())
+        self.app.show(NetworkView)
 
     def action_doctor(self) -> None:
         from .doctor import DoctorView
 
-        self.app.show(DoctorView())
+        self.app.show(DoctorView)
 
     async def action_add(self) -> None:
         from .add_node import add_node

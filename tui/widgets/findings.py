@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-from textual.containers import Vertical
-
 from ...runner.doctor.finding import Finding
 from ..render import findings
 from ..render.line import joined
+from .group import Group
 from .lines import Page, Table
 
 
-class FindingList(Vertical):
+class FindingList(Group):
     def __init__(self, id: str = "finding-list") -> None:
         self.table, self.details = Table(classes="panel list", pinned=0), Page(classes="panel")
         super().__init__(self.table, self.details, id=id)

@@ -39,8 +39,8 @@ class Page(Painted, ScrollView, can_focus=True):
 
     def show(self, write: Callable[[int], Sequence[Line]]) -> None:
         self._write = write
-        if self.is_mounted and self.room:
-            self.lines = write(self.room)
+        if self.area:
+            self.lines = write(self.area.width)
             self.virtual_size = Size(max(map(length, self.lines), default=0), len(self.lines))
             self.repaint()
 
@@ -50,12 +50,18 @@ class Page(Painted, ScrollView, can_focus=True):
     def reflow(self) -> None:
         self.show(self._write)
 
+    def rewind(self) -> None:
+        self.scroll_to(0, 0, animate=False, immediate=True)
+
     def visible_lines(self) -> list[Line]:
         top = self.scroll_offset.y
-        return [*self.lines[: self.pinned], *self.lines[top + self.pinned : top + self.size.height]]
+        return [*self.lines[: self.pinned], *self.lines[top + self.pinned : top + self.area.height]]
 
     def shift(self) -> int:
         return self.scroll_offset.x
+
+    def extent(self) -> tuple[int, int]:
+        return self.scroll_offset.y, self.virtual_size.height
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)
@@ -69,7 +75,7 @@ class Page(Painted, ScrollView, can_focus=True):
         self.scroll_to(y=clamp(self.scroll_offset.y + lines, 0, self.max_scroll_y), animate=False)
 
     def action_page(self, pages: int) -> None:
-        self.action_move(pages * max(1, self.size.height - self.pinned - 1))
+        self.action_move(pages * max(1, self.area.height - self.pinned - 1))
 
     def action_sidestep(self, columns: int) -> None:
         self.scroll_to(x=self.scroll_offset.x + columns, animate=False)
@@ -103,14 +109,18 @@ class Table(Page):
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return min(len(self._keys) + self.pinned, max(1, viewport.height - AROUND_DIALOG))
 
+    def rewind(self) -> None:
+        self.cursor, self._keys = 0, ()
+        super().rewind()
+
     def reflow(self) -> None:
         self._rows = {}
         self.repaint()
 
     def visible_lines(self) -> list[Line]:
         top = self.scroll_offset.y
-        shown = range(top, min(len(self._keys), top + self.size.height - self.pinned))
-        self._rows = {index: self._rows.get(index) or clip(self._row(index), self.room) for index in shown}
+        shown = range(top, min(len(self._keys), top + self.area.height - self.pinned))
+        self._rows = {index: self._rows.get(index) or clip(self._row(index), self.area.width) for index in shown}
         return [*[self._heading] * self.pinned, *(self._rows.values() or [self._empty])]
 
     def selected_row(self) -> int | None:
@@ -119,7 +129,7 @@ class Table(Page):
 
     def action_move(self, lines: int) -> None:
         self.cursor = clamp(self.cursor + lines, 0, max(0, len(self._keys) - 1))
-        lowest = self.cursor - max(0, self.size.height - self.pinned - 1)
+        lowest = self.cursor - max(0, self.area.height - self.pinned - 1)
         self.scroll_to(y=clamp(self.scroll_offset.y, lowest, self.cursor), animate=False)
         self.repaint()
         self.moved()

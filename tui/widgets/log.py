@@ -31,9 +31,9 @@ class LogView(Painted, can_focus=True):
 
     BINDINGS: ClassVar[list[BindingType]] = MOVES
 
-    def __init__(self, pacer: Pacer, choice: Choice | None = None, id: str = "log") -> None:
-        super().__init__(id=id, classes="panel")
-        self.choice = choice or Choice()
+    def __init__(self, pacer: Pacer) -> None:
+        super().__init__(id="log", classes="panel")
+        self.choice = Choice()
         self.top: int | None = None
         self.marked: int | None = None
         self.wrap = False
@@ -58,7 +58,7 @@ class LogView(Painted, can_focus=True):
             self.choose(self.choice)
         state = run, self.store.version, feed and (feed.behind, feed.complete)
         # No one can read a flood, so it is drawn less often.
-        flood = len(self.store) - self._painted_lines > max(20, self.size.height)
+        flood = len(self.store) - self._painted_lines > max(20, self.area.height)
         resting = flood and (self._pacer.key_pending or time.monotonic() - self._painted_at < _FLOOD_SECONDS)
         if state != self._painted and not (resting and self._painted_at):
             self._painted, self._painted_lines, self._painted_at = state, len(self.store), time.monotonic()
@@ -69,7 +69,7 @@ class LogView(Painted, can_focus=True):
 
     def choose(self, choice: Choice) -> None:
         self.on_unmount()
-        self._painted_at = 0.0
+        self._painted_at, self._columns = 0.0, 0
         self.choice, self.top, self.marked = choice, None, None
         if self._feed and choice != Choice():
             self._selection = Selection(self._feed.store, choice)
@@ -87,11 +87,11 @@ class LogView(Painted, can_focus=True):
 
     def _rows(self, index: int) -> list[Line]:
         entry, shift = self.store[index], self._columns
-        return entry_rows(entry, self._margin, self.room, wrap=self.wrap, shift=shift, search=self.search)
+        return entry_rows(entry, self._margin, self.area.width, wrap=self.wrap, shift=shift, search=self.search)
 
     def last_top(self) -> int:
         """The first line in sight when the end is."""
-        index, room = len(self.store), self.size.height
+        index, room = len(self.store), self.area.height
         if not self.wrap:
             return max(0, index - room)
         while index and (room := room - len(self._rows(index - 1))) >= 0:
@@ -102,12 +102,15 @@ class LogView(Painted, can_focus=True):
         rows: list[Line] = []
         self._marked_row = None
         first = self.last_top() if self.top is None else self.top
-        for index in range(first, min(len(self.store), first + self.size.height)):
+        for index in range(first, min(len(self.store), first + self.area.height)):
             if index == self.marked:
                 self._marked_row = len(rows)
             rows += self._rows(index)
         self.entitle([(f"Log · {describe(self.choice)}", "")], self._status(first))
-        return rows[: self.size.height] or [[(self._why_empty(), "muted")]]
+        return rows[: self.area.height] or [[(self._why_empty(), "muted")]]
+
+    def extent(self) -> tuple[int, int]:
+        return len(self.store) if self.top is None else self.top, len(self.store)
 
     def selected_row(self) -> int | None:
         return self._marked_row
@@ -134,7 +137,7 @@ class LogView(Painted, can_focus=True):
 
     def go_to(self, index: int) -> None:
         self.marked = index
-        self.top = clamp(index - (0 if self.wrap else self.size.height // 3), 0, self.last_top())
+        self.top = clamp(index - (0 if self.wrap else self.area.height // 3), 0, self.last_top())
         self.repaint()
 
     def toggle_follow(self) -> None:
@@ -148,7 +151,7 @@ class LogView(Painted, can_focus=True):
         self.repaint()
 
     def action_page(self, pages: int) -> None:
-        in_sight = len(self.store) - self.last_top() if self.wrap else self.size.height
+        in_sight = len(self.store) - self.last_top() if self.wrap else self.area.height
         self.action_move(pages * max(1, in_sight - 1))
 
     def action_sidestep(self, columns: int) -> None:

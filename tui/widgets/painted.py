@@ -1,40 +1,40 @@
 """The base of every widget that draws its own lines, and repaints only those that changed."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from rich.segment import Segment
 from textual.content import Content
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ..render.line import BLANK, Line, Span, flat
+from ..render.line import BLANK, Line, flat
+from .brush import Brush, Row
 
 if TYPE_CHECKING:
     from ..app import RankdeckApp
 
 _TITLE_STYLES = {"good": "$success", "warning": "$warning", "error": "$error", "muted": "not bold"}
-_Row = tuple[tuple[Span, ...], bool, int]
 
 
 class Painted(Widget):
-    """Subclasses give `visible_lines`, and call `repaint` when those may have changed."""
+    """Subclasses give `visible_lines`, and call `repaint` when those may have changed.
+
+    `area` is the room for text. Textual draws only the frame: its own way with a line takes ten times as long.
+    """
 
     ALLOW_SELECT = False
+    app: "RankdeckApp"
 
     def __init__(self, id: str | None = None, classes: str | None = None) -> None:
         super().__init__(id=id, classes=classes)
-        self._drawn: list[_Row] = []
-        self._strips: dict[_Row, Strip] = {}
+        self.area = Size(0, 0)
+        self._drawn: list[Row] = []
+        self._brush: Brush | None = None
+        self._edges: tuple[list[Strip], list[Strip]] | None = None
         self._titles: tuple[Line, Line] = (BLANK, BLANK)
 
-    @property
-    def room(self) -> int:
-        """The width for text."""
-        return self.scrollable_content_region.width
-
     def visible_lines(self) -> list[Line]:
-        raise NotImplementedError
+        return []
 
     def selected_row(self) -> int | None:
         return None
@@ -43,45 +43,70 @@ class Painted(Widget):
         """Columns scrolled out of sight to the left."""
         return 0
 
+    def extent(self) -> tuple[int, int]:
+        """The number of the first line in sight, and the count of all."""
+        return 0, 0
+
     def repaint(self) -> None:
-        if not self.size:
+        if not self.area:
             return
-        lines = self.visible_lines()
-        selected, shift, before = self.selected_row(), self.shift(), self._drawn
-        self._drawn = [(tuple(line), y == selected, shift) for y, line in enumerate(lines)]
-        self._strips = {row: self._strips[row] for row in self._drawn if row in self._strips}
-        rows = range(max(len(before), len(self._drawn)))
-        if changed := [y for y in rows if before[y : y + 1] != self._drawn[y : y + 1]]:
-            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+        lines, before = self.visible_lines(), self._drawn
+        selected, shift, thumb = self.selected_row(), self.shift(), self._thumb()
+        lines += [BLANK] * (self.area.height - len(lines))
+        self._drawn = [Row(tuple(line), y == selected, shift, y in thumb) for y, line in enumerate(lines)]
+        # A new size has every line drawn anyway.
+        if before and (changed := [y for y, row in enumerate(self._drawn) if [row] != before[y : y + 1]]):
+            width = self.area.width + self.gutter.right
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
+
+    def _thumb(self) -> range:
+        """The rows at which the border shows how far the text has scrolled."""
+        (first, count), height = self.extent(), self.area.height
+        if count <= height:
+            return range(0)
+        size = max(1, height * height // count)
+        start = min(height - size, round((height - size) * first / (count - height)))
+        return range(start, start + size)
 
     def entitle(self, title: Line, subtitle: Line = BLANK) -> None:
         if (title, subtitle) != self._titles:
-            self._titles = title, subtitle
+            self._titles, self._edges = (title, subtitle), None
             self.border_title, self.border_subtitle = _content(title), _content(subtitle)
 
     def on_resize(self) -> None:
-        self._strips.clear()
-        self.reflow()
+        self._fit()
+
+    def _fit(self) -> None:
+        if (area := self.scrollable_content_region.size) and area != self.area:
+            self.area, self._drawn, self._brush, self._edges = area, [], None, None
+            self.reflow()
 
     def reflow(self) -> None:
-        """The width has changed."""
+        """`area` has changed."""
         self.repaint()
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._strips.clear()
+        self._brush = self._edges = None
 
     def render_line(self, y: int) -> Strip:
-        if y >= len(self._drawn):
-            return Strip.blank(self.size.width, self.rich_style)
-        row = self._drawn[y]
-        if row not in self._strips:
-            spans, selected, shift = row
-            styles = cast("RankdeckApp", self.app).roles
-            base, over = self.rich_style, styles["cursor" if selected else ""]
-            strip = Strip([Segment(flat(text), base + styles[role] + over) for text, role in spans if text])
-            self._strips[row] = strip.simplify().crop_extend(shift, shift + self.size.width, base + over)
-        return self._strips[row]
+        return Strip.blank(self.area.width, self.rich_style)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # The first paint comes before the Resize event, and would otherwise be an empty one.
+        self._fit()
+        (width, height), gutter = self.region.size, self.gutter
+        if width <= gutter.width or not 0 < height - gutter.height <= len(self._drawn):
+            return super().render_lines(crop)
+        if not self._brush:
+            (empty,) = super().render_lines(Region(0, gutter.top, width, 1))
+            self._brush = Brush(self, empty, self.app.roles)
+        if not self._edges:
+            top, bottom = Region(0, 0, width, gutter.top), Region(0, height - gutter.bottom, width, gutter.bottom)
+            self._edges = super().render_lines(top), super().render_lines(bottom)
+        rows = self._brush.strips(self._drawn[: height - gutter.height])
+        strips = [*self._edges[0], *rows, *self._edges[1]][crop.y : crop.bottom]
+        return strips if crop.width == width else [strip.crop(crop.x, crop.right) for strip in strips]
 
 
 def _content(line: Line) -> Content:

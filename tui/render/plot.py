@@ -1,0 +1,112 @@
+"""A chart as braille lines in a frame. plotext takes so long over one that a key would have to wait."""
+
+import math
+from collections.abc import Iterator
+
+from .charts import Chart, Curve
+from .line import Line, Role, Span, cell, clip, length, paragraph
+from .units import figure
+
+CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "", "trend", "moss")
+_BRAILLE = 0x2800
+# A cell's dots by their column, then by their row from the top.
+_DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
+_Range = tuple[float, float]
+
+
+def framed(chart: Chart, inside: list[Line], width: int, height: int) -> list[Line]:
+    """`inside` is two lines lower and four columns narrower."""
+    legend: Line = [(f" ─ {label}", _role(at)) for at, label in enumerate(chart.labels)]
+    title, legend = (
+        clip([(f" {chart.title} ", "strong")], width - 4),
+        clip([*legend, (" " * bool(legend), "")], width - 4),
+    )
+    rows = [*inside, *[[cell("", width - 4)]] * height][: height - 2]
+    return [
+        [("╭─", "faint"), *title, ("─" * (width - 3 - length(title)) + "╮", "faint")],
+        *([("│ ", "faint"), *row, (" │", "faint")] for row in rows),
+        [("╰" + "─" * (width - 3 - length(legend)), "faint"), *legend, ("─╯", "faint")],
+    ]
+
+
+def plotted(chart: Chart, width: int, height: int) -> list[Line]:
+    """Lines of exactly `width`: the curves, with the scale at their left and the x axis below."""
+    curves = [_points(curve, chart, 2 * width) for curve in chart.curves]
+    if not (values := [y for curve in curves for _, y in curve]):
+        return [[cell(line[-1][0], width, "muted")] for line in paragraph(chart.empty, width)]
+    if height < 2 or width < 16:
+        return []
+    low, high = (0.0, max(chart.top, *values)) if chart.top else (min(values), max(values))
+    if math.isclose(low, high, abs_tol=1e-12):
+        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+    ends = [point[0] for curve in curves if curve for point in (curve[0], curve[-1])]
+    span = chart.span or (min(ends), max(*ends, min(ends) + 1))
+    last = height - 2
+    marked = [last, 0, *[last // 2] * (height > 6)]
+    scale = {row: figure(float(f"{_level(row, last, (low, high)):.3g}")) for row in marked}
+    margin = max(4, *map(len, scale.values())) + 1
+    canvas = _Canvas(width - margin, height - 1)
+    for at, curve in enumerate(curves):
+        canvas.trace(curve, span, (low, high), _role(at))
+    lines: list[Line] = [
+        [(scale.get(row, "").rjust(margin - 1) + " ", "muted"), *spans] for row, spans in enumerate(canvas.rows())
+    ]
+    return [*lines, [cell(" " * margin + _axis(chart, span, width - margin), width, "muted")]]
+
+
+def _role(position: int) -> Role:
+    return CURVE_ROLES[position % len(CURVE_ROLES)]
+
+
+def _points(curve: Curve, chart: Chart, most: int) -> list[tuple[float, float]]:
+    """The known points. More than the dots across would only cost time, so some may be left out, never the last."""
+    step = -1 - len(curve.ys) * len(chart.curves) // (4 * most)
+    first = chart.span[0] if chart.span else -math.inf
+    pairs = zip(curve.xs[::step], curve.ys[::step], strict=False)
+    return [(x, y / chart.unit) for x, y in pairs if x >= first and abs(y) < 1e30][::-1]
+
+
+def _level(row: int, last: int, heights: _Range) -> float:
+    low, high = heights
+    return high if not row else low if row == last else (low + high) / 2
+
+
+def _axis(chart: Chart, span: _Range, width: int) -> str:
+    gaps, text = 2 if width < 55 else 4, ""
+    for step in range(gaps + 1):
+        label = chart.x_label(span[0] + (span[1] - span[0]) * step / gaps)
+        start = (width - len(label)) * step // gaps
+        if (not text or start > len(text)) and not text.endswith(f" {label}") and text != label:
+            text = text.ljust(start) + label
+    return text
+
+
+class _Canvas:
+    """Cells of two by four dots. A cell has the colour of the curve that crossed it last."""
+
+    def __init__(self, width: int, height: int) -> None:
+        self._width, self._height = width, height
+        self._rows: list[dict[int, tuple[int, Role]]] = [{} for _ in range(height)]
+
+    def trace(self, points: list[tuple[float, float]], span: _Range, heights: _Range, role: Role) -> None:
+        across = (2 * self._width - 1) / (span[1] - span[0])
+        down = (4 * self._height - 1) / (heights[1] - heights[0])
+        dots = [(round((x - span[0]) * across), round((heights[1] - y) * down)) for x, y in points]
+        for (x0, y0), (x1, y1) in zip(dots[:1] + dots, dots, strict=False):
+            steps = max(abs(x1 - x0), abs(y1 - y0), 1)
+            for step in range(1, steps + 1):
+                x, y = x0 + (x1 - x0) * step // steps, y0 + (y1 - y0) * step // steps
+                row = self._rows[y >> 2]
+                row[x >> 1] = row.get(x >> 1, (0,))[0] | _DOTS[x & 1][y & 3], role
+
+    def rows(self) -> Iterator[list[Span]]:
+        for row in self._rows:
+            spans: list[Span] = []
+            text, end = "", 0
+            shown: Role = ""
+            for column, (dots, role) in sorted(row.items()):
+                if role != shown:
+                    spans.append((text, shown))
+                    text, shown = "", role
+                text, end = text + " " * (column - end) + chr(_BRAILLE + dots), column + 1
+            yield [*spans, (text + " " * (self._width - end), shown)]

@@ -1,0 +1,8 @@
+"""Holds other widgets, which cover it."""
+
+from textual.widget import Widget
+
+
+class Group(Widget):
+    # Spares Textual the drawing of lines that no one sees.
+    BLANK = True
