@@ -11,8 +11,8 @@ from ..runner.nodes.cluster import Cluster
 
 _SLICE_LINES = 200
 _SLICE_SECONDS = 0.005
-_KEY_SECONDS = 0.04
-_BACKLOG_LINES = 500
+_KEY_SECONDS = 0.06
+_BACKLOG_LINES = 100
 
 
 class Pacer:
@@ -62,6 +62,6 @@ class Feed:
                 for start in range(0, len(batch), _SLICE_LINES):
                     lines = batch[start : start + _SLICE_LINES]
                     self.store.add(lines)
-                    self.training.read(lines)
+                    self.training.skim(lines)
                     await pacer.breathe()
         self.complete = True

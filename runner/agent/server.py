@@ -5,6 +5,7 @@ every second or so, None if it has nothing to say, since that is when it can be 
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -110,10 +111,13 @@ class Server:
             self._replies.flush()
 
 
+_hints = functools.cache(typing.get_type_hints)
+
+
 def _invoke(frame: wire.Frame) -> object:
     module, name, positional, named = frame.body
     function = getattr(importlib.import_module(f".{module}", __package__), name)
-    hints = typing.get_type_hints(function)
+    hints = _hints(function)
     arguments = {**dict(zip(function.__code__.co_varnames, positional, strict=False)), **named}
     return function(**{key: codec.decode(hints[key], value, frame.blobs) for key, value in arguments.items()})
 

@@ -20,7 +20,7 @@ from .bootstrap import start_agent
 from .link import Link, NodeDown
 from .snapshot import Down, NodeState
 
-PING_INTERVAL = 2.0
+PING_INTERVAL = 5.0
 ANSWER_TIMEOUT = 60.0
 FIRST_RETRY, LAST_RETRY = 1.0, 15.0
 LOGIN_RETRY = 60.0
@@ -145,6 +145,3 @@ class Session:
             ping, offset = min(recent)
             self._update(ping=ping, clock_offset=offset)
             await asyncio.sleep(PING_INTERVAL if len(recent) > 1 else 0.5)
-            # Not at once: the search starts processes, which would slow the first samples of a large cluster.
-            if len(recent) > 2 and self._python is None and self.state.online:
-                await self.python()

@@ -15,6 +15,7 @@ async def compare_environment(cluster: Cluster, node: str) -> tuple[NodeFacts, D
     """In a large cluster torch is imported only on `node`, and the others are known by their version numbers."""
     others = [name for name, state in cluster.nodes.items() if state.online and name != node]
     asked = [node, *others] if len(others) < _IMPORT_EVERYWHERE_UP_TO else [node]
+    await on_each(others, cluster.python)
     answers = await on_each(asked, lambda name: node_facts(cluster, name))
     if isinstance(own := answers[node], RankdeckError):
         raise own

@@ -15,7 +15,8 @@ from ...tasks import cancel
 from ...text import printable
 from ..runs import Sighting, run_by_id
 
-_BUFFERED_LINES = 500
+# About 200 lines, which are parsed between two of the screen's key presses.
+_PIECE_BYTES = 16 << 10
 
 
 class LogLine(NamedTuple):
@@ -67,13 +68,8 @@ class _Source:
             agent, project = cluster.agent(seen.via), cluster.config.name
             chunks = agent.stream(logfile.read, project, seen.record.folder, self._offset, follow)
             async with contextlib.aclosing(chunks):
-                async for data, self.caught_up in chunks:
-                    self._offset += len(data)
-                    self.lines.extend(parse_lines(data, seen.record.node))
-                    self._wake.set()
-                    while len(self.lines) > _BUFFERED_LINES:
-                        self.room.clear()
-                        await self.room.wait()
+                async for data, at_end in chunks:
+                    await self._take(data, at_end, seen.record.node)
             self.complete = True
         except NodeDown:
             # By then the node shows as offline, and is not asked again until it is back.
@@ -83,6 +79,19 @@ class _Source:
             self.complete = True
         finally:
             self._wake.set()
+
+    async def _take(self, data: bytes, at_end: bool, node: str) -> None:
+        while True:
+            end = data.find(b"\n", _PIECE_BYTES) + 1 or len(data)
+            self.lines.extend(parse_lines(data[:end], node))
+            self._offset, data = self._offset + end, data[end:]
+            self.caught_up = at_end and not data
+            self._wake.set()
+            while self.lines:
+                self.room.clear()
+                await self.room.wait()
+            if not data:
+                return
 
 
 async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> AsyncGenerator[list[LogLine], None]:
@@ -105,7 +114,7 @@ async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> Async
                 else:
                     await wake.wait()
                     # Gathers the lines of several nodes into one batch.
-                    await asyncio.sleep(0.02 * follow)
+                    await asyncio.sleep(0.02 * (follow and all(source.caught_up for source in sources.values())))
     finally:
         await cancel(source.task for source in sources.values() if source.task)
 
@@ -118,5 +127,6 @@ def _take_in_order(sources: list[_Source]) -> list[LogLine]:
     for source in sources:
         while source.lines and source.lines[0].time <= horizon:
             batch.append(source.lines.popleft())
-        source.room.set()
+        if not source.lines:
+            source.room.set()
     return sorted(batch, key=lambda line: line.time)

@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .logs import LogLine
@@ -30,6 +30,7 @@ _RANKS = re.compile(r"ranks  share((?: \d{1,3}%)+)  waiting((?: \d{1,3}%)+)$")
 # Progress lines are short, and a bound keeps the patterns quick on any input.
 _LONGEST = 600
 _SHORTEST_SILENCE = 15.0
+_SKIMMED, _FLOOD_GAP = 10, 0.001
 
 
 @dataclass
@@ -111,6 +112,15 @@ class Training:
         others = (sum(self.waiting) - least) / (len(self.waiting) - 1)
         clear = sorted(self.waiting)[1] - least >= HOLDING_UP / 2
         return (self.waiting.index(least), others) if clear and others - least >= HOLDING_UP else None
+
+    def skim(self, lines: Sequence[LogLine]) -> None:
+        """As `read`, but of a flood of readings only the first few and the last: no plot could show more."""
+        before, at = self._readings, 0
+        while at < len(lines):
+            self.read(lines[at : at + _SKIMMED])
+            at += _SKIMMED
+            if self._readings - before > 1 and lines[-1].time - lines[0].time < len(lines) * _FLOOD_GAP:
+                at = max(at, len(lines) - _SKIMMED)
 
     def read(self, lines: Iterable[LogLine]) -> None:
         for line in lines:
