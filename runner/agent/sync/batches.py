@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-# With twice as much, the allocator hands the buffers back to the system after every message.
-BATCH_BYTES = 1 << 19
+BATCH_BYTES = 1 << 20
 BATCH_FILES = 500
 _GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
@@ -21,8 +20,14 @@ class Batch:
     data: bytes
 
 
+def keep_buffers() -> None:
+    """glibc hands large buffers back to the system after every message, until it has seen a still larger one freed."""
+    bytes(16 * BATCH_BYTES)
+
+
 def read_batches(root: str, parts: Iterable[Part]) -> Iterator[Batch]:
     """A file that has shrunk or gone is left incomplete, which the receiver notices."""
+    keep_buffers()
     pieces: list[tuple[int, int]] = []
     blocks: list[bytes] = []
     room = BATCH_BYTES

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..wire import Refusal
 from . import files
-from .batches import Batch
+from .batches import Batch, keep_buffers
 from .listing import Entry
 from .plan import Plan
 from .store import PARTIAL, Store
@@ -20,6 +20,7 @@ class Intake:
     def __init__(self, store: Store, entries: Sequence[Entry]) -> None:
         self._store, self._entries = store, entries
         self._digest, self._digest_of = hashlib.sha256(), -1
+        keep_buffers()
 
     def _partial(self, entry: Entry) -> str:
         return f"{self._store.objects}/{entry.content}{PARTIAL}"

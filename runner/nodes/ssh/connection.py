@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import socket
+from collections.abc import Iterator
+from typing import Any
 
 import asyncssh
+from asyncssh.constants import MSG_IGNORE
 
 from ..link import Channel, NodeDown
 
 _CHUNK = 1 << 20
+_PACKET = 1 << 15
 _ERRORS_KEPT = 4096
 
 
@@ -26,7 +31,8 @@ class SshChannel:
         return await _read(self._process.stdout)
 
     def write(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # drain() reports it
+        corked = _corked(self._process.get_extra_info("socket") if len(data) > _PACKET else None)
+        with contextlib.suppress(OSError), corked:  # drain() reports it
             self._process.stdin.write(data)
 
     async def drain(self) -> None:
@@ -52,9 +58,35 @@ async def _read(stream: asyncssh.SSHReader[bytes]) -> bytes:
         return b""
 
 
+@contextlib.contextmanager
+def _corked(stream: socket.socket | None) -> Iterator[None]:
+    """Lets the kernel pass on many SSH packets at once, which saves both ends a wake-up for each."""
+    if not stream or stream.family == socket.AF_UNIX:
+        yield
+        return
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
+    try:
+        yield
+    finally:
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
+
+
+def _omit_empty_packets(connection: asyncssh.SSHClientConnection) -> None:
+    """asyncssh sends one before every other packet, a third of a large copy's cost. Only CBC ciphers need them."""
+    send = connection.send_packet
+
+    def send_packet(kind: int, *parts: bytes, **options: Any) -> None:
+        if kind != MSG_IGNORE:
+            send(kind, *parts, **options)
+
+    if "cbc" not in connection.get_extra_info("send_cipher"):
+        connection.send_packet = send_packet  # type: ignore[method-assign, assignment]
+
+
 class SshLink:
     def __init__(self, connection: asyncssh.SSHClientConnection, is_direct: bool) -> None:
         self._connection = connection
+        _omit_empty_packets(connection)
         peer = connection.get_extra_info("peername") if is_direct else None
         self.address: str | None = peer[0] if peer else None
         self.is_windows: bool = "Windows" in connection.get_extra_info("server_version", "")

@@ -13,7 +13,8 @@ from ...tasks import cancel
 from ..agent import Agent
 from .project import unreadable
 
-IN_FLIGHT = 4
+# sshd takes 2 MiB at a time, and the third waits its turn.
+IN_FLIGHT = 3
 
 
 def parts_wanted(node: str, entries: Sequence[Entry], status: receive.Status) -> list[Part]:
