@@ -9,10 +9,9 @@ import random
 import sys
 import time
 
+from tests.benchmarks.figures import spread
 from tests.end_to_end.project import ORDERS, Project, order, ranks
 from tests.lab import Lab, wait_until
-
-from .launch import spread
 
 TIMEOUT = 5
 SCRIPT = f"""{ORDERS}

@@ -6,10 +6,10 @@ hosts share one clock, so the script itself says when it had its first collectiv
 
 import re
 import signal
-import statistics
 import sys
 import time
 
+from tests.benchmarks.figures import spread
 from tests.end_to_end.project import Project, ranks, read_until
 from tests.lab import Lab, wait_until
 
@@ -106,10 +106,6 @@ def main(count=5):
         baseline = baselines.get(what, "mpirun: Ctrl-C")
         ratios = [figures[name] / figures[baseline] for figures in rounds[1:] if tool == "rankdeck"]
         print(f"| {name} | {spread([figures[name] for figures in rounds[1:]])} | {spread(ratios)} |")
-
-
-def spread(values):
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})" if values else "-"
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import time
 
 from rankdeck.runner.jobs.checks.network import check_network
 from rankdeck.runner.jobs.checks.port_monitor import INTERVAL, rotate
-from tests.benchmarks.trainer_hosts import spread
+from tests.benchmarks.figures import spread
 from tests.lab import Lab, wait_until
 from tests.runner.jobs.checks.network_lab import configure, connected, dead_end, ip, listening_ports, shut
 

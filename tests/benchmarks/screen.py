@@ -1,11 +1,20 @@
-"""The screen on 64 hosts of 8 stand-in GPUs. Run as root: python -m tests.benchmarks.screen [start|rest|flood]"""
+"""The screen on 64 hosts of 8 stand-in GPUs. Run as root: python -m tests.benchmarks.screen [start|rest|flood]
+
+In `start` everything shares the cores, as under pdsh. In the other parts the hosts keep off the operator's core, as the
+nodes of a real cluster do, unless --shared is given.
+"""
 
 import argparse
+import contextlib
+import os
 import random
 import statistics
 import time
 
+import psutil
+
 from rankdeck.tui.look import DARK, role_styles
+from tests.benchmarks.figures import spread
 from tests.benchmarks.terminal import Terminal
 from tests.lab import Lab
 
@@ -44,10 +53,6 @@ print("printed", count)
 """
 
 
-def spread(values, unit="s", digits=2):
-    return f"{statistics.median(values):.{digits}f} {unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
 def prepare(lab):
     for host in lab.hosts:
         host.gpus("server")
@@ -80,9 +85,10 @@ def start(lab):
         time.sleep(2)
         poll.append(pdsh(lab, lab.python, "poll.py"))
         least.append(pdsh(lab, "cat", "/proc/loadavg"))
-    print(f"all nodes on screen: {spread(ours)}")
+    print(f"all nodes on screen: {spread(ours, unit=' s')}")
     for label, theirs in (("the same readings", poll), ("cat /proc/loadavg", least)):
-        print(f"pdsh, {label}: {spread(theirs)}; ratio {statistics.median(ours) / statistics.median(theirs):.2f}")
+        ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+        print(f"pdsh, {label}: {spread(theirs, unit=' s')}; ratio {spread(ratios)}")
 
 
 def usage(terminal, processes, seconds):
@@ -117,22 +123,19 @@ def rest(lab, seconds):
             cpu, memory = usage(terminal, [terminal.process, *agents], seconds / 3)
             print(
                 f"third {part + 1} of {seconds} s: operator {cpu[0]:.1f}% of a core, {memory[0]:.0f} MB; "
-                f"agent {spread(cpu[1:], '%')}, {spread(memory[1:], 'MB', 0)}"
+                f"agent {spread(cpu[1:], 2, '%')}, {spread(memory[1:], 0, ' MB')}"
             )
         latency("grid", terminal, cursor_keys())
-        latency(
-            "opening and closing views",
-            terminal,
-            [("\r", "Overview"), (ESCAPE, "PORTS"), ("h", "STARTED"), (ESCAPE, "PORTS")] * 5,
-            pause=0.6,
-        )
+        views = [("\r", "Overview"), (ESCAPE, "PORTS"), ("h", "STARTED"), (ESCAPE, "PORTS")]
+        latency("opening and closing views", terminal, views * (KEYS // 4), pause=0.3)
+        latency("opening and closing help", terminal, [("?", "Leave the node out"), (ESCAPE, "PORTS")] * 10, pause=0.3)
 
 
 def flood(lab):
     lab.rankdeck("run", "--detach", "--force", check=True)
     with Terminal(lab, *SIZE) as terminal:
         terminal.until("catching up")
-        latency("grid, while the backlog is read", terminal, list(cursor_keys())[:40])
+        latency("grid, while the backlog is read", terminal, list(cursor_keys())[:80])
         terminal.until(r"(?<!up · )following · \d,\d{3},\d{3} lines", plain=True)
         print(f"caught up with the log after {time.perf_counter() - terminal.began:.0f} s")
         latency(f"grid, {RATE:,} lines a second", terminal, list(cursor_keys())[:80])
@@ -151,16 +154,37 @@ def flood(lab):
     print(f"stored log: {stored.count(' flood' + chr(10)):,} of {printed:,} printed lines")
 
 
+@contextlib.contextmanager
+def apart():
+    """The hosts' processes on the last core; this one, and so the operator's, on the others."""
+    cores = sorted(os.sched_getaffinity(0))
+
+    def confine(theirs, ours):
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, theirs)
+        os.sched_setaffinity(0, ours)
+
+    confine(cores[-1:], cores[:-1] or cores)
+    try:
+        yield
+    finally:
+        confine(cores, cores)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["start", "rest", "flood"])
-    parser.add_argument("--seconds", type=int, default=45, help="how long to watch the screen at rest")
+    parser.add_argument("--seconds", type=int, default=180, help="how long to watch the screen at rest")
+    parser.add_argument("--shared", action="store_true", help="let the hosts use the operator's core too")
     options = parser.parse_args()
     random.seed(0)
     with Lab(HOSTS) as lab:
         prepare(lab)
         for part in options.parts:
-            {"start": start, "rest": lambda lab: rest(lab, options.seconds), "flood": flood}[part](lab)
+            with contextlib.nullcontext() if options.shared or part == "start" else apart():
+                {"start": start, "rest": lambda lab: rest(lab, options.seconds), "flood": flood}[part](lab)
 
 
 if __name__ == "__main__":

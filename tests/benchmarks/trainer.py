@@ -6,7 +6,8 @@ python -m tests.benchmarks.trainer [uneven] [equal] [slow-link] [quality] [qlora
 import argparse
 import itertools
 
-from tests.benchmarks.trainer_hosts import EQUAL, PLAIN_DDP, SLOW_LINK, TRAINER, UNEVEN, spread, train
+from tests.benchmarks.figures import spread
+from tests.benchmarks.trainer_hosts import EQUAL, PLAIN_DDP, SLOW_LINK, TRAINER, UNEVEN, train
 from tests.benchmarks.trainer_qlora import fine_tune
 from tests.benchmarks.trainer_quality import time_to_loss
 from tests.lab import Lab

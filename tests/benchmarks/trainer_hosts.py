@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import statistics
 from pathlib import Path
 
 TRAINER = ["-m", "rankdeck.runner.train"]
@@ -12,10 +11,6 @@ UNEVEN = (0.7, 0.42, 0.35)
 EQUAL = (0.55, 0.55, 0.55)
 SLOW_LINK = "100mbit"
 _run_numbers = itertools.count(1)
-
-
-def spread(values, digits):
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
 def _launch(lab, arguments, port):

@@ -3,7 +3,8 @@
 import re
 
 from rankdeck.runner.train.options import SYNC_MODES
-from tests.benchmarks.trainer_hosts import EQUAL, SLOW_LINK, TRAINER, spread, train
+from tests.benchmarks.figures import spread
+from tests.benchmarks.trainer_hosts import EQUAL, SLOW_LINK, TRAINER, train
 from tests.lab import Lab
 
 TARGET = 0.3
