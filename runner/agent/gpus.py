@@ -13,6 +13,7 @@ from .readings import RUN_MARKER, Driver, Gpu, GpuProcess
 
 T = TypeVar("T")
 _NEVER_ANSWERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_OUT_OF_ORDER = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _START_PATIENCE, _READ_PATIENCE = 15.0, 3.0
 _NO_ANSWER = "The NVIDIA driver does not answer"
 
@@ -79,23 +80,23 @@ class GpuReader:
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle = _attempt(pynvml.nvmlDeviceGetHandleByIndex, index)
-        self._unsupported: set[str] = set()
+        self._unsupported: set[tuple[object, ...]] = set()
         self._error = None if self._handle else "The driver gives no handle for this GPU"
         self._owners: dict[int, tuple[Any, ...]] = {}
         self._fixed = (self._query("GetUUID"), self._query("GetName"), self._query("GetCudaComputeCapability"))
 
     def _query(self, name: str, *arguments: object) -> Any:
-        if not self._handle or name in self._unsupported:
+        if not self._handle or (name, *arguments) in self._unsupported:
             return None
         try:
             return getattr(pynvml, f"nvmlDevice{name}")(self._handle, *arguments)
         except pynvml.NVMLError as error:
             if error.value in _NEVER_ANSWERED:
-                self._unsupported.add(name)
-            elif error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                self._unsupported.add((name, *arguments))
+            elif error.value in _OUT_OF_ORDER:
                 self._error = str(error)
         except Exception:  # An older pynvml lacks the function, or the driver's text is not UTF-8.
-            self._unsupported.add(name)
+            self._unsupported.add((name, *arguments))
         return None
 
     def _either(self, newer: str, older: str, *arguments: object) -> Any:
@@ -108,7 +109,9 @@ class GpuReader:
     def read(self) -> Gpu:
         if self._handle:
             self._error = None
-        load, memory = self._query("GetUtilizationRates"), self._query("GetMemoryInfo")
+        load = self._query("GetUtilizationRates")
+        # The second version is nvidia-smi's. The first counts what the driver reserves as used.
+        memory = self._query("GetMemoryInfo", pynvml.nvmlMemory_v2) or self._query("GetMemoryInfo")
         return Gpu(
             self._index,
             *self._fixed,
@@ -124,7 +127,7 @@ class GpuReader:
         )
 
     def _processes(self) -> tuple[GpuProcess, ...] | None:
-        computing = self._query("GetComputeRunningProcesses")
+        computing = self._either("GetComputeRunningProcesses", "GetComputeRunningProcesses_v2")
         if computing is None:
             return None
         self._owners = {item.pid: self._owners.get(item.pid) or _owner(item.pid) for item in computing}
@@ -138,7 +141,7 @@ def _watts(milliwatts: int | None) -> float | None:
 def _owner(pid: int) -> tuple[str | None, str | None, str | None, int | None]:
     """The user, command, run and rank of a process, as far as this user may see them."""
     user = command = run = rank = None
-    with contextlib.suppress(psutil.Error, ValueError):
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
         process = psutil.Process(pid)
         user, words = process.username(), process.cmdline()
         # Only the program and its script: arguments may hold anything, and this ends up in reports.
