@@ -15,7 +15,7 @@ from .boot import boot_identity
 from .environment import module_command
 from .record import Record, folder_name
 from .spec import RunSpec
-from .store import RunFolder, runs_folder
+from .store import RunFolder, control_address, runs_folder
 from .wire import Refusal
 
 ANSWER_TIMEOUT = 15.0
@@ -36,8 +36,8 @@ def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iter
     try:
         # Made here, so that the operator need not wait for the keeper to start.
         with ports.listen(0) as peers, socket.socket(socket.AF_UNIX) as commands:
-            with folder.control_address() as address:
-                commands.bind(address)
+            # Through the lock, which has the same number in the keeper: asyncio looks the name up there.
+            commands.bind(control_address(lock))
             commands.listen()
             folder.pipes.mkdir(mode=0o700)
             folder.log.touch(mode=0o600)

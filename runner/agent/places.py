@@ -18,9 +18,14 @@ def environment_folder(project: str) -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "rankdeck/envs" / project
 
 
+def code_folder() -> Path:
+    """The cached copy of rankdeck that this process runs."""
+    return Path(__file__).parents[4]
+
+
 def rank_library() -> Path:
     """The path entry that ranks get: a `rankdeck` package that holds only `rank` and `train`."""
-    return Path(__file__).parents[4] / "ranks"
+    return code_folder() / "ranks"
 
 
 def make_private(folder: Path) -> None:

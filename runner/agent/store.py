@@ -5,7 +5,6 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from . import codec, places
@@ -18,6 +17,11 @@ RECORD_ROOM = 128 << 10
 
 def runs_folder(project: str) -> Path:
     return places.state_folder(project) / "runs"
+
+
+def control_address(folder: int) -> str:
+    """The control socket's name through a descriptor of its folder: a socket's path may have only 107 bytes."""
+    return f"/proc/self/fd/{folder}/control"
 
 
 def _private(path: str, flags: int) -> int:
@@ -53,7 +57,7 @@ class RunFolder:
     def is_alive(self) -> bool:
         try:
             probe = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):
             return False
         try:
             return not try_lock(probe, fcntl.LOCK_SH)
@@ -96,24 +100,16 @@ class RunFolder:
                 time.sleep(0.005)
         return None
 
-    @contextlib.contextmanager
-    def control_address(self) -> Iterator[str]:
-        """The control socket's name, kept short: a socket's path may have only 107 bytes."""
-        folder = os.open(self.path, os.O_PATH)
-        try:
-            yield f"/proc/self/fd/{folder}/control"
-        finally:
-            os.close(folder)
-
     def connect(self, timeout: float, **request: object) -> socket.socket:
         """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
-        connection = socket.socket(socket.AF_UNIX)
+        folder, connection = os.open(self.path, os.O_PATH), socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(timeout)
-            with self.control_address() as address:
-                connection.connect(address)
+            connection.connect(control_address(folder))
             connection.sendall(codec.dumps(request) + b"\n")
         except OSError:
             connection.close()
             raise
+        finally:
+            os.close(folder)
         return connection

@@ -49,7 +49,7 @@ def main() -> None:
             tell(events, "leaving", code=leaving.code if numeric else 1, message="" if numeric else str(leaving.code))
         raise
     except BaseException as error:
-        _report(error, events if os.getpid() == rank else os.devnull)
+        _report(error, events if os.getpid() == rank else None)
         sys.exit(1)
 
 
@@ -120,7 +120,8 @@ def _run(argv: list[str]) -> None:
         exec(code, script.__dict__)
 
 
-def _report(error: BaseException, events: str) -> None:
+def _report(error: BaseException, events: str | None) -> None:
+    """A forked child has no `events`: it is not the rank, and may have inherited the pipe's lock while held."""
     import traceback
 
     frames = error.__traceback__
@@ -132,7 +133,8 @@ def _report(error: BaseException, events: str) -> None:
         message = f"{type(error).__name__}: {str(error).strip()}".rstrip(": ")
     except Exception:
         message = type(error).__name__
-    tell(events, "exception", message=message[:2000], traceback=details[-16000:])
+    if events:
+        tell(events, "exception", message=message[:2000], traceback=details[-16000:])
     sys.excepthook(type(error), error, frames)
 
 

@@ -25,7 +25,8 @@ class Activity:
         family = [self._rank, *processes.below(self._rank)]
         cpu, moved = 0.0, 0
         for process in family:
-            with contextlib.suppress(psutil.Error, AttributeError):
+            # Where /proc/PID/io is absent, empty or of another shape, psutil raises Python's own errors.
+            with contextlib.suppress(psutil.Error, AttributeError, OSError, RuntimeError, ValueError):
                 cpu += sum(process.cpu_times()[:4])
                 counters = process.io_counters()
                 moved += counters.read_chars + counters.write_chars

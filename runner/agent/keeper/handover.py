@@ -10,7 +10,7 @@ from pathlib import Path
 from ..environment import process_environment
 from ..layout import base_environment
 from ..readings import RUN_MARKER
-from ..record import Record
+from ..record import Record, folder_name
 from ..spec import NodeSpec, RunSpec
 from ..store import RunFolder
 from . import causes, processes
@@ -21,8 +21,8 @@ _MAX_SOURCES = 5000
 
 async def end_predecessors(folder: RunFolder, spec: RunSpec) -> None:
     """Stop this run's earlier keepers on this machine, and wait until their ranks are gone."""
-    earlier = [RunFolder(path) for path in folder.path.parent.glob(f"{spec.id}.*")]
-    earlier = [other for other in earlier if int(other.path.name.split(".")[1]) < spec.generation]
+    names = tuple(folder_name(spec.id, generation, "") for generation in range(1, spec.generation))
+    earlier = [RunFolder(path) for path in folder.path.parent.iterdir() if path.name.startswith(names)]
     for other in earlier:
         with contextlib.suppress(OSError):
             other.connect(1, do="stop", grace=None, superseded=True).close()

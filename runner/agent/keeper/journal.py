@@ -21,6 +21,7 @@ class Journal:
         self.record = self._published = record
         self._folder, self._clock = folder, clock
         self._watchers: list[asyncio.StreamWriter] = []
+        self._added: set[Incident] = set()
 
     def update(self, **changes: Any) -> None:
         if any(getattr(self.record, name) != value for name, value in changes.items()):
@@ -40,8 +41,10 @@ class Journal:
 
     def add(self, incident: Incident) -> None:
         """The oldest tracebacks make way where the record would outgrow its room; the log still has them."""
-        if incident in self.record.incidents:
+        # A peer repeats its incident in every heartbeat, also after the copy here has been shortened or dropped.
+        if (key := dataclasses.replace(incident, detail="")) in self._added:
             return
+        self._added.add(key)
         kept, room = [], _DETAIL_ROOM
         for item in reversed((*self.record.incidents, incident)[-_MAX_INCIDENTS:]):
             room -= len(item.detail)

@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import codec
+from .. import cache, codec
 from ..spec import RunSpec
 from ..store import RunFolder
 from . import control, guard, processes
@@ -33,6 +33,7 @@ def main() -> None:
     guard.split_off(folder, close=[peers, commands])
     os.set_inheritable(lock, False)
     processes.adopt_orphans()
+    cache.tend_in_background()
     # Loader workers pass tensors as descriptors, and run out at the usual soft limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))

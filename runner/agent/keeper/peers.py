@@ -92,11 +92,12 @@ class Peers:
             except (OSError, asyncio.TimeoutError):
                 await asyncio.sleep(_REDIAL)
                 continue
-            # TCP backs off for minutes; a new connection notices a mended link at once.
-            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
-            writer.write(self._frame)
             self._outgoing[node.name] = writer
             with contextlib.closing(writer), contextlib.suppress(OSError):
+                # TCP backs off for minutes; a new connection notices a mended link at once.
+                connection = writer.get_extra_info("socket")
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+                writer.write(self._frame)
                 await reader.read(1)
             del self._outgoing[node.name]
             await asyncio.sleep(0.02)

@@ -20,6 +20,8 @@ import psutil
 from ..readings import RUN_MARKER
 
 _PR_SET_CHILD_SUBREAPER = 36
+# For a process that ends while it is read, psutil may let the system's own error through.
+_UNREADABLE = (psutil.Error, OSError)
 
 
 def adopt_orphans() -> None:
@@ -29,8 +31,14 @@ def adopt_orphans() -> None:
 
 def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """A task whose failure reaches the loop's handler at once, and not only when the task is collected."""
+
+    def ended(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            # Not the error itself: the handler takes an OSError for the loss of one connection.
+            raise RuntimeError(f"a task of the keeper failed: {error!r}") from error
+
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.result())
+    task.add_done_callback(ended)
     return task
 
 
@@ -58,13 +66,18 @@ class Children:
 def find(pid: int) -> psutil.Process | None:
     try:
         return psutil.Process(pid)
-    except (psutil.Error, ValueError, OverflowError):
+    except (*_UNREADABLE, ValueError, OverflowError):
         return None
+
+
+def everyone() -> Iterable[psutil.Process]:
+    """Unlike `psutil.process_iter`, it remembers no process from the last call, whose pid may have been reused."""
+    return filter(None, map(find, psutil.pids()))
 
 
 def status(process: psutil.Process) -> str:
     """psutil's status, with a process that is gone reading as a zombie."""
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*_UNREADABLE):
         if process.is_running():
             return str(process.status())
     return psutil.STATUS_ZOMBIE
@@ -74,22 +87,38 @@ def is_alive(process: psutil.Process) -> bool:
     if status(process) != psutil.STATUS_ZOMBIE:
         return True
     # The main thread is a zombie while the others still hold the sockets and the GPU.
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*_UNREADABLE):
         return process.is_running() and process.num_threads() > 1
     return False
 
 
 def below(root: psutil.Process) -> list[psutil.Process]:
-    with contextlib.suppress(psutil.Error):
-        return list(filter(is_alive, root.children(recursive=True)))
-    return []
+    try:
+        found = root.children(recursive=True)
+    except (psutil.AccessDenied, OSError):
+        found = _readable_below(root)
+    except psutil.Error:
+        return []
+    return list(filter(is_alive, found))
+
+
+def _readable_below(root: psutil.Process) -> list[psutil.Process]:
+    """The slower way: psutil gives up at the first process that it may not read, as under `hidepid=1`."""
+    children: dict[int, list[psutil.Process]] = {}
+    for process in everyone():
+        with contextlib.suppress(*_UNREADABLE):
+            children.setdefault(process.ppid(), []).append(process)
+    family = [root]
+    for member in family:
+        family += children.pop(member.pid, [])
+    return family[1:]
 
 
 def marked(marker: str) -> list[psutil.Process]:
     """This user's processes that carry a keeper's marker in their environment."""
     found = []
-    for process in filter(None, map(find, psutil.pids())):
-        with contextlib.suppress(psutil.Error, OSError):
+    for process in everyone():
+        with contextlib.suppress(*_UNREADABLE):
             if process.uids().real == os.getuid() and process.environ().get(RUN_MARKER) == marker:
                 found.append(process)
     return found
@@ -113,7 +142,7 @@ def handles(process: psutil.Process, number: int) -> bool:
 
 def send(processes: Iterable[psutil.Process], *signals: signal.Signals) -> None:
     for process in processes:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNREADABLE):
             for number in signals:
                 process.send_signal(number)
 

@@ -49,7 +49,7 @@ def settle(folder: RunFolder, record: Record, how: str = "was killed") -> Record
 
 def overrule(folder: RunFolder) -> None:
     """Kill a keeper that does not answer. Its guard does the rest."""
-    for process in filter(None, map(processes.find, psutil.pids())):
+    for process in processes.everyone():
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             if str(folder.path) in words and any("keeper.main import main" in word for word in words):

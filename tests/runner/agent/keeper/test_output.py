@@ -1,6 +1,8 @@
 """From what ranks print to the stored log and back."""
 
+import errno
 import itertools
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -70,3 +72,17 @@ def test_no_text_can_drive_the_terminal(parts):
     shown = printable("".join(parts))
     assert not set(shown) & set("\x1b\x07\x9b\r\x08\u202e")
     assert shown.encode().decode() == shown
+
+
+def test_on_a_full_disk_a_bounded_backlog_waits_and_the_gap_is_marked(tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "MAX_BACKLOG", 100)
+    told = []
+    log = Log(tmp_path / "log", lambda: 1.0, told.append)
+    with mock.patch("os.write", side_effect=OSError(errno.ENOSPC, "No space left")):
+        for number in range(50):
+            log.add(0, [(FINISHED, b"line %d" % number)])
+    log.flush()
+    log.add(0, [(FINISHED, b"after")])
+    *kept, gap, resumed, last = (line.text for line in parse_lines((tmp_path / "log").read_bytes(), "n"))
+    assert kept == [f"line {number}" for number in range(6)] and last == "after"
+    assert "No space left" in gap and "44 lines are missing" in resumed and len(told) == 1

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.agent.keeper.consensus import Stance
-from rankdeck.runner.agent.keeper.peers import Heartbeat, Peers, Seal
+from rankdeck.runner.agent.keeper.peers import MAX_HEARTBEAT, Heartbeat, Peers, Seal
 
 
 def beat(sequence, node="b", key="key"):
@@ -44,7 +44,8 @@ async def test_strangers_are_hung_up_on_and_do_not_crowd_out_a_peer():
         return len(message).to_bytes(4, "big") + message
 
     with contextlib.ExitStack() as closing:
-        for junk in (b"GET / HTTP/1.0\r\n\r\n", framed(b"junk"), framed(beat(1, key="guess"))):
+        too_large = (MAX_HEARTBEAT + 1).to_bytes(4, "big")
+        for junk in (b"GET / HTTP/1.0\r\n\r\n", too_large, framed(b"junk"), framed(beat(1, key="guess"))):
             assert await (await dial(junk)).read() == b""
         idlers = [await dial(b"") for _ in range(50)]
         assert await idlers[0].read() == b""

@@ -40,3 +40,23 @@ def test_a_marker_finds_only_its_own_run(tmp_path):
     processes.kill_all(lambda: processes.marked(markers[0]), 30)
     theirs.terminate()
     assert (ours.wait(), theirs.wait()) == (-signal.SIGKILL, -signal.SIGTERM)
+
+
+HIDDEN = """
+import os, subprocess, psutil
+from rankdeck.runner.agent.keeper import processes
+
+subprocess.run(["mount", "-t", "proc", "-o", "hidepid=1", "proc", "/proc"], check=True)
+if os.fork():
+    raise SystemExit(os.wait()[1])
+os.setgroups([]), os.setgid(4242), os.setuid(4242)
+shell = subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE, cwd="/")
+family = [shell.pid, int(shell.stdout.readline())]
+print([process.pid for process in processes.below(psutil.Process())] == family)
+"""
+
+
+@pytest.mark.usefixtures("needs_lab")
+def test_descendants_are_found_where_other_users_processes_may_not_be_read():
+    command = ["unshare", "--pid", "--fork", "--mount", sys.executable, "-c", HIDDEN]
+    assert subprocess.check_output(command, text=True).strip() == "True"

@@ -1,0 +1,97 @@
+"""A real keeper of one node, commanded as an agent does it."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+
+from rankdeck.runner.agent import keepers
+from rankdeck.runner.agent.keeper import processes
+from rankdeck.runner.agent.keeper.activity import Activity
+from rankdeck.runner.agent.spec import NodeSpec, RunSpec
+from rankdeck.runner.agent.store import RunFolder, runs_folder
+from tests.lab import wait_until
+
+SLEEPER = "import time; time.sleep(600)"
+
+
+@pytest.fixture
+def keep(tmp_path, monkeypatch):
+    """Starts a run of `script` and returns its folder. `fault` is code for the keeper's process to run first."""
+
+    def start(script=SLEEPER, fault="", env=None, **settings):
+        def command(module, *arguments):
+            # Unlike the real one, it finds rankdeck where it is installed.
+            return [sys.executable, "-c", f"{fault}\nfrom {package}.{module} import main; main()", *arguments]
+
+        monkeypatch.setattr(keepers, "module_command", command)
+        (tmp_path / "train.py").write_text(script)
+        node = NodeSpec("a", sys.executable, str(tmp_path), env=env or {}, address="127.0.0.1")
+        spec = RunSpec("run", "p", "job", 0, ("train.py",), (node,), launcher="env", **settings)
+        with contextlib.closing(keepers.prepare(spec, "a", "key", {})) as preparing:
+            next(preparing)
+            cleanup.callback(keepers.stop, "p", name := f"run.{spec.generation}.a", 0, 30)
+            keepers.introduce(spec, "a", 0)
+            keepers.go("p", name, 1)
+        return RunFolder.named("p", name)
+
+    package = keepers.__package__
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+def last_record(folder):
+    wait_until(lambda: not folder.is_alive(), 30, "the keeper to end")
+    return folder.read()
+
+
+@pytest.mark.parametrize("error", ["KeyError", "FileNotFoundError"])
+def test_a_keeper_that_loses_a_background_task_ends_with_its_ranks_and_says_why(keep, error):
+    fault = f"""
+from rankdeck.runner.agent import environment
+from rankdeck.runner.agent.keeper.rank import RankWatch
+def check(rank):
+    if rank.process: raise {error}("the fault")
+RankWatch.check = check
+isolated = environment.module_command
+environment.module_command = lambda *words: [word for word in isolated(*words) if word != "-S"]
+"""
+    folder = keep(fault=fault)
+    (incident,) = last_record(folder).incidents
+    assert incident.kind == "keeper-died" and f"{error}: " in incident.detail and "the fault" in incident.detail
+    assert not processes.marked(str(folder.path))
+
+
+def test_a_rank_that_never_gets_as_far_as_its_script_is_a_stall(keep, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os, time; 'RANK' in os.environ and time.sleep(600)")
+    record = last_record(keep(env={"PYTHONPATH": str(tmp_path)}, stall_timeout=0.5))
+    (incident,) = record.incidents
+    assert (record.outcome, incident.kind, incident.rank) == ("failed", "stalled", 0)
+    assert "not yet started by its launcher" in incident.detail
+
+
+def test_a_long_traceback_keeps_its_end_and_the_log_has_all_of_it(keep):
+    folder = keep("raise ValueError('start' + 'x' * 20000 + 'end')")
+    (incident,) = last_record(folder).incidents
+    assert len(incident.detail) == 8000 and incident.detail.endswith("xend\n")
+    assert f"start{'x' * 20000}end" in folder.log.read_text()
+
+
+def test_a_restart_passes_over_what_a_user_left_among_the_runs(keep):
+    runs_folder("p").mkdir(parents=True)
+    (runs_folder("p") / "run.tar").touch()
+    assert last_record(keep("", generation=2)).outcome == "succeeded"
+
+
+def test_the_control_sockets_name_holds_in_the_keeper_too(keep):
+    """From Python 3.13 on, asyncio looks it up, and fails where it leads into something that is no folder."""
+    fault = "import os, socket, sys; os.stat(socket.fromfd(int(sys.argv[-1]), socket.AF_UNIX, 1).getsockname())"
+    assert last_record(keep("", fault)).outcome == "succeeded"
+
+
+def test_counters_that_the_kernel_does_not_give_are_left_out(monkeypatch):
+    for error in (RuntimeError("file was empty"), ValueError("field was not found"), FileNotFoundError()):
+        monkeypatch.setattr(psutil.Process, "io_counters", mock.Mock(side_effect=error))
+        assert Activity(psutil.Process(), 0, 0).read(1e-3)[0]
