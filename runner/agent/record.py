@@ -6,7 +6,10 @@ Times are on the run's clock, which starts as the operator's and which the keepe
 from dataclasses import dataclass
 from typing import Literal
 
+from .codec import Malformed
 from .spec import FORMAT
+
+_END_OF_TIME = 1e11
 
 Outcome = Literal["succeeded", "failed", "stopped"]
 Phase = Literal["preparing", "ready", "starting", "running", "ending", "waiting", "cut-off", "ended"]
@@ -110,6 +113,16 @@ class Record:
     updated: float = 0.0
     alive: bool = False
     format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        """The operator relies on these, whatever a node sends."""
+        times = [self.created, *(time or 0 for attempt in self.attempts for time in (attempt.started, attempt.ended))]
+        if not all(0 <= time < _END_OF_TIME for time in times):
+            raise Malformed("a time is out of range")
+        if not self.nodes or any(attempt.number < 1 for attempt in self.attempts):
+            raise Malformed("a run has no node, or an attempt has no number")
+        if "/" in self.run + self.job + self.node:
+            raise Malformed("a name is a path")
 
     @property
     def folder(self) -> str:

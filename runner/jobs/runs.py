@@ -1,7 +1,7 @@
 """Runs as a user sees them: the records of all their keepers, merged."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -106,7 +106,7 @@ class Run:
         return self.current[0].record
 
 
-_merged: "weakref.WeakKeyDictionary[Cluster, dict[str, Run]]" = weakref.WeakKeyDictionary()
+_merged: "weakref.WeakKeyDictionary[Cluster, tuple[frozenset[str], dict[str, Run]]]" = weakref.WeakKeyDictionary()
 
 
 def runs(cluster: "Cluster") -> list[Run]:
@@ -119,11 +119,14 @@ def runs(cluster: "Cluster") -> list[Run]:
         # Nodes on one machine all report each other's records.
         if not rival or (sighting.reachable, via == record.node) > (rival.reachable, rival.via == record.node):
             sightings[record.folder] = sighting
-    before, now = _merged.get(cluster, {}), {}
+    online = frozenset(name for name, node in nodes.items() if node.online)
+    online_before, before = _merged.get(cluster, (online, {}))
+    came_or_went, now = online ^ online_before, {}
     for run, sightings in grouped.items():
-        ordered = tuple(sightings[folder] for folder in sorted(sightings))
-        now[run] = before[run] if run in before and before[run].sightings == ordered else merge(ordered)
-    _merged[cluster] = now
+        ordered, known = tuple(sightings[folder] for folder in sorted(sightings)), before.get(run)
+        same = known and known.sightings == ordered and came_or_went.isdisjoint(known.nodes)
+        now[run] = known if known and same else merge(ordered, online)
+    _merged[cluster] = online, now
     return sorted(now.values(), key=lambda run: (run.created, run.id), reverse=True)
 
 
@@ -186,12 +189,15 @@ async def locate_run(cluster: "Cluster", name: str | None) -> Run:
     return find_run(cluster, name)
 
 
-def merge(sightings: Sequence[Sighting]) -> Run:
-    """One run from the records of its keepers."""
+def merge(sightings: Sequence[Sighting], online: Collection[str] = ()) -> Run:
+    """One run from the records of its keepers. `online` are the nodes that have reported all their live ones."""
     generation = max(sightings, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
     current = tuple(seen for seen in sightings if seen.record.generation == generation)
     first = current[0].record
     accounted = {seen.record.node for seen in current if seen.reachable or seen.record.phase == "ended"}
+    if not any(seen.live for seen in sightings):
+        # A node that answers and has no record has had it deleted, or has left it out as too old.
+        accounted.update(set(online) - {seen.record.node for seen in current})
     unseen = tuple(node for node in first.nodes if node not in accounted)
     restarting = any(seen.live and seen.record.generation > generation for seen in sightings)
     state = _state(current, unseen)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...runner.errors import RankdeckError, UsageError
-from . import common
+from . import common, output
 
 if TYPE_CHECKING:
     from ...runner.jobs.runs import Run
@@ -42,9 +42,12 @@ def logs(
             raise UsageError(f"{found.job} ({found.id}) has no node `{node}`.", suggestion(node, nodes))
         await unless_interrupted(Printer(found, wanted).show_all(read_log(cluster, found.id, follow)))
         read = {seen.record.node for seen in (run_by_id(cluster, found.id) or found).sightings if seen.reachable}
-        if not follow and (missing := [name for name in nodes if name not in read and node in (None, name)]):
-            raise RankdeckError(
-                f"The lines of {', '.join(missing)} are missing: unreachable.", "See `rankdeck status`."
-            )
+        missing = [name for name in nodes if name not in read and node in (None, name) and not follow]
+        down = [name for name in missing if name not in cluster.nodes or not cluster.nodes[name].online]
+        for name in missing:
+            if name not in down:
+                output.note(f"{name} has no log of this run; it may have been deleted.")
+        if down:
+            raise RankdeckError(f"The lines of {', '.join(down)} are missing: unreachable.", "See `rankdeck status`.")
 
     common.with_run(common.load(config), run, work)
