@@ -1,15 +1,17 @@
 """Starting, following and stopping runs on SSH hosts."""
 
 import json
+import re
 import signal
 import stat
+import subprocess
 
 from tests.lab import wait_until
 
 from .project import DDP, PLAIN, Project, order, processes, ranks, read_until, temporary_files
 
 REPORT = """
-import json, os, shutil, sys
+import getpass, json, os, shutil, sys
 import torch, torch.distributed as dist
 import helper
 
@@ -20,18 +22,33 @@ print("report", json.dumps({
     "rank": dist.get_rank(), "total": total.item(), "argv": sys.argv, "name": __name__, "cwd": os.getcwd(),
     "python": shutil.which("python"), "helper": helper.__file__, "mine": os.environ["MINE"],
     "path": os.environ["PYTHONPATH"].split(":")[0], "interface": os.environ["GLOO_SOCKET_IFNAME"],
+    "user": getpass.getuser(),
 }))
+open(f"rank{dist.get_rank()}.txt", "w").write(getpass.getuser())
 dist.destroy_process_group()
 """
 AWKWARD = ["--log", "$$", "${local_rank}", "", 'it\'s "quoted"', "--", "a b", "--n", "é\\", "$(touch x)", "{{other}}"]
 
 
 def test_an_unchanged_script_trains_on_stock_hosts_that_differ(lab):
-    nodes = {"n1": {}, "n2": {"workdir": "~/final project", "nproc": 2}, "n3": {"env": {"MINE": "n3's"}}}
+    """In user name, folder, Python, number of ranks and variables. n3's Python has to be found."""
+    users = {"n1": "ops", "n2": "dev", "n3": "ana.b"}
+    folders = {"n1": "rankdeck/project", "n2": "final project", "n3": "rankdeck/project"}
+    environments = {"n1": "/home/ops/venv", "n2": "/home/dev/my envs/torch", "n3": "/home/ana.b/ml"}
+    for host in lab.hosts[1:]:
+        host.rename_user(users[host.name])
+    for host in lab.hosts:
+        host.run("mkdir", "-p", environments[host.name])
+        host.run("cp", "-r", f"{lab.folder}/venv/.", environments[host.name])
+    nodes = {
+        "n1": {"python": "/home/ops/venv/bin/python"},
+        "n2": {"host": "dev@n2", "workdir": "~/final project", "python": "~/my envs/torch/bin/python", "nproc": 2},
+        "n3": {"host": "ana.b@n3", "env": {"MINE": "n3's"}},
+    }
     project = Project(
         lab, REPORT, nodes, {"helper.py": ""}, command="train.py {{node_rank}}", env={"PYTHONPATH": "lib"}
     )
-    project.config["defaults"]["env"] = {"MINE": "default"}
+    project.config["defaults"] = {"env": {"MINE": "default"}}
     project.save()
     lab["n1"].popen("python3", "-c", "import socket, time; s = socket.create_server(('', 29500)); time.sleep(600)")
     result = lab.rankdeck("run", "--", *AWKWARD)
@@ -40,19 +57,22 @@ def test_an_unchanged_script_trains_on_stock_hosts_that_differ(lab):
     reports = {tuple(line.split()[:2]): json.loads(line.partition("report ")[2]) for line in lines}
     assert sorted(reports) == [("n1", "0"), ("n2", "1"), ("n2", "2"), ("n3", "3")]
     for (node, rank), report in reports.items():
-        folder = "/home/ops/final project" if node == "n2" else "/home/ops/rankdeck/project"
+        folder = f"/home/{users[node]}/{folders[node]}"
         assert report == {
             "rank": int(rank),
             "total": 4,
             "argv": ["train.py", str(int(node[1]) - 1), *AWKWARD],
             "name": "__main__",
             "cwd": folder,
-            "python": lab.python,
+            "python": f"{environments[node]}/bin/python",
             "helper": f"{folder}/helper.py",
             "mine": "n3's" if node == "n3" else "default",
             "path": "lib",
             "interface": "eth0",
+            "user": users[node],
         }
+    lab.rankdeck("pull", check=True)
+    assert (project.folder / "pulled/n2/rank2.txt").read_text() == "dev"
     assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [("succeeded", 1, [])]
     project.await_nothing_left(lab.hosts[1:])
     assert not temporary_files(lab["n2"])
@@ -108,6 +128,42 @@ def test_ctrl_c_stops_in_run_and_only_leaves_in_attach_and_logs(lab):
     assert running.wait(60) == 130
     assert not any(map(ranks, lab.hosts))
     assert [run["state"] for run in project.runs()] == ["stopped"]
+
+
+def test_ctrl_c_stops_the_run_although_it_also_ends_the_program_that_reads_the_output(make_lab):
+    """As in `rankdeck run 2>&1 | tee log`."""
+    lab = make_lab(1)
+    Project(lab)
+    running = lab.rankdeck_process("run")
+    read_until(running, "| training")
+    running.stdout.close()
+    running.send_signal(signal.SIGINT)
+    assert (running.wait(60), ranks(lab["n1"])) == (130, [])
+
+
+def test_a_run_whose_output_cannot_be_written_trains_on_and_says_so(make_lab):
+    lab = make_lab(1)
+    Project(lab)
+    with open("/dev/full", "w") as full:
+        running = lab.rankdeck_process("run", stdout=full, stderr=subprocess.PIPE)
+    said = running.communicate(timeout=60)[1]
+    assert running.returncode == 1 and "Traceback" not in said
+    assert "No space left" in said and "`rankdeck attach train`" in said and ranks(lab["n1"])
+
+
+def test_an_ended_run_may_be_deleted_on_any_node(make_lab):
+    lab = make_lab(2)
+    project = Project(lab, min_nodes=1)
+    run = project.start()
+    lab.rankdeck("stop", check=True)
+    delete = f"rm -rf ~/.local/state/rankdeck/project/runs/{run}.*"
+    lab["n1"].run("sh", "-c", delete)
+    assert [(seen["state"], seen["unseen"]) for seen in project.runs()] == [("stopped", [])]
+    logs = lab.rankdeck("logs", check=True)
+    assert "n2 1 | training" in logs.stdout and "n1 has no log of this run" in logs.stderr
+    new = lab.rankdeck("restart", check=True).stdout.strip()
+    lab.rankdeck("exec", "--", delete, check=True)
+    assert [seen["id"] for seen in project.runs()] == [new]
 
 
 def test_stop_gives_grace_then_leaves_nothing_and_touches_nothing_else(lab):
@@ -230,6 +286,10 @@ def test_secrets_reach_the_ranks_and_nothing_else(lab):
     state = lab["n2"].home / ".local/state/rankdeck"
     for path in [state, *state.rglob("*")]:
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077 or path.is_socket(), path
+    visible = [path.read_text() for path in state.rglob("*") if path.is_file()]
+    visible += [f"{process.cmdline()} {process.environ()}" for process in processes(lab["n2"], "keeper.main")]
+    visible += [str(process.cmdline()) for process in processes(lab["n2"], "")]
+    assert not re.search("[0-9a-f]{64}", "".join(visible)), "the run's key"
     assert not [path for path in lab["n2"].home.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 
 

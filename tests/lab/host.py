@@ -59,6 +59,7 @@ class Host:
         self._init_pid = None
         self._visitors = []
         self._environment = {}
+        self._login = LOGIN
 
     def __repr__(self):
         return f"<Host {self.name}>"
@@ -99,16 +100,16 @@ class Host:
                 os.chown(part, UID, UID)
         return path
 
-    def popen(self, *argv, env=None, cwd=HOME, as_root=False, **options):
+    def popen(self, *argv, env=None, cwd=None, as_root=False, **options):
         """Start a command as the user. The Popen's pid is the command's own, so signals reach it."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         options = {**pipes, "text": True, "start_new_session": True, **options}
         if options["text"]:
             options.setdefault("errors", "replace")
         user = [] if as_root else [f"--setuid={UID}", f"--setgid={UID}"]
-        login = {"PATH": ROOT_PATH} if as_root else {**LOGIN, **self._environment}
+        login = {"PATH": ROOT_PATH} if as_root else {**self._login, **self._environment}
         enter = [shutil.which("nsenter"), f"--target={self._init_pid}", "-m", "-u", "-i", "-n", *user]
-        settle = ["/usr/bin/env", "--default-signal", f"--chdir={cwd}"]
+        settle = ["/usr/bin/env", "--default-signal", f"--chdir={cwd or self._login['HOME']}"]
         command = [*self._limits.joining(), *enter, *settle, *map(str, argv)]
         with children_in(self._init_pid):
             process = subprocess.Popen(command, env={**login, **(env or {})}, **options)
@@ -226,6 +227,14 @@ class Host:
         """Set the user's password. `sshd("PasswordAuthentication yes")` lets it in."""
         hashed = self.root("openssl", "passwd", "-6", "-stdin", input=password).stdout.strip()
         (self.etc / "shadow").write_text(f"root:*:::::::\nops:{hashed}:::::::\n")
+
+    def rename_user(self, name):
+        """From now until the host halts, the user is `name`, with the same files in /home/NAME."""
+        home = f"/home/{name}"
+        for path in (self.etc / file for file in ("passwd", "group", "shadow")):
+            path.write_text(path.read_text().replace("\nops:", f"\n{name}:").replace(HOME, home))
+        self.root("sh", "-ec", 'mkdir "$2"; mount --bind "$1" "$2"; umount -l "$1"; rmdir "$1"', "sh", HOME, home)
+        self._login = {**LOGIN, "HOME": home, "USER": name, "LOGNAME": name}
 
     def login_shell(self, shell):
         passwd = self.etc / "passwd"

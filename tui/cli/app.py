@@ -79,7 +79,8 @@ def main() -> None:
     try:
         app(prog_name="rankdeck")
     except RankdeckError as error:
-        output.error(error)
+        if not (isinstance(error, output.Unwritable) and error.expected):
+            output.error(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     finally:
         gc.freeze()

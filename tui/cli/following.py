@@ -1,4 +1,4 @@
-"""Prints a run's output and findings as they come. Shared by `run`, `restart`, `attach` and `logs`."""
+"""Prints a run's output and findings as they come. Shared by `run`, `attach` and `logs`."""
 
 import asyncio
 import contextlib
@@ -67,13 +67,12 @@ async def unless_interrupted(work: Coroutine[Any, Any, T]) -> T | None:
     return None if task.cancelled() else task.result()
 
 
-async def follow(cluster: Cluster, run_id: str, from_attempt: int = 0) -> int:
+async def follow(cluster: Cluster, run_id: str) -> int:
     """Print until the run is over, and return the exit status that stands for its result."""
     run = run_by_id(cluster, run_id)
     if not run:
         return 1
-    printer = Printer(run, lambda line: not from_attempt or line.attempt >= from_attempt)
-    news = _News(cluster, run_id)
+    printer, news = Printer(run), _News(cluster, run_id)
     with cluster.listening(news.look):
         news.look()
         printing = asyncio.create_task(printer.show_all(read_log(cluster, run_id, follow=True)))

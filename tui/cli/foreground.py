@@ -1,6 +1,7 @@
 """A run tied to the terminal: launched, followed, and stopped by Ctrl-C."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 
 from ...runner.config import Job
@@ -45,8 +46,13 @@ async def launch(
             if not presses[0].is_set():
                 return following.result()
             if await stopping:
-                await following
+                # Ctrl-C also ends the rest of a pipeline.
+                with contextlib.suppress(output.Unwritable):
+                    await following
             return INTERRUPTED
+        except output.Unwritable:
+            output.note(f"Left {job.name} as it is. `rankdeck attach {job.name}` follows it again.")
+            raise
         finally:
             await cancel([following, stopping])
 

@@ -18,14 +18,30 @@ _CLEAR_LINE = "\r\x1b[K"
 _transient_shown = False
 
 
+class Unwritable(RankdeckError):
+    """Standard output takes no more. A reader that has had enough, as `head` has, is `expected`."""
+
+    def __init__(self, error: OSError) -> None:
+        super().__init__(f"The output cannot be written: {error.strerror}.", "Send it somewhere else.")
+        self.expected = isinstance(error, BrokenPipeError)
+
+
 def _write(stream: TextIO, text: str) -> None:
     global _transient_shown
     if _transient_shown:
         _transient_shown = False
         _write(sys.stderr, _CLEAR_LINE)
     encoding = stream.encoding or "ascii"
-    stream.write(text.encode(encoding, "replace").decode(encoding))
-    stream.flush()
+    try:
+        stream.write(text.encode(encoding, "replace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        # From now on into nothing, so that neither clearing up nor Python's last flush fails again.
+        with open(os.devnull, "w") as nothing:
+            os.dup2(nothing.fileno(), stream.fileno())
+        # Work such as a stop must not depend on someone listening to its progress.
+        if stream is sys.stdout:
+            raise Unwritable(error) from None
 
 
 def _label(stream: TextIO, severity: str) -> str:
