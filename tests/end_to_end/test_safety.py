@@ -2,6 +2,11 @@
 
 import re
 
+import pytest
+
+from rankdeck.runner.config import load_config
+from tests.tui.driving import opened
+
 from .project import Project
 
 
@@ -38,3 +43,27 @@ def test_text_from_the_config_is_never_shell_syntax_or_an_escape(make_lab):
     assert lab.rankdeck("run", check=True).stdout == f"n1 0 | /home/ops/{odd} {odd}\n"
     assert "\x1b" not in lab.rankdeck("run", "--dry-run", check=True).stdout
     assert not (lab["n1"].home / "ran").exists()
+
+
+FLOOD = """
+import os, sys
+while True:
+    sys.stdout.buffer.write(os.urandom(4000) + b"\\n\\x1b[2J\\x1b]0;title\\x07[/b] [@click=app.quit]flood\\n" * 20)
+"""
+
+
+@pytest.mark.slow
+async def test_endless_garbage_from_a_rank_neither_drives_the_terminal_nor_locks_the_keys(make_lab):
+    lab = make_lab(1)
+    lab["n1"].cpu_quota(0.2)
+    project = Project(lab, FLOOD, launcher="env")
+    lab.rankdeck("run", "--detach", check=True)
+    with lab.as_operator():
+        async with opened(load_config(project.folder), size=(130, 36)) as screen:
+            for key in ("escape", "l", "escape"):
+                await screen.press(key)
+                await screen.shows("[/b] [@click=app.quit]flood")
+                assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f]", screen.text)
+            await screen.press("K", "y")
+            await screen.shows("stopped")
+    project.await_nothing_left()
