@@ -3,8 +3,10 @@
 import re
 from typing import NamedTuple
 
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+from ...text import printable
+
+# Indentation is counted in spaces. Editors and chat programs add characters that have no width.
+_SPACING = {ord("\t"): "    ", **dict.fromkeys([*range(0x200B, 0x2010), 0xFEFF], "")}
 
 _LEVELS = r"(?!(?i:error|warn|info|debug|fatal|note|step|epoch|iter|loss))"
 _PREFIX = re.compile(
@@ -53,21 +55,15 @@ CONNECTED = re.compile(
 
 
 class Line(NamedTuple):
-    """A line without what launchers and log collectors put before it."""
+    """A printable line, without what launchers and log collectors put before it."""
 
     text: str
     rank: str | None
     node: str | None
 
 
-def clean(text: str) -> str:
-    """Drop terminal escapes and control characters."""
-    if text.isprintable():
-        return text
-    return _CONTROL.sub("", _ESCAPE.sub("", text).replace("\t", "    "))
-
-
-def split_prefix(text: str) -> Line:
+def split_prefix(raw: str) -> Line:
+    text = raw if raw.isprintable() else printable(raw).translate(_SPACING)
     rank = node = None
     position = 0
     while match := _PREFIX.match(text, position):
@@ -92,7 +88,7 @@ def is_error_line(text: str) -> bool:
     """Whether the line starts or states an error. Warnings that healthy jobs print do not."""
     if not _ERROR_HINT.search(text):
         return False
-    body = split_prefix(clean(text)).text
+    body = split_prefix(text).text
     if TRACEBACK in body or is_exception(body):
         return True
     return bool(_ERROR_LEVEL.search(body)) and not _NO_ERROR.search(body)

@@ -4,8 +4,8 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
+from ...text import printable
 from ..catalogue import CAUSES
-from .lines import clean
 from .phrases import Phrasebook, squash
 
 
@@ -201,5 +201,5 @@ def weight_of(name: str) -> Weight:
 
 def is_consequence(exception_text: str) -> bool:
     """Whether the error only says that a peer went away, or that a wait for one ran out."""
-    weights = {weight_of(name) for name, _ in phrasebook().find(squash(clean(exception_text)))}
+    weights = {weight_of(name) for name, _ in phrasebook().find(squash(printable(exception_text)))}
     return Weight.CAUSE not in weights and bool(weights & {Weight.WAIT, Weight.LOST})

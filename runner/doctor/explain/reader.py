@@ -61,7 +61,7 @@ class LogReader:
         self._full_line_by: _Voice | None = None
 
     def read(self, raw: str) -> None:
-        line = lines.split_prefix(lines.clean(raw))
+        line = lines.split_prefix(raw)
         voice = self._wrapped_from(line) or self._voice_of(line)
         self._full_line_by = voice if len(raw) >= _FULL_LINE else None
         text = line.text
