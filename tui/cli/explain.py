@@ -1,7 +1,7 @@
 """`rankdeck explain`."""
 
+import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,8 +28,8 @@ def explain(
     """Say why a run failed, most likely cause first. Exits 1 if a finding is an error."""
     from ...runner.doctor.finding import has_error
 
-    names = sources or ([] if sys.stdin.isatty() or _is_empty_input() else ["-"])
-    is_run = len(names) <= 1 and not any(name == "-" or "/" in name or Path(name).is_file() for name in names)
+    names = list(dict.fromkeys(sources or ())) or ["-"] * _has_input()
+    is_run = len(names) <= 1 and not any(name == "-" or "/" in name or os.path.isfile(name) for name in names)
     if is_run and (not names or common.config_path(config)):
         from ...runner.jobs.watch.explain import explain_run
 
@@ -45,10 +45,12 @@ def explain(
     raise typer.Exit(1 if has_error(findings) else 0)
 
 
-def _is_empty_input() -> bool:
+def _has_input() -> bool:
     import io
 
-    return isinstance(sys.stdin.buffer, io.BufferedReader) and not sys.stdin.buffer.peek(1)
+    if not sys.stdin or sys.stdin.isatty():
+        return False
+    return not isinstance(sys.stdin.buffer, io.BufferedReader) or bool(sys.stdin.buffer.peek(1))
 
 
 def _explain_files(names: list[str]) -> list["Finding"]:
@@ -57,7 +59,7 @@ def _explain_files(names: list[str]) -> list["Finding"]:
     explainer = Explainer()
     for name in names:
         try:
-            with sys.stdin.buffer if name == "-" else open(name, "rb") as log:
+            with sys.stdin.buffer if name == "-" and sys.stdin else open(name, "rb") as log:
                 explain_stream(explainer, log)
         except OSError as error:
             raise UsageError(f"Cannot read {name}: {error.strerror}.", "Name a log file, or a run's id.") from None

@@ -1,6 +1,7 @@
 """Reads a training script without running it: what it imports, and the choices in it that the doctor knows."""
 
 import ast
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -90,12 +91,12 @@ class _Reader:
                 root = path.parents[min(node.level, len(path.parents)) - 1]
         for parts in (module.split(".") for module in modules):
             top = root / parts[0]
-            if getattr(node, "level", 0) or top.is_dir() or top.with_name(f"{top.name}.py").exists():
+            if getattr(node, "level", 0) or os.path.isdir(top) or os.path.exists(f"{top}.py"):
                 for depth in range(1, len(parts) + 1 if self._follow else 0):
                     inner = root.joinpath(*parts[:depth])
                     self.read(inner / "__init__.py", certain)
                     self.read(inner.with_name(f"{inner.name}.py"), certain)
-            elif parts[0] in sys.stdlib_module_names:
+            elif parts[0] in sys.stdlib_module_names or parts[0] == "__main__":
                 continue
             elif certain:
                 self.required.setdefault(parts[0], place)

@@ -30,7 +30,7 @@ def _gpu_memory(clue: Clue, notes: Notes) -> list[str]:
     total = _size("totalcapac?i?ty?ofSIZE", text) or _size("SIZEtotalcapacity", text)
     free = _size("SIZE(?:is)?free", text)
     allocated = _size("SIZE(?:isallocatedbypytorch|alreadyallocated)", text)
-    if total is None or free is None or allocated is None:
+    if not total or free is None or allocated is None:
         return ["cuda-oom", "orphan-holds-gpu"]
     cached = _size("SIZEisreservedbypytorch", text) or 0
     own = _size("thisprocesshasSIZE", text) or _size("SIZEreservedintotal", text) or allocated + cached
@@ -42,11 +42,11 @@ def _gpu_memory(clue: Clue, notes: Notes) -> list[str]:
 
 def _gpu_kernels(clue: Clue, notes: Notes) -> list[str]:
     text = "".join(other.text for other in notes.named(clue.name) if other.node == clue.node)
-    card = re.search(r"capabilitysm_(\d+)|isof(?:cuda|compute)capability(?:\(cc\))?(\d+)\.(\d)", text)
+    card = re.search(r"capabilitysm_(\d{1,3})|isof(?:cuda|compute)capability(?:\(cc\))?(\d\d?)\.(\d)", text)
     if not card:
         return ["gpu-arch-too-new", "gpu-arch-dropped"]
     capability = int("".join(filter(None, card.groups())))
-    built = re.search(r"capabilitiessm_(\d+)|(?:pytorchis\(|itsupports:-)(\d+)\.(\d)", text)
+    built = re.search(r"capabilitiessm_(\d{1,3})|(?:pytorchis\(|itsupports:-)(\d\d?)\.(\d)", text)
     oldest = int("".join(filter(None, built.groups()))) if built else _OLDEST_NEW_GPU
     return ["gpu-arch-dropped" if capability < oldest else "gpu-arch-too-new"]
 

@@ -60,10 +60,10 @@ def _callers(survey: Survey, links: Sequence[PairLink]) -> tuple[str, ...]:
     """The addresses that peers call from, which need not be those that they are called at."""
     node = links[0].target
     origins = {link.source: link.ephemeral.origin for link in survey.inbound(node) if link.ephemeral}
-    peers = [peer for peer in survey.chosen if survey.hosts[peer].identity != survey.hosts[node].identity]
+    afar = {peer for peer in survey.chosen if survey.hosts[peer].identity != survey.hosts[node].identity}
     # Where only some peers were asked to dial, the rest will need the rule too.
-    wanted = [peer for peer in peers if peer not in origins or any(link.source == peer for link in links)]
-    return tuple(dict.fromkeys(origins.get(peer) or survey.chosen[peer].ip for peer in wanted or [links[0].source]))
+    wanted = {link.source for link in links} | (afar - origins.keys())
+    return tuple(dict.fromkeys(origins.get(peer) or survey.chosen[peer].ip for peer in survey.chosen if peer in wanted))
 
 
 def _inbound(survey: Survey, links: Sequence[PairLink], port: int | None, windows: WindowsFacts) -> Finding:

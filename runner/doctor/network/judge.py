@@ -64,8 +64,12 @@ def judge(survey: Survey, port: int | None, windows: Mapping[str, WindowsFacts],
         else:
             lost += absent
             blocked += [link for link in failing if link not in absent]
+            # Between two nodes of one machine, only its firewall can be in the way.
+            blocked += [link for link in survey.inbound(node) if link not in afar and not link.connects]
             blocked += [
-                link for link in afar if link.connects and link.rendezvous and link.rendezvous.outcome != "open"
+                link
+                for link in survey.inbound(node)
+                if link.connects and link.rendezvous and link.rendezvous.outcome != "open"
             ]
     if any(finding.id == "ip-family-mismatch" for finding in gloo):
         lost = [link for link in lost if survey.chosen[link.source].family == survey.chosen[link.target].family]

@@ -4,12 +4,14 @@ import collections
 import sys
 import traceback
 from collections.abc import Collection, Mapping
+from warnings import catch_warnings, simplefilter
 
 from ...agent.keepers import already_running
 from ...agent.layout import runs_in_python
 from ...agent.spec import RunSpec
 from ...config import Job
 from ...doctor.finding import Finding
+from ...doctor.rules.case import release
 from ...errors import RankdeckError
 from ...nodes.cluster import Cluster
 from ..runs import Run, runs
@@ -73,20 +75,22 @@ def warnings(cluster: Cluster, job: Job, spec: RunSpec, environ: Mapping[str, st
 def broken_script(cluster: Cluster, spec: RunSpec) -> list[Finding]:
     """A typing slip in the edited script should not end the attempt that is training."""
     script = cluster.config.root / spec.command[0]
-    versions = [python.version for name in spec.names if (python := cluster.nodes[name].python) and python.version]
-    # A newer Python on a node may know syntax that this one does not.
-    comparable = all(version.split(".")[1:2] <= [str(sys.version_info.minor)] for version in versions)
-    if not (comparable and runs_in_python(spec) and script.suffix == ".py"):
+    versions = [release(python.version) for name in spec.names if (python := cluster.nodes[name].python)]
+    # A newer Python on a node or in an image may know syntax that this one does not.
+    newer = any(version[:2] > sys.version_info[:2] for version in versions)
+    if newer or any(node.container for node in spec.nodes) or not (runs_in_python(spec) and script.suffix == ".py"):
         return []
     try:
-        compile(script.read_bytes(), script.name, "exec")
+        with catch_warnings():
+            simplefilter("ignore")
+            compile(script.read_bytes(), script.name, "exec")
     except (SyntaxError, ValueError) as error:
         evidence = "".join(traceback.format_exception_only(error))
         return [
             Finding("launch-failed", "error", None, f"{script.name} is not valid Python", evidence, "Mend that line.")
         ]
-    except OSError:
-        pass  # It may exist only on the nodes, which the quick checks look at.
+    except (OSError, RecursionError, MemoryError):
+        pass  # It may exist only on the nodes, which the quick checks look at, or be too deep for this Python.
     return []
 
 

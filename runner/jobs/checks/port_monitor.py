@@ -116,7 +116,7 @@ def probe_statuses(report: NetworkReport) -> dict[str, PortStatus]:
         own.sort(key=lambda link: link.target != node)
         fault = next((fault for fault in faults if fault.node == node), None)
         if not fault and any(not blamed & {link.source, link.target} for link in own):
-            fault = shared or faults[0]
+            fault = shared or next(iter(faults), None)
         if fault:
             word = _WORDS.get(fault.id) or (own[0].word if own else "no route")
             statuses[node] = PortStatus(word, False, fault.summary)

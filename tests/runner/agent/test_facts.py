@@ -68,7 +68,7 @@ def script_of(folder, source, **others):
 
 def test_only_imports_that_always_happen_are_required(tmp_path):
     source = """
-import os, numpy.linalg, helper
+import os, __main__, numpy.linalg, helper
 try:
     import wandb
 except ImportError:
@@ -112,6 +112,7 @@ def test_traits(tmp_path, source, traits):
 
 
 WORDS = ["import ", "from ", ".", "..", "train", "x", " import ", "*", "\n", "(", ")", "if x:", " ", "\0", "é"]
+WORDS += [f"import {'x' * 300}\n"]
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=8).map("".join))

@@ -1,13 +1,15 @@
 """Log text in this file is model-written."""
 
 import io
+import re
 import textwrap
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from rankdeck.runner.doctor.catalogue import CAUSES
 from rankdeck.runner.doctor.explain import Explainer, explain_stream, is_consequence, is_error_line
 
 LOGS = sorted((Path(__file__).parent / "logs").glob("*/*.log"))
@@ -20,6 +22,7 @@ FORMS = {
     "plain": lambda text: text.encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "coloured": lambda text: b"\xef\xbb\xbf\xff\n" + text.replace("\n", "\x1b[0m\n\x1b[31m").encode(),
+    "pasted": lambda text: text.replace("\n", "\n\u200b").replace("    ", "\t").encode(),
     "stamped": lambda text: textwrap.indent(text, "2025-01-02T03:04:05.678Z [default0]:").encode(),
     "wrapped": lambda text: "\n".join(textwrap.fill(line, 100) for line in text.splitlines()).encode(),
 }
@@ -35,7 +38,7 @@ def explain(*logs, nodes=None):
 @pytest.mark.parametrize("path", LOGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_stored_log_names_its_cause(path):
     for name, form in FORMS.items():
-        ids = [finding.id for finding in explain(form(path.read_text()))]
+        ids = [finding.id for finding in explain(*map(form, path.read_text().split("\f")))]
         assert path.stem in ids[: 2 if path.stem in UNDECIDABLE else 1], name
 
 
@@ -102,7 +105,6 @@ def test_error_lines():
     assert not is_error_line("pc:1:2 [0] NCCL WARN Failed to open libibverbs.so[.1]")
 
 
-@settings(max_examples=50)
 @given(st.binary(max_size=200), st.text(max_size=200))
 def test_any_bytes_give_bounded_printable_findings(noise, message):
     findings = explain(noise, f"ValueError: x{message * 50}\nfailed (exitcode: 1)")
@@ -110,3 +112,19 @@ def test_any_bytes_give_bounded_printable_findings(noise, message):
     for finding in findings:
         assert len(finding.evidence) <= 4000
         assert not any(character < " " for character in finding.evidence.replace("\n", "") + finding.summary)
+
+
+REAL_LINES = sorted({line for path in LOGS for line in path.read_text().splitlines()})
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(REAL_LINES), st.sampled_from([r"\g<0>", "0", "999", "9" * 3000])), max_size=12),
+    st.sampled_from([None, "a"]),
+)
+@example([("Error: CUDA out of memory (1 GiB total capacity; 1 GiB already allocated; 1 GiB free", "0")], None)
+@example([("Error: no kernel image is available, capability sm_1", "9" * 3000), *[("1", "9" * 999)] * 2], "a")
+def test_real_lines_in_any_order_and_with_any_numbers_give_known_findings(lines, node):
+    log = "\n".join(re.sub(r"\d+", number, line, count=3) for line, number in lines)
+    findings = explain(log, log, nodes=[node, None])
+    assert all(finding.id in CAUSES and finding.summary and len(finding.evidence) <= 4000 for finding in findings)
+    assert len({(finding.id, finding.node) for finding in findings}) == len(findings)

@@ -197,6 +197,14 @@ def test_gloos_limit_is_only_a_warning_where_all_nodes_have_gpus():
         assert (finding.id, finding.severity) == ("ip-family-mismatch", severity)
 
 
+def test_a_firewall_between_two_nodes_of_one_machine_is_named():
+    hosts = [lan("a"), dataclasses.replace(lan("a"), name="b"), lan("c")]
+    finding = only(judge(surveyed(hosts, {"ab": FILTERED, "ba": FILTERED, "ca": FILTERED}), None, {}, True))
+    assert (finding.id, finding.node) == ("ephemeral-ports-blocked", "a")
+    assert "{ 192.168.1.1, 192.168.1.3 }" in finding.fix
+    assert only(judge(surveyed(hosts, {"ab": FILTERED}), None, {}, True)).node == "b"
+
+
 FAULTS = [
     FILTERED,
     {"outcome": "refused"},
