@@ -37,28 +37,9 @@ def run(
     if not folder.is_dir():
         raise Refusal(f"The folder {folder} does not exist.", "`rankdeck sync` creates it.")
     environment = process_environment(python, env or {}) if python else {**os.environ, **(env or {})}
-    deadline = time.monotonic() + (timeout or float("inf"))
-    with subprocess.Popen(
-        argv,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    ) as process:
-        assert process.stdout
+    with start(argv, str(folder), environment) as process:
         try:
-            while time.monotonic() < deadline:
-                ended = process.poll() is not None
-                readable = select.select([process.stdout], [], [], 0 if ended else 0.2)[0]
-                data = os.read(process.stdout.fileno(), 1 << 16) if readable else b""
-                if ended and not data:
-                    break
-                if readable and not data:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        process.wait(0.2)
-                yield Output(data) if data else None
+            yield from relay(process, timeout)
         finally:
             timed_out = process.poll() is None
             if timed_out:
@@ -67,6 +48,36 @@ def run(
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
     yield Output(status=process.returncode, timed_out=timed_out)
+
+
+def start(
+    argv: list[str], folder: str, environment: dict[str, str], stdin: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        argv,
+        cwd=folder,
+        env=environment,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+
+def relay(process: subprocess.Popen[bytes], timeout: float | None) -> Iterator[Output | None]:
+    """What `process` prints, until it has ended or the time is up."""
+    assert process.stdout
+    deadline = time.monotonic() + (timeout or float("inf"))
+    while time.monotonic() < deadline:
+        ended = process.poll() is not None
+        readable = select.select([process.stdout], [], [], 0 if ended else 0.2)[0]
+        data = os.read(process.stdout.fileno(), 1 << 16) if readable else b""
+        if ended and not data:
+            return
+        if readable and not data:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+        yield Output(data) if data else None
 
 
 def _kill_tree(root: psutil.Process) -> None:

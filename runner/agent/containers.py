@@ -1,40 +1,74 @@
 """Runs a node's launcher in Docker or Podman, as near to running on the host as a container gets."""
 
-import contextlib
-import functools
 import getpass
 import os
+import shlex
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
+from .facts.files import output
 from .spec import NodeSpec
 
 LABEL = "rankdeck.keeper"
+ENGINES = ("docker", "podman")
+INSTALL_PODMAN = "sudo apt install podman    # or remove `container` from cluster.toml"
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    kind: Literal["no engine", "no daemon", "desktop", "no image"]
+    message: str
+    fix: str
 
 
 class Unusable(Exception):
     """No container engine can be used on this node."""
 
+    def __init__(self, obstacle: Obstacle) -> None:
+        super().__init__(obstacle.message)
+        self.obstacle = obstacle
 
-@functools.cache
-def docker_description() -> str | None:
+
+def is_inside() -> bool:
+    """Whether the node itself is a container."""
+    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
+
+
+def _docker_description() -> str | None:
     """The Docker daemon's system and security options; None where no daemon answers this user."""
-    return _output(["docker", "info", "--format", "{{.OperatingSystem}} {{.SecurityOptions}}"], 20)
+    return output("docker", "info", "--format", "{{.OperatingSystem}} {{.SecurityOptions}}", timeout=20)
 
 
 def engine() -> str:
-    description = docker_description()
+    description = _docker_description()
     if description and "Docker Desktop" not in description:
         return "docker"
     if shutil.which("podman"):
         return "podman"
     if description:
-        raise Unusable(
+        message = (
             "Docker Desktop's host network is its own virtual machine's, not this node's, so peers cannot reach "
             "the ranks. Install Docker Engine or Podman inside this distribution."
         )
-    raise Unusable("neither Podman nor a Docker daemon that this user may use is there")
+        raise Unusable(Obstacle("desktop", message, INSTALL_PODMAN))
+    if shutil.which("docker"):
+        fix = 'sudo systemctl start docker && sudo usermod -aG docker "$USER"'
+        raise Unusable(Obstacle("no daemon", "`docker info` fails for this user, and there is no Podman.", fix))
+    raise Unusable(Obstacle("no engine", "Neither docker nor podman is on the PATH of an SSH login.", INSTALL_PODMAN))
+
+
+def obstacle(image: str) -> Obstacle | None:
+    """What keeps a container of `image` from starting at once."""
+    try:
+        program = engine()
+    except Unusable as problem:
+        return problem.obstacle
+    if output(program, "image", "inspect", "--format={{.Id}}", image, timeout=60) is None:
+        fix = f"rankdeck exec -- {program} pull {shlex.quote(image)}"
+        return Obstacle("no image", f"{program} does not have the image {image}.", fix)
+    return None
 
 
 def run_command(
@@ -48,13 +82,14 @@ def run_command(
 ) -> tuple[list[str], dict[str, str]]:
     """The engine's command line and environment. The `shared` folders keep their paths inside."""
     assert node.container
-    os.makedirs(node.workdir, exist_ok=True)
+    for folder in shared:
+        os.makedirs(folder, exist_ok=True)
     # With the host's IPC comes its /dev/shm, which is not capped at 64 MB.
     command = [program, "run", "--rm", "-i", f"--label={LABEL}={label}", "--network=host", "--ipc=host"]
     command.append("--security-opt=label=disable")
     if node.gpus:
         command.append("--gpus=all" if program == "docker" else "--device=nvidia.com/gpu=all")
-    if program == "docker" and "rootless" not in (docker_description() or ""):
+    if program == "docker" and "rootless" not in (_docker_description() or ""):
         # Else outputs would belong to root, and the keeper could not signal the ranks.
         command.append(f"--user={os.getuid()}:{os.getgid()}")
         settings = {"HOME": f"{node.workdir}/.rankdeck/home", "USER": getpass.getuser(), **settings}
@@ -67,13 +102,7 @@ def run_command(
 
 def remove(program: str, label: str) -> None:
     """Remove the containers that carry `label`, running or not."""
-    if found := (_output([program, "ps", "--all", "--quiet", f"--filter=label={LABEL}={label}"], 20) or "").split():
-        _output([program, "kill", *found], 20)
-        _output([program, "rm", "--force", *found], 60)
-
-
-def _output(command: Sequence[str], timeout: float) -> str | None:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=timeout)
-        return printed.decode(errors="replace")
-    return None
+    listed = output(program, "ps", "--all", "--quiet", f"--filter=label={LABEL}={label}", timeout=20)
+    if found := (listed or "").split():
+        output(program, "kill", *found, timeout=20)
+        output(program, "rm", "--force", *found, timeout=60)

@@ -15,8 +15,10 @@ from pathlib import Path
 import psutil
 
 from . import codec
+from .facts import files
 
 WSL_CREATOR = "{40E0AC32-46A5-438A-A0B2-2B479E8F2E90}"
+FIRST_MIRRORED_BUILD = 22621
 POWERSHELL_TIMEOUT = 15.0
 _FRESH_FOR = 20.0
 _POWERSHELL = "Windows/System32/WindowsPowerShell/v1.0/powershell.exe"
@@ -112,12 +114,7 @@ def windows_facts() -> WindowsFacts:
 def networking_mode() -> str | None:
     """Quick, and needs no Windows program. Releases of WSL before 2.0.4 have no wslinfo."""
     program = shutil.which("wslinfo") or "/usr/bin/wslinfo"
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(
-            [program, "--networking-mode"], stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
-        )
-        return answer.stdout.decode(errors="replace").strip().lower() or None
-    return None
+    return (files.output(program, "--networking-mode", timeout=5) or "").lower() or None
 
 
 def _gather() -> WindowsFacts:

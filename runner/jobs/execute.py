@@ -1,6 +1,7 @@
 """Runs one command on several nodes, where and as a job would run."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -8,8 +9,10 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..agent import commands
+from ..agent import as_rank
+from ..agent.containers import ENGINES
 from ..agent.layout import base_environment
+from ..agent.spec import NodeSpec
 from ..agent.sync.store import create_workdir
 from ..config import Job
 from ..errors import RankdeckError, UsageError
@@ -96,10 +99,16 @@ def command_line(words: Sequence[str]) -> list[str]:
 
 
 class Execution:
-    """`outcomes` fill in while `run` runs, so that an interrupted caller can still show them."""
+    """`outcomes` fill in while `run` runs, so that an interrupted caller can still show them.
 
-    def __init__(self, words: Sequence[str], nodes: Iterable[str], job: Job | None = None) -> None:
+    The command runs in the container that `job` would have on the node, unless `on_host` is set or it is an engine's.
+    """
+
+    def __init__(
+        self, words: Sequence[str], nodes: Iterable[str], job: Job | None = None, on_host: bool = False
+    ) -> None:
         self._argv = command_line(words)
+        self._on_host = on_host or os.path.basename(words[0].split()[0]) in ENGINES
         self._job = job or Job("exec", (), ())
         self.outcomes = {node: Outcome() for node in nodes}
 
@@ -129,8 +138,13 @@ class Execution:
         await cluster.settle([node])
         agent, workdir = cluster.agent(node), cluster.config.workdir(node)
         await agent.call(create_workdir, workdir)
-        python = await cluster.python(node)
-        stream = agent.stream(commands.run, self._argv, workdir, self._environment(cluster, node), python.path)
+        host_python = await cluster.python(node)
+        spec = self._spec(cluster, node)
+        if self._on_host:
+            spec = dataclasses.replace(spec, container=None, python=host_python.path)
+        settings = {"RANKDECK_NODE": node, **base_environment(spec)}
+        secrets = secret_values(cluster.config.nodes[node], self._job, os.environ)
+        stream = agent.stream(as_rank.run, spec, self._argv, spec.workdir, settings, secrets)
         async with contextlib.aclosing(stream):
             async for item in stream:
                 sink(item.data)
@@ -138,14 +152,15 @@ class Execution:
                     return item.status
         raise RankdeckError(f"{node} did not say how the command ended.")
 
-    def _environment(self, cluster: Cluster, node: str) -> dict[str, str]:
-        settings = cluster.config.nodes[node]
-        environment = {"RANKDECK_NODE": node, **settings.env, **self._job.env}
-        # A GPU that cluster.toml names may be missing; finding out why is what this command is for.
-        with contextlib.suppress(UsageError):
-            spec = build_spec(cluster.config, self._job, [cluster.nodes[node]], "exec", 0)
-            environment |= base_environment(spec.nodes[0])
-        return environment | secret_values(settings, self._job, os.environ)
+    def _spec(self, cluster: Cluster, node: str) -> NodeSpec:
+        config, states = cluster.config, [cluster.nodes[node]]
+        job = self._job if node in self._job.nodes else dataclasses.replace(self._job, container=None)
+        try:
+            return build_spec(config, job, states, "exec", 0).nodes[0]
+        except UsageError:
+            # A GPU that cluster.toml names may be missing; finding out why is what this command is for.
+            nodes = {node: dataclasses.replace(config.nodes[node], gpus=None)}
+            return build_spec(dataclasses.replace(config, nodes=nodes), job, states, "exec", 0).nodes[0]
 
     def folded(self) -> list[tuple[list[str], Outcome]]:
         """The nodes whose output and end are equal, in the order of each group's first."""

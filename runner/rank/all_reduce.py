@@ -1,15 +1,18 @@
-"""One rank of a trial all-reduce. Usage: python -m rankdeck.runner.rank.all_reduce BACKEND TIMEOUT [BYTES...]
+"""One node's ranks of a trial all-reduce. Usage: python -m rankdeck.runner.rank.all_reduce BACKEND TIMEOUT [BYTES...]
 
-It reports on lines that start with MARKER, and imports torch only when run.
+It starts LOCAL_WORLD_SIZE ranks, numbered from RANK, so that they share a container as a job's do. They report on
+lines that start with MARKER, and import torch only when run.
 """
 
 import json
 import os
+import signal
 import statistics
 import sys
 import time
 import traceback
 from datetime import timedelta
+from typing import NoReturn
 
 MARKER = "rankdeck-all-reduce "
 _SECONDS_A_SIZE = 1.0
@@ -18,7 +21,8 @@ _LONGEST_ROUND = 4.0
 
 
 def _say(**news: object) -> None:
-    os.write(1, f"\n{MARKER}{json.dumps(news)}\n".encode())
+    line = json.dumps({"rank": int(os.environ["RANK"]), **news})
+    os.write(1, f"\n{MARKER}{line}\n".encode())
 
 
 def _trial(backend: str, timeout: timedelta, sizes: list[int]) -> None:
@@ -72,7 +76,7 @@ def _trial(backend: str, timeout: timedelta, sizes: list[int]) -> None:
     dist.destroy_process_group()
 
 
-def main() -> None:
+def _be_a_rank() -> NoReturn:
     backend, timeout, *sizes = sys.argv[1:]
     try:
         _trial(backend, timedelta(seconds=float(timeout)), sorted(map(int, sizes)))
@@ -82,6 +86,23 @@ def main() -> None:
         os._exit(1)
     # Tearing torch down takes longer than the trial.
     os._exit(0)
+
+
+def main() -> None:
+    first, ranks = int(os.environ["RANK"]), {}
+    for local in range(int(os.environ["LOCAL_WORLD_SIZE"])):
+        if not (pid := os.fork()):
+            os.environ.update(RANK=str(first + local), LOCAL_RANK=str(local))
+            _be_a_rank()
+        ranks[pid] = first + local
+    while ranks:
+        pid, status = os.wait()
+        rank = ranks.pop(pid, None)
+        if status and rank is not None:
+            _say(rank=rank, status=os.waitstatus_to_exitcode(status))
+            for other in ranks:
+                os.kill(other, signal.SIGKILL)
+            sys.exit(1)
 
 
 if __name__ == "__main__":

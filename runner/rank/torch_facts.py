@@ -1,7 +1,7 @@
 """What this Python's torch is. As a program it imports torch, asks the CUDA driver too, and prints the result."""
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -59,6 +59,8 @@ def _nccl_packages() -> str:
 
 
 def _probe() -> dict[str, str]:
+    if not importlib.util.find_spec("torch"):
+        return collect()
     try:
         torch = importlib.import_module("torch")
         importlib.import_module("torch.distributed")

@@ -1,10 +1,8 @@
 """Open MPI and containers, with the same start, stop, logs and clean-up as torchrun."""
 
-import json
-import subprocess
-
 import pytest
 
+from .podman import containers, give_podman
 from .project import DDP, ORDERS, Project, order, ranks, temporary_files
 
 MPI = f"""{ORDERS}
@@ -56,43 +54,6 @@ def test_mpirun_stops_cleanly_on_nodes_that_are_one_machine(make_lab):
     project.await_nothing_left()
 
 
-def give_podman(lab, host):
-    """Podman for root, with an image that borrows the host's /usr and this venv, so that nothing is pulled."""
-    borrowed = sorted({"/usr", "/etc/alternatives", *lab.exposed})
-    volumes = json.dumps([f"{path}:{path}:ro" for path in borrowed])
-    settings = f"""
-        [containers]
-        cgroups = "disabled"
-        default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
-        volumes = {volumes}
-        [engine]
-        runtime = "crun"
-        events_logger = "none"
-        cgroup_manager = "cgroupfs"
-    """
-    script = """
-        mount -t cgroup2 none /sys/fs/cgroup
-        mount -t tmpfs tmpfs /etc/containers
-        mount -t tmpfs tmpfs /var/lib
-        cat > /etc/containers/containers.conf
-        printf '[storage]\\ndriver="vfs"\\ngraphroot="/var/lib/c"\\nrunroot="/run/c"' > /etc/containers/storage.conf
-        echo '{"default": [{"type": "insecureAcceptAnything"}]}' > /etc/containers/policy.json
-        mkdir -p /tmp/image/usr /tmp/image/etc /tmp/image/tmp && cd /tmp/image
-        for name in bin lib lib64 sbin; do ln -s usr/$name $name; done
-        echo inside > marker
-        tar c . | TMPDIR=/tmp podman import - localhost/trainer
-    """
-    host.root("sh", "-ec", script, input=settings)
-    # Rootless Podman needs user namespaces with id maps, which test hosts lack; log in as root instead.
-    passwd = host.etc / "passwd"
-    passwd.write_text(passwd.read_text().replace("4242:4242", "0:0"))
-    subprocess.run(["chown", "-R", "0:0", host.home], check=True)
-
-
-def containers(host):
-    return host.root("podman", "ps", "--all", "--quiet", "--filter=label=rankdeck.keeper").stdout.split()
-
-
 def test_ranks_run_in_containers_that_stop_removes(make_lab):
     lab = make_lab(2)
     for host in lab.hosts:
@@ -120,3 +81,5 @@ def test_docker_desktop_is_refused_with_the_reason(make_lab):
     Project(lab, DDP, container="image")
     result = lab.rankdeck("run")
     assert result.returncode == 1 and "Docker Desktop's host network" in result.stderr
+    result = lab.rankdeck("net")
+    assert result.returncode == 1 and "error docker-bridge-network on n1" in result.stdout

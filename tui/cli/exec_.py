@@ -1,6 +1,7 @@
 """`rankdeck exec`."""
 
 import contextlib
+import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,18 +24,21 @@ def exec_(
     job: Annotated[
         str | None, typer.Option("--job", metavar="JOB", help="Use this job's nodes and environment.")
     ] = None,
+    host: Annotated[bool, typer.Option("--host", help="Run on the node itself, not in its container.")] = False,
     config: common.ConfigOption = None,
 ) -> None:
-    """Run a command on every node, in the project's folder and with its Python. Equal outputs are shown once."""
+    """Run a command on every node, in the project's folder and its Python or container. Equal outputs show once."""
     from ...runner.jobs.execute import Execution, Lines
 
     common.require_writable()
     settings = common.load(config)
     chosen = settings.job(job) if job or len(settings.jobs) == 1 else None
     names = settings.select(chosen.nodes if job and chosen and nodes is None else common.split_nodes(nodes))
+    if job and chosen:
+        chosen = dataclasses.replace(chosen, nodes=names)
     live = Lines(output.data) if len(names) == 1 else None
     watch = live.feed if live else None
-    with contextlib.closing(Execution(command or (), names, chosen)) as execution:
+    with contextlib.closing(Execution(command or (), names, chosen, host)) as execution:
         try:
             common.connected(settings, lambda cluster: execution.run(cluster, output.report, watch))
         finally:

@@ -127,7 +127,9 @@ def _show_links(network: "NetworkReport") -> None:
     else:
         output.table(("TO", "REACHED BY", "SLOWEST", "FAILING"), [_summary(network, node) for node in network.routes])
     working = sum(link.ok for link in network.links)
-    output.data(f"\n{working:,} of {plural(len(network.links), 'link')} work.")
+    output.data(
+        f"\n{working:,} of {plural(len(network.links), 'link')} work{', inside the containers too' * network.inside}."
+    )
 
 
 def _summary(network: "NetworkReport", node: str) -> tuple[str, ...]:

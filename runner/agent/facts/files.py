@@ -21,9 +21,9 @@ def number(path: Path | str) -> int | None:
     return int(content) if content.isdecimal() else None
 
 
-def output(*argv: str) -> str | None:
+def output(*argv: str, timeout: float = 3) -> str | None:
     """None where the program is missing, fails or takes too long."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=3, check=True)
+        answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, check=True)
         return answer.stdout.decode(errors="replace").strip()
     return None

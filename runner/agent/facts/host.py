@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from .. import places
+from .. import containers, places
 from ..environment import process_environment
 from .files import lines, number, output, text
 from .paths import PathFacts, path_facts
@@ -34,7 +34,6 @@ class Question:
     programs: tuple[str, ...] = ()
     module: str | None = None
     gone: tuple[str, ...] = ()
-    container: bool = False
     thorough: bool = False
 
 
@@ -69,7 +68,6 @@ class HostFacts:
     paths: dict[str, PathFacts] = field(default_factory=dict)
     programs: tuple[str, ...] = ()
     module_found: bool | None = None
-    engine_problem: str | None = None
     nccl_settings: dict[str, str] = field(default_factory=dict)
     power: Power = field(default_factory=Power)
     nvidia: Nvidia = field(default_factory=Nvidia)
@@ -94,11 +92,10 @@ def host_facts(question: Question) -> HostFacts:
         paths=path_facts(str(workdir), tuple(path for path in question.paths if path not in leaving)),
         programs=tuple(name for name in question.programs if shutil.which(name, path=environment["PATH"])),
         module_found=module_found,
-        engine_problem=_engine_problem() if question.container and question.thorough else None,
         nccl_settings=_nccl_settings(),
         power=power(question.thorough),
         nvidia=_nvidia() if question.thorough else Nvidia(),
-        in_container=os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"),
+        in_container=containers.is_inside(),
     )
 
 
@@ -109,16 +106,6 @@ def _written_by_sync(workdir: Path, paths: tuple[str, ...]) -> list[str]:
 
     files = Store(str(workdir)).read_manifest().files
     return [path for path in present if (known := files.get(os.path.normpath(path))) and known.written]
-
-
-def _engine_problem() -> str | None:
-    from .. import containers
-
-    try:
-        containers.engine()
-    except containers.Unusable as problem:
-        return str(problem)
-    return None
 
 
 def _space(folder: Path) -> Space | None:

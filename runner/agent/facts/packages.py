@@ -6,10 +6,12 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import codec, places
-from ..environment import process_environment
+from .. import as_rank, codec
+from ..spec import NodeSpec
 from ..wire import Refusal
 
+_MARKER = "rankdeck-packages:"
+_TIMEOUT = 60
 _FIND = """
 import importlib.machinery, importlib.util, sys
 def found(module):
@@ -36,7 +38,7 @@ missing = [module for module in modules if not found(module)]
 for module in set(modules) - set(missing):
     wanted += [module] if version(module) else owners().get(module, [])[:1]
 versions = {re.sub("[-_.]+", "-", name).lower(): version(name) for name in wanted}
-print("\\n" + json.dumps({"missing": missing, "versions": versions}))
+print(sys.argv[2] + json.dumps({"missing": missing, "versions": versions}))
 """
 )
 
@@ -49,18 +51,14 @@ class Packages:
     versions: dict[str, str | None] = field(default_factory=dict)
 
 
-def packages(
-    python: str, workdir: str, env: dict[str, str], modules: tuple[str, ...], distributions: tuple[str, ...]
-) -> Packages:
-    question = codec.dumps((modules, distributions)).decode()
+def packages(node: NodeSpec, env: dict[str, str], modules: tuple[str, ...], distributions: tuple[str, ...]) -> Packages:
+    argv = [node.python, "-c", _LIST, codec.dumps((modules, distributions)).decode(), _MARKER]
+    folder = node.workdir if os.path.isdir(node.workdir) else "/"
+    said = b"".join(output.data for output in as_rank.run(node, argv, folder, env, {}, _TIMEOUT) if output)
     try:
-        answer = _run(python, places.expand(workdir), process_environment(python, env), _LIST, question)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Refusal(f"{python} did not answer: {type(error).__name__}") from None
-    try:
-        return codec.loads(Packages, answer.stdout.rstrip().rpartition(b"\n")[2])
+        return codec.loads(Packages, said.partition(_MARKER.encode())[2].partition(b"\n")[0])
     except codec.Malformed:
-        raise Refusal(answer.stderr.decode(errors="replace").strip()[-300:] or "no answer") from None
+        raise Refusal(said.decode(errors="replace").strip()[-300:] or f"{node.python} did not answer.") from None
 
 
 def has_module(python: str, workdir: Path, environment: dict[str, str], module: str) -> bool | None:
@@ -71,18 +69,13 @@ def has_module(python: str, workdir: Path, environment: dict[str, str], module: 
     if any(os.path.exists(folder / name) for folder in folders for name in (stem, f"{stem}.py")):
         return True
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        return {0: True, 3: False}.get(_run(python, workdir, environment, _HAS_MODULE, module).returncode)
+        answer = subprocess.run(
+            [python, "-c", _HAS_MODULE, module],
+            cwd=workdir if workdir.is_dir() else "/",
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT,
+        )
+        return {0: True, 3: False}.get(answer.returncode)
     return None
-
-
-def _run(
-    python: str, workdir: Path, environment: dict[str, str], program: str, argument: str
-) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(
-        [python, "-c", program, argument],
-        cwd=workdir if workdir.is_dir() else "/",
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=60,
-    )

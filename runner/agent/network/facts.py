@@ -8,12 +8,13 @@ import shutil
 import socket
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import psutil
 
+from .. import containers
 from ..codec import Malformed
+from ..facts import files
 
 Kind = Literal["cable", "wifi", "tunnel", "virtual", "loopback"]
 """`virtual` is a bridge for the machine's own containers or guests."""
@@ -97,14 +98,14 @@ class NetworkFacts:
 
 def network_facts(with_listening: bool = True) -> NetworkFacts:
     """Listening ports cost a walk over every process; the rest is a few small files."""
-    ports = _read("/proc/sys/net/ipv4/ip_local_port_range").split()
+    ports = files.text("/proc/sys/net/ipv4/ip_local_port_range").split()
     return NetworkFacts(
         interfaces=_interfaces(),
-        routes=parse_routes(_read("/proc/net/route"), _read("/proc/net/ipv6_route")),
+        routes=parse_routes(files.text("/proc/net/route"), files.text("/proc/net/ipv6_route")),
         ephemeral=(int(ports[0]), int(ports[1])) if ports else None,
         firewall=_firewall(),
         has_nft=bool(shutil.which("nft", path="/usr/sbin:/sbin:/usr/bin:/usr/local/sbin")),
-        in_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))),
+        in_container=containers.is_inside(),
         listening=listening_ports() if with_listening else None,
     )
 
@@ -121,13 +122,6 @@ def listening_ports() -> tuple[ListeningPort, ...]:
     return tuple(sorted(found, key=lambda entry: (entry.port, entry.ip)))
 
 
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _interfaces() -> tuple[Interface, ...]:
     found = []
     for name, entries in psutil.net_if_addrs().items():
@@ -140,14 +134,14 @@ def _interfaces() -> tuple[Interface, ...]:
         if name.startswith("veth") and all(address.ip.startswith("fe80:") for address in addresses):
             continue
         folder = f"/sys/class/net/{name.partition(':')[0]}"
-        mtu, speed = (_read(f"{folder}/{file}").strip() for file in ("mtu", "speed"))
+        mtu, speed = (files.text(f"{folder}/{file}") for file in ("mtu", "speed"))
         kind = _kind(name, folder)
         found.append(
             Interface(
                 name,
                 kind,
                 addresses,
-                up=_read(f"{folder}/carrier").strip() == "1" or not os.path.exists(folder),
+                up=files.text(f"{folder}/carrier") == "1" or not os.path.exists(folder),
                 mtu=int(mtu) if mtu.isdecimal() else None,
                 speed=(int(speed) or None) if speed.isdecimal() and kind == "cable" else None,
             )
@@ -162,7 +156,7 @@ def _kind(name: str, folder: str) -> Kind:
         return "wifi"
     if _VIRTUAL.match(name):
         return "virtual"
-    if _TUNNEL.match(name) or _read(f"{folder}/type").strip() == _NO_LINK_LAYER:
+    if _TUNNEL.match(name) or files.text(f"{folder}/type") == _NO_LINK_LAYER:
         return "tunnel"
     return "cable"
 
@@ -192,7 +186,7 @@ def parse_routes(ipv4: str, ipv6: str) -> tuple[Route, ...]:
 
 
 def _firewall() -> Firewall | None:
-    if re.search(r"^ENABLED=[\"']?yes", _read("/etc/ufw/ufw.conf"), re.MULTILINE | re.IGNORECASE):
+    if re.search(r"^ENABLED=[\"']?yes", files.text("/etc/ufw/ufw.conf"), re.MULTILINE | re.IGNORECASE):
         return "ufw"
     if os.path.exists("/run/firewalld.pid"):
         return "firewalld"

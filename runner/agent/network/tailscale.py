@@ -1,9 +1,9 @@
 """Asks Tailscale which peers it reaches only through a relay."""
 
-import subprocess
 from dataclasses import dataclass
 
 from .. import codec
+from ..facts.files import output
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,4 @@ def parse_relays(status: bytes) -> dict[str, str] | None:
 
 
 def relays() -> dict[str, str] | None:
-    try:
-        command = ["tailscale", "status", "--json"]
-        return parse_relays(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3).stdout)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    return parse_relays((output("tailscale", "status", "--json") or "").encode())

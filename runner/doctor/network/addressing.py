@@ -4,7 +4,7 @@ import ipaddress
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ...agent.windows import WindowsFacts
+from ...agent.windows import FIRST_MIRRORED_BUILD, WindowsFacts
 from ...nodes.network.addresses import Host, subnet
 from ...nodes.network.links import PairLink, Survey
 from ..finding import Finding, Severity
@@ -12,7 +12,6 @@ from .blame import evidence, names, shortened
 
 _CONTAINER_NETWORKS = (ipaddress.ip_network("172.17.0.0/16"), ipaddress.ip_network("10.88.0.0/16"))
 _WSL_NAT_NETWORK = ipaddress.ip_network("172.16.0.0/12")
-_MIRRORED_BUILD = 22621
 
 
 def inventory(host: Host) -> str:
@@ -95,7 +94,7 @@ def behind_nat(survey: Survey, node: str, windows: WindowsFacts) -> Finding | No
 
 
 def _mirrored_steps(node: str, windows: WindowsFacts) -> str:
-    if windows.build and windows.build < _MIRRORED_BUILD:
+    if windows.build and windows.build < FIRST_MIRRORED_BUILD:
         return (
             f"Windows build {windows.build} has no mirrored networking. Update {node} to Windows 11 22H2 or later, "
             "or join all nodes, WSL included, to one VPN."

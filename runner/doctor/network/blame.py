@@ -28,7 +28,7 @@ def shortened(lines: Sequence[str]) -> str:
 def evidence(links: Sequence[PairLink]) -> str:
     def line(link: PairLink) -> str:
         seen = [
-            f"port {probe.port} {probe.outcome}{f' ({probe.detail})' if probe.detail else ''}"
+            f"port {probe.port} " * bool(probe.port) + probe.outcome + f" ({probe.detail})" * bool(probe.detail)
             for probe in (link.rendezvous, link.ephemeral)
             if probe
         ]

@@ -11,7 +11,6 @@ Rule = Callable[[Case], Iterable[Finding]]
 QUICK: tuple[Rule, ...] = (
     job.entry_point,
     job.programs,
-    job.container_engine,
     job.checkpoints,
     job.inputs,
     job.script_choices,

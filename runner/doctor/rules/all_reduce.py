@@ -19,8 +19,6 @@ class Failure:
 
 def obstacle(case: Case, findings: Sequence[Finding]) -> str | None:
     """Why no trial can run, on any backend."""
-    if inside := [node.name for node in case.nodes if node.spec.container]:
-        return f"The job runs in a container on {', '.join(inside)}."
     if without := [node.name for node in case.nodes if "torch" not in node.torch]:
         return f"There is no working torch on {', '.join(without)}."
     if any(found.id in _BREAK_INTERFACES and found.severity == "error" for found in findings):

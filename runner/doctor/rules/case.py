@@ -2,6 +2,7 @@
 
 import collections
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -52,6 +53,13 @@ class Subject:
     @property
     def wsl(self) -> bool:
         return bool(self.state.machine and self.state.machine.wsl)
+
+    def pip(self, *arguments: str, or_setup: bool = False) -> str:
+        """The line that runs pip for the ranks' Python. A container's is changed by building its image again."""
+        command = shlex.join([self.spec.python, "-m", "pip", *arguments])
+        if self.spec.container:
+            return f"RUN {command}    # in the Dockerfile of {self.spec.container}"
+        return command + "    # or: rankdeck setup" * or_setup
 
     def finding(self, cause: str, severity: Severity, summary: str, evidence: str, fix: str) -> Finding:
         return Finding(cause, severity, self.name, summary, evidence, fix)

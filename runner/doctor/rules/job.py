@@ -4,15 +4,13 @@ import posixpath
 import shlex
 from collections.abc import Iterator
 
+from ...agent.containers import ENGINES, INSTALL_PODMAN
 from ...agent.layout import runs_in_python
 from ...agent.spec import NodeSpec, RunSpec
 from ...text import size
 from ..finding import Finding, Severity
 from .case import Case, Subject, comparison, odd_ones
 from .command import named_paths
-
-_ENGINES = ("docker", "podman")
-_INSTALL_PODMAN = "sudo apt install podman    # or remove `container` from cluster.toml"
 
 
 def entry_file(spec: RunSpec) -> str | None:
@@ -29,7 +27,7 @@ def entry_module(spec: RunSpec) -> str | None:
 def needed_programs(spec: RunSpec, node: NodeSpec) -> list[tuple[str, ...]]:
     """Programs that must be on the node's PATH. Any one of each group will do."""
     if node.container:
-        return [_ENGINES]
+        return [ENGINES]
     groups: list[tuple[str, ...]] = [("mpirun",)] if spec.launcher == "mpirun" else []
     if spec.command and spec.command[0] != "-m" and not entry_file(spec):
         groups.append(spec.command[:1])
@@ -57,26 +55,14 @@ def _missing(node: Subject, summary: str, evidence: str) -> Finding:
 
 
 def programs(case: Case) -> Iterator[Finding]:
-    fixes = {_ENGINES: _INSTALL_PODMAN, ("mpirun",): "sudo apt install openmpi-bin"}
+    fixes = {ENGINES: INSTALL_PODMAN, ("mpirun",): "sudo apt install openmpi-bin"}
     for node, host in case.hosts():
-        for group in needed_programs(case.spec, node.spec):
+        # The doctor starts the container, and so says more than this could.
+        for group in needed_programs(case.spec, node.spec) if case.launching or not node.spec.container else ():
             if not set(group) & set(host.programs):
                 evidence = f"It is neither on the PATH of an SSH login nor beside {node.spec.python}."
                 fix = fixes.get(group, "Install it there, or give its full path in the job's `command`.")
                 yield node.finding("program-missing", "error", f"{' or '.join(group)} is missing", evidence, fix)
-
-
-def container_engine(case: Case) -> Iterator[Finding]:
-    for node, host in case.hosts():
-        if not host.engine_problem or not host.programs:
-            continue
-        if "Docker Desktop" in host.engine_problem:
-            summary = "other nodes cannot reach a container of Docker Desktop"
-            yield node.finding("docker-bridge-network", "error", summary, host.engine_problem, _INSTALL_PODMAN)
-        else:
-            summary = "Docker is installed, but its daemon does not answer this user"
-            fix = 'sudo systemctl start docker && sudo usermod -aG docker "$USER"'
-            yield node.finding("program-missing", "error", summary, "`docker info` fails.", fix)
 
 
 def checkpoints(case: Case) -> Iterator[Finding]:

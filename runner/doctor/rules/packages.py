@@ -1,6 +1,5 @@
 """Whether the nodes have the job's packages, and the same versions of them."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
@@ -22,10 +21,6 @@ _PACKAGE_NAMES = {
     "dotenv": "python-dotenv",
     "hydra": "hydra-core",
 }
-
-
-def _install(node: Subject, requirements: Sequence[str]) -> str:
-    return shlex.join([node.spec.python, "-m", "pip", "install", *requirements])
 
 
 def trainer_script(command: Sequence[str]) -> Script:
@@ -54,7 +49,7 @@ def imports(case: Case) -> Iterator[Finding]:
                 "warning" if "sys-path" in case.traits else "error",
                 f"{node.spec.python} cannot import {', '.join(missing)}",
                 "\n".join(f"{required[name]} imports {name}" for name in missing),
-                _install(node, [_PACKAGE_NAMES.get(name, name) for name in missing]),
+                node.pip("install", *(_PACKAGE_NAMES.get(name, name) for name in missing)),
             )
 
 
@@ -71,14 +66,14 @@ def requirements(case: Case, wanted: Sequence[Requirement]) -> Iterator[Finding]
                 "warning",
                 f"requirements.txt is not met: {', '.join(unmet)}",
                 "\n".join(f"{name}: {version}" for name, version in unmet.items()),
-                f"{_install(node, [*unmet])}    # or: rankdeck setup",
+                node.pip("install", *unmet, or_setup=True),
             )
 
 
 def _applies(requirement: Requirement, node: Subject) -> bool:
     if not (requirement.marker and node.state.python and node.state.machine):
         return True
-    python = node.state.python.version or ""
+    python = node.torch.get("python") or node.state.python.version or ""
     there = {
         "python_version": python.rpartition(".")[0],
         "python_full_version": python,
@@ -112,4 +107,4 @@ def versions(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
         if own := pins.get(node.name):
             summary = f"other nodes have another version of {', '.join(pin.partition('=')[0] for pin in own)}"
-            yield node.finding("version-drift", "warning", summary, "\n".join(own.values()), _install(node, [*own]))
+            yield node.finding("version-drift", "warning", summary, "\n".join(own.values()), node.pip("install", *own))

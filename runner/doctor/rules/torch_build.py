@@ -1,7 +1,6 @@
 """Whether each node's torch suits its GPUs, its driver and the other nodes' torch."""
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from ...agent.readings import Gpu
@@ -14,8 +13,8 @@ _NCCL_REFUSES_OTHER_VERSIONS = (2, 23)
 
 
 def _install(node: Subject, requirement: str = "torch", build: str | None = None) -> str:
-    index = f" --index-url https://download.pytorch.org/whl/{build}" if build else ""
-    return f"{shlex.quote(node.spec.python)} -m pip install --force-reinstall {shlex.quote(requirement)}{index}"
+    index = ("--index-url", f"https://download.pytorch.org/whl/{build}") if build else ()
+    return node.pip("install", "--force-reinstall", requirement, *index)
 
 
 def _build_for(node: Subject) -> str:
@@ -44,20 +43,24 @@ def supports(node: Subject, gpu: Gpu) -> bool | None:
 
 def importable(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
-        renew = f"{_install(node)}    # or: rankdeck setup"
+        renew = node.pip("install", "--force-reinstall", "torch", or_setup=True)
         if error := node.torch.get("import_error"):
             if re.search(r"undefined symbol: _?nccl", error):
                 summary = "torch cannot be imported, as an older libnccl is loaded in place of its own"
                 yield node.finding("nccl-library-shadowed", "error", summary, error, _unshadow(node))
             else:
                 yield node.finding("torch-broken", "error", "torch cannot be imported", error, renew)
+        elif node.spec.container and case.spec.launcher == "torchrun" and set(node.torch) == {"python"}:
+            fix = f"{node.pip('install', 'torch')}\nOr set `python` under [nodes.{node.name}] to one in it that has."
+            evidence = f"{node.spec.python} in it cannot find torch."
+            yield node.finding("env-not-activated", "error", f"{node.spec.container} has no torch", evidence, fix)
         elif () < release(node.torch.get("torch")) < OLDEST_TORCH:
             summary = f"torch {node.torch['torch']} is older than the 2.1 that rankdeck needs"
             yield node.finding("torch-broken", "error", summary, f"Found in {node.spec.python}.", renew)
 
 
 def _unshadow(node: Subject) -> str:
-    remove = f"{shlex.quote(node.spec.python)} -m pip uninstall -y nvidia-nccl-cu11 nvidia-nccl-cu12 nvidia-nccl-cu13"
+    remove = node.pip("uninstall", "-y", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
     return f"Take other copies of libnccl off LD_LIBRARY_PATH and LD_PRELOAD. Or:\n{remove}\n{_install(node)}"
 
 

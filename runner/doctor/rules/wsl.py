@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from ...agent.windows import WindowsFacts
+from ...agent.windows import FIRST_MIRRORED_BUILD, WindowsFacts
 from ...text import duration, size
 from ..finding import Finding
 from . import skipped
 from .case import Case, Subject
 
 GIB = 1 << 30
-FIRST_MIRRORED_BUILD = 22621
 _RESTART = "Then run `wsl --shutdown` in Windows."
 
 

@@ -1,21 +1,22 @@
-"""A real all-reduce across nodes, in their training Pythons and with a rank's environment."""
+"""A real all-reduce across nodes, in their training Pythons or containers, and with a rank's environment."""
 
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...agent import codec, commands
+from ...agent import as_rank, codec, commands
 from ...agent.layout import base_environment
 from ...agent.network.listener import spare_port
 from ...agent.spec import NodeSpec, RunSpec
+from ...doctor.report import redact
 from ...errors import RankdeckError
 from ...nodes.cluster import Cluster
 from ...rank import all_reduce
 from ...tasks import cancel
 from ...text import printable
+from .output import last_output
 
-_OUTPUT_KEPT = 1 << 16
 _LAST_WORDS_SECONDS = 1.5
 
 
@@ -30,7 +31,7 @@ class SizeTiming:
 
 @dataclass(frozen=True)
 class RankFailure:
-    """`output` is the end of what the rank printed."""
+    """`output` is the end of what the node's ranks printed."""
 
     node: str
     rank: int
@@ -55,10 +56,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class News:
+    rank: int
     stage: str | None = None
     error: str | None = None
     size: int | None = None
     seconds: float | None = None
+    status: int | None = None
 
 
 def parse_output(output: bytes) -> tuple[list[News], str]:
@@ -91,43 +94,38 @@ async def trial_all_reduce(
     timeout: float = 120,
 ) -> Trial:
     """`spec` has its routes. `sizes` are bytes. `timeout` covers everything, torch's import included."""
-    places = [(node, local) for node in spec.nodes for local in range(node.nproc)]
-    world = len(places)
-    if contained := [node.name for node in spec.nodes if node.container]:
-        reason = f"torch on {', '.join(contained)} is in a container, which only a run starts."
-        return Trial(backend, world, skipped=reason)
+    world = sum(node.nproc for node in spec.nodes)
     failures: list[RankFailure] = []
     timings: list[SizeTiming] = []
 
-    async def run(rank: int, node: NodeSpec, local: int, port: int) -> None:
-        hidden = secrets.get(node.name, {})
-        place = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": world, "MASTER_PORT": port}
-        env = {"NCCL_DEBUG": "WARN", "OMP_NUM_THREADS": "1", **base_environment(node), **hidden}
+    async def run(node: NodeSpec, port: int) -> None:
+        hidden = dict(secrets.get(node.name, {}))
+        rank = sum(other.nproc for other in spec.nodes[: spec.names.index(node.name)])
+        place = {"RANK": rank, "LOCAL_WORLD_SIZE": node.nproc, "WORLD_SIZE": world, "MASTER_PORT": port}
+        env = {"NCCL_DEBUG": "WARN", "OMP_NUM_THREADS": "1", **base_environment(node)}
         env |= {name: str(value) for name, value in place.items()} | {"MASTER_ADDR": spec.nodes[0].address}
         argv = [node.python, "-m", all_reduce.__name__, backend, str(timeout), *map(str, sizes)]
-        output, last = b"", commands.Output()
         try:
             # Not in the project folder, which may not exist yet.
-            stream = cluster.agent(node.name).stream(commands.run, argv, "/", env, node.python, timeout)
-            async with contextlib.aclosing(stream):
-                async for last in stream:
-                    output = (output + last.data)[-_OUTPUT_KEPT:]
+            stream = cluster.agent(node.name).stream(as_rank.run, node, argv, "/", env, hidden, timeout)
+            output, last = await last_output(stream)
         except RankdeckError as error:
             failures.append(RankFailure(node.name, rank, error.message, ""))
             return
-        for secret in filter(None, hidden.values() if last.status else ()):
-            output = output.replace(secret.encode(), b"***")
         news, text = parse_output(output)
         if last.status != 0:
-            failures.append(RankFailure(node.name, rank, _why(news, text, last, timeout), text[-4000:]))
+            rank = next((each.rank for each in news if each.status), rank)
+            why = _why([each for each in news if each.rank == rank], text, last, timeout)
+            why, text = (redact(words, hidden.values()) for words in (why, text))
+            failures.append(RankFailure(node.name, rank, why, text[-4000:]))
         elif rank == 0:
-            measured = [(each.size, each.seconds) for each in news if each.size and each.seconds]
+            measured = [(each.size, each.seconds) for each in news if each.rank == 0 and each.size and each.seconds]
             timings.extend(SizeTiming(size, seconds, size / seconds * ring_share(world)) for size, seconds in measured)
 
     try:
         async with contextlib.aclosing(cluster.agent(spec.names[0]).stream(spare_port)) as holding:
             port = await anext(holding)
-            tasks = [asyncio.create_task(run(rank, *place, port)) for rank, place in enumerate(places)]
+            tasks = [asyncio.create_task(run(node, port)) for node in spec.nodes]
             try:
                 for finished in asyncio.as_completed(tasks):
                     await finished
@@ -148,6 +146,7 @@ def _why(news: Sequence[News], text: str, last: commands.Output, timeout: float)
     stage = printable(next((each.stage for each in reversed(news) if each.stage), "the import of torch"))
     if last.timed_out:
         return f"Still in {stage} after {timeout:g} s"
-    how = f"Killed by signal {-last.status}" if last.status and last.status < 0 else f"Exit status {last.status}"
+    status = next((each.status for each in news if each.status), last.status or 0)
+    how = f"Killed by signal {-status}" if status < 0 else f"Exit status {status}"
     last_line = text.rpartition("\n")[2]
     return f"{how} in {stage}{f': {last_line}' if last_line else ''}"

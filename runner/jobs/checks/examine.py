@@ -13,7 +13,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from ...agent.network.facts import NetworkFacts, network_facts
-from ...agent.spec import RunSpec
+from ...agent.spec import NodeSpec, RunSpec
 from ...agent.windows import WindowsFacts, windows_facts
 from ...config import Config, Job
 from ...config.encoding import read_text
@@ -21,6 +21,7 @@ from ...doctor import report as page
 from ...doctor import requirements, rules
 from ...doctor.drift import Drift, drift
 from ...doctor.finding import Finding, by_urgency, has_error
+from ...doctor.network.containers import NOT_STARTED
 from ...doctor.rules import packages, reach, wsl
 from ...doctor.rules.case import Case, Subject
 from ...errors import RankdeckError, UsageError
@@ -32,6 +33,7 @@ from ..report import Progress, Report
 from ..runs import runs
 from ..spec import build_spec, new_run_id, with_routes
 from . import guards
+from .containers import check_containers
 from .gather import Gatherer, import_torch
 from .network import NetworkReport, check_network
 from .trial import not_tried, try_all_reduce
@@ -67,7 +69,8 @@ async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
 
     async def torch() -> dict[str, str]:
         python = await cluster.python(node)
-        return await import_torch(cluster, node, python.path, settings.env) if python.torch else {}
+        spec = NodeSpec(node, python.path, "", env=dict(settings.env))
+        return await import_torch(cluster, spec) if python.torch else {}
 
     async def windows() -> WindowsFacts | None:
         return await agent.call(windows_facts) if cluster.machine(node).wsl else None
@@ -98,13 +101,14 @@ async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequ
     await together([probing, gathering])
     network, (cases, wanted) = probing.result(), gathering.result()
     cases = [_with_routes(case, network) for case in cases]
+    network = await check_containers(cluster, network, [node for case in cases for node in case.spec.nodes])
     findings += [*network.findings, *_judge(cases, wanted, network)]
     facts = {name: _merged(name, cases) for name in online}
 
     report(Progress("Trying an all-reduce"))
     if len(online) < len(names):
         trial = not_tried("Not every node can be reached.")
-    elif has_error(network.findings):
+    elif has_error(found for found in network.findings if found.id not in NOT_STARTED):
         trial = not_tried("The network has an error, so it would only hang.")
     else:
         trial = await try_all_reduce(cluster, whole, _whole_case(whole, cases, facts), findings)
@@ -206,10 +210,12 @@ def _judge(cases: Sequence[Case], wanted: Sequence[Requirement], network: Networ
 
 
 def _merged(name: str, cases: Sequence[Case]) -> Subject:
-    """The node with the packages of all its jobs, and outside a container if any job runs there so."""
-    views = sorted((n for case in cases for n in case.nodes if n.name == name), key=lambda n: not n.torch)
-    if not (first := views[0]).packages:
+    """The node with the packages of all its jobs, and outside a container if any job finds torch there."""
+    views = [node for case in cases for node in case.nodes if node.name == name]
+    first = min(views, key=lambda view: ("torch" not in view.torch, bool(view.spec.container)))
+    if not first.packages:
         return first
+    views = [view for view in views if view.spec.container == first.spec.container]
     versions = {key: value for view in views if view.packages for key, value in view.packages.versions.items()}
     return dataclasses.replace(first, packages=dataclasses.replace(first.packages, versions=versions))
 
@@ -224,9 +230,10 @@ def _whole_case(whole: Job, cases: Sequence[Case], facts: Mapping[str, Subject])
 
 def _passed(network: NetworkReport) -> list[str]:
     tested = [link for link in network.links if not link.local]
-    if not tested or not all(link.ok for link in tested):
-        return []
-    return [f"network: all {len(tested):,} links between the nodes are open"]
+    passed = ["containers: they start, and are on their hosts' network"] * network.inside
+    if tested and all(link.ok for link in tested):
+        passed.insert(0, f"network: all {len(tested):,} links between the nodes are open")
+    return passed
 
 
 def _links(network: NetworkReport) -> list[tuple[str, ...]]:

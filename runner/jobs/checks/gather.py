@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from packaging.requirements import Requirement
 
-from ...agent import codec, commands
+from ...agent import as_rank, codec
 from ...agent.facts import packages, script
 from ...agent.layout import runs_in_python
 from ...agent.spec import NodeSpec, RunSpec
@@ -23,6 +23,7 @@ from ...errors import RankdeckError
 from ...nodes.cluster import Cluster
 from ...rank import torch_facts
 from ...tasks import cancel, together
+from .output import last_output
 from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery
 
 T = TypeVar("T")
@@ -30,14 +31,11 @@ IMPORT_TIMEOUT = 180.0
 _DECIDES_IMPORTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
-async def import_torch(cluster: Cluster, node: str, python: str, env: Mapping[str, str]) -> dict[str, str]:
+async def import_torch(cluster: Cluster, node: NodeSpec) -> dict[str, str]:
     """The facts of `torch_facts`, from a process of their own. A crash is an `import_error` like any other."""
-    argv, said = [python, "-m", torch_facts.__name__], b""
-    stream = cluster.agent(node).stream(commands.run, argv, "/", _import_settings(env), python, IMPORT_TIMEOUT)
-    ending = commands.Output()
-    async with contextlib.aclosing(stream):
-        async for ending in stream:
-            said = (said + ending.data)[-16_000:]
+    argv, env = [node.python, "-m", torch_facts.__name__], _import_settings(node.env)
+    stream = cluster.agent(node.name).stream(as_rank.run, node, argv, "/", env, {}, IMPORT_TIMEOUT)
+    said, ending = await last_output(stream)
     if ending.timed_out:
         raise RankdeckError(f"Importing torch took more than {IMPORT_TIMEOUT:.0f} s.")
     try:
@@ -89,15 +87,12 @@ class Gatherer:
         name = node.name
         questions: dict[str, Awaitable[object]] = {
             "the machine was": ask_host(self._cluster, spec, node, delivery, thorough=True),
-            "torch was": self._torch(node),
+            "the image's Python, torch and packages were" if node.container else "torch was": self._torch(node),
             "the job's packages were": self._packages(node, source, delivery.files),
             "Windows was": self._windows(name),
         }
         answers: list[Any] = await together(self._or_gap(name, *question) for question in questions.items())
         host, torch, installed, windows = answers
-        if node.container:
-            summary = "Python, torch and the job's packages were not checked"
-            self.gaps.append(skipped(name, summary, f"They are those of the image {node.container}."))
         state, syncs = self._cluster.nodes[name], self._cluster.config.nodes[name].sync
         return Subject(node, state, host, torch or {}, installed, windows, syncs)
 
@@ -116,11 +111,10 @@ class Gatherer:
 
     async def _torch(self, node: NodeSpec) -> dict[str, str]:
         python = self._cluster.nodes[node.name].python
-        if node.container or not python or not python.torch:
+        if not (node.container or (python and python.torch)):
             return {}
-        env = _import_settings(node.env)
-        key = (node.name, *env.items())
-        return await self._once(key, lambda: import_torch(self._cluster, node.name, node.python, env))
+        key = (node.name, node.container, *_import_settings(node.env).items())
+        return await self._once(key, lambda: import_torch(self._cluster, node))
 
     async def _windows(self, node: str) -> WindowsFacts | None:
         if not self._cluster.machine(node).wsl:
@@ -131,15 +125,20 @@ class Gatherer:
         self, node: NodeSpec, source: script.Script | None, shipped: frozenset[str]
     ) -> packages.Packages | None:
         python = self._cluster.nodes[node.name].python
-        if node.container or not python or python.error:
+        if not (node.container or (python and not python.error)):
             return None
+        if node.container:
+            try:
+                await self._torch(node)
+            except RankdeckError:
+                return None  # A container that does not start is one gap, not two.
         # torch has rules of its own, and rankdeck's modules travel with the launch.
         imported = {*source.required, *source.optional} - {"torch", "rankdeck"} if source else set()
         names = [requirement.name for requirement in self._wanted]
         if not imported and not names:
             return packages.Packages()
         found = await self._cluster.agent(node.name).call(
-            packages.packages, node.python, node.workdir, _import_settings(node.env), (*imported,), (*names,)
+            packages.packages, node, _import_settings(node.env), (*imported,), (*names,)
         )
         # PYTHONPATH may lead to a folder of the project that has not been synced yet.
         coming = shipped if "PYTHONPATH" in node.env else ()

@@ -3,13 +3,11 @@
 import asyncio
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 from ...agent import windows
 from ...agent.network import tailscale
-from ...agent.network.facts import NetworkFacts
 from ...config import Config
-from ...doctor.finding import Finding, by_urgency
+from ...doctor.finding import by_urgency
 from ...doctor.network import paths
 from ...doctor.network.judge import judge, port_in_use
 from ...errors import RankdeckError
@@ -17,34 +15,17 @@ from ...nodes.cluster import Cluster
 from ...nodes.network.links import PairLink, Survey
 from ...nodes.network.probing import Probing
 from ...nodes.network.survey import survey
-from ...nodes.snapshot import Down
 from ...tasks import on_each, together
 from ..runs import runs
+from .containers import check_containers, configured_containers
+from .network_report import NetworkReport as NetworkReport
+from .network_report import lost
 
 LOOPBACK = ("127.0.0.1", "lo")
 _WINDOWS_SECONDS = 5.0
 _SAMPLE_BYTES = 4 << 20
 _SAMPLE_SECONDS = 0.3
 _SAMPLES_AT_ONCE = 4
-
-
-@dataclass(frozen=True)
-class NetworkReport:
-    """`routes` has an address and an interface for every node, a guess where its links fail.
-
-    `media` says what kind of link each is, as in `cable, 1 Gbit/s`. `survey` is None where nothing was dialled.
-    """
-
-    routes: dict[str, tuple[str, str]]
-    links: list[PairLink]
-    findings: list[Finding]
-    media: dict[str, str] = field(default_factory=dict)
-    survey: Survey | None = None
-
-    @property
-    def facts(self) -> dict[str, NetworkFacts]:
-        """Without listening ports."""
-        return {node: host.facts for node, host in self.survey.hosts.items()} if self.survey else {}
 
 
 def training_nodes(cluster: Cluster) -> set[str]:
@@ -80,7 +61,7 @@ async def check_network(
         seen = await survey(probing, hurry=not thorough, callers=callers)
         idle = thorough and sample_speed and not training
         sampled = await _sample_ring(probing, seen) if idle else []
-    findings = [_lost(node, error) for node, error in probing.failed.items()]
+    findings = [lost(node, error) for node, error in probing.failed.items()]
     if not restarting and nodes[0] in seen.hosts:
         findings += port_in_use(nodes[0], seen.listening[nodes[0]])
     findings += judge(seen, port, await _ask_windows(cluster, seen), thorough)
@@ -103,15 +84,16 @@ async def map_network(cluster: Cluster, nodes: Sequence[str]) -> NetworkReport:
     """What `net` shows: all links of `nodes`, which may be down or training. It sends no bulk data."""
     online = [node for node in nodes if cluster.nodes[node].online]
     port, running = usual_port(cluster.config), bool(training_nodes(cluster))
+    contained = configured_containers(cluster, online)
     report = await check_network(cluster, online, port, thorough=True, restarting=running, sample_speed=False)
-    return with_unreachable(cluster, report, nodes)
+    return with_unreachable(cluster, await check_containers(cluster, report, contained), nodes)
 
 
 def with_unreachable(cluster: Cluster, report: NetworkReport, nodes: Sequence[str]) -> NetworkReport:
     """`report`, widened to those of `nodes` that were down: untested links and a finding each."""
     routes = {node: report.routes.get(node, LOOPBACK) for node in nodes}
     states = [cluster.nodes[node] for node in nodes if node not in report.routes]
-    down = [_lost(state.name, state.down) for state in states if state.down]
+    down = [lost(state.name, state.down) for state in states if state.down]
     links = _all_pairs(routes, report.links)
     return dataclasses.replace(report, routes=routes, links=links, findings=[*down, *report.findings])
 
@@ -121,17 +103,11 @@ def _all_pairs(routes: Mapping[str, tuple[str, str]], tested: Sequence[PairLink]
     return [known.get((a, b)) or PairLink(a, b, routes[b][0]) for a in routes for b in routes if a != b]
 
 
-def _lost(node: str, error: RankdeckError | Down) -> Finding:
-    return Finding(
-        "node-unreachable", "error", node, f"The links of {node} could not be tested.", error.message, error.fix
-    )
-
-
 async def _one_machine(cluster: Cluster, nodes: Sequence[str], port: int | None) -> NetworkReport:
     findings = []
     if port and nodes:
         async with Probing(cluster, nodes[:1], port, nodes[:1]) as probing:
-            findings += [_lost(node, error) for node, error in probing.failed.items()]
+            findings += [lost(node, error) for node, error in probing.failed.items()]
             findings += [found for node in probing.hosts for found in port_in_use(node, probing.listening[node])]
     links = [PairLink(a, b, LOOPBACK[0], local=True) for a in nodes for b in nodes if a != b]
     return NetworkReport(dict.fromkeys(nodes, LOOPBACK), links, findings, dict.fromkeys(nodes, "loopback"))

@@ -115,12 +115,12 @@ async def ask_host(
     question = host.Question(
         workdir=node.workdir,
         python=node.python,
-        env={name: value for name, value in node.env.items() if name in ("PATH", "PYTHONPATH")},
+        # A container's PATH says nothing about where its host has the engine.
+        env={name: node.env[name] for name in ("PATH", "PYTHONPATH") if name in node.env and not node.container},
         paths=tuple(path for path in _paths(spec) if path not in delivery.paths),
         programs=tuple(program for group in needed_programs(spec, node) for program in group),
         module=module,
         gone=delivery.gone,
-        container=bool(node.container),
         thorough=thorough,
     )
     try:

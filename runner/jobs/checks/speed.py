@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...config import Job
 from ...doctor.finding import Finding, by_urgency, has_error
 from ...doctor.network.blame import names
+from ...doctor.network.containers import NOT_STARTED
 from ...doctor.network.paths import slow_links
 from ...errors import RankdeckError
 from ...nodes.cluster import Cluster
@@ -18,6 +19,7 @@ from ..prepare import job_spec
 from ..report import Progress, Report
 from ..spec import secret_values, with_routes
 from .collective import Trial, backend_for, ring_share, trial_all_reduce
+from .containers import check_containers, configured_containers
 from .network import NetworkReport, check_network, training_nodes
 
 SIZES = (64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
@@ -92,7 +94,9 @@ async def measure_speed(cluster: Cluster, nodes: Sequence[str], report: Report, 
     """`nodes` are online. Raises while one of them trains."""
     refuse_while_training(cluster, nodes)
     report(Progress("Testing the links"))
+    contained = configured_containers(cluster, nodes)
     network = await check_network(cluster, nodes, port, thorough=True, restarting=True, sample_speed=False)
+    network = await check_containers(cluster, network, contained)
     network = await measure_tcp(cluster, network, report)
     trials = await _trials(cluster, nodes, network, report)
     findings = [*network.findings, *trial_findings(trials)]
@@ -101,9 +105,12 @@ async def measure_speed(cluster: Cluster, nodes: Sequence[str], report: Report, 
 
 async def _trials(cluster: Cluster, nodes: Sequence[str], network: NetworkReport, report: Report) -> list[Trial]:
     """On NCCL where every node has a GPU, and on Gloo otherwise or if that fails."""
+    if stuck := [found.node for found in network.findings if found.id in NOT_STARTED and found.node]:
+        return [Trial("gloo", 0, skipped=f"The container on {names(stuck)} cannot be started.")]
     if has_error(network.findings):
         return [Trial("gloo", 0, skipped="The network has a fault.")]
-    job = Job("net", ("all-reduce",), tuple(nodes))
+    images = {job.container for job in cluster.config.jobs.values()}
+    job = Job("net", ("all-reduce",), tuple(nodes), container=images.pop() if len(images) == 1 else None)
     spec = with_routes(await job_spec(cluster, job, nodes), network.routes)
     pythons = {node.name: await cluster.python(node.name) for node in spec.nodes if not node.container}
     if lacking := [node for node, python in pythons.items() if not python.torch]:
@@ -116,6 +123,9 @@ async def _trials(cluster: Cluster, nodes: Sequence[str], network: NetworkReport
         if not trials or trials[-1].failures:
             report(Progress(f"Running an all-reduce on {backend}"))
             trials.append(await trial_all_reduce(cluster, spec, secrets, backend, SIZES, TRIAL_TIMEOUT))
+    # What an image holds shows only now.
+    if lacking := [each.node for each in trials[-1].failures if each.error.endswith("No module named 'torch'")]:
+        return [Trial("gloo", 0, skipped=f"There is no torch in the container on {names(lacking)}.")]
     return trials
 
 

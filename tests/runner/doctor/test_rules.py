@@ -164,9 +164,9 @@ FAULTS = [
     ("corrupt-checkpoint error", b(RESUME, HAS_CHECKPOINT, files={"last.pt": TORN}), "last.pt on a"),
     ("corrupt-checkpoint warning", alone({"command": "train.py --ckpt last.pt"}, files={"last.pt": TORN}), "earlier"),
     ("program-missing error", alone({"launcher": "mpirun"}), "openmpi-bin"),
-    ("program-missing error", b(spec={"container": "image"}), "docker or podman"),
-    ("program-missing error", b(spec={"container": "x"}, programs=("docker",), engine_problem="neither"), "usermod"),
-    ("docker-bridge-network error", b(programs=("docker",), engine_problem="Docker Desktop's host network"), "podman"),
+    ("program-missing error", b(LAUNCH, spec={"container": "image"}), "docker or podman"),
+    ("env-not-activated error", b(spec={"container": "x"}, torch={"python": "3.12.1"}), "x has no torch"),
+    ("cpu-only-torch warning", b(spec={"container": "x", "python": "python3"}, torch=CPU), "RUN python3 -m pip"),
     ("program-missing error", alone({"launcher": "env", "command": "deepspeed x.py"}), "deepspeed is missing"),
 ]
 

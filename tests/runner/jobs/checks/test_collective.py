@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import pytest
@@ -39,28 +38,38 @@ async def test_a_broken_rank_is_named_without_its_secrets_and_the_others_are_end
     lab = make_lab(2)
     lab["n2"].write("broken/torch.py", "import os\nraise ImportError('no luck with ' + os.environ['HF_TOKEN'])")
     config = configure(lab, JOB, n2='env = { PYTHONPATH = "/home/ops/broken" }')
+    # JSON spells the first differently, and the second is also a rank's number.
+    secrets = {"n2": {"HF_TOKEN": 'hf_1234"é', "USE_TOKEN": "1"}}
     async with connected(lab, config) as cluster:
-        trial = await trial_all_reduce(cluster, await routed_spec(cluster), {"n2": {"HF_TOKEN": "hf_1234"}}, "gloo")
+        trial = await trial_all_reduce(cluster, await routed_spec(cluster), secrets, "gloo")
         wait_until(lambda: not ranks_on(lab["n1"]), what="rank 0 to be ended")
     (failure,) = trial.failures
-    assert (trial.ok, failure.node, failure.rank, failure.error) == (False, "n2", 1, "ImportError: no luck with ***")
+    assert (trial.ok, failure.node, failure.rank) == (False, "n2", 1)
+    assert failure.error == "ImportError: no luck with [hidden]"
     assert "Traceback" in failure.output and "hf_1234" not in failure.output
 
 
-async def test_a_hanging_rank_says_how_far_it_got_and_a_container_is_skipped(make_lab):
+async def test_a_hanging_rank_says_how_far_it_got(make_lab):
     lab = make_lab(1)
     lab["n1"].write("slow/torch.py", "import time\ntime.sleep(600)")
     async with connected(lab, configure(lab, JOB, n1='env = { PYTHONPATH = "/home/ops/slow" }')) as cluster:
         spec = await routed_spec(cluster)
         hung = await trial_all_reduce(cluster, spec, {}, "gloo", timeout=0.5)
-        boxed = dataclasses.replace(spec, nodes=(dataclasses.replace(spec.nodes[0], container="image"),))
-        skipped = await trial_all_reduce(cluster, boxed, {}, "gloo")
     assert [failure.error for failure in hung.failures] == ["Still in the import of torch after 0.5 s"]
-    assert not skipped.ok and "container" in skipped.skipped
+
+
+async def test_the_one_of_a_nodes_ranks_that_dies_is_named_and_the_rest_end(make_lab):
+    lab = make_lab(1)
+    lab["n1"].write("odd/torch.py", "import os, time\nos.abort() if os.environ['RANK'] == '1' else time.sleep(600)")
+    config = configure(lab, JOB, n1='nproc = 3\nenv = { PYTHONPATH = "/home/ops/odd" }')
+    async with connected(lab, config) as cluster:
+        (failure,) = (await trial_all_reduce(cluster, await routed_spec(cluster), {}, "gloo")).failures
+    assert (failure.rank, failure.error) == (1, "Killed by signal 6 in the import of torch")
+    wait_until(lambda: not ranks_on(lab["n1"]), what="the other ranks to be ended")
 
 
 @given(st.binary(), st.text(), st.binary())
 def test_a_report_is_found_amid_any_output(before, error, after):
-    line = f"\n{MARKER}{json.dumps({'error': error})}\n{MARKER}[\n".encode()
+    line = f"\n{MARKER}{json.dumps({'rank': 0, 'error': error})}\n{MARKER}[\n".encode()
     news, text = parse_output(before + line + after)
-    assert news == [News(error=error)] and "\x1b" not in text
+    assert news == [News(0, error=error)] and "\x1b" not in text

@@ -221,19 +221,6 @@ def test_each_of_several_jobs_has_its_needs_checked(lab):
     assert faults(doctor(lab, "mpi")) == {("program-missing", "n1"): "error"}
 
 
-@pytest.mark.slow
-def test_a_container_takes_the_place_of_the_nodes_python(make_lab):
-    lab = make_lab(1)
-    node = 'container = "example/image"\nenv = { PATH = "/nowhere" }'
-    lab.project({"train.py": TRAIN, "cluster.toml": cluster_toml(lab, JOB, "", n1=node)})
-    findings = doctor(lab)
-    assert faults(findings) == {("program-missing", "n1"): "error"}
-    assert [line.partition(":")[0] for line in skipped(findings)] == [
-        "Python, torch and the job's packages were not checked",
-        "the trial all-reduce was skipped",
-    ]
-
-
 def test_the_report_holds_no_secret(make_lab):
     lab = make_lab(1)
     # An error that quotes them, as a careless package's might.
