@@ -133,7 +133,7 @@ MESSAGES = {
     "store-dial": _message(
         Weight.SYMPTOM,
         """rendezvous-port-blocked master-addr-wrong c10d-host-not-recognised node-never-joined wsl-nat
-        hyperv-firewall antivirus-firewall wifi-client-isolation rendezvous-host-died""",
+        hyperv-firewall antivirus-firewall wifi-client-isolation rendezvous-host-died peer-hostname-unresolvable""",
         """client socket has timed out | failed to connect to any network address
         connect() timed out. Original timeout | client socket has failed to connect to*errno: 101
         client socket has failed to connect to*errno: 110 | client socket has failed to connect to*errno: 111

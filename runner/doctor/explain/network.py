@@ -7,6 +7,7 @@ from .notes import Clue, Notes
 
 _IPV4 = r"\d{1,3}(?:\.\d{1,3}){3}"
 _DIALLED = re.compile(rf"(?:connectto|connecttimeout\[|remote=\[|connect\[)(?:::ffff:)?({_IPV4}|::1\b|fe80:)")
+_LOCAL_PEER = re.compile(r"(?:peer|error)\[(?:127\.|::1\])")
 _INTERFACE = re.compile(rf"([\w.-]+):({_IPV4})<")
 _VIRTUAL = re.compile(r"br-|docker|virbr|veth|cni|flannel|lxc|lxd|vmnet|vbox|tun|tap|wg|zt|tailscale")
 _PRIVATE_172 = IPv4Network("172.16.0.0/12")
@@ -104,6 +105,8 @@ def store_dial(clue: Clue, notes: Notes) -> list[str]:
     host = target[1] if target else ""
     address = _address(host)
     c10d = ["c10d-host-not-recognised"] if "c10d" in notes.facts or "static" not in notes.facts else []
+    if any(f"({host}," in other.text for other in notes.named("peer-hostname-unresolvable")):
+        return ["peer-hostname-unresolvable"]
     if clue.steps_before:
         return ["rendezvous-host-died", "rendezvous-port-blocked"]
     if host in ("localhost", "::1") or (address and address.is_loopback):
@@ -131,6 +134,8 @@ def join_timeout(clue: Clue, notes: Notes) -> list[str]:
     if "rendezvoustimeouterror" not in clue.text:
         return ["node-never-joined", "rendezvous-port-blocked", "master-addr-wrong"]
     waiting = {other.log for other in notes.named(clue.name)}
+    # The store goes with the first node to give up, so the others mostly fail on that.
+    waiting |= {other.log for other in notes.named("store-lost") if "join_op" in other.frames}
     if "random-id" in notes.facts or len(waiting) > 1:
         return ["rdzv-id-mismatch", "node-never-joined"]
     return ["node-never-joined", "rdzv-id-mismatch"]
@@ -188,7 +193,10 @@ def peer_gone(clue: Clue, notes: Notes) -> list[str]:
     clues = notes.named(clue.name)
     troubled = {other.log for other in clues}
     in_backward = any("backward" in other.frames for other in clues)
-    if in_backward and any(log.doing == "finished" and log not in troubled for log in notes.logs):
+    finished = any(log.doing == "finished" and log not in troubled for log in notes.logs)
+    # A peer on loopback has the same torchrun, which would list it had it failed.
+    left_well = "no-other-failure" in notes.facts and any(_LOCAL_PEER.search(other.text) for other in clues)
+    if in_backward and (finished or left_well):
         return ["uneven-inputs", "peer-lost"]
     return [
         "peer-lost",

@@ -21,8 +21,8 @@ FACTS = {
     "local-peers": (("viapp", "nnodes"), r"via P2P|nNodes 1\b"),
     "c10d": (("rdzv", "rendezvous"), r"c10d_rendezvous_backend|dynamic_rendezvous|only used for static rdzv"),
     "static": (("rendezvous",), r"static_tcp_rendezvous|_env_rendezvous_handler"),
+    "no-other-failure": (("nootherfailures",), r"<NO_OTHER_FAILURES>"),
     "random-id": (("runid",), r"generated a random run_id"),
-    "loopback-fallback": (("loopback",), r"Using the loopback address as fallback"),
     "environment": (("envs", "venv"), r"/envs/|venv/"),
 }
 """Circumstances that favour one cause over another: words that lead to the line, and what it must then hold."""

@@ -7,7 +7,7 @@ import pickle
 import zipfile
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankdeck.runner.agent.facts.paths import path_facts
@@ -112,10 +112,10 @@ def test_traits(tmp_path, source, traits):
 
 
 WORDS = ["import ", "from ", ".", "..", "train", "x", " import ", "*", "\n", "(", ")", "if x:", " ", "\0", "é"]
-WORDS += [f"import {'x' * 300}\n"]
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=8).map("".join))
+@example(f"import {'x' * 300}")
 def test_any_source_is_read_without_raising(tmp_path, source):
     script = script_of(tmp_path, source)
     assert script is None or "train" not in script.required

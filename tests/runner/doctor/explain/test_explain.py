@@ -90,6 +90,11 @@ def test_a_cause_in_the_middle_of_a_long_log(filler):
     assert finding.evidence == CRASH.strip()
 
 
+def test_a_name_that_does_not_resolve_accounts_for_the_time_out():
+    logs = (Path(__file__).parent / "logs/captured-pairs/peer-hostname-unresolvable.log").read_text().split("\f")
+    assert [finding.id for finding in explain(*logs)] == ["peer-hostname-unresolvable", "peer-lost"]
+
+
 def test_consequences_are_told_from_the_scripts_own_errors():
     assert is_consequence(PEER_GONE)
     assert is_consequence("SignalException: Process 7 got signal: 15")

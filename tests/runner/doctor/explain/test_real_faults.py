@@ -1,19 +1,28 @@
-"""Real torchrun failures on a test host. CAPTURE_LOGS=1 stores their output for the quick tests."""
+"""Real torchrun failures on test hosts. CAPTURE_LOGS=1 stores their output for the quick tests."""
 
+import contextlib
+import io
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.doctor.explain import Explainer
+from rankdeck.runner.doctor.explain import Explainer, explain_stream
 from tests.lab import wait_until
+from tests.runner.jobs.checks.network_lab import ip
 
 START = """import datetime, os, signal, socket, time, torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 rank, x, layer = int(os.environ["RANK"]), torch.ones(2, 4, requires_grad=True), torch.nn.Linear(4, 4)
 """
 JOIN = 'dist.init_process_group("gloo")\n'
+UNEVEN = """m = DDP(layer)
+for step in range(3 + rank):
+    m(x).sum().backward()
+    print(f"step {step} loss 1.0", flush=True)
+"""
 ALONE = ["torch.distributed.run", "--nproc-per-node=1"]
 PAIR = ["torch.distributed.run", "--nproc-per-node=2"]
 FAULTS = {
@@ -56,6 +65,7 @@ FAULTS = {
         JOIN + "time.sleep(60 * rank)\ndist.monitored_barrier(timeout=datetime.timedelta(seconds=1))",
     ),
     "local-rank-argument": (["torch.distributed.launch"], "import argparse\nargparse.ArgumentParser().parse_args()"),
+    "uneven-inputs": (PAIR, JOIN + UNEVEN),
     "rank-failed": (PAIR, JOIN + "{0: 'a'}[rank]\ndist.barrier()"),
 }
 
@@ -74,28 +84,51 @@ def test_a_real_fault_is_named(make_lab, cause):
     check(cause, log)
 
 
+STATIC = ["--node-rank=PLACE", "--master-addr=MASTER"]
+C10D = ["--rdzv-backend=c10d", "--rdzv-endpoint=MASTER:29400"]
+ON_ETH0 = "os.environ['GLOO_SOCKET_IFNAME'] = 'eth0'\n"
+BRIEF_JOIN = 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=15))\n'
+BETWEEN_NODES = {
+    "hostname-loopback": (STATIC, BRIEF_JOIN),
+    "uneven-inputs": (STATIC, ON_ETH0 + JOIN + UNEVEN + "print('done')"),
+    "peer-hostname-unresolvable": ([*C10D, "--rdzv-conf=is_host=FIRST"], ON_ETH0 + BRIEF_JOIN),
+    "rdzv-id-mismatch": ([*C10D, "--rdzv-id=job-PLACE", "--rdzv-conf=is_host=FIRST,join_timeout=20"], ""),
+    "ip-family-mismatch": (STATIC, "os.environ['GLOO_SOCKET_IFNAME'] = 'six0' if rank else 'eth0'\n" + BRIEF_JOIN),
+}
+
+
 @pytest.mark.slow
-def test_gloo_offers_loopback_on_debian_hosts(make_lab):
+@pytest.mark.parametrize("cause", BETWEEN_NODES)
+def test_a_real_fault_between_two_nodes_is_named(make_lab, cause):
     lab = make_lab(2)
+    wiring = ["link add six0 type veth peer name six1", "address add fd00::2/64 dev six0 nodad"]
+    ip(lab["n2"], *wiring, "link set six0 up", "link set six1 up")
+    options, script = BETWEEN_NODES[cause]
     launchers = []
     for place, host in enumerate(lab.hosts):
-        host.write("train.py", START + 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))')
-        meeting = ["--nnodes=2", f"--node-rank={place}", f"--master-addr={lab.hosts[0].address}"]
-        launchers.append(host.popen(lab.python, "-m", *ALONE, *meeting, "train.py"))
+        host.write("train.py", START + script + "\n")
+        values = {"PLACE": str(place), "FIRST": str(1 - place), "MASTER": lab.hosts[0].address}
+        meeting = [re.sub("|".join(values), lambda name, values=values: values[name[0]], word) for word in options]
+        with (host.home / "log").open("w") as log:
+            launchers.append(host.popen(lab.python, "-m", *ALONE, "--nnodes=2", *meeting, "train.py", stdout=log))
     try:
         wait_until(lambda: any(launcher.poll() for launcher in launchers), timeout=200, what="a node to fail")
-        failed = next(launcher for launcher in launchers if launcher.poll())
-        check("hostname-loopback", failed.communicate()[0])
+        # One whose ranks are done waits 300 s for the other.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for launcher in launchers:
+                launcher.wait(20)
     finally:
         for launcher in launchers:
             launcher.kill()
-            launcher.stdout.close()
+    check(cause, *((host.home / "log").read_text() for host in lab.hosts))
 
 
-def check(cause, log):
-    if os.environ.get("CAPTURE_LOGS"):
-        scrubbed = re.sub(r"/[\w./-]*/(lib/python[\d.]+/|bin/python)", r"/home/ops/venv/\1", log)
-        (Path(__file__).parent / "logs/captured" / f"{cause}.log").write_text(scrubbed)
+def check(cause, *logs):
     explainer = Explainer()
-    explainer.feed(log)
-    assert [finding.id for finding in explainer.findings()][:1] == [cause], log
+    for log in logs:
+        explain_stream(explainer, io.BytesIO(log.encode()))
+    if os.environ.get("CAPTURE_LOGS"):
+        scrubbed = re.sub(r"/[\w./-]*/(lib/python[\d.]+/|bin/python)", r"/home/ops/venv/\1", "\f".join(logs))
+        folder = "captured" if len(logs) == 1 else "captured-pairs"
+        (Path(__file__).parent / "logs" / folder / f"{cause}.log").write_text(scrubbed)
+    assert [finding.id for finding in explainer.findings()][:1] == [cause], "\n".join(logs)
