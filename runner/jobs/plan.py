@@ -123,7 +123,7 @@ async def _trial(
     spec = dataclasses.replace(spec, nodes=tuple(map(spec.node, timings)))
     limits = [timings[spec.names[0]].gradient_bytes, *(wire.bytes_per_second for wire in wires.values())]
     secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in timings}
-    backend = "nccl" if all(timing.device == "cuda" for timing in timings.values()) else "gloo"
+    backend = "nccl" if all(timing.backend == "nccl" for timing in timings.values()) else "gloo"
     report(Progress(f"Running an all-reduce on {backend}"))
     size = max(4, int(min(_LARGEST_TRIAL, *limits)))
     return await trial_all_reduce(cluster, spec, secrets, backend, [size], TRIAL_TIMEOUT)

@@ -48,6 +48,7 @@ class NodeTiming:
     balance: bool
     modes: dict[str, ModeCost]
     device: str
+    backend: str
     ranks: tuple[RankTiming, ...]
 
 

@@ -66,7 +66,8 @@ class Checkpoints:
         offers = [Checkpoint(**each) for theirs in group.gather([*map(asdict, own)]) for each in theirs]
         distinct = {(each.step, each.attempt): each for each in offers}
         for checkpoint in sorted(distinct.values(), key=lambda each: -each.step):
-            whole = checkpoint in own and self._is_whole(checkpoint.step)
+            with group.together():
+                whole = checkpoint in own and self._is_whole(checkpoint.step)
             standing = group.gather("has" if whole else "lacks" if self._output.writes else "shares")
             if "has" in standing:
                 self._spread(self._path(checkpoint.step), standing)

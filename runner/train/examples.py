@@ -1,6 +1,7 @@
 """What a row teaches: plain text, a prompt and its completion, or a conversation."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,11 @@ def _plain(name: str) -> str:
     return name.strip().lower()
 
 
+def _is_missing(value: Any) -> bool:
+    """Python writes a missing cell of a pandas table as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 class Columns:
     """Finds the columns to learn from, by the flags or by their usual names."""
 
@@ -69,7 +75,7 @@ class Columns:
         place, columns = row
         if isinstance(columns, str):
             return Text(place, columns)
-        values = {_plain(name): value for name, value in columns.items() if value is not None}
+        values = {_plain(name): value for name, value in columns.items() if not _is_missing(value)}
         chosen = self._choose(values) or self._choose(columns)
         if not chosen:
             wanted = " and ".join(self._choices[0]) if self._named else "text, messages, or prompt and completion"
@@ -95,7 +101,7 @@ class Columns:
 
 
 def _string(place: str, name: str, value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if _is_missing(value) or isinstance(value, bool) or not isinstance(value, str | int | float):
         raise UsageError(f"{place}: {name} must be text, not {json.dumps(value, default=str)[:60]}.")
     try:
         str(value).encode()

@@ -111,6 +111,15 @@ class Group:
             self.wire_device = self.device
         if self.size > 1:
             self._bulk = dist.new_group(backend=self.backend, timeout=timedelta(seconds=options.timeout))
+            if self.backend == "nccl":
+                self._connect_nccl()
+
+    def _connect_nccl(self) -> None:
+        """NCCL allocates at its first use, which would be in a backward pass, with torch holding all the memory."""
+        # It connects each algorithm only when a message's size first calls for it.
+        for numbers in (1, 2**20):
+            self.sum(torch.zeros(numbers, device=self.device))
+        hardware.settle(self.device)
 
 
 def as_tensor(data: bytearray) -> torch.Tensor:

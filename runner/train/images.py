@@ -4,18 +4,22 @@ import hashlib
 import io
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from . import hub, tensorfile
 from .errors import UsageError, first_line, require
 from .group import as_tensor
-from .options import Options
+from .options import IMAGE_DATASETS, Options
 from .task import Batch, Samples
 
 _HUB_NAMES = {"cifar10": "uoft-cs/cifar10", "cifar100": "uoft-cs/cifar100"}
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm"}
+_HELD_OUT_FOLDERS = ("val", "validation", "test")
 _SYNTHETIC_COUNT = 50_000
 _SYNTHETIC_CLASSES = 10
 _SYNTHETIC_STYLES = 8
@@ -26,20 +30,57 @@ Images = tuple[Samples, Samples | None, list[str]]
 """Training samples, held-out ones where the source has its own, and the names of the classes."""
 
 
+@dataclass(frozen=True)
+class _Split:
+    title: str
+    classes: list[str]
+    decode: Callable[[], Samples]
+
+
 def load_images(options: Options) -> Images:
-    samples, separate, classes = _load(options.dataset[0], options, None)
+    name = options.dataset[0]
+    side = options.image_size or (224 if options.model == "resnet50" and _image_folder(name) else 32)
+    train, held = _splits(name, options, side)
     if options.eval_dataset:
-        separate = _load(options.eval_dataset[0], options, classes)[0]
-    return samples, separate, classes
+        whole, part = _splits(options.eval_dataset[0], options, side)
+        held = part or whole
+    if len(train.classes) < 2:
+        raise UsageError(f"{train.title} needs at least two classes, but has only {', '.join(train.classes)}.")
+    if held and held.classes != train.classes and (unknown := set(held.classes) - set(train.classes)):
+        raise UsageError(f"{held.title} has the class {min(unknown)}, which the training images lack.")
+    return train.decode(), _renumbered(held, train.classes) if held else None, train.classes
 
 
-def _load(name: str, options: Options, classes: list[str] | None) -> Images:
+def _renumbered(split: _Split, classes: list[str]) -> Samples:
+    """Another source may lack a class, or have them in another order."""
+    samples = split.decode()
+    if split.classes == classes:
+        return samples
+    numbers = torch.tensor([classes.index(name) for name in split.classes])
+
+    def load(ids: list[int]) -> Batch:
+        inputs, labels = samples.load(ids)
+        return inputs, numbers[labels]
+
+    return replace(samples, load=load)
+
+
+def _image_folder(name: str) -> Path | None:
     folder = Path(name).expanduser()
+    return folder if name not in IMAGE_DATASETS and folder.is_dir() and not hub.is_datasets_folder(folder) else None
+
+
+def _splits(name: str, options: Options, side: int) -> tuple[_Split, _Split | None]:
+    """The training images of a source, and its held-out ones if it has any."""
     if name == "synthetic_image":
-        return synthetic_images(options.image_size or 32), None, [*map(str, range(_SYNTHETIC_CLASSES))]
-    if name not in _HUB_NAMES and folder.is_dir() and not hub.is_datasets_folder(folder):
-        return _from_folder(folder, options.image_size or (224 if options.model == "resnet50" else 32), classes)
-    return _from_datasets(_HUB_NAMES.get(name) or (str(folder) if folder.exists() else name), options)
+        return _Split(name, [*map(str, range(_SYNTHETIC_CLASSES))], lambda: synthetic_images(side)), None
+    if folder := _image_folder(name):
+        if not _holds_splits(folder):
+            return _from_folder(folder, side), None
+        held = next((folder / each for each in _HELD_OUT_FOLDERS if (folder / each).is_dir()), None)
+        return _from_folder(folder / "train", side), _from_folder(held, side) if held else None
+    path = Path(name).expanduser()
+    return _from_datasets(_HUB_NAMES.get(name) or (str(path) if path.exists() else name), options, side)
 
 
 def synthetic_images(side: int) -> Samples:
@@ -63,29 +104,29 @@ def synthetic_images(side: int) -> Samples:
     return Samples(range(_SYNTHETIC_COUNT), load, tensorfile.digest(patterns, kind, start))
 
 
-def _from_folder(folder: Path, side: int, classes: list[str] | None) -> Images:
-    if (folder / "train").is_dir() and classes is None:
-        samples, _, classes = _from_folder(folder / "train", side, None)
-        held = next((folder / name for name in ("val", "validation", "test") if (folder / name).is_dir()), None)
-        return samples, _from_folder(held, side, classes)[0] if held else None, classes
+def _holds_splits(folder: Path) -> bool:
+    """Whether train/ is the training split, and not the class of railway trains."""
+    signs = (path for pattern in ("train/[!.]*", "val*", "test*") for path in folder.glob(pattern))
+    return (folder / "train").is_dir() and any(path.is_dir() for path in signs)
+
+
+def _from_folder(folder: Path, side: int) -> _Split:
     files = sorted(
         path
         for path in folder.glob("*/**/*")
         if path.suffix.lower() in _SUFFIXES
         and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
     )
+    if not files:
+        raise UsageError(f"{folder} needs a subfolder of images for each class.")
     names = [path.relative_to(folder).parts[0] for path in files]
-    classes = classes or sorted(set(names))
-    if not files or len(classes) < 2:
-        raise UsageError(f"{folder} needs a subfolder of images for each class, and at least two classes.")
-    if unknown := set(names) - set(classes):
-        raise UsageError(f"{folder / min(unknown)} is a class that the training images lack.")
-    label = {name: index for index, name in enumerate(classes)}
+    label = {name: index for index, name in enumerate(sorted(set(names)))}
     labels = [label[name] for name in names]
-    return _decoded(lambda at: files[at].read_bytes(), lambda at: str(files[at]), labels, side), None, classes
+    decode = partial(_decoded, lambda at: files[at].read_bytes(), lambda at: str(files[at]), labels, side)
+    return _Split(str(folder), list(label), decode)
 
 
-def _from_datasets(name: str, options: Options) -> Images:
+def _from_datasets(name: str, options: Options, side: int) -> tuple[_Split, _Split | None]:
     train, held = hub.load_splits(name, options.dataset_config)
     datasets = require("datasets", f"--dataset {name}")
     pictures = [column for column, kind in train.features.items() if isinstance(kind, datasets.Image)]
@@ -94,8 +135,8 @@ def _from_datasets(name: str, options: Options) -> Images:
     if not pictures or not targets:
         raise UsageError(f"--dataset {name} needs an image and a class label, but has {', '.join(train.features)}.")
 
-    def samples_of(split: object, title: str) -> Samples | None:
-        rows = split.cast_column(pictures[0], datasets.Image(decode=False))  # type: ignore[attr-defined]
+    def split_of(rows: Any, title: str) -> _Split | None:
+        rows = rows.cast_column(pictures[0], datasets.Image(decode=False))
         labels = list(rows[targets[0]])
         # Test splits often keep their labels secret, as -1.
         if not labels or any(label is None or label < 0 for label in labels):
@@ -105,12 +146,13 @@ def _from_datasets(name: str, options: Options) -> Images:
             image = rows[at][pictures[0]]
             return bytes(image["bytes"] or Path(image["path"]).read_bytes())
 
-        return _decoded(read, lambda at: f"{name}, {title} row {at + 1}", labels, options.image_size or 32)
+        decode = partial(_decoded, read, lambda at: f"{name}, {title} row {at + 1}", labels, side)
+        return _Split(name, rows.features[targets[0]].names, decode)
 
-    samples = samples_of(train, "training")
-    if samples is None:
+    training = split_of(train, "training")
+    if training is None:
         raise UsageError(f"--dataset {name} is empty, or has training rows with no {targets[0]}.")
-    return samples, None if held is None else samples_of(held, "held-out"), train.features[targets[0]].names
+    return training, None if held is None else split_of(held, "held-out")
 
 
 def _decoded(read: Callable[[int], bytes], place: Callable[[int], str], labels: Sequence[int], side: int) -> Samples:
@@ -123,7 +165,11 @@ def _decoded(read: Callable[[int], bytes], place: Callable[[int], str], labels: 
             data = read(at)
             image = image_module.open(io.BytesIO(data))
             image.draft("RGB", (side, side))
-            image = operations.fit(operations.exif_transpose(image).convert("RGB"), (side, side))
+            image = operations.exif_transpose(image)
+            if image.mode.startswith("I;16"):
+                # convert() would clip 16-bit greys at 255, which leaves them white.
+                image = image.convert("I").point(lambda grey: grey / 256)
+            image = operations.fit(image.convert("RGB"), (side, side))
         except Exception as error:
             reason = "unknown format" if isinstance(error, image_module.UnidentifiedImageError) else first_line(error)
             raise UsageError(f"{place(at)} is not a readable image ({reason}). Remove or replace it.") from error

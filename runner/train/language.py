@@ -12,10 +12,11 @@ import torch
 
 from . import hardware, tensorfile
 from .errors import TrainError, UsageError, first_line, require
+from .events import warn
 from .examples import Columns, Example
 from .group import Group
 from .options import Options, from_scratch
-from .records import read_source
+from .records import named_as_held_out, read_source
 from .task import Samples, Task, hold_out
 from .tokens import synthetic_text, tokenize
 
@@ -34,7 +35,7 @@ _ATTENTION = (
 def language_task(options: Options, group: Group) -> Task:
     synthetic = options.dataset == ["synthetic_text"]
     # Files are read before any download, so that a bad line is named at once.
-    examples = None if synthetic else _read(options)
+    examples = None if synthetic else _read(options, quiet=group.rank > 0)
     transformers = require("transformers", f"--model {options.model}")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -50,7 +51,7 @@ def language_task(options: Options, group: Group) -> Task:
         samples = synthetic_text(config.get_text_config().vocab_size, length, masked=options.model == "bert")
     else:
         samples = tokenize(examples[0], tokenizer, length, " ".join(options.dataset), quiet=group.rank > 0)
-        if examples[1]:
+        if examples[1] or options.eval_dataset:
             separate = tokenize(examples[1], tokenizer, length, "The held-out data", quiet=group.rank > 0)
     train, held_out = hold_out(samples, separate, options)
 
@@ -78,12 +79,14 @@ def language_task(options: Options, group: Group) -> Task:
     return Task(model, identity, train, held_out, export)
 
 
-def _read(options: Options) -> tuple[list[Example], list[Example]]:
+def _read(options: Options, quiet: bool) -> tuple[list[Example], list[Example]]:
     columns = Columns(options)
     sources = [read_source(name, options.dataset_config, columns.is_header) for name in options.dataset]
     held = [source[1] for source in sources if len(source) > 1]
     if options.eval_dataset:
         held = [read_source(name, options.dataset_config, columns.is_header)[-1] for name in options.eval_dataset]
+    if not quiet and (suspects := [path for name in options.dataset for path in named_as_held_out(name)]):
+        warn(f"{suspects[0]} is trained on; to hold it out, name the files in --dataset and --eval-dataset")
     train = [columns.example(row) for source in sources for row in source[0]]
     return train, [columns.example(row) for row in chain(*held)]
 

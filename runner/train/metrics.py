@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -132,7 +133,7 @@ class Metrics:
                 self._plot(record)
         except OSError as error:
             warn(f"metrics are no longer written to {self._path.parent}: {error.strerror}")
-            self._file = self._board = None
+            self.close()
 
     def _plot(self, record: dict[str, Any]) -> None:
         summary = require("tensorboard.compat.proto.summary_pb2", "TensorBoard").Summary
@@ -146,4 +147,7 @@ class Metrics:
     def close(self) -> None:
         for sink in (self._file, self._board):
             if sink:
-                sink.close()
+                # A full disk fails the last flush too, and must not hide why the run ends.
+                with suppress(OSError):
+                    sink.close()
+        self._file = self._board = None

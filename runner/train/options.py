@@ -12,6 +12,8 @@ from .errors import UsageError
 IMAGE_MODELS = ("simple_cnn", "resnet50")
 IMAGE_DATASETS = ("synthetic_image", "cifar10", "cifar100")
 SYNC_MODES = ("full", "fp16", "powersgd", "diloco")
+# torch adds it to a clock that counts nanoseconds in 64 bits.
+_LONGEST_TIMEOUT = 10**9
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,11 @@ def _check(options: Options) -> None:
     mistakes = [
         (images and "synthetic_text" in dataset, f"--model {model} trains on images, not synthetic_text."),
         (images and len(dataset) > 1, f"--model {model} takes one --dataset."),
+        (images and len(options.eval_dataset or ()) > 1, f"--model {model} takes one --eval-dataset."),
+        (
+            dataset == ["synthetic_text"] and options.eval_dataset is not None,
+            "synthetic_text holds out a part of itself, so it takes no --eval-dataset.",
+        ),
         (
             not images and dataset[0] in IMAGE_DATASETS,
             f"--dataset {dataset[0]} holds images. Use --model simple_cnn or resnet50.",
@@ -204,6 +211,7 @@ def _check(options: Options) -> None:
             "--width is for simple_cnn, and for bert and gpt2 on synthetic_text.",
         ),
         (scratch and (options.width or 64) % 64 != 0, f"--width of {model} must be a multiple of 64."),
+        (options.timeout > _LONGEST_TIMEOUT, f"--timeout must be at most {_LONGEST_TIMEOUT} seconds."),
         (options.seq_len == 1, "--seq-len must be at least 2."),
         ((options.image_size or 4) < 4, "--image-size must be at least 4."),
         (

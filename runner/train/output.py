@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import TrainError, UsageError
+from .errors import TrainError, UsageError, first_line
 from .group import Group
 
 MARKER = ".rankdeck-output"
@@ -107,7 +107,14 @@ class Output:
     def export(self, write: Callable[[Path], None]) -> None:
         with replacing(self.final) as folder:
             folder.mkdir()
-            write(folder)
+            try:
+                write(folder)
+            except Exception as error:
+                # safetensors and tokenizers report a full disk with errors of their own.
+                raise TrainError(
+                    f"Cannot write {self.final}: {first_line(error)}. The last checkpoint holds the model, "
+                    "so the same command tries again without training."
+                ) from error
 
     def close(self) -> None:
         if self._lock:

@@ -24,6 +24,9 @@ _ENCODINGS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_HELD_OUT = {"dev", "eval", "test", "val", "valid", "validation"}
+# As a chat assistant hands data over. The groups keep the line numbers.
+_FENCED = re.compile(r"(\s*)```\w*(\n.*)```\s*", re.DOTALL)
 _LINES_ABOVE_HEADER = 20
 _NO_DELIMITER = "\x1f"
 
@@ -41,12 +44,20 @@ def read_source(name: str, config: str | None, is_header: Callable[[list[str]], 
     return [
         _numbered(split, f"{name}, {title}")
         for split, title in zip(splits, ("training", "held-out"), strict=True)
-        if split
+        if split is not None
     ]
 
 
 def _numbered(split: Any, title: str) -> Iterator[Row]:
     return ((f"{title} row {number}", row) for number, row in enumerate(split, 1))
+
+
+def named_as_held_out(name: str) -> list[Path]:
+    """The files of a folder whose names suggest that they were not meant for training."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir() or hub.is_datasets_folder(folder):
+        return []
+    return [path for path in _files_in(folder) if _HELD_OUT & {path.stem.lower(), *path.relative_to(folder).parts}]
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -68,6 +79,8 @@ def read_file(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Ro
     if suffix not in _TEXT + _JSON + _TABLES:
         raise UsageError(f"{path} is of an unknown kind. Save it as .txt, .jsonl, .json, .csv or .tsv.")
     text = _decode(path)
+    if suffix not in _TEXT and (fenced := _FENCED.fullmatch(text)):
+        text = fenced[1] + fenced[2]
     if not text.strip():
         raise UsageError(f"{path} is empty. Fill it or leave it out.")
     if suffix in _JSON:
@@ -92,7 +105,7 @@ def _decode(path: Path) -> str:
     text = re.sub(r"\r*\n|\r", "\n", text).removesuffix("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(f"{path}, line {line}: this is not text. Save the file as UTF-8.")
+        raise UsageError(f"{path}, line {line}: a NUL character is not text. Remove it, or save the file as UTF-8.")
     return text
 
 
@@ -112,13 +125,23 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         try:
             row, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too long or too deep").removesuffix(" at").removesuffix(" starting")
-            raise UsageError(f"{place}: the JSON that starts here is not valid ({reason}).") from error
+            raise UsageError(f"{place}: the JSON that starts here {_json_fault(error)}") from error
         if not isinstance(row, dict):
             raise UsageError(f'{place}: expected an object, such as {{"text": "..."}}.')
         yield place, row
     if in_array:
         raise UsageError(f"{path}, line {line}: the array is not closed. Is the file cut short?")
+
+
+def _json_fault(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "has too long a number, or is nested too deeply."
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return (
+        f"is not valid: {reason} at line {error.lineno}, column {error.colno}{f' ({found!r})' if found else ''}. "
+        "JSON allows no comments, single quotes or trailing commas, and a line break in text is written \\n."
+    )
 
 
 def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str] | None:

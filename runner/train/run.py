@@ -8,7 +8,7 @@ import torch
 
 from . import hardware, tensorfile
 from .checkpoints import Checkpoints
-from .errors import TrainError, UsageError
+from .errors import TrainError, UsageError, first_line
 from .events import Stop, saving
 from .group import Group, joined
 from .metrics import Metrics
@@ -23,10 +23,17 @@ from .task import Task
 from .timing import report_timing
 from .weights import Weights
 
+_MODEL_TOO_LARGE = "The model and its optimizer do not fit in memory. Try --lora, --load-in-4bit or a smaller model."
+_STEP_TOO_LARGE = (
+    "Memory ran out between the passes, so smaller ones would not help. "
+    "Try --sync full, --lora, --load-in-4bit or a smaller model."
+)
+
 
 def run(options: Options, stop: Stop) -> None:
-    with joined(options) as group:
-        with group.together(), _model_must_fit():
+    # Outside `joined`, since one rank meets this alone and must not wait for the others.
+    with _must_fit(_STEP_TOO_LARGE), joined(options) as group:
+        with group.together(), _must_fit(_MODEL_TOO_LARGE):
             task = load_task(options, group)
             weights = Weights(task.model, options.weight_decay)
         check_ranks_agree(options, task, group)
@@ -49,15 +56,13 @@ def load_task(options: Options, group: Group) -> Task:
 
 
 @contextmanager
-def _model_must_fit() -> Iterator[None]:
+def _must_fit(message: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not hardware.is_out_of_memory(error):
             raise
-        raise TrainError(
-            "The model and its optimizer do not fit in memory. Try --lora, --load-in-4bit or a smaller model."
-        ) from error
+        raise TrainError(f"{message} ({first_line(error)})") from error
 
 
 class Training:
@@ -72,7 +77,7 @@ class Training:
         self._stop = stop
         # One process has nothing to send, so it has no reason to lose anything by compression.
         mode = options.sync if group.size > 1 else "full"
-        with group.together(), _model_must_fit():
+        with group.together(), _must_fit(_MODEL_TOO_LARGE):
             self._sync = make_sync(mode, options, weights, group)
         self._chooser = Chooser(self._sync, options) if mode == "auto" and isinstance(self._sync, Dense) else None
         self._stepper = Stepper(options, task, self._sync, group, stop)

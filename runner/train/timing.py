@@ -76,6 +76,8 @@ class Timing:
     modes: dict[str, ModeCost]
     """For full, fp16, powersgd and diloco. One whose buffers do not fit in memory is left out."""
     device: str
+    backend: str
+    """The one that the job would use if every node were like this one."""
     precision: str
     ranks: list[dict[str, float]]
     """`seconds_per_sample` and `fixed_seconds` of each local rank."""
@@ -191,6 +193,7 @@ def report_timing(options: Options, task: Task, weights: Weights, group: Group) 
         balance=options.balance,
         modes=modes,
         device=group.device.type,
+        backend=group.backend,
         precision=group.precision,
         ranks=[{"seconds_per_sample": row[0], "fixed_seconds": row[1]} for row in ranks],
     )

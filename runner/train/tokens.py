@@ -1,8 +1,11 @@
 """Examples as tokens, with labels only on what the model should learn to write."""
 
 import hashlib
+import json
+import re
 from array import array
 from collections.abc import Iterable
+from datetime import date
 from typing import Any
 
 import torch
@@ -18,6 +21,12 @@ PLAIN_CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 """For a tokenizer that has none. It is saved with the final model."""
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = date(2024, 7, 26)
+"""The one that Llama's templates fall back on."""
+
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 _SYNTHETIC_COUNT = 8192
 _SYNTHETIC_WORDS = 512
@@ -73,6 +82,7 @@ def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: s
     stream: list[int] = []
     cut: list[str] = []
     dropped: list[str] = []
+    roles: dict[str, str] = {}
     for example in examples:
         if isinstance(example, Text):
             # Texts run on into one another, so short ones cost no padding and long ones lose nothing.
@@ -82,7 +92,12 @@ def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: s
                 corpus.add(stream[start : start + length], b"\1" * length)
             del stream[:whole]
             continue
-        tokens, learnt = _pair(tokenizer, example) if isinstance(example, Pair) else _chat(tokenizer, example)
+        if isinstance(example, Pair):
+            tokens, learnt = _pair(tokenizer, example)
+        else:
+            tokens, learnt = _chat(tokenizer, example)
+            for message in example.messages:
+                roles.setdefault(message["role"], example.place)
         if not corpus.add(tokens[:length], learnt[:length]):
             dropped.append(example.place)
         elif len(tokens) > length:
@@ -94,6 +109,8 @@ def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: s
     for places, fate in ((cut, "cut short"), (dropped, "left out, as their answers start too late")):
         if places and not quiet:
             warn(f"{len(places)} samples are longer than --seq-len {length} and were {fate}; the first is {places[0]}")
+    if not quiet and (odd := next((role for role in roles if role not in _USUAL_ROLES), None)) is not None:
+        warn(f"{roles[odd]}: the role {odd!r} is unknown, so it is not learnt and the chat template may leave it out")
     return corpus.samples()
 
 
@@ -120,14 +137,17 @@ def _pair(tokenizer: Any, pair: Pair) -> tuple[list[int], bytearray]:
     return tokens, bytearray(start) + b"\1" * (len(tokens) - start)
 
 
-def _chat(tokenizer: Any, chat: Chat) -> tuple[list[int], bytearray]:
+def _template(tokenizer: Any) -> str:
+    """With today's date in it, the samples would differ between time zones, and from yesterday's checkpoint."""
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT_TEMPLATE
+    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
 
+
+def _chat(tokenizer: Any, chat: Chat) -> tuple[list[int], bytearray]:
     def render(count: int, prompting: bool = False) -> str:
         try:
-            return str(
-                tokenizer.apply_chat_template(chat.messages[:count], tokenize=False, add_generation_prompt=prompting)
-            )
+            settings = {"chat_template": _template(tokenizer), "add_generation_prompt": prompting}
+            return str(tokenizer.apply_chat_template(chat.messages[:count], tokenize=False, **settings))
         except Exception as error:
             raise UsageError(f"{chat.place}: the model's chat template refuses this: {first_line(error)}") from error
 

@@ -49,8 +49,10 @@ class Weights:
         return [part.view(each.shape) for part, each in zip(parts, self.parameters, strict=True)]
 
     def gradient_norm(self) -> float:
-        # dot() is several times faster than norm() on the CPU, but takes fewer than 2**31 numbers.
-        return math.sqrt(sum(float(torch.dot(part, part)) for part in self.gradient.split(2**28)))
+        # dot() is several times faster than norm() on the CPU, but adds up in fp32. Over a whole model it would be
+        # off by a percent, and by another on each kind of processor, so that ranks would clip differently.
+        squares = torch.stack([torch.dot(part, part) for part in self.gradient.split(2**20)])
+        return math.sqrt(squares.double().sum())
 
     def update(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -58,7 +60,8 @@ class Weights:
         self.optimizer.step()
 
     def are_finite(self) -> bool:
-        return all(bool(each.isfinite().all()) for each in self.parameters)
+        # A sum needs no memory, where isfinite() makes copies of the largest matrix.
+        return all(math.isfinite(each.detach().sum()) for each in self.parameters)
 
     def average_statistics(self, group: Group) -> None:
         """Batch norm's running figures differ by rank. Training does not read them, so this can be rare."""

@@ -26,7 +26,7 @@ def timing(seconds_per_sample, gradient=20e6, **more):
     }
     ranks = (RankTiming(seconds_per_sample, 0),)
     return dataclasses.replace(
-        NodeTiming(1, 120, 100, 8, 0.5, int(gradient), "auto", True, modes, "cuda", ranks), **more
+        NodeTiming(1, 120, 100, 8, 0.5, int(gradient), "auto", True, modes, "cuda", "nccl", ranks), **more
     )
 
 

@@ -8,7 +8,8 @@ import time
 import psutil
 import torch
 
-from rankdeck.runner.train import tensorfile
+from rankdeck.runner.train import hardware, tensorfile
+from rankdeck.runner.train.sync.dense import Dense
 from rankdeck.runner.train.vision import SimpleCNN
 
 
@@ -62,15 +63,31 @@ def no_memory_at_all_on_rank_1(rank):
         _before_model(lambda _: torch.empty(2**60, dtype=torch.uint8))
 
 
+def no_memory_to_send_on_rank_1(rank):
+    if rank == 1:
+        Dense.send_next = lambda _: torch.empty(2**60, dtype=torch.uint8)
+
+
+def gloo_posing_as_nccl(_):
+    new_group, all_reduce = torch.distributed.new_group, torch.distributed.all_reduce
+    hardware.choose_backend = lambda *_: "nccl"
+    torch.distributed.new_group = lambda backend, timeout: new_group(backend="gloo", timeout=timeout)
+    torch.distributed.all_reduce = lambda *args, **more: print("all-reduce", flush=True) or all_reduce(*args, **more)
+
+
 def little_memory(_):
     room = psutil.Process().memory_info().vms + 900 * 2**20
     resource.setrlimit(resource.RLIMIT_AS, (room, room))
 
 
+def full_disk(_):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
 def full_disk_on_rank_1(rank):
     if rank == 1:
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        full_disk(rank)
 
 
 def killed_while_saving(_):

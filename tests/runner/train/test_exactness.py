@@ -1,7 +1,9 @@
 """However a batch is split, the losses are those of one process."""
 
 import pytest
+import torch
 
+from rankdeck.runner.train.weights import Weights
 from tests.runner.train import faults
 from tests.runner.train.ranks import TINY_CNN, losses, metrics, train
 
@@ -30,6 +32,12 @@ def test_no_balance_splits_evenly_and_records_the_waiting(nodes, one_process):
     assert losses(nodes[0]) == same(losses(one_process))
     assert all(column(record, "samples") == [8, 8, 8] for record in records)
     assert all(min(column(record, "waiting_seconds")) == 0 < column(record, "peak_memory")[2] for record in records)
+
+
+def test_the_norm_of_a_large_gradient_does_not_lose_its_small_terms():
+    weights = Weights(torch.nn.Linear(4096, 4096), 0)
+    weights.gradient.normal_(generator=torch.Generator().manual_seed(0))
+    assert weights.gradient_norm() == pytest.approx(float(weights.gradient.double().norm()), rel=2e-5)
 
 
 def test_more_ranks_than_samples(nodes, tmp_path):
@@ -64,6 +72,18 @@ def test_a_real_memory_limit_shrinks_the_passes(tmp_path):
 def test_no_room_for_one_sample_ends_every_rank_with_advice(nodes):
     ranks = train(nodes[:2], *FULL, "--eval-samples", 0, prepare=faults.no_memory_at_all_on_rank_1, status=1)
     assert "Rank 1 runs out of memory with one sample" in ranks.log(0)
+
+
+def test_memory_that_runs_out_between_the_passes_is_named(nodes):
+    ranks = train(nodes[:2], *FULL, "--sync", "fp16", prepare=faults.no_memory_to_send_on_rank_1, status=None)
+    assert ranks.processes[1].exitcode == 1
+    assert "error: Memory ran out between the passes" in ranks.log(1)
+    assert "Traceback" not in ranks.log(1)
+
+
+def test_nccl_gets_its_memory_before_the_model_is_loaded(nodes):
+    ranks = train(nodes[:2], "--dataset", "./absent", prepare=faults.gloo_posing_as_nccl, status=2)
+    assert ranks.log().startswith("all-reduce")
 
 
 def test_text_of_many_lengths_is_weighted_by_tokens(nodes, tmp_path, tiny_llama, questions):

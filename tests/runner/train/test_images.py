@@ -18,8 +18,8 @@ def fill(folder, count=3):
     return folder
 
 
-def load(source):
-    return images.load_images(parse(["--dataset", str(source)]))
+def load(source, *flags):
+    return images.load_images(parse(["--dataset", *map(str, (source, *flags))]))
 
 
 def test_a_folder_of_classes_with_its_own_held_out_part(tmp_path):
@@ -31,6 +31,34 @@ def test_a_folder_of_classes_with_its_own_held_out_part(tmp_path):
     inputs, labels = samples.load([0, 3])
     assert (classes, len(samples.ids), len(held_out.ids), labels.tolist()) == (["blue", "red"], 7, 2, [0, 1])
     assert inputs["pixel_values"].mean((2, 3)).tolist() == [[-1, -1, 1], [1, -1, -1]]
+
+
+def test_train_may_be_a_class_but_unsorted_splits_are_not_classes(tmp_path):
+    (fill(tmp_path) / "red").rename(tmp_path / "train")
+    assert load(tmp_path)[2] == ["blue", "train"]
+    (tmp_path / "blue").rename(tmp_path / "test1")
+    with pytest.raises(UsageError, match="train needs a subfolder"):
+        load(tmp_path)
+
+
+def test_held_out_images_from_elsewhere_take_the_training_labels_and_size(tmp_path):
+    import datasets
+
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["red", "blue"]))
+    red = {"image": [Image.new("RGB", (9, 9), COLOURS["red"])], "label": [0]}
+    splits = {"train": {name: 2 * each for name, each in red.items()}, "test": red}
+    rows = {name: datasets.Dataset.from_dict(each, features) for name, each in splits.items()}
+    datasets.DatasetDict(rows).save_to_disk(tmp_path / "held")
+    _, held_out, classes = load(fill(tmp_path / "images"), "--eval-dataset", tmp_path / "held", "--model", "resnet50")
+    inputs, labels = held_out.load(list(held_out.ids))
+    assert ([classes[each] for each in labels], inputs["pixel_values"].shape[-1]) == (["red"], 224)
+    with pytest.raises(UsageError, match="has the class blue, which the training images lack"):
+        load("synthetic_image", "--eval-dataset", tmp_path / "held")
+
+
+def test_16_bit_greys_keep_their_shade(tmp_path):
+    Image.new("I;16", (9, 9), 2**15).save(fill(tmp_path) / "blue/0.PNG")
+    assert load(tmp_path)[0].load([0])[0]["pixel_values"].abs().max() < 0.01
 
 
 def test_a_set_too_large_for_memory_gives_the_same_pixels(tmp_path, monkeypatch):

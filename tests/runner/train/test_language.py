@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.runner.train import faults
 from tests.runner.train.ranks import losses, metrics, train
 
 
@@ -108,6 +109,24 @@ def test_bad_data_on_one_node_is_named_on_all_before_anything_is_written(nodes, 
     ranks = train(nodes[:2], "--model", tiny_llama, "--dataset", "data.jsonl", status=2)
     assert "error: On rank 1: data.jsonl, line 2: " in ranks.log(0)
     assert not (nodes[0] / "output").exists()
+
+
+def test_a_disk_too_full_for_the_final_model_costs_no_training(nodes, tiny_llama, questions):
+    flags = ("--model", tiny_llama, "--dataset", questions, "--max-steps", 1)
+    train(nodes[:1], *flags)
+    ranks = train(nodes[:1], *flags, prepare=faults.full_disk, status=1)
+    assert "error: Cannot write output/final: " in ranks.log()
+    assert (nodes[0] / "output/final/model.safetensors").exists()
+
+
+def test_held_out_files_are_not_trained_on_or_ignored_in_silence(tmp_path, tiny_llama):
+    (tmp_path / "data").mkdir()
+    for name in ("train.txt", "valid.txt"):
+        (tmp_path / "data" / name).write_text("some words")
+    (tmp_path / "held.csv").write_text("text\n")
+    log = train([tmp_path], "--model", tiny_llama, "--dataset", "data", "--eval-dataset", "held.csv", status=2).log()
+    assert "warning: data/valid.txt is trained on" in log
+    assert "error: The held-out data has nothing" in log
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rankdeck.runner.train
+from rankdeck.runner.jobs.plan import parse_timing
 from rankdeck.runner.train import events
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.options import parse
@@ -105,6 +106,9 @@ def test_a_long_message_fits_one_write_and_no_reader_is_no_error(tmp_path, fifo,
         ("--model some/llama", "needs --dataset"),
         ("--model gpt2 --width 100", "multiple of 64"),
         ("--model gpt2 --prompt-column q", "together"),
+        ("--model gpt2 --eval-dataset a.txt", "takes no --eval-dataset"),
+        ("--eval-dataset a b", "one --eval-dataset"),
+        ("--timeout 1e15", "at most"),
     ],
 )
 def test_bad_flags(flags, message):
@@ -142,6 +146,7 @@ def test_time_steps_prints_timings_and_writes_nothing(tmp_path, count):
     word, _, text = ranks.log().splitlines()[-1].partition(" ")
     timing = json.loads(text)
     assert (word, timing["global_batch_size"], timing["sync"], len(timing["ranks"])) == ("timing", 10**4, "auto", count)
+    assert parse_timing(ranks.log().encode()).backend == "gloo"
     assert min(timing["seconds_per_sample"], timing["fixed_seconds"], timing["overlap_fraction"]) > 0
     sent = {mode: cost["bytes_per_step"] / timing["gradient_bytes"] for mode, cost in timing["modes"].items()}
     assert sent == {

@@ -7,6 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdeck.runner.train import hub
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.examples import Chat, Columns, Pair, Text
 from rankdeck.runner.train.options import parse
@@ -39,7 +40,10 @@ def read_content(tmp_path, name, content, *flags):
         ("a.jsonl", '{"prompt": "Sum, é?", "completion": 4}\r\n\r\n'),
         ("a.jsonl", '\ufeff{"Question": "Sum, é?", "Answer": "4", "id": 1}'),
         ("a.json", '[\n  {\n    "instruction": "Sum, é?",\n    "input": "",\n    "output": "4"\n  }\n]\n'),
+        ("a.jsonl", '{"instruction": "Sum, é?", "input": NaN, "output": "4"}'),
         ("a.csv", 'prompt,completion\n"Sum, é?",4\n'),
+        ("a.csv", '```csv\nprompt,completion\n"Sum, é?",4\n```\n'),
+        ("a.json", '```json\n[{"prompt": "Sum, é?", "completion": "4"}]\n```'),
         ("a.csv", 'prompt, completion\n"Sum, é?", 4\n'),
         ("a.CSV", "My questions;\n\nPrompt;Completion;\r\nSum, é?;4;\r\n;;\r\n"),
         ("a.tsv", "prompt\tcompletion\nSum, é?\t4\n".encode("utf-16")),
@@ -71,9 +75,11 @@ def test_sharegpt_is_chat(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": }\n', "a.jsonl, line 3: the JSON"),
+        ("a.json", '```\n[{\n"text": "a" // one\n}]\n```', "line 2: .* at line 3, column 13 .'// one'"),
         ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: expected an object"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: .* found 'body'"),
         ("a.jsonl", '{"text": null}', "line 1: text must be text, not null"),
+        ("a.jsonl", '{"prompt": "a", "completion": NaN}', "line 1: completion must be text"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),
         ("a.jsonl", '{"prompt": "a", "completion": " "}', "line 1: completion is empty"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: no message is an answer"),
@@ -113,6 +119,11 @@ def test_a_datasets_folder_brings_its_own_held_out_split(tmp_path):
     assert [read(tmp_path, split=split)[0].text for split in (0, 1)] == ["train", "validation"]
 
 
+def test_an_empty_training_split_is_not_replaced_by_the_held_out_one(monkeypatch):
+    monkeypatch.setattr(hub, "load_splits", lambda *_: ([], [{"text": "held"}]))
+    assert read("some/name") == []
+
+
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r")).map(lambda text: f"x{text}x")
 
 
@@ -125,17 +136,51 @@ def test_any_pairs_survive_csv_and_json(tmp_path, pairs, delimiter):
         assert [(each.prompt, each.completion) for each in examples] == pairs
 
 
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+
+
+@given(cells, encodings, st.sampled_from(["\n", "\r\n", "\r"]))
+def test_any_text_survives_its_encoding_and_line_ends(tmp_path, text, encoding, line_end):
+    (read_back,) = read_content(tmp_path, "a.txt", f"{text}\n".replace("\n", line_end).encode(encoding))
+    assert read_back.text == text
+
+
+@given(st.lists(cells, min_size=1, max_size=4), st.sampled_from([None, 2, "\t"]), st.booleans(), encodings)
+def test_any_chats_survive_a_json_array(tmp_path, answers, indent, escaped, encoding):
+    chats = [[{"role": "assistant", "content": answer}] for answer in answers]
+    text = json.dumps([{"messages": chat} for chat in chats], indent=indent, ensure_ascii=escaped)
+    assert [each.messages for each in read_content(tmp_path, "a.json", text.encode(encoding))] == chats
+
+
+keys = st.sampled_from(["text", "messages", "prompt", "completion", "instruction", "input", "output"])
+message_keys = st.sampled_from(["role", "from", "content", "value", "text", "tool_calls"])
+values = st.recursive(
+    st.sampled_from([None, True, 0, 1.5, float("nan"), "", "a", "assistant", "[{}]", "\ud800"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(message_keys, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(keys, values, max_size=3))
+def test_any_row_gives_an_example_of_real_text_or_a_plain_error(row):
+    with contextlib.suppress(UsageError):
+        example = Columns(parse([])).example(("here", row))
+        texts = [each["content"] for each in example.messages] if isinstance(example, Chat) else vars(example).values()
+        assert all(each.encode() not in (b"None", b"nan", b"True") for each in texts)
+
+
 fragments = [
     b"text",
     b'"text"',
     b'"messages"',
     b"prompt,completion",
     b"\xff\xfe",
+    b"```",
     *(bytes([b]) for b in b'{}[]:,;"\n\r1 '),
 ]
 
 
-@given(st.lists(st.sampled_from(fragments) | st.binary(max_size=2)), st.sampled_from(["a.csv", "a.jsonl", "a.txt"]))
+@given(st.lists(st.sampled_from(fragments) | st.binary(max_size=2)), st.sampled_from(["a.csv", "a.json", "a.txt"]))
 def test_any_bytes_give_examples_or_a_plain_error(tmp_path, pieces, name):
     with contextlib.suppress(UsageError):
         assert all(name in each.place for each in read_content(tmp_path, name, b"".join(pieces)))
@@ -169,6 +214,15 @@ def test_a_template_that_rewrites_earlier_turns(tokenizer):
     assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>Three</s>"]
 
 
+def test_a_template_that_writes_todays_date_gives_the_same_samples_every_day(tokenizer):
+    template = tokenizer.chat_template
+    tokenizer.chat_template = "26 Jul 2024, 2024" + template
+    expected = tokenize([Chat("", TURNS)], tokenizer, 200, "data", quiet=False).fingerprint
+    dated = tokenizer.chat_template = """{{ strftime_now("%d %b %Y") }}, {{ strftime_now('%Y') }}""" + template
+    assert tokenize([Chat("", TURNS)], tokenizer, 200, "data", quiet=False).fingerprint == expected
+    assert tokenizer.chat_template == dated
+
+
 def test_a_tokenizer_with_no_template_gets_a_plain_one(tokenizer):
     tokenizer.chat_template = None
     assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>\nThree</s>\n"]
@@ -178,6 +232,11 @@ def test_a_template_that_refuses_names_the_line(tokenizer):
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
     with pytest.raises(UsageError, match=r"line 7: .*roles must alternate"):
         learnt(tokenizer, [Chat("a.jsonl, line 7", TURNS)])
+
+
+def test_a_mistyped_role_is_named(tokenizer, capsys):
+    learnt(tokenizer, [Chat("line 1", TURNS), Chat("line 2", [*TURNS, {"role": "asistant", "content": "Four"}])])
+    assert capsys.readouterr().err.startswith("warning: line 2: the role 'asistant' is unknown")
 
 
 def test_plain_text_is_packed(tokenizer):
