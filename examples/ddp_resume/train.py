@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 CHECKPOINT = Path("checkpoints/latest.pt")
 
 
-def save(state):
+def save(state: dict[str, Any]) -> None:
     """Every node keeps a copy, so any node may be lost. A crash while saving leaves the one before."""
     if os.environ["LOCAL_RANK"] == "0":
         CHECKPOINT.parent.mkdir(exist_ok=True)
@@ -21,7 +22,7 @@ def save(state):
         partial.replace(CHECKPOINT)
 
 
-def load_newest():
+def load_newest() -> dict[str, Any] | None:
     """Nodes may hold different steps, or none, so the rank with the newest sends it to the others."""
     state = torch.load(CHECKPOINT, map_location="cpu", weights_only=True) if CHECKPOINT.exists() else None
     steps = [None] * dist.get_world_size()
@@ -31,14 +32,14 @@ def load_newest():
     return shared[0]
 
 
-def batch(step, device):
+def batch(step: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """Depends only on the step and the rank, so a resumed run sees the data that it would have seen."""
     generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
     inputs = torch.randn(64, 16, generator=generator).to(device)
     return inputs, inputs[:, :4].argmax(dim=1)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--save-every", type=int, default=100)

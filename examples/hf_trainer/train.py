@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArg
 VOCABULARY = 64
 
 
-def counting(start):
+def counting(start: int) -> dict[str, list[int]]:
     tokens = [(start + offset) % VOCABULARY for offset in range(16)]
     return {"input_ids": tokens, "labels": tokens}
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
