@@ -27,12 +27,19 @@ class Cluster:
     """Connects to all nodes at once on `async with`, and keeps reconnecting until it is left.
 
     `history` is how many ended runs each node reports; None is all. Live runs are always reported.
+    A `dialer` is borrowed from another cluster, with its prompter and what the user has answered, and stays open.
     """
 
-    def __init__(self, config: Config, prompter: Prompter | None = None, history: int | None = RECENT_RUNS) -> None:
+    def __init__(
+        self,
+        config: Config,
+        prompter: Prompter | None = None,
+        history: int | None = RECENT_RUNS,
+        dialer: "SshDialer | None" = None,
+    ) -> None:
         self.config = config
         self._prompter, self._history = prompter, history
-        self._dialer: SshDialer | None = None
+        self._dialer, self._owns_dialer = dialer, dialer is None
         self._sessions: dict[str, Session] = {}
         self._listeners: list[Callable[[], None]] = []
 
@@ -42,7 +49,7 @@ class Cluster:
 
     async def __aexit__(self, *exception: object) -> None:
         await cancel(session.task for session in self._sessions.values())
-        if self._dialer:
+        if self._dialer and self._owns_dialer:
             self._dialer.close()
         # Transports close on the loop's next turn.
         await asyncio.sleep(0)

@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from ...runner.errors import RankdeckError
-from ...runner.jobs.enrolment.enrol import add_nodes
+from ...runner.jobs.enrolment.enrol import Request, add_nodes
 from ..render.line import paragraph
 from .dialogs import Confirm, Dialog, Problem, Reading, text_page
 
@@ -49,8 +49,8 @@ async def add_node(app: "RankdeckApp") -> None:
         hosts, name = answer[0].split(), answer[1] or None
         try:
             with app.working(f"Adding {', '.join(hosts)}") as work:
-                path = app.config_watch.path
-                config = await add_nodes(path, hosts, app.prompter, work.report, name=name, install_key=consent)
+                request = Request(hosts, consent, name)
+                config = await add_nodes(app.deck.cluster, app.config_watch.path, request, work.report)
         except RankdeckError as error:
             await app.ask(Problem("Add a node", error))
             continue

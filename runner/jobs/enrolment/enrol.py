@@ -12,6 +12,7 @@ from ...errors import RankdeckError, UsageError
 from ...nodes.cluster import Cluster
 from ...nodes.link import Prompter
 from ...nodes.snapshot import NodeState
+from ...nodes.ssh.dialer import SshDialer
 from ...tasks import on_each
 from ...text import size
 from ..report import Report
@@ -44,23 +45,19 @@ class Enrolled:
     unreachable: tuple[str, ...]
 
 
-async def add_nodes(
-    config_path: Path,
-    hosts: Sequence[str],
-    prompter: Prompter | None,
-    report: Report,
-    *,
-    name: str | None = None,
-    install_key: Consent,
-) -> Config:
-    """Create cluster.toml or append to it. Raises, and writes nothing, if no host can be reached."""
-    async with enrol(config_path, Request(hosts, install_key, name), prompter, report) as enrolled:
+async def add_nodes(cluster: Cluster, path: Path, request: Request, report: Report) -> Config:
+    """Enrol for a `cluster` that is connected. Once reloaded, it asks for no password or passphrase again."""
+    # Submitting a host again is a wish to be asked again.
+    cluster.dialer.forget_refusals()
+    async with enrol(path, request, None, report, cluster.dialer) as enrolled:
         return enrolled.config
 
 
 @contextlib.asynccontextmanager
-async def enrol(path: Path, request: Request, prompter: Prompter | None, report: Report) -> AsyncIterator[Enrolled]:
-    """As `add_nodes`, and stays connected for whatever follows."""
+async def enrol(
+    path: Path, request: Request, prompter: Prompter | None, report: Report, dialer: SshDialer | None = None
+) -> AsyncIterator[Enrolled]:
+    """Create cluster.toml or append to it, and stay connected. Raises, and writes nothing, if no host answers."""
     path = path / FILE_NAME if path.is_dir() else path
     if request.must_be_new and path.exists():
         raise write.already_exists(path)
@@ -75,7 +72,7 @@ async def enrol(path: Path, request: Request, prompter: Prompter | None, report:
         return Tables(nodes, jobs, (root.name or None) if request.project is None else request.project)
 
     hosts = _named([(host, None) for host in request.hosts], request.name, existing)
-    async with Cluster(_only(write.preview(path, tables(hosts)).config, hosts), prompter, 0) as cluster:
+    async with Cluster(_only(write.preview(path, tables(hosts)).config, hosts), prompter, 0, dialer) as cluster:
         reached, failures = await _visit(cluster, hosts, request.install_key, report)
         named = _named([(hosts[node], reached[node]) for node in reached], request.name, existing)
         config = write.save(path, tables(named), must_be_new=request.must_be_new)
