@@ -48,7 +48,7 @@ async def offer_key(cluster: Cluster, node: str, consent: Consent, report: Repor
 def _first_key(paths: Sequence[str]) -> tuple[str, asyncssh.SSHKey | None]:
     """With no key, the path is where a new one would be found."""
     for path in paths:
-        if (file := KeyFile.read(path)) and file.public:
+        if (file := KeyFile.read(path)) and file.data and file.public:
             return path, file.public
     if unused := [path for path in paths if not os.path.lexists(path) and not os.path.lexists(f"{path}.pub")]:
         return unused[0], None

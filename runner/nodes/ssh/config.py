@@ -23,6 +23,7 @@ Options = dict[str, list[str]]
 SYSTEM_CONFIG = "/etc/ssh/ssh_config"
 _FIX = "Correct it; `ssh -G HOST` shows how ssh reads its configuration."
 _LISTS = ("identityfile", "certificatefile")
+_OLD_NAMES = {"challengeresponseauthentication": "kbdinteractiveauthentication"}
 _PROXIES = {"proxyjump", "proxycommand"}
 _COMMANDS = {"proxycommand", "remotecommand", "localcommand", "knownhostscommand"}
 _MAX_INCLUDE_DEPTH = 16
@@ -67,7 +68,7 @@ def parse_config(data: bytes) -> list[tuple[str, list[str]]]:
                 raise ValueError(f"{name!r} has no value")
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
-        directives.append((name.lower(), arguments))
+        directives.append((_OLD_NAMES.get(name.lower(), name.lower()), arguments))
     return directives
 
 

@@ -48,6 +48,12 @@ def _is_usable(opening: "asyncio.Task[tuple[SSHClientConnection, Login]]") -> bo
     return not (opening.cancelled() or opening.exception() or opening.result()[0].is_closed())
 
 
+def _is_bad_certificate(failure: NodeDown, login: Login) -> bool:
+    """Expired, for another name or by another authority. ssh then judges the plain key, and asyncssh does not."""
+    was_certified = bool(login.trust.authorities) and login.new_host_key is None
+    return failure.reason == "host key" and was_certified and "is revoked" not in failure.message
+
+
 class SshDialer:
     """With no prompter it never asks: it fails, and names the fix."""
 
@@ -101,11 +107,15 @@ class SshDialer:
 
     async def _open(self, route: Route) -> tuple[SSHClientConnection, Login]:
         settings, machine = route[-1], _machine(route)
+        takes_certificate = True
         while True:
             jump = await self._jump_host(route[:-1]) if len(route) > 1 else None
             async with self._slots[machine]:
                 self._raise_recent_failure(route)
-                login = Login(settings, self._known_hosts.look_up(settings), self._questions, machine)
+                trust = self._known_hosts.look_up(settings)
+                if not takes_certificate:
+                    trust.authorities.clear()
+                login = Login(settings, trust, self._questions, machine)
                 try:
                     connection = await handshake(login, jump)
                 except NodeDown as down:
@@ -113,6 +123,9 @@ class SshDialer:
                 else:
                     self._adopt(connection, login)
                     return connection, login
+            if _is_bad_certificate(failure, login):
+                takes_certificate = False
+                continue
             try:
                 await self._recover(failure, login)
             except NodeDown as down:

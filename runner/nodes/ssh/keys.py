@@ -1,8 +1,8 @@
 """The user's keys, in the order to offer them. A passphrase is asked only once a server wants the key."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable
+import copy
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 import asyncssh
@@ -41,16 +41,16 @@ def _certificate(data: bytes) -> SSHCertificate | None:
 class KeyFile:
     path: str
     data: bytes
+    """Empty where only the .pub file is here, to name a key that the agent holds."""
     private: SSHKey | None
     public: SSHKey | None
     """None for an encrypted key in an old format with no .pub file beside it."""
 
     @classmethod
     def read(cls, path: str) -> "KeyFile | None":
-        if (data := load(path, bytes)) is None:
-            return None
-        private = load(path, _private_key)
-        return cls(path, data, private, private or load(path, _public_key) or load(f"{path}.pub", _public_key))
+        data, private = load(path, bytes) or b"", load(path, _private_key)
+        public = private or load(path, _public_key) or load(f"{path}.pub", _public_key)
+        return cls(path, data, private, public) if data or public else None
 
     @property
     def is_locked(self) -> bool:
@@ -67,12 +67,12 @@ class KeyFile:
         return None
 
 
-class _FilePair(SSHKeyPair):
+class FilePair(SSHKeyPair):
     """Made for one connection, as asyncssh stores the agreed signature type in it."""
 
-    def __init__(self, file: KeyFile, key: SSHKey, certificate: SSHCertificate | None, unlock: Unlock):
+    def __init__(self, file: KeyFile, key: SSHKey, unlock: Unlock):
         kinds = key.sig_algorithms
-        super().__init__(key.algorithm, key.algorithm, kinds, kinds, key.public_data, None, certificate)
+        super().__init__(key.algorithm, key.algorithm, kinds, kinds, key.public_data, None)
         self._file = file
         self._unlock = unlock
 
@@ -82,24 +82,33 @@ class _FilePair(SSHKeyPair):
         return key.sign(data, self.sig_algorithm)
 
 
-def file_pairs(file: KeyFile, key: SSHKey, certificates: tuple[str, ...], unlock: Unlock) -> list[SSHKeyPair]:
-    """The key with each certificate for it, then on its own."""
-    found = (load(path, _certificate) for path in (*certificates, f"{file.path}-cert.pub"))
-    fitting = [each for each in found if each and each.key.public_data == key.public_data]
-    return [_FilePair(file, key, certificate, unlock) for certificate in (*fitting, None)]
+def with_certificates(pair: SSHKeyPair, paths: Iterable[str]) -> list[SSHKeyPair]:
+    """The key, from a file or the agent, with each certificate for it, then on its own."""
+    certified = []
+    for path in dict.fromkeys(paths):
+        if (certificate := load(path, _certificate)) and certificate.key.public_data == pair.public_data:
+            certified.append(copy.copy(pair))
+            certified[-1].set_certificate(certificate)
+    return [*certified, pair]
 
 
 async def agent_pairs(agent: asyncssh.SSHAgentClient) -> list[SSHKeyPair]:
     """None of them if the agent is gone or stuck: the key files may still do."""
-    with contextlib.suppress(ValueError, asyncio.TimeoutError):
-        return list(await asyncio.wait_for(agent.get_keys(), 3))
-    return []
+    try:
+        pairs = list(await asyncio.wait_for(agent.get_keys(), 3))
+    except (ValueError, asyncio.TimeoutError):
+        return []
+    for pair in pairs:
+        # sshd refuses the old name, and asyncssh tries the new one only while another key is left.
+        if pair.algorithm == b"ssh-rsa-cert-v01@openssh.com":
+            pair.algorithm = b"rsa-sha2-256-cert-v01@openssh.com"
+    return pairs
 
 
 def in_order(
     files: list[KeyFile], held: list[SSHKeyPair], first: str | None, identities_only: bool
 ) -> list[KeyFile | SSHKeyPair]:
-    """Servers allow few tries, so likely keys lead. Those that need a passphrase come last."""
+    """Servers allow few tries, so each key comes once and likely ones lead. Those that need a passphrase come last."""
     listed = {file.public.public_data: file.path for file in files if file.public}
     in_agent = {listed[pair.public_data] for pair in held if pair.public_data in listed}
     ranked: list[tuple[int, KeyFile | SSHKeyPair]] = []
@@ -109,8 +118,10 @@ def in_order(
         elif not identities_only:
             ranked.append((2, pair))
     for file in files:
+        if file.path in in_agent:
+            continue
         if file.private:
             ranked.append((0 if file.path == first else 3, file))
-        elif file.is_locked and file.path not in in_agent:
+        elif file.is_locked:
             ranked.append((4, file))
     return [offer for _, offer in sorted(ranked, key=lambda entry: entry[0])]

@@ -11,7 +11,7 @@ import asyncssh
 from asyncssh import SSHKey, SSHKeyPair
 
 from ..link import NodeDown, Prompter
-from .keys import KeyFile, agent_pairs, file_pairs, in_order
+from .keys import FilePair, KeyFile, agent_pairs, in_order, with_certificates
 from .known_hosts import HostTrust
 from .questions import TRIES, Deadline, Questions, one_line
 from .settings import Settings
@@ -61,12 +61,13 @@ class Login(asyncssh.SSHClient):
             files = [file for path in settings.identity_files if (file := KeyFile.read(path))]
             held = await agent_pairs(self._agent) if self._agent else []
             self._offers = in_order(files, held, settings.identity_file, settings.identities_only)
+        certificates = [*settings.certificate_files, *(f"{path}-cert.pub" for path in settings.identity_files)]
         while self._offers:
             offer = self._offers.pop(0)
             if isinstance(offer, SSHKeyPair):
-                return [offer]
+                return with_certificates(offer, certificates)
             if key := offer.public or await self._unlock(offer):
-                return file_pairs(offer, key, settings.certificate_files, self._unlock)
+                return with_certificates(FilePair(offer, key, self._unlock), certificates)
         return None
 
     async def _unlock(self, file: KeyFile) -> SSHKey | None:

@@ -1,6 +1,7 @@
 """How to reach one host: its target and ssh_config options, with defaults and %-tokens filled in."""
 
 import getpass
+import hashlib
 import os
 import re
 import socket
@@ -104,6 +105,7 @@ def build_settings(target: Target, options: Options, identity_file: str | None =
     user = target.user or value("user") or _local_user()
     tokens = {
         "%": "%",
+        "C": hashlib.sha1(os.fsencode(f"{socket.gethostname()}{hostname}{port}{user}")).hexdigest(),
         "d": os.path.expanduser("~"),
         "h": hostname,
         "i": str(os.getuid()),

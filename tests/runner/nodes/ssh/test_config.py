@@ -37,6 +37,8 @@ LINES = [
     "UserKnownHostsFile /dev/null",
     "UserKnownHostsFile none",
     "UserKnownHostsFile /a /b",
+    "UserKnownHostsFile /hosts/%C",
+    "ChallengeResponseAuthentication no",
     "HostKeyAlias twin",
     "ConnectTimeout 1m30",
     "PasswordAuthentication no",

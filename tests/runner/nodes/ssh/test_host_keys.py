@@ -120,3 +120,16 @@ async def test_certificates_both_ways(desk, n1, tmp_path):
     n1.write(".ssh/authorized_keys", f"cert-authority {authority}\n")
     (desk.ssh / "known_hosts").write_text(f"@cert-authority 10.77.* {authority}\n")
     assert await desk.hostname("n1") == "n1"
+
+
+async def test_a_certificate_that_does_not_fit_leaves_the_plain_key_to_judge(desk, n1, tmp_path):
+    authority = make_key(tmp_path / "ca")
+    keygen("-s", tmp_path / "ca", "-I", "test", "-n", "another.name", "-h", n1.etc / "ssh/ssh_host_ed25519_key.pub")
+    n1.sshd("HostCertificate /etc/ssh/ssh_host_ed25519_key-cert.pub")
+    known, plain = desk.ssh / "known_hosts", f"{n1.address} {n1.host_key}\n"
+    known.write_text(f"@cert-authority * {authority}\n")
+    assert "is not known" in (await desk.failure("n1")).message
+    known.write_text(f"@cert-authority * {authority}\n{plain}")
+    assert await desk.hostname("n1") == "n1"
+    known.write_text(f"@cert-authority * {authority}\n{plain}@revoked * {authority}\n")
+    assert "revoked" in (await desk.failure("n1")).message

@@ -47,6 +47,8 @@ async def test_agent_spares_the_passphrase(desk, agent):
     (desk.ssh / "id_ed25519").unlink()
     assert await desk.hostname("n1") == "n1"
     desk.configure("IdentitiesOnly yes")
+    assert await desk.hostname("n1") == "n1"
+    (desk.ssh / "id_ed25519.pub").unlink()
     assert (await desk.failure("n1")).reason == "login"
 
 
@@ -57,6 +59,29 @@ async def test_identity_file_goes_before_a_crowded_agent(desk, agent, tmp_path):
     (desk.ssh / "id_ed25519").rename(desk.ssh / "my key")
     assert "identity_file" in (await desk.failure("n1")).fix
     assert await desk.hostname("n1", "~/.ssh/my key") == "n1"
+
+
+async def test_a_key_in_both_a_file_and_the_agent_costs_one_try(desk, n1, agent):
+    agent(desk.ssh / "id_ed25519")
+    ask_for_password(n1, "MaxAuthTries 2")
+    desk.attend(PASSWORD)
+    assert await desk.hostname("n1") == "n1"
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa"])
+async def test_a_certificate_works_with_a_key_in_the_agent(desk, n1, agent, tmp_path, kind):
+    key = desk.ssh / "id_ed25519"
+    key.unlink()
+    subprocess.run(["ssh-keygen", "-q", "-t", kind, "-b1024", "-N", "", "-f", key], check=True)
+    agent(key)
+    n1.write(".ssh/authorized_keys", f"cert-authority {make_key(tmp_path / 'ca')}\n")
+    subprocess.run(["ssh-keygen", "-qs", tmp_path / "ca", "-I", "test", "-n", "ops", f"{key}.pub"], check=True)
+    key.rename(tmp_path / "key")
+    assert await desk.hostname("n1") == "n1"
+    # As with a forwarded agent, which holds the certificate too.
+    (desk.ssh / "id_ed25519-cert.pub").rename(tmp_path / "key-cert.pub")
+    agent(tmp_path / "key")
+    assert await desk.hostname("n1") == "n1"
 
 
 async def test_dead_agent_is_passed_over(desk, tmp_path, monkeypatch):
