@@ -22,10 +22,14 @@ from .builds import Build
 Tool = Literal["uv", "venv", "conda"]
 _SHOWN_LINES = 12
 _TRY_TORCH = "import importlib.util as u; u.find_spec('torch') and __import__('torch')"
+_PIP_COMMAND = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 _FIXES = {
     "No space left": "Free some space in the home folder; a CUDA build of torch takes about 8 GB to install.",
     "name resolution|Name or service|dns error|NewConnectionError|Network is unreachable|resolve host": (
         "The node cannot reach the package index. Set HTTPS_PROXY in its `env`, or install with --wheels DIR."
+    ),
+    "/feedstock_root/|/croot/|/conda-bld/": (
+        "`pip freeze` wrote conda's build folders into the file. Write it again with `pip list --format=freeze`."
     ),
     "ResolutionImpossible|conflicting dependencies": "If another torch would end the conflict, name it with --torch.",
 }
@@ -61,7 +65,7 @@ class Step:
 
 
 def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = None) -> Iterator[Step | None]:
-    """`pip` is an archive for a Python that brings none. `amend` names a waiting build to change in place."""
+    """`pip` is an archive for an environment that gets none. `amend` names a waiting build to change in place."""
     builds.check_link(project)
     parent = builds.builds_folder(project)
     with builds.lock_file(project) as lock:
@@ -125,12 +129,17 @@ class _Installer:
         yield from self._run("Making the environment", [recipe.program, *arguments[recipe.tool]])
         if pip:
             zipfile.ZipFile(io.BytesIO(pip)).extractall(next(self._folder.glob("lib/python*/site-packages")))
+            # Without it, `rankdeck exec -- pip ...` would find the system's, and change another Python.
+            command = self._folder / "bin/pip"
+            command.write_text(_PIP_COMMAND)
+            command.chmod(0o755)
 
     def fill(self) -> Iterator[Step | None]:
         recipe = self._recipe
         argv = [self._python, "-I", "-m", "pip", "install", "--no-compile", "--no-input", "--no-user"]
         if recipe.tool == "uv":
-            argv = [recipe.program, "pip", "install", "--python", self._python]
+            # As pip does. Otherwise the old copies of common packages on an extra index would hide the current ones.
+            argv = [recipe.program, "pip", "install", "--python", self._python, "--index-strategy", "unsafe-best-match"]
         sources = []
         if recipe.wheels:
             argv += ["--no-index", "--find-links", recipe.wheels]
@@ -138,8 +147,6 @@ class _Installer:
         elif recipe.torch_index and _answers(recipe.torch_index, recipe.env):
             # In the file, since an address can hold a password.
             sources = [f"--extra-index-url {recipe.torch_index}"]
-            # As pip does. Otherwise PyTorch's old copies of common packages would hide the current ones.
-            argv += ["--index-strategy", "unsafe-best-match"] * (recipe.tool == "uv")
         elif recipe.torch_index:
             self._advice = f"{recipe.torch_index} did not answer. Name a mirror with --torch-index, or use --wheels."
         for flag, lines in (("-r", [*sources, *recipe.requirements]), ("-c", list(recipe.constraints))):
@@ -183,5 +190,5 @@ class _Installer:
             fixes = [fix for signs, fix in _FIXES.items() if re.search(signs, said)][:1]
             raise Refusal(
                 "\n  ".join([f"{what} failed:", *list(tail)[-_SHOWN_LINES:]]),
-                " ".join(filter(None, [*fixes, self._advice, f"The whole output is in {self._log} there."])),
+                "\n".join(filter(None, [*fixes, self._advice, f"The whole output is in {self._log} there."])),
             )

@@ -33,7 +33,7 @@ def read_conda_file(path: Path) -> CondaFile:
         raise UsageError(
             f"{path} has no list of `dependencies`.", "Write them as conda does:\n  dependencies:\n  - numpy"
         )
-    specs, listing, moved = list[str](), Listing(), list[str]()
+    specs, listing, moved, notes = list[str](), Listing(), list[str](), list[str]()
     python = flavour = None
     for entry in document["dependencies"]:
         if isinstance(entry, dict) and list(entry) == ["pip"]:
@@ -44,6 +44,10 @@ def read_conda_file(path: Path) -> CondaFile:
         name, versions = parts[1].lower(), _specifier(parts[2])
         if name in _FROM_PIP:
             add_lines(listing, [_FROM_PIP[name] + versions], path)
+            if parts[2].strip("=* ") and not versions:
+                notes.append(
+                    f"pip has no form for the version in `{parts[0][:80]}`, so it is ignored. --torch names one."
+                )
         if name == "python":
             python = versions
         elif name in ("cpuonly", "pytorch-cpu"):
@@ -51,7 +55,8 @@ def read_conda_file(path: Path) -> CondaFile:
         elif name == "pytorch-cuda" and (cuda := re.match(r"==(\d+)\.(\d)", versions)):
             flavour = f"cu{cuda[1]}{cuda[2]}"
         (moved if name in _FROM_PIP or name in _PART_OF_TORCH else specs).append(parts[0])
-    notes = [f"torch comes from PyTorch's wheels, in place of conda's {', '.join(moved)}."] if moved else []
+    if moved:
+        notes.append(f"torch comes from PyTorch's wheels, in place of conda's {', '.join(moved)}.")
     if document.get("variables"):
         notes.append(f"The `variables` of {path.name} are not set. Put them in `env` in cluster.toml.")
     channels = _texts(document.get("channels"), path, "channels")
@@ -70,5 +75,5 @@ def _specifier(versions: str) -> str:
     """conda's notation in pip's; a build string is dropped, and so is what pip cannot say."""
     if exact := re.match(r"(=?=?)\s*(\d+(?:\.\d+)*)(\.?\*)?($|[=\s])", versions):
         return f"=={exact[2]}{'' if exact[1] == '==' and not exact[3] else '.*'}"
-    ranges = versions.replace(" ", "")
-    return ranges if re.fullmatch(r"((>=?|<=?|!=)\d+(\.\d+)*(,(?=.)|$))+", ranges) else ""
+    ranges = re.sub(r"([<>]=?[\d.]*\d)\.?\*", r"\1", versions.replace(" ", ""))
+    return ranges if re.fullmatch(r"((>=?|<=?|!=|~=(?=\d+\.))\d+(\.\d+)*(,(?=.)|$))+", ranges) else ""

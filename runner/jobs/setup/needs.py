@@ -27,7 +27,9 @@ FILES = ("requirements.txt", "pyproject.toml", "environment.yml", "environment.y
 TRAINER_PYTHON = ">=3.11"
 _NEED_TRAINER_PYTHON = ("transformers", "peft")
 _FAMILY = ("torch", "torchvision", "torchaudio")
-_TORCH_INDEX = re.compile(r"--(?:extra-)?index-url[\s=]\S*/whl/([\w./]+?)/?$|-i\s*\S*/whl/([\w./]+?)/?$")
+# Other projects copy the /whl/cu121 layout for their own wheels, and those indexes must stay.
+_TORCH_INDEX = re.compile(r"(?:--(?:extra-)?index-url[\s=]|-i\s*)\S*torch\S*/whl/([\w./]+?)/?$")
+_THE_PROJECT = re.compile(r"((-e|--editable)[\s=]*)?\./?(\[.*\])?")
 # What `pip freeze` lists beside torch. They belong to one build, and another brings its own.
 _TORCH_LIBRARY = re.compile(
     r"triton|cuda-(toolkit|bindings)|nvidia-(cublas|cuda|cudnn|cufft|cufile|curand|cusolver|cusparse|nccl|nv).*"
@@ -54,7 +56,7 @@ def find_needs(config: Config, file: Path | None = None, override: Pin | None = 
     if file and not needs:
         raise UsageError(f"{file} lists no dependencies.", "Name them as `dependencies` under [project].")
     trainers = [job.command for job in config.jobs.values() if job.command[:2] == ("-m", TRAINER_MODULE)]
-    if needs and "-e ." in needs.listing.requirements and needs.source != "pyproject.toml":
+    if needs and any(map(_THE_PROJECT.fullmatch, needs.listing.requirements)) and needs.source != "pyproject.toml":
         needs = _with_own_torch(needs, config.root / "pyproject.toml")
     if not needs or trainers:
         needs = _with_trainer(needs, trainers)
@@ -69,7 +71,8 @@ def _read(path: Path) -> Needs | None:
     if path.suffix.lower() in (".yml", ".yaml"):
         conda = read_conda_file(path)
         return Needs(path.name, conda.listing, SpecifierSet(conda.python or ""), conda, notes=conda.notes)
-    return Needs(path.name, read_requirements(path))
+    listing = read_requirements(path)
+    return Needs(path.name, listing, notes=() if listing.requirements else (f"{path.name} lists no package.",))
 
 
 def _read_pyproject(path: Path) -> Needs | None:
@@ -136,7 +139,7 @@ def _with_pin(needs: Needs, override: Pin | None) -> Needs:
     listing = needs.listing
     lines = [*listing.requirements, *listing.constraints]
     family = [each for each in map(parse_requirement, lines) if each and each.name in _FAMILY and _applies(each)]
-    flavours = [index[1] or index[2] for index in map(_TORCH_INDEX.match, lines) if index]
+    flavours = [index[1] for index in map(_TORCH_INDEX.match, lines) if index]
     flavours += [part.version.partition("+")[2] for each in family for part in each.specifier if "+" in part.version]
     is_custom = any(each.url for each in family) or not all(re.fullmatch(FLAVOUR, each) for each in flavours)
     if _is_locked(listing) or (is_custom and override is None):

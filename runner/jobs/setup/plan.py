@@ -1,6 +1,7 @@
 """Looks at the project and the nodes, and decides what `setup` will do. It changes nothing."""
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from .torch_builds import TorchBuild
 from .torch_choice import Hardware, choose, parse_pin, parse_version
 from .wheels import read_wheelhouse
 
+_ADDRESS = re.compile(r"file://\S+|https?://([^\s/\[\]]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[!-~]*)?")
 _WAIT_FOR_OTHERS = 3.0
 """Nodes that are not being set up are only consulted, so a dead one is not waited for."""
 
@@ -66,7 +68,7 @@ async def make_plan(cluster: Cluster, options: Options) -> Plan:
     config = cluster.config
     nodes = config.select(options.nodes)
     torch_index = options.torch_index or TORCH_INDEX
-    if not torch_index.startswith(("https://", "http://", "file://")):
+    if not _ADDRESS.fullmatch(torch_index):
         raise UsageError("--torch-index must be an address.", f"Give a mirror of {TORCH_INDEX}.")
     needs = find_needs(config, options.file, None if options.torch is None else parse_pin(options.torch))
     wheels = await asyncio.to_thread(read_wheelhouse, options.wheels) if options.wheels else None

@@ -88,10 +88,10 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, Survey]) -> Met
 
     if not needs.conda and (found := min(_fitting(order, survey), key=preference, default=None)):
         if survey.uv:
-            return Method("uv", survey.uv, found.path)
+            return Method("uv", survey.uv, found.path, needs_pip=True)
         return Method("venv", found.path, found.path, not found.brings_pip)
     if fetchable and survey.uv and not needs.conda and not order.wheels:
-        return Method("uv", survey.uv, fetchable)
+        return Method("uv", survey.uv, fetchable, needs_pip=True)
     if fetchable and survey.conda and (needs.conda or not order.wheels):
         return Method("conda", survey.conda, fetchable)
     present = ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"

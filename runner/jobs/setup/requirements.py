@@ -13,10 +13,10 @@ from ...config.encoding import read_text
 from ...errors import UsageError
 
 _INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")
-_EDITABLE = re.compile(r"(?:-e|--editable)[\s=]*")
+_PLACE_OPTION = re.compile(r"(?:-e|--editable|-f|--find-links)[\s=]*(.+)")
 _URL = re.compile(r"[\w+.-]+://")
-_LOCAL = re.compile(r"\.|/|[\w.-]+/|\S+\.(whl|zip|tar\.gz)$")
-_FIND_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*")
+_LOCAL = re.compile(r"\.|/|[\w.-]+/|[^\s:]+\.(whl|zip|tar\.gz)$")
+_WHEEL = re.compile(r"(?:\S*/)?([A-Za-z0-9][\w.]*)-[^\s/]+\.whl(?:[#;]\S*)?(?:\s|$)")
 
 
 @dataclass
@@ -29,11 +29,13 @@ class Listing:
 
 
 def parse_requirement(line: str) -> Requirement | None:
-    """With its name normalised. None for an option, a path or an address."""
+    """With its name normalised. None for an option, and for a path or an address other than a wheel's."""
+    wheel = _WHEEL.match(line)
     try:
-        requirement = Requirement(re.split(r"\s--", line)[0])
+        requirement = Requirement(wheel[1] if wheel else re.split(r"\s--", line)[0])
     except InvalidRequirement:
         return None
+    requirement.url = line if wheel else requirement.url
     requirement.name = canonicalize_name(requirement.name)
     return requirement
 
@@ -50,13 +52,14 @@ def add_lines(
     """`path` is the file that holds `lines`, and `above` those that include it."""
     for line in _logical(lines):
         if (include := _INCLUDE.fullmatch(line)) and not _URL.match(include[2]):
-            other = Path(os.path.realpath(path.parent / include[2].strip("'\"").replace("\0", "")))
+            named = include[2].strip("'\"").removeprefix("file:").replace("\0", "")
+            other = Path(os.path.realpath(path.parent / named))
             if other in (*above, path.resolve()):
                 raise UsageError(f"{path} includes {other}, which leads back to it.", "Remove one of the two lines.")
             add_lines(listing, read_text(other).split("\n"), other, not include[1], (*above, path.resolve()))
             continue
-        place = _FIND_LINKS.sub("", _EDITABLE.sub("", line, 1), 1) if line.startswith("-") else line
-        if _LOCAL.match(place):
+        option = _PLACE_OPTION.fullmatch(line)
+        if not _URL.search(option[1]) if option else _LOCAL.match(line):
             listing.uses_project = True
         elif not (line.startswith("-") or _URL.match(line) or "${" in line or parse_requirement(line)):
             raise UsageError(

@@ -67,11 +67,45 @@ def test_torchvision_pins_torch_unless_the_user_overrides_it(needs_of):
 
 
 @pytest.mark.parametrize(
-    "line", ["torch @ https://example.org/t.whl", "torch==2.9.0+rocm6.4", "torch==2.9.0 --hash=sha256:00"]
+    "line",
+    [
+        "torch @ https://example.org/t.whl",
+        "https://example.org/torch-2.9.0%2Bcu128-cp312-cp312-linux_x86_64.whl#sha256=00",
+        "./wheels/torch-2.9.0-cp312-cp312-linux_x86_64.whl",
+        "torch==2.9.0+rocm6.4",
+        "torch==2.9.0 --hash=sha256:00",
+    ],
 )
 def test_a_torch_that_cannot_be_checked_is_left_as_written(needs_of, line):
     needs = needs_of({"requirements.txt": line})
     assert needs.pin is None and needs.listing.requirements[0] == line and needs.notes
+
+
+def test_another_projects_index_stays_and_says_nothing_of_torch(needs_of):
+    index = "--extra-index-url https://example.org/autogptq-index/whl/cu118/"
+    needs = needs_of({"requirements.txt": f"{index}\nauto-gptq\n"})
+    assert (needs.listing.requirements[0], chosen(needs)) == (index, "2.13.0+cpu")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_sent"),
+    [("-e tools", True), ("-f wheels", True), ("https://example.org/a-1-py3-none-any.whl", False)],
+)
+def test_the_project_is_sent_for_paths_only(needs_of, line, is_sent):
+    assert needs_of({"requirements.txt": line}).listing.uses_project == is_sent
+
+
+@pytest.mark.parametrize(
+    ("spec", "build"),
+    [("pytorch~=2.4.0", "2.4.1+cpu"), ("pytorch >=2.1.*, <2.3", "2.2.2+cpu"), ("pytorch=2.4|2.5", None)],
+)
+def test_condas_pin_of_torch_is_kept_or_said_to_be_lost(needs_of, spec, build):
+    needs = needs_of({"environment.yml": f"dependencies:\n- {spec}\n- pip:\n  - -r file:more.txt\n", "more.txt": ""})
+    assert chosen(needs) == build if build else "is ignored" in needs.notes[0]
+
+
+def test_an_empty_file_is_remarked_on(needs_of):
+    assert needs_of({"requirements.txt": ""}).notes == ("requirements.txt lists no package.",)
 
 
 def test_pyproject(needs_of):
@@ -80,7 +114,8 @@ def test_pyproject(needs_of):
     assert (needs.listing.requirements, str(needs.python), chosen(needs)) == (["torch", "rich"], ">=3.12", "2.8.0+cpu")
     packaged = needs_of({"pyproject.toml": text + "[build-system]\n", "src/p.py": ""})
     assert "-e ." in packaged.listing.requirements and packaged.listing.uses_project
-    assert chosen(needs_of({"pyproject.toml": text, "requirements.txt": "-e .\n"})) == "2.8.0+cpu"
+    for line in ("-e .", "--editable ./[dev]", "."):
+        assert chosen(needs_of({"pyproject.toml": text, "requirements.txt": line})) == "2.8.0+cpu"
 
 
 def test_environment_yml(needs_of):
@@ -101,7 +136,7 @@ def test_the_trainer_asks_for_python_3_11_only_with_a_language_model(needs_of):
     assert {"rich", "torch", "transformers>=5", "bitsandbytes>=0.48"} <= set(order.needs.listing.requirements)
     with pytest.raises(RankdeckError, match=r"needs Python .*3\.11.*has 3\.10\.12"):
         choose_method(order, "a", {"a": old})
-    assert choose_method(order, "a", {"a": Survey(old.interpreters, uv="/uv")}) == Method("uv", "/uv", "3.12")
+    assert choose_method(order, "a", {"a": Survey(old.interpreters, uv="/uv")}) == Method("uv", "/uv", "3.12", True)
     assert choose_method(order, "a", {"a": Survey(old.interpreters, conda="/c")}) == Method("conda", "/c", "3.12")
 
 
@@ -132,6 +167,7 @@ def test_refusals(needs_of, name, text, complaint):
 
 
 PIECES = [*" \n\\#;=<>,.*+@/'1", "torch", "pytorch", "python", "torchvision", "-r", "-e", "==2.4", "cu121", "os_name"]
+PIECES += ["~=2", "-f", "-1.whl", "file:", "-i torch/whl/"]
 LINES = st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), max_size=3)
 
 

@@ -75,6 +75,7 @@ def test_builds_with_uv_or_a_python_without_pip_and_is_idempotent(make_lab):
     assert states(first) == {"n1": "built", "n2": "built"}
     assert "same versions" in first.stderr
     assert [(version(h, "torch"), version(h, "tiny")) for h in lab.hosts] == [("2.13.0+cpu", "1.0")] * 2
+    assert all(ENVIRONMENT in host.run(f"{ENVIRONMENT}/bin/pip", "--version").stdout for host in lab.hosts)
 
     before = [builds(host) for host in lab.hosts]
     assert states(succeed(lab, "setup")) == {"n1": "up to date", "n2": "up to date"}
@@ -158,6 +159,7 @@ def test_the_build_for_mixed_gpus_comes_from_its_index(make_lab):
     server = lab.operator.popen(sys.executable, "-u", "-m", "http.server", "-b", lab.operator.address, "-d", "served")
     assert "Serving" in server.stdout.readline()
 
+    assert lab.rankdeck("setup", "--torch-index", f"{index}x").returncode == 2
     succeed(lab, "setup", "--torch-index", index)
     assert [version(host, "torch") for host in lab.hosts] == ["2.11.0+cu128"] * 2
 
