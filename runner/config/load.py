@@ -95,7 +95,7 @@ def parse_config(text: str, path: Path) -> Config:
 
 
 def _syntax_fix(text: str, complaint: str) -> str:
-    place = re.search(r"at line (\d+)", complaint)
+    place = re.search(r"at line (\d+), column \d+\)$", complaint)
     lines = text.split("\n")
     line = lines[int(place[1]) - 1] if place else lines[-1]
     if "\\" in line and '"' in line:
@@ -103,6 +103,8 @@ def _syntax_fix(text: str, complaint: str) -> str:
             "In double quotes a backslash starts an escape. Use forward slashes (in WSL2, C:\\work is "
             "/mnt/c/work), or single quotes, which keep backslashes."
         )
+    if line.startswith("```"):
+        return "That line is a fence from a web page or a chat. Remove it, and the one at the end."
     if re.search("[“”‘’]", line):
         return 'Replace the curly quotes on that line with straight ones (").'
     if re.search("[\u00a0\u200b\ufeff]", line):

@@ -79,7 +79,7 @@ def path(value: object) -> str:
 def project_name(value: object) -> str:
     name = text(value)
     if "/" in name or name in (".", "..") or not name.isprintable() or len(name.encode()) > 200:
-        raise Invalid("must be usable as a folder's name", 'Write something like name = "home-lab".')
+        raise Invalid("must suit a folder: short, with no slash or invisible character", 'Write it like "home-lab".')
     return name
 
 

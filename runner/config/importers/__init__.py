@@ -3,18 +3,23 @@
 import re
 
 from ...errors import UsageError
+from ...text import printable
 from .accelerate import read_accelerate
 from .hostfile import read_hostfile
 from .model import Imported
 from .torchrun import read_torchrun
 
 _TORCHRUN = re.compile(r"torchrun[ \t\u00a0\\]+(?!slots)\S|torch\.distributed\.(run|launch)")
-_ACCELERATE = re.compile(r"\b(compute_environment|distributed_type|num_processes|num_machines)[\"']?\s*:")
+_ACCELERATE = re.compile(
+    r"(?m)(^|[{,])[ \t\u00a0]*[\"']?(compute_environment|distributed_type|num_processes|num_machines)[\"']?\s*:"
+)
 _OTHER_LAUNCHER = re.compile(r"\b(accelerate launch|deepspeed|mpirun|mpiexec|horovodrun) +(-|\S+\.py)")
 
 
 def read_import(text: str, source: str) -> Imported:
     """The format is told from the content."""
+    # A terminal's transcript keeps the colours of its prompts.
+    text = printable(text)
     uncommented = re.sub(r"(?m)^[ \t]*#.*", "", text.replace("\\\n", " "))
     if _ACCELERATE.search(uncommented):
         return read_accelerate(text, source)

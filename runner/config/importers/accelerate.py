@@ -31,7 +31,15 @@ _RENAMED = {
     "gradient_accumulation_steps": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
     "gradient_clipping": "ACCELERATE_GRADIENT_CLIPPING",
 }
-_SECTIONS = ("fsdp_config", "deepspeed_config", "dynamo_config")
+_SECTIONS = {"fsdp_config": "fsdp_", "deepspeed_config": "", "dynamo_config": "dynamo_"}
+"""With the prefix that their keys may leave out."""
+# Where `accelerate launch` has other defaults than Accelerate in the script.
+_FSDP_DEFAULTS = {
+    "FSDP_USE_ORIG_PARAMS": "true",
+    "FSDP_SYNC_MODULE_STATES": "true",
+    "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
+    "FSDP_MIN_NUM_PARAMS": "100000000",
+}
 _LAUNCHING = {"rdzv_backend", "rdzv_conf", "same_network", "deepspeed_multinode_launcher"}
 _WITHOUT_EFFECT = ("compute_environment", "main_training_function")
 
@@ -60,13 +68,20 @@ def read_accelerate(text: str, source: str) -> Imported:
             node["nproc"] = each
     if isinstance(ids := settings.get("gpu_ids"), list):
         settings["gpu_ids"] = ",".join(map(str, ids))
-    if (gpus := gpu_list(take("gpu_ids", "all").strip("[]"))) is not None:
+    if (gpus := gpu_list(ids := take("gpu_ids", "all").strip("[]"))) is not None:
         node["gpus"] = gpus
+    elif ids.lower() != "all":
+        imported.drop(f"gpu_ids {ids[:40]}", "it is not a list like 0,1; `gpus` names a node's")
     env = {name: value for key, name in _VARIABLES.items() if (value := take(key, "no").lower()) not in _OFF}
     if kind == "MULTI_CPU" or "ACCELERATE_USE_CPU" in env:
         env["ACCELERATE_USE_CPU"], node["gpus"] = "true", []
-    if kind in ("FSDP", "DEEPSPEED"):
-        env[f"ACCELERATE_USE_{kind}"] = "true"
+    for plugin in ("FSDP", "DEEPSPEED"):
+        if kind == plugin:
+            env[f"ACCELERATE_USE_{kind}"] = "true"
+        elif settings.pop(section := f"{plugin.lower()}_config", None):
+            imported.drop(section, f"it has no effect unless distributed_type is {plugin}")
+    if kind == "FSDP":
+        env |= _FSDP_DEFAULTS
     if port := take("main_process_port"):
         take_port(imported, port, f"{source}: main_process_port")
     take("machine_rank")
@@ -91,8 +106,9 @@ def _set_values(table: dict[Any, Any]) -> dict[str, Any]:
 
 def _take_the_rest(settings: dict[str, Any], env: dict[str, str], imported: Imported) -> None:
     entries = {key: value for key, value in settings.items() if key not in _SECTIONS}
-    for section in _SECTIONS:
-        entries |= _set_values(table) if isinstance(table := settings.get(section), dict) else {}
+    for section, prefix in _SECTIONS.items():
+        if isinstance(table := settings.get(section), dict):
+            entries |= {prefix + key.removeprefix(prefix): value for key, value in _set_values(table).items()}
     for key, value in entries.items():
         name = _RENAMED.get(key) or {"fsdp": key, "dynamo": f"accelerate_{key}"}.get(key.partition("_")[0], "").upper()
         if name.isidentifier() and name.isascii() and isinstance(value, str):

@@ -28,9 +28,9 @@ _LOGIN_IN_URL = re.compile(r"://[^/\s]*:[^/\s]*@")
 
 
 def holds_secret(name: str, value: str) -> bool:
-    """TOKENIZERS_PARALLELISM=false is none, and a proxy's address can be one."""
+    """TOKENIZER_PATH and MAX_TOKENS=512 are none, and a proxy's address can be one."""
     is_setting = bool(_SWITCH.fullmatch(value)) and not re.search("PASSWORD|SECRET", name.upper())
-    return (is_secret(name) and not is_setting) or bool(_LOGIN_IN_URL.search(value))
+    return (is_secret(name.upper().replace("TOKENIZER", "")) and not is_setting) or bool(_LOGIN_IN_URL.search(value))
 
 
 def take_variables(environments: Sequence[Mapping[str, str]], imported: Imported) -> list[dict[str, Any]]:

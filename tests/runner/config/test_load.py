@@ -74,6 +74,8 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
         ("[nodes.a]\nhost = “b”", "line 2", "curly quotes"),
         ('[nodes.a]\nworkdir = "~project"', "nodes.a.workdir", "~/project"),
         ("[nodes.a]\n[nodes.a]", "line 2", "there already"),
+        ('["at line 9"]\n["at line 9"]', "line 2", "there already"),
+        ("```toml\n[nodes.a]\n```", "line 1", "fence"),
         ('[nodes.a]\nnproc = "2"', "nodes.a.nproc", "without quotes"),
         ("[nodes.a]\nnproc = true", "nodes.a.nproc", "without quotes"),
         ('[nodes.a]\nhost = "-oProxyCommand=x"', "nodes.a.host", "user@host"),

@@ -15,6 +15,7 @@ distributed_type: FSDP
 downcast_bf16: 'no'
 fsdp_config:
   fsdp_offload_params: False
+  use_orig_params: false
   fsdp_sharding_strategy: FULL_SHARD
   fsdp_transformer_layer_cls_to_wrap: LlamaDecoderLayer
 gpu_ids: 0,1
@@ -37,11 +38,20 @@ def test_settings_become_the_variables_that_accelerate_reads(imported):
     assert result.job.env == {
         "ACCELERATE_MIXED_PRECISION": "bf16",
         "ACCELERATE_USE_FSDP": "true",
+        "FSDP_USE_ORIG_PARAMS": "false",
+        "FSDP_SYNC_MODULE_STATES": "true",
+        "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
+        "FSDP_MIN_NUM_PARAMS": "100000000",
         "FSDP_OFFLOAD_PARAMS": "false",
         "FSDP_SHARDING_STRATEGY": "FULL_SHARD",
         "FSDP_TRANSFORMER_CLS_TO_WRAP": "LlamaDecoderLayer",
     }
     assert "rdzv_backend" in result.notes and "tpu" not in result.notes
+
+
+def test_settings_that_would_have_no_effect_are_named(imported):
+    result = imported("num_processes: 4\ngpu_ids: 0-3\nfsdp_config:\n  fsdp_version: 2\n")
+    assert "Dropped gpu_ids 0-3" in result.notes and "Dropped fsdp_config" in result.notes and not result.job.env
 
 
 def test_no_host_is_invented(imported):

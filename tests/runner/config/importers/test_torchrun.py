@@ -61,6 +61,11 @@ def test_lines_pasted_from_terminals(imported):
         assert word in result.notes
 
 
+def test_a_transcript_with_colours_reads_the_same(imported):
+    coloured = THREE_TERMINALS.replace("dev@desktop:", "\x1b]0;title\x07\x1b[01;32mdev@desktop\x1b[00m:")
+    assert imported(coloured).text == imported(THREE_TERMINALS).text
+
+
 def test_a_launch_script(imported):
     result = imported(SCRIPT, hosts=["laptop"])
     assert [(node.host, node.nproc) for node in result.nodes] == [("192.0.2.10", None), ("laptop", None)]
@@ -91,6 +96,11 @@ def test_one_machine_is_this_one(imported):
     assert [(node.local, node.nproc) for node in result.nodes] == [(True, 4)]
     assert (result.job.launcher, result.job.command) == ("env", ("./run.sh", "--node_rank", "{{node_rank}}"))
     assert "line 2" in result.notes
+
+
+def test_a_script_may_speak_of_processes_and_tokenizers(imported):
+    result = imported('echo "num_processes: 1"\nTOKENIZER_PATH=gpt2\ntorchrun t.py --vocabulary $TOKENIZER_PATH')
+    assert result.job.command == ("t.py", "--vocabulary", "gpt2")
 
 
 def test_the_masters_address_is_not_added_to_a_full_cluster(imported):
