@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,7 +47,7 @@ class Answers:
     """A prompter that answers from the flags, and asks the terminal the rest."""
 
     accept_new: bool
-    password: str | None
+    password: str | None = field(repr=False)
     terminal: "Prompter | None"
 
     async def secret(self, question: str) -> str | None:

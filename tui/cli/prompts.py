@@ -34,7 +34,8 @@ async def ask(question: str, hidden: bool = False) -> str:
             if hidden:
                 quiet = [*settings[:3], settings[3] & ~termios.ECHO | termios.ECHONL, *settings[4:]]
                 termios.tcsetattr(terminal, termios.TCSANOW, quiet)
-            terminal.write(printable(question).encode())
+            # A line of progress may stand where the question goes.
+            terminal.write(f"\r\x1b[K{printable(question)}".encode())
             loop.add_reader(terminal, typed.set)
             await typed.wait()
             return (terminal.read(4096) or b"").decode(errors="replace").rstrip("\r\n")
