@@ -4,6 +4,7 @@ Three test hosts train the built-in model on their CPUs. Their GPU readings come
 """
 
 import asyncio
+import html
 import os
 import re
 from pathlib import Path
@@ -16,8 +17,17 @@ IMAGES = Path(__file__).parents[1] / "docs/images"
 SIZE = (128, 30)
 GPUS = {"desktop": "desktop", "laptop": "laptop", "attic": "desktop"}
 COMMAND = "-m rankdeck.runner.train --model simple_cnn --dataset synthetic_image --width 4 --max-steps 3000"
+BRAILLE = re.compile(r'(<text [^>]*?x=")([\d.]+)("[^>]*?) textLength="([\d.]+)"([^>]*>)([^<]*[⠀-⣿][^<]*)</text>')
 FIREWALL = """table inet filter { chain input { type filter hook input priority 0; policy drop;
 ct state established accept; iif lo accept; tcp dport { 22, 29500 } accept; }; }"""
+
+
+def dot_by_dot(run):
+    """Braille comes from a font of another width, so each sign is put in its own cell."""
+    before, x, between, length, after, text = run.groups()
+    step = float(length) / len(text := html.unescape(text))
+    placed = [(float(x) + step * at, sign) for at, sign in enumerate(text) if not sign.isspace()]
+    return "".join(f"{before}{left:.1f}{between}{after}{html.escape(sign)}</text>" for left, sign in placed)
 
 
 def save(screen, name):
@@ -25,6 +35,7 @@ def save(screen, name):
     picture = re.sub(r"@font-face \{.*?\}", "", screen.app.export_screenshot(title="rankdeck"), flags=re.DOTALL)
     picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
     picture = picture.replace("Fira Code", '"DejaVu Sans Mono", Menlo, Consolas')
+    picture = BRAILLE.sub(dot_by_dot, picture)
     (IMAGES / f"{name}.svg").write_text(picture, encoding="utf-8")
 
 

@@ -283,3 +283,32 @@ async def test_a_chosen_theme_is_remembered():
         await screen.until(lambda: is_light(screen))
     async with opened(cluster=RecordedCluster()) as screen:
         assert is_light(screen)
+
+
+async def test_a_view_that_is_opened_again_starts_afresh():
+    async with opened(cluster=recorded.failing()) as screen:
+        await screen.press("enter", "6")
+        await screen.shows("Log · desktop", "step 400/1500")
+        await screen.press("escape", "j", "enter")
+        await screen.shows("laptop · ● online", "Power W")
+        await screen.press("6")
+        await screen.shows("Log · laptop", "KeyError")
+        assert "step 400/1500" not in screen.text
+        await screen.press("escape", "h", "j", "j", "enter")
+        await screen.shows("attempt 1")
+        await screen.press("escape", "escape", "l")
+        await screen.shows("Log · all ranks ─", "27 lines")
+        await screen.press("h", "enter")
+        await screen.shows("Ranks · attempt 2")
+
+
+async def test_a_closed_view_takes_on_a_new_theme():
+    async with opened(cluster=recorded.healthy()) as screen:
+        await screen.press("h")
+        await screen.shows("History")
+        await screen.press("escape")
+        screen.app.theme = "rankdeck-light"
+        await screen.pilot.pause()
+        await screen.press("h")
+        await screen.shows("History")
+        await screen.until(lambda: all(min(part.style.bgcolor.triplet) > 180 for row in screen.strips for part in row))

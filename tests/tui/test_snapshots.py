@@ -45,6 +45,7 @@ TOURS = {
         ("run", ["v"], "Ranks"),
         ("network", ["n"], "untested"),
         ("node that is down", ["escape", "escape", "j", "enter"], "Check that it is on."),
+        ("its log", ["6"], "The lines of laptop are out of reach."),
     ],
 }
 DRIFT = Drift(

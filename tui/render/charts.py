@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...runner.jobs.watch.progress import Training
 from ...runner.nodes.snapshot import NodeState
 from ..history import History
-from .units import GIB
+from .run import speed
+from .units import GIB, figure
 
 _SPANS = (60, 120, 240, 600)
 
@@ -16,10 +18,6 @@ class Curve(NamedTuple):
 
     xs: Sequence[float]
     ys: Sequence[float]
-
-    @classmethod
-    def through(cls, points: Sequence[tuple[float, float]]) -> "Curve":
-        return cls([x for x, _ in points], [y for _, y in points])
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,18 @@ class Chart:
     x_label: Callable[[float], str] = "{:,.0f}".format
     unit: float = 1
     empty: str = "Not reported."
+
+
+def run_charts(training: Training) -> list[Chart]:
+    losses, speeds = (
+        Curve([x for x, _ in curve.points], [y for _, y in curve.points])
+        for curve in (training.losses, training.speeds)
+    )
+    along = "by step" if training.by_step else "by reading"
+    loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
+    unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
+    pace, top = f"Throughput {speed(training) or ''}".rstrip(), max(speeds.ys, default=0) * 1.1
+    return [Chart(loss, [losses], empty=unread), Chart(pace, [speeds], top=top, empty="Not known.")]
 
 
 def _ago(seconds: float) -> str:

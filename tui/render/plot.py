@@ -36,11 +36,12 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
         return [[cell(line[-1][0], width, "muted")] for line in paragraph(chart.empty, width)]
     if height < 2 or width < 16:
         return []
-    low, high = (0.0, max(chart.top, *values)) if chart.top else (min(values), max(values))
+    values += [0.0, chart.top] if chart.top else []
+    low, high = min(values), max(values)
     if math.isclose(low, high, abs_tol=1e-12):
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
-    ends = [point[0] for curve in curves if curve for point in (curve[0], curve[-1])]
-    span = chart.span or (min(ends), max(*ends, min(ends) + 1))
+    places = [x for curve in curves for x, _ in curve]
+    span = chart.span or (min(places), max(*places, min(places) + 1))
     last = height - 2
     marked = [last, 0, *[last // 2] * (height > 6)]
     scale = {row: figure(float(f"{_level(row, last, (low, high)):.3g}")) for row in marked}
@@ -61,9 +62,9 @@ def _role(position: int) -> Role:
 def _points(curve: Curve, chart: Chart, most: int) -> list[tuple[float, float]]:
     """The known points. More than the dots across would only cost time, so some may be left out, never the last."""
     step = -1 - len(curve.ys) * len(chart.curves) // (4 * most)
-    first = chart.span[0] if chart.span else -math.inf
+    first, last = chart.span or (-math.inf, math.inf)
     pairs = zip(curve.xs[::step], curve.ys[::step], strict=False)
-    return [(x, y / chart.unit) for x, y in pairs if x >= first and abs(y) < 1e30][::-1]
+    return [(min(x, last), y / chart.unit) for x, y in pairs if x >= first and abs(y) < 1e30][::-1]
 
 
 def _level(row: int, last: int, heights: _Range) -> float:

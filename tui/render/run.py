@@ -73,7 +73,7 @@ def delay(run: Run, training: Training, now: float) -> Line:
         return [(f"no new step for {duration(silence)}", "warning")]
     slow = training.laggard
     node = next((view.node for view in run.ranks if slow and view.rank == slow[0]), None)
-    if not slow or not node or run.over:
+    if not slow or not node or run.over or run.unseen:
         return []
     return [(f"others wait {slow[1]:.0%} for rank {slow[0]} on {node}", "warning")]
 
@@ -98,7 +98,7 @@ def completion(run: Run, training: Training, width: int) -> Line:
 
 def rank_table(run: Run, training: Training) -> list[Line]:
     balanced = len(training.shares) == len(run.ranks)
-    slow = training.laggard if balanced and not run.over else None
+    slow = training.laggard if balanced and not run.over and not run.unseen else None
     rows = []
     for position, view in enumerate(run.ranks):
         state = badge(view.phase or "unknown")

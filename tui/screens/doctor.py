@@ -10,6 +10,8 @@ from ..work import Work
 from .findings import FindingKeys
 from .looking import Looking
 
+_ROOMY_FROM = 50
+
 
 class DoctorView(Looking, FindingKeys):
     NAME = "Doctor"
@@ -40,6 +42,7 @@ class DoctorView(Looking, FindingKeys):
         result = self._result
         self.findings.show(result.findings if result else (), "No fault found." if result else self.pending())
         self.set_class(not (result and result.findings), "no-findings")
+        self.set_class(self.app.size.height >= _ROOMY_FROM, "roomy")
         odd: Line = [(f"{ODD_MARK} the odd one out", "warning")] if result and result.drift.has_odd else []
         self._drift.entitle([("Nodes side by side", "")], odd)
         self._drift.show(lambda width: _comparison(result, width) if result else [])

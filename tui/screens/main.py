@@ -10,14 +10,18 @@ from ...runner.text import plural
 from ..keys import ACTIONS
 from ..render import findings, grid
 from ..render import run as run_text
+from ..render.charts import run_charts
 from ..render.line import Line, clip, joined, paragraph
 from ..widgets.group import Group
 from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
+from ..widgets.plots import Plots
 from ..widgets.prompt import Prompt
 from .node_keys import NodeKeys
 
 _BORDER, _BARS = 2, 2
+_PLOTS_FROM = 30
+"""The lines left for the log from which the run's plots get a share."""
 
 
 class MainView(NodeKeys):
@@ -36,6 +40,7 @@ class MainView(NodeKeys):
         self._grid = Table("grid", "panel")
         self._summary, self._findings = Page("summary", "panel"), Page("findings", "panel")
         self._middle = Group(self._summary, self._findings, id="middle")
+        self._plots = Plots()
         self._log = LogView(self.deck.pacer)
         self._prompt = Prompt()
         self._summary.can_focus = self._findings.can_focus = self._log.can_focus = False
@@ -45,7 +50,7 @@ class MainView(NodeKeys):
         return self._rows[self._grid.cursor][0] if self._rows else None
 
     def body(self) -> ComposeResult:
-        yield from (self._grid, self._middle, self._log, self._prompt)
+        yield from (self._grid, self._middle, self._plots, self._log, self._prompt)
 
     def hints(self) -> Sequence[tuple[str, str]]:
         names: Sequence[str] = self.HINTS
@@ -83,6 +88,7 @@ class MainView(NodeKeys):
     def follow(self) -> None:
         run = self.deck.run
         self._log.attach(run, self.deck.feed(run) if run else None)
+        self._plots.advance()
 
     def _share_height(self, wanted: int) -> int:
         """Sizes the panels. Returns the lines in the middle ones."""
@@ -90,7 +96,14 @@ class MainView(NodeKeys):
         middle = 3 if free < 28 and wanted > 8 else 4 if free < 45 else 6
         height = min(wanted, max(4, free - middle - _BORDER - max(5, free // 5)))
         self._grid.styles.height, self._middle.styles.height = height, middle + _BORDER
+        self._show_plots(free - height - middle - _BORDER)
         return middle
+
+    def _show_plots(self, spare: int) -> None:
+        run = self.deck.run
+        training = self.deck.feed(run).training if run and spare >= _PLOTS_FROM and not self.launching else None
+        self._plots.styles.height = spare // 3
+        self._plots.show(run_charts(training) if training and training.losses.points else [])
 
     def _scope(self) -> Line:
         shown, total = len({name for name, _ in self._rows}), len(self.deck.nodes)
@@ -123,7 +136,7 @@ class MainView(NodeKeys):
         return paragraph(text, width, "muted")
 
     def on_click(self, event: events.Click) -> None:
-        opens = {self._summary: "run", self._findings: "findings", self._log: "logs"}
+        opens = {self._summary: "run", self._plots: "run", self._findings: "findings", self._log: "logs"}
         if event.widget in opens:
             self.action_key(opens[event.widget])
 

@@ -97,7 +97,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         self.lines.display = self._tab == "Log"
         self.findings.display = self._tab == "Findings"
         self.findings.show(found, f"None. {self.app.keys.shown('doctor')} runs the doctor.")
-        ping: Line = [(f"ping {milliseconds(node.ping)}", "muted")] if node.ping else []
+        ping: Line = [(f"ping {milliseconds(node.ping)}", "muted")] if node.online and node.ping else []
         self._page.entitle(joined([[(node.name, "")], [node_state(node, time.monotonic())]]), ping)
         self._page.show(lambda width: self._text(node, width))
         rows = min(len(node.gpus) + bool(node.gpus) + 4, self.app.size.height // 3)

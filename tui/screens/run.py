@@ -9,9 +9,8 @@ from ...runner.jobs.runs import Run
 from ...runner.jobs.watch.progress import Training
 from ..render import findings
 from ..render import run as run_text
-from ..render.charts import Chart, Curve
+from ..render.charts import run_charts
 from ..render.line import Line, clip
-from ..render.units import figure
 from ..widgets.lines import Page
 from ..widgets.plots import Plots
 from .view import View
@@ -48,14 +47,7 @@ class RunView(View):
         self._ranks.entitle([(f"Ranks · attempt {run.attempt}", "")])
         self._ranks.show(lambda width: ranks)
         self._ranks.styles.height = min(len(ranks), self.app.size.height // 4) + 2
-        along = "by step" if training.by_step else "by reading"
-        loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
-        unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
-        losses = Chart(loss, [Curve.through(training.losses.points)], empty=unread)
-        speeds = Curve.through(training.speeds.points)
-        pace = f"Throughput {run_text.speed(training) or ''}".rstrip()
-        top = max(speeds.ys, default=0) * 1.1
-        self._plots.show([losses, Chart(pace, [speeds], top=top, empty="Not known.")])
+        self._plots.show(run_charts(training))
 
     def follow(self) -> None:
         self._plots.advance()

@@ -7,7 +7,6 @@ from textual.app import ComposeResult
 
 from ...runner.jobs.runs import Run
 from ...runner.jobs.watch.stacks import StackGroup, stacks
-from ...runner.text import plural
 from ..render.line import BLANK, Line, paragraph
 from ..widgets.lines import Page
 from ..work import Work
@@ -63,4 +62,5 @@ class StacksView(Looking):
 def _members(group: StackGroup) -> str:
     by_node = itertools.groupby(group.ranks, key=lambda member: member[1])
     places = [f"{', '.join(str(rank) for rank, _ in ranks)} on {node}" for node, ranks in by_node]
-    return f"{plural(len(group.ranks), 'rank')}: {'; '.join(places[:8])}{'; …' * (len(places) > 8)}"
+    more = f"; … ({len(group.ranks)} in all)" * (len(places) > 8)
+    return f"Rank{'s' * (len(group.ranks) > 1)} {'; '.join(places[:8])}{more}"

@@ -42,6 +42,7 @@ class LogView(Painted, can_focus=True):
         self._feed: Feed | None = None
         self._selection: Selection | None = None
         self._margin = Margin()
+        self._unseen: tuple[str, ...] = ()
         self._columns = 0
         self._marked_row: int | None = None
         self._painted: object = None
@@ -62,6 +63,7 @@ class LogView(Painted, can_focus=True):
         resting = flood and (self._pacer.key_pending or time.monotonic() - self._painted_at < _FLOOD_SECONDS)
         if state != self._painted and not (resting and self._painted_at):
             self._painted, self._painted_lines, self._painted_at = state, len(self.store), time.monotonic()
+            self._unseen = run.unseen if run else ()
             if run:
                 names = min(MAX_NAME, max(map(len, run.nodes), default=1))
                 self._margin = Margin(names, len(str(max(0, len(run.ranks) - 1))))
@@ -118,15 +120,21 @@ class LogView(Painted, can_focus=True):
     def _why_empty(self) -> str:
         if not self._feed:
             return "What the ranks print appears here."
+        if missing := self._missing():
+            return f"The lines of {missing} are out of reach."
         if self._selection and len(self._feed.store):
             return "No such lines."
         return "The run printed nothing." if self._feed.complete else "Waiting for output…"
+
+    def _missing(self) -> str:
+        names = [node for node in self._unseen if node in self.choice.nodes or not self.choice.nodes]
+        return ", ".join(names) if len(names) < 3 else plural(len(names), "node")
 
     def _status(self, first: int) -> Line:
         count, selection = len(self.store), self._selection
         if not self._feed or not count:
             return []
-        parts: list[Line] = []
+        parts: list[Line] = [[(f"{missing} out of sight", "warning")]] if (missing := self._missing()) else []
         if self._feed.behind or (selection and selection.source.finished - selection.done > 5000):
             parts.append([("catching up", "warning")])
         if self.top is not None:

@@ -119,3 +119,10 @@ def test_any_output_gives_points_in_order(lines):
     places = [x for x, _ in training.losses.points]
     assert places == sorted(places) and all(math.isfinite(y) for _, y in training.losses.points)
     assert (training.seconds_left or 0) >= 0
+
+
+@pytest.mark.parametrize(("gap", "points"), [(0.0001, 20), (0.01, 200)])
+def test_only_a_flood_is_skimmed_and_its_last_line_counts(gap, points):
+    training = Training()
+    training.skim([LogLine(step * gap, "n1", 1, 0, f"step {step} loss {step}.5") for step in range(200)])
+    assert (training.step, training.loss, len(training.losses.points)) == (199, 199.5, points)
