@@ -89,6 +89,7 @@ def role_styles(variables: Mapping[str, str]) -> dict[str, Style]:
         "": Style(),
         "muted": muted,
         "faint": faint,
+        "border": faint,
         "strong": Style(bold=True),
         "heading": muted + Style(bold=True),
         "accent": named("primary"),

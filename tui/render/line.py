@@ -12,7 +12,7 @@ from ...runner.text import printable
 
 Role = Literal[
     "", "muted", "faint", "strong", "heading", "accent", "trend", "key", "good", "warning", "error", "match",
-    "selected", "violet", "teal", "moss",
+    "selected", "violet", "teal", "moss", "border",
 ]  # fmt: skip
 Span = tuple[str, Role]
 Line = Sequence[Span]

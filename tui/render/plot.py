@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 
 from .charts import Chart, Curve
-from .line import Line, Role, Span, cell, clip, length, paragraph
+from .frame import bottom_edge, top_edge
+from .line import Line, Role, Span, cell, joined, paragraph
 from .units import figure
 
-CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "", "trend", "moss")
+_CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "strong", "trend", "moss")
 _BRAILLE = 0x2800
 # A cell's dots by their column, then by their row from the top.
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
@@ -16,16 +17,12 @@ _Range = tuple[float, float]
 
 def framed(chart: Chart, inside: list[Line], width: int, height: int) -> list[Line]:
     """`inside` is two lines lower and four columns narrower."""
-    legend: Line = [(f" ─ {label}", _role(at)) for at, label in enumerate(chart.labels)]
-    title, legend = (
-        clip([(f" {chart.title} ", "strong")], width - 4),
-        clip([*legend, (" " * bool(legend), "")], width - 4),
-    )
+    legend = joined(([(f"─ {label}", _role(at))] for at, label in enumerate(chart.labels)), " ")
     rows = [*inside, *[[cell("", width - 4)]] * height][: height - 2]
     return [
-        [("╭─", "faint"), *title, ("─" * (width - 3 - length(title)) + "╮", "faint")],
-        *([("│ ", "faint"), *row, (" │", "faint")] for row in rows),
-        [("╰" + "─" * (width - 3 - length(legend)), "faint"), *legend, ("─╯", "faint")],
+        top_edge([(chart.title, "")], width),
+        *([("│ ", "border"), *row, (" │", "border")] for row in rows),
+        bottom_edge(legend, width),
     ]
 
 
@@ -56,7 +53,7 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
 
 
 def _role(position: int) -> Role:
-    return CURVE_ROLES[position % len(CURVE_ROLES)]
+    return _CURVE_ROLES[position % len(_CURVE_ROLES)]
 
 
 def _points(curve: Curve, chart: Chart, most: int) -> list[tuple[float, float]]:

@@ -80,7 +80,7 @@ class MainView(NodeKeys):
         more: Line = [(f"{self.app.keys.shown('findings')} shows the fixes" * bool(deck.findings), "muted")]
         self._findings.entitle(joined([[("Findings", "")], findings.tally(deck.findings)]), more)
 
-    def on_screen_resume(self) -> None:
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
         # Back from an old run's log or plots, the keys are for the present again.
         if (run := self.deck.run) and not run.live:
             self.deck.watch(None)

@@ -1,4 +1,4 @@
-"""Turns a widget's lines into what Textual puts on the terminal, with the widget's sides around each."""
+"""Turns a widget's lines into what Textual puts on the terminal, with the widget's frame around them."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from rich.style import Style
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ..render.line import Span, flat, width_of
+from ..render.frame import bottom_edge, top_edge
+from ..render.line import Line, Span, flat, width_of
 
 
 class Row(NamedTuple):
@@ -26,17 +27,26 @@ class Brush:
         self._width, self._room = empty.cell_length, empty.cell_length - gutter.width
         self._filters, self._ground = widget.get_line_filters(), widget.background_colors[1]
         self._left, self._right = list(empty.crop(0, gutter.left)), list(empty.crop(self._width - gutter.right))
-        bordered = widget.styles.border_right[0]
+        self._bordered = bordered = bool(widget.styles.border_right[0])
+        self._padding = [empty] * (gutter.top - bordered), [empty] * (gutter.bottom - bordered)
         self._thumb = [*self._right[:-1], Segment("┃", base + roles["muted"])] if bordered else self._right
         self._styles = [
             {role: base + style + over for role, style in roles.items()} for over in (roles[""], roles["cursor"])
         ]
+        self._edge_styles = self._styles[0] | {"border": self._left[0].style or base} if bordered else {}
         self._filled = {role for role, style in roles.items() if style.reverse}
         self._made: dict[Row, Strip] = {}
 
-    def strips(self, rows: Sequence[Row]) -> list[Strip]:
+    def strips(self, rows: Sequence[Row], title: Line, subtitle: Line) -> list[Strip]:
         made, self._made = self._made, {}
-        return [self._made.setdefault(row, made.get(row) or self._made.get(row) or self._strip(row)) for row in rows]
+        inside = [self._made.setdefault(row, made.get(row) or self._made.get(row) or self._strip(row)) for row in rows]
+        inside = [*self._padding[0], *inside, *self._padding[1]]
+        if not self._bordered:
+            return inside
+        return [self._edge(top_edge(title, self._width)), *inside, self._edge(bottom_edge(subtitle, self._width))]
+
+    def _edge(self, line: Line) -> Strip:
+        return self._filtered([Segment(flat(text), self._edge_styles[role]) for text, role in line])
 
     def _strip(self, row: Row) -> Strip:
         styles, pieces = self._styles[row.selected], self._merged(row.spans)
@@ -46,7 +56,9 @@ class Brush:
             text = list(Strip(text).crop_extend(row.shift, row.shift + self._room, styles[""]))
         elif spare:
             text.append(Segment(" " * spare, styles[""]))
-        segments = [*self._left, *text, *(self._thumb if row.thumb else self._right)]
+        return self._filtered([*self._left, *text, *(self._thumb if row.thumb else self._right)])
+
+    def _filtered(self, segments: list[Segment]) -> Strip:
         for line_filter in self._filters:
             segments = line_filter.apply(segments, self._ground)
         return Strip(segments, self._width)

@@ -2,24 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from textual.content import Content
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ..render.line import BLANK, Line, flat
+from ..render.line import BLANK, Line
 from .brush import Brush, Row
 
 if TYPE_CHECKING:
     from ..app import RankdeckApp
 
-_TITLE_STYLES = {"good": "$success", "warning": "$warning", "error": "$error", "muted": "not bold"}
-
 
 class Painted(Widget):
     """Subclasses give `visible_lines`, and call `repaint` when those may have changed.
 
-    `area` is the room for text. Textual draws only the frame: its own way with a line takes ten times as long.
+    `area` is the room for text. Textual's own way to draw lines and borders takes ten times as long.
     """
 
     ALLOW_SELECT = False
@@ -30,7 +27,6 @@ class Painted(Widget):
         self.area = Size(0, 0)
         self._drawn: list[Row] = []
         self._brush: Brush | None = None
-        self._edges: tuple[list[Strip], list[Strip]] | None = None
         self._titles: tuple[Line, Line] = (BLANK, BLANK)
 
     def visible_lines(self) -> list[Line]:
@@ -70,15 +66,16 @@ class Painted(Widget):
 
     def entitle(self, title: Line, subtitle: Line = BLANK) -> None:
         if (title, subtitle) != self._titles:
-            self._titles, self._edges = (title, subtitle), None
-            self.border_title, self.border_subtitle = _content(title), _content(subtitle)
+            self._titles, gutter = (title, subtitle), self.gutter
+            edges = (-gutter.top, self.area.height + gutter.bottom - 1)
+            self.refresh(*(Region(-gutter.left, y, self.outer_size.width, 1) for y in edges))
 
     def on_resize(self) -> None:
         self._fit()
 
     def _fit(self) -> None:
         if (area := self.scrollable_content_region.size) and area != self.area:
-            self.area, self._drawn, self._brush, self._edges = area, [], None, None
+            self.area, self._drawn, self._brush = area, [], None
             self.reflow()
 
     def reflow(self) -> None:
@@ -87,7 +84,7 @@ class Painted(Widget):
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._brush = self._edges = None
+        self._brush = None
 
     def render_line(self, y: int) -> Strip:
         return Strip.blank(self.area.width, self.rich_style)
@@ -101,13 +98,5 @@ class Painted(Widget):
         if not self._brush:
             (empty,) = super().render_lines(Region(0, gutter.top, width, 1))
             self._brush = Brush(self, empty, self.app.roles)
-        if not self._edges:
-            top, bottom = Region(0, 0, width, gutter.top), Region(0, height - gutter.bottom, width, gutter.bottom)
-            self._edges = super().render_lines(top), super().render_lines(bottom)
-        rows = self._brush.strips(self._drawn[: height - gutter.height])
-        strips = [*self._edges[0], *rows, *self._edges[1]][crop.y : crop.bottom]
+        strips = self._brush.strips(self._drawn[: height - gutter.height], *self._titles)[crop.y : crop.bottom]
         return strips if crop.width == width else [strip.crop(crop.x, crop.right) for strip in strips]
-
-
-def _content(line: Line) -> Content:
-    return Content.assemble(*((flat(text), _TITLE_STYLES.get(role, "")) for text, role in line))
