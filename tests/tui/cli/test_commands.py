@@ -40,6 +40,21 @@ def test_every_command_has_an_example_that_parses_and_is_documented():
         assert re.search(rf"[`,] ?{name}\b", manual), name
 
 
+def test_the_manual_has_every_flag_and_no_other():
+    """A command's row lists its flags, or links to the page that does."""
+    cli.register_commands()
+    rows = [row for row in (ROOT / "docs/commands.md").read_text().splitlines() if row.startswith("| `")]
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        row = next(row for row in rows if re.search(rf"`{name}\b", row.partition("` | ")[0]))
+        usage = re.search(rf"`{name}\b[^`]*", row)[0]
+        options = [set(param.opts) for param in command.params if param.opts[0].startswith("-")]
+        listed = set(re.findall(r"--?[a-z][\w-]*", usage))
+        assert listed <= set().union(*options), name
+        pages = "".join((ROOT / "docs" / page).read_text() for page in re.findall(r"\]\((\w+\.md)", row))
+        described = listed | {"-c"} | (set() if listed else set(re.findall(r"--[a-z][\w-]*", pages)))
+        assert [option for option in options if not option & described] == [], name
+
+
 def test_links_in_the_docs_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"]:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
