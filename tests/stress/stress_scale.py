@@ -1,6 +1,7 @@
 """Large clusters, bad links, bad disks, and ten times the usual amounts."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -12,7 +13,7 @@ import pytest
 
 from rankdeck.runner.config import load_config
 from rankdeck.runner.nodes.cluster import Cluster
-from tests.end_to_end.project import DDP, Project, order, ranks
+from tests.end_to_end.project import DDP, Project, order, processes, ranks
 from tests.lab import wait_until
 
 pytestmark = pytest.mark.timeout(1200)
@@ -108,20 +109,22 @@ def test_a_home_that_cannot_be_written_is_named_and_leaves_nothing(lab, fault):
     assert not any(map(ranks, lab.hosts)) and project.runs() == []
 
 
-def cost(lab, *command):
-    """The CPU seconds and peak MiB of one command on the operator's host."""
+def cost(lab, *command, agent_on=None):
+    """The CPU seconds and peak MiB of one command on the operator's host, with those of one host's agent."""
     with open(os.devnull, "w") as nowhere:
         process = lab.rankdeck_process(*command, stdout=nowhere)
-        peak = 0
+        watched, seconds, peaks, began = {psutil.Process(process.pid)}, {}, {}, time.monotonic()
         while process.poll() is None:
-            try:
-                own = psutil.Process(process.pid)
-                cpu, peak = sum(own.cpu_times()[:2]), max(peak, own.memory_info().rss / 2**20)
-            except psutil.Error:
-                break
+            if agent_on and len(watched) == 1:
+                watched.update(processes(agent_on, "RANKDECK_LOADER"))
+            for one in watched:
+                with contextlib.suppress(psutil.Error):
+                    seconds[one] = sum(one.cpu_times()[:2])
+                    peaks[one] = max(peaks.get(one, 0), one.memory_info().rss / 2**20)
             time.sleep(0.02)
-    assert process.wait() == 0
-    print(f"{' '.join(command)}: {cpu:.2f} CPU s, {peak:.0f} MiB")
+    assert process.wait() == 0 and len(watched) == 1 + bool(agent_on)
+    cpu, peak = sum(seconds.values()), sum(peaks.values())
+    print(f"{' '.join(command)}: {cpu:.2f} CPU s, {peak:.0f} MiB, {time.monotonic() - began:.1f} s in all")
     return cpu, peak
 
 
@@ -160,3 +163,33 @@ def test_ten_times_the_nodes_cost_at_most_ten_times_as_much(make_lab):
         Project(lab, nodes={host.name: {} for host in lab.hosts[:count]})
         costs.append(cost(lab, "status"))
     assert costs[1][0] < 10 * costs[0][0] and costs[1][1] < 10 * costs[0][1]
+
+
+def test_a_run_on_ten_times_the_nodes_starts_and_stops_at_most_at_ten_times_the_cost(make_lab):
+    lab, costs = make_lab(40), []
+    for count in (4, 40):
+        project = Project(lab, "print('training: restarts 0,'); import signal; signal.pause()", launcher="env")
+        project.config["nodes"] = {host.name: {} for host in lab.hosts[:count]}
+        project.save()
+        starting = cost(lab, "run", "--detach")
+        project.await_training(run=project.runs()[0]["id"])
+        costs.append([*starting, *cost(lab, "stop")])
+        project.await_nothing_left()
+    assert all(large < 10 * small for small, large in zip(*costs, strict=True))
+    assert [(run["state"], run["findings"]) for run in project.runs()] == [("stopped", [])] * 2
+
+
+def test_ten_times_the_files_cost_at_most_ten_times_as_much(make_lab):
+    costs = []
+    for count in (2_000, 20_000):
+        lab = make_lab(1)
+        node, names = lab["n1"], [f"part{number // 100}/{number}.txt" for number in range(count)]
+        project = Project(lab, files={f"data/{name}": name * 50 for name in names})
+        copying = cost(lab, "sync", agent_on=node)
+        project.await_nothing_left()
+        comparing = cost(lab, "sync", agent_on=node)
+        project.await_nothing_left()
+        node.run("cp", "-r", "rankdeck/project/data", "rankdeck/project/results")
+        costs.append([*copying, *comparing, *cost(lab, "pull", agent_on=node)])
+        assert len(list(project.folder.glob("pulled/n1/results/*/*"))) == count
+    assert all(large < 12 * small for small, large in zip(*costs, strict=True))
