@@ -102,6 +102,7 @@ def test_a_firewall_is_not_blamed_on_the_containers(lab):
     assert faults(findings) == {("ephemeral-ports-blocked", "n2"): "error"}
 
 
+@pytest.mark.slow
 def test_containers_that_cannot_start_are_named_once(lab):
     project(lab, plain_job(), n1='container = "localhost/absent"', n2=IMAGE + 'python = "/opt/none"')
     findings = doctor(lab)
