@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..agent import as_rank
-from ..agent.containers import ENGINES
 from ..agent.layout import base_environment
 from ..agent.spec import NodeSpec
 from ..agent.sync.store import create_workdir
@@ -101,14 +100,14 @@ def command_line(words: Sequence[str]) -> list[str]:
 class Execution:
     """`outcomes` fill in while `run` runs, so that an interrupted caller can still show them.
 
-    The command runs in the container that `job` would have on the node, unless `on_host` is set or it is an engine's.
+    With `contained`, the command runs in the container that `job` would have on the node, if any.
     """
 
     def __init__(
-        self, words: Sequence[str], nodes: Iterable[str], job: Job | None = None, on_host: bool = False
+        self, words: Sequence[str], nodes: Iterable[str], job: Job | None = None, contained: bool = False
     ) -> None:
         self._argv = command_line(words)
-        self._on_host = on_host or os.path.basename(words[0].split()[0]) in ENGINES
+        self._contained = contained
         self._job = job or Job("exec", (), ())
         self.outcomes = {node: Outcome() for node in nodes}
 
@@ -140,7 +139,7 @@ class Execution:
         await agent.call(create_workdir, workdir)
         host_python = await cluster.python(node)
         spec = self._spec(cluster, node)
-        if self._on_host:
+        if not self._contained:
             spec = dataclasses.replace(spec, container=None, python=host_python.path)
         settings = {"RANKDECK_NODE": node, **base_environment(spec)}
         secrets = secret_values(cluster.config.nodes[node], self._job, os.environ)

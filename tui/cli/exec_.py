@@ -24,10 +24,10 @@ def exec_(
     job: Annotated[
         str | None, typer.Option("--job", metavar="JOB", help="Use this job's nodes and environment.")
     ] = None,
-    host: Annotated[bool, typer.Option("--host", help="Run on the node itself, not in its container.")] = False,
+    container: Annotated[bool, typer.Option("--container", help="Run in the node's or job's container.")] = False,
     config: common.ConfigOption = None,
 ) -> None:
-    """Run a command on every node, in the project's folder and its Python or container. Equal outputs show once."""
+    """Run a command on every node, in the project's folder and with its Python. Equal outputs show once."""
     from ...runner.jobs.execute import Execution, Lines
 
     common.require_writable()
@@ -38,7 +38,7 @@ def exec_(
         chosen = dataclasses.replace(chosen, nodes=names)
     live = Lines(output.data) if len(names) == 1 else None
     watch = live.feed if live else None
-    with contextlib.closing(Execution(command or (), names, chosen, host)) as execution:
+    with contextlib.closing(Execution(command or (), names, chosen, container)) as execution:
         try:
             common.connected(settings, lambda cluster: execution.run(cluster, output.report, watch))
         finally:

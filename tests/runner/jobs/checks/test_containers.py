@@ -127,9 +127,9 @@ def test_exec_runs_where_the_ranks_would(lab):
     project(lab, plain_job(more=IMAGE + 'nodes = ["n1"]\nenv = { A = "a b" }\npass_env = ["HF_TOKEN"]'))
     line = 'cat /marker 2>/dev/null; echo "$PWD $A $HF_TOKEN"; exit 3'
     seen = "/home/ops/rankdeck/project a b hf_123\n"
-    result = lab.rankdeck("exec", "--", line, env={"HF_TOKEN": "hf_123"})
+    result = lab.rankdeck("exec", "--container", "--", line, env={"HF_TOKEN": "hf_123"})
     assert result.stdout == f"== n1 (exit 3)\ninside\n{seen}== n2 (exit 3)\n{seen}"
-    assert lab.rankdeck("exec", "--job", "train", "--host", "--", line, env={"HF_TOKEN": "hf_123"}).stdout == seen
+    assert lab.rankdeck("exec", "--job", "train", "--", line, env={"HF_TOKEN": "hf_123"}).stdout == seen
     assert "localhost/trainer" in lab.rankdeck("exec", "--job", "train", "--", "podman images", check=True).stdout
 
 
@@ -138,7 +138,9 @@ def test_no_container_outlives_its_command(lab, ending):
     n1 = lab["n1"]
     project(lab, plain_job(more=IMAGE + 'nodes = ["n1"]\npass_env = ["HF_TOKEN"]'))
     line = "trap '' TERM PIPE; while :; do echo up; sleep 0.1; done"
-    with lab.rankdeck_process("exec", "--job", "train", "--", line, env={"HF_TOKEN": "hf_123"}) as process:
+    with lab.rankdeck_process(
+        "exec", "--container", "--job", "train", "--", line, env={"HF_TOKEN": "hf_123"}
+    ) as process:
         read_until(process, "up")
         assert len(containers(n1)) == 1 and "hf_123" not in n1.root("ps", "-eww", "-o", "args").stdout
         if ending == "agent":
@@ -156,7 +158,7 @@ def test_a_container_that_is_made_after_ctrl_c_is_removed_too(lab):
     wait = '[ "$1" = run ] && touch ~/asked && until [ -e ~/go-on ]; do sleep 0.05; done'
     write(n1, "bin/podman", f'#!/bin/sh\n{wait}\n/usr/bin/podman "$@"\ncode=$?; touch ~/"did-$1"; exit $code\n', 0o755)
     project(lab)
-    with lab.rankdeck_process("exec", "--nodes", "n1", "--", "sleep", "600") as process:
+    with lab.rankdeck_process("exec", "--container", "--nodes", "n1", "--", "sleep", "600") as process:
         wait_until((n1.home / "asked").exists)
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=60)
