@@ -211,7 +211,7 @@ class RankdeckApp(App[None]):
         await asyncio.sleep(TICK * 3)
         from ..runner.jobs.checks.port_monitor import PortMonitor
 
-        self.deck.ports = PortMonitor(self.deck.cluster, max(15, len(self.deck.nodes)))
+        self.deck.ports = PortMonitor(self.deck.cluster)
         await self.deck.ports.run()
 
     async def hand_over(self, argv: Sequence[str], greeting: str) -> int:

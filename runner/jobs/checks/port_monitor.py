@@ -49,8 +49,9 @@ def rotate(nodes: Sequence[str], turn: int) -> dict[str, list[str]] | None:
 class PortMonitor:
     """Probes the idle nodes in rounds. Nodes that train are left alone, and their keepers' links are reported."""
 
-    def __init__(self, cluster: Cluster, interval: float = INTERVAL) -> None:
-        self._cluster, self._interval = cluster, interval
+    def __init__(self, cluster: Cluster, interval: float | None = None) -> None:
+        # A round costs the screen a little for each node, so a large cluster has them less often.
+        self._cluster, self._interval = cluster, interval or max(INTERVAL, len(cluster.nodes))
         self.report: NetworkReport | None = None
         self._probed: dict[str, PortStatus] = {}
         self._training: dict[str, PortStatus | None] = {}
