@@ -1,6 +1,7 @@
 """A training loop with Accelerate. It reads torchrun's variables, so it needs no `accelerate config`."""
 
 import argparse
+import gc
 import itertools
 
 import torch
@@ -36,6 +37,10 @@ def main() -> None:
 
     accelerator.save_model(model, "output")
     print(f"rank {accelerator.process_index} of {accelerator.num_processes} is done")
+    # Gloo can deadlock if DDP is the last to let go of the process group.
+    del model
+    accelerator.free_memory()
+    gc.collect()
     accelerator.end_training()
 
 

@@ -72,6 +72,8 @@ def main() -> None:
             save({"step": step, "model": model.state_dict(), "optimizer": optimizer.state_dict()})
             if dist.get_rank() == 0:
                 print(f"step {step}/{args.steps} loss {loss.item():.4f}")
+    # Gloo can deadlock if DDP is the last to let go of the process group.
+    del parallel
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """The Hugging Face Trainer teaches a tiny Llama to count. Nothing is downloaded."""
 
 import argparse
+import gc
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, set_seed
@@ -39,7 +40,12 @@ def main() -> None:
     trainer.train()
     trainer.save_model("output/final")
     print(f"rank {settings.process_index} of {settings.world_size} is done")
-    trainer.accelerator.end_training()
+    # Gloo can deadlock if DDP is the last to let go of the process group.
+    accelerator = trainer.accelerator
+    del trainer
+    accelerator.free_memory()
+    gc.collect()
+    accelerator.end_training()
 
 
 if __name__ == "__main__":

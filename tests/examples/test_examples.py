@@ -73,3 +73,24 @@ def test_an_example_works_unedited(make_lab, name):
     project = install(lab, name, [])
     assert losses(train(lab, "--steps", "20"))
     assert (project / OUTPUTS.get(name, "checkpoints/latest.pt")).is_file()
+
+
+WATCHED = """
+import gc, runpy, torch
+destroy = torch.distributed.destroy_process_group
+def watched(*args):
+    print("DDP alive:", any(type(each) is torch.nn.parallel.DistributedDataParallel for each in gc.get_objects()))
+    destroy(*args)
+torch.distributed.destroy_process_group = watched
+runpy.run_path("example.py", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp_resume", "accelerate", "hf_trainer"])
+def test_ddp_is_freed_before_the_group_since_gloo_can_deadlock_otherwise(make_lab, name):
+    lab = make_lab(1)
+    project = install(lab, name, [])
+    (project / "train.py").rename(project / "example.py")
+    (project / "train.py").write_text(WATCHED)
+    assert train(lab, "--steps", "1").count("DDP alive: False") == 2
