@@ -4,6 +4,7 @@ psutil and pynvml are imported where they are used: the operator imports this mo
 """
 
 import contextlib
+import functools
 import getpass
 import os
 import time
@@ -99,8 +100,14 @@ class _Rates:
 def _disk_counters() -> tuple[int, int] | None:
     import psutil
 
-    counters = psutil.disk_io_counters(nowrap=False)
-    return (counters.read_bytes, counters.write_bytes) if counters else None
+    disks = [disk for name, disk in psutil.disk_io_counters(perdisk=True, nowrap=False).items() if _is_real_disk(name)]
+    return (sum(disk.read_bytes for disk in disks), sum(disk.write_bytes for disk in disks)) if disks else None
+
+
+@functools.cache
+def _is_real_disk(name: str) -> bool:
+    """What passes through a partition, LVM, LUKS, RAID or a loop device is counted again on its disk."""
+    return os.path.exists(f"/sys/block/{name}/device")
 
 
 def _network_counters() -> tuple[int, int]:

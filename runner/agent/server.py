@@ -16,7 +16,7 @@ import typing
 from collections.abc import Generator
 from typing import BinaryIO
 
-from . import codec, wire
+from . import cache, codec, wire
 
 SILENCE_LIMIT = 120
 """Seconds without a request after which the operator counts as gone; sshd alone may take hours."""
@@ -126,5 +126,6 @@ def main(requests: BinaryIO) -> None:
     # Nothing else may write to the channel: a library's stray print goes to standard error.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    cache.tend_in_background()
     Server(requests, replies).serve()
     os._exit(0)

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from . import cache, codec
+from . import codec
 from .record import Record
 from .store import RunFolder, runs_folder
 
@@ -38,7 +38,6 @@ def records(project: str, history: int | None) -> Iterator[News | None]:
     with contextlib.closing(_Watcher(project)) as watcher:
         yield from _batches(watcher.first_look(history)) or [News()]
         # Every connection comes by here, and by now it has what it waited for.
-        cache.tend_in_background()
         while True:
             yield from _batches(watcher.changes())
             yield None
