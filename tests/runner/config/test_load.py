@@ -123,12 +123,17 @@ def test_the_root_config_is_valid():
 
 
 scalars = st.one_of(st.booleans(), st.integers(-9, 70000), st.floats(), st.text(max_size=8), st.dates())
-values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner))
-
-
-@given(
-    st.dictionaries(st.sampled_from(list(NODE_KEYS)), values), st.dictionaries(st.sampled_from(list(JOB_KEYS)), values)
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner), max_leaves=4
 )
+
+
+def tables(keys):
+    """Small ones, as the first bad value hides the rest."""
+    return st.dictionaries(st.sampled_from(list(keys)), values, max_size=2)
+
+
+@given(tables(NODE_KEYS), tables(JOB_KEYS))
 def test_any_value_is_read_or_refused_with_a_fix(node, job):
     for document in ({"nodes": {"a": node}}, {"nodes": {"a": {}}, "jobs": {"t": {"command": "x", **job}}}):
         try:
