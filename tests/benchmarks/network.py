@@ -72,7 +72,7 @@ async def monitor_cost(lab):
         for turn in range(5):
             before = time.process_time()
             await check_network(cluster, nodes, None, thorough=True, sample_speed=False, callers=rotate(nodes, turn))
-            costs.append((time.process_time() - before) / INTERVAL * 100)
+            costs.append((time.process_time() - before) / max(INTERVAL, MANY) * 100)
     print(f"PORTS on {MANY} hosts: {spread(costs, 2)}% of the operator's core")
 
 

@@ -1,8 +1,9 @@
 """Everything that the commands print. Data goes to stdout, the rest to stderr, and no escape gets through."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from ...runner.errors import RankdeckError
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 UNKNOWN = "-"
 _COLOURS = {"error": "31", "warning": "33", "info": "36"}
 _CLEAR_LINE = "\r\x1b[K"
-_transient_shown = False
+_transient_shown = _asking = False
 
 
 class Unwritable(RankdeckError):
@@ -60,10 +61,22 @@ def note(text: str) -> None:
 def transient(text: str) -> None:
     """A line of progress that the next output replaces. It is left out where stderr is no terminal."""
     global _transient_shown
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and not _asking:
         width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
         _write(sys.stderr, printable(text).replace("\n", " ")[: width - 1])
         _transient_shown = True
+
+
+@contextlib.contextmanager
+def asking() -> Iterator[None]:
+    """Keeps progress off the line on which a question waits."""
+    global _asking
+    _write(sys.stderr, "")
+    _asking = True
+    try:
+        yield
+    finally:
+        _asking = False
 
 
 def as_json(value: object) -> None:

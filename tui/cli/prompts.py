@@ -5,6 +5,7 @@ import os
 import termios
 
 from ...runner.text import printable
+from . import output
 
 
 class TerminalPrompter:
@@ -28,14 +29,13 @@ def terminal_prompter() -> TerminalPrompter | None:
 async def ask(question: str, hidden: bool = False) -> str:
     """One line from the terminal. Other nodes go on connecting meanwhile, and Ctrl-C still works."""
     loop, typed = asyncio.get_running_loop(), asyncio.Event()
-    with open("/dev/tty", "r+b", buffering=0) as terminal:
+    with output.asking(), open("/dev/tty", "r+b", buffering=0) as terminal:
         settings = termios.tcgetattr(terminal)
         try:
             if hidden:
                 quiet = [*settings[:3], settings[3] & ~termios.ECHO | termios.ECHONL, *settings[4:]]
                 termios.tcsetattr(terminal, termios.TCSANOW, quiet)
-            # A line of progress may stand where the question goes.
-            terminal.write(f"\r\x1b[K{printable(question)}".encode())
+            terminal.write(printable(question).encode())
             loop.add_reader(terminal, typed.set)
             await typed.wait()
             return (terminal.read(4096) or b"").decode(errors="replace").rstrip("\r\n")

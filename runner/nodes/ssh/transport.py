@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import errno
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -110,7 +111,9 @@ class Proxy:
     def close(self) -> None:
         if self._errors.closed:
             return
-        self._process.kill()
+        # The command may be a wrapper, with children of its own. Until it is waited for, its id is still ours.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         with self._errors:
             self._errors.seek(max(self._errors.seek(0, os.SEEK_END) - 300, 0))
