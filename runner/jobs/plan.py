@@ -149,13 +149,14 @@ def _shared(cluster: Cluster, timings: dict[str, NodeTiming]) -> list[Finding]:
 
 def parse_timing(output: bytes) -> NodeTiming | None:
     """The trainer's last report, unless a prediction could not be made from it."""
-    _, marker, rest = output.rpartition(_MARKER)
-    try:
-        timing = codec.loads(NodeTiming, marker[-1:] + rest.partition(b"\n")[0])
-    except codec.Malformed:
-        return None
-    sane = timing.ranks and all(rank.seconds_per_sample > 1e-9 and rank.fixed_seconds >= 0 for rank in timing.ranks)
-    return timing if marker and timing.format == TIMING_FORMAT and timing.global_batch_size > 0 and sane else None
+    for rest in reversed(output.split(_MARKER)[1:]):
+        try:
+            timing = codec.loads(NodeTiming, b"{" + rest.partition(b"\n")[0])
+        except codec.Malformed:
+            continue
+        sane = timing.ranks and all(rank.seconds_per_sample > 1e-9 and rank.fixed_seconds >= 0 for rank in timing.ranks)
+        return timing if timing.format == TIMING_FORMAT and timing.global_batch_size > 0 and sane else None
+    return None
 
 
 async def _time_node(cluster: Cluster, job: Job, spec: RunSpec, name: str) -> NodeTiming:

@@ -3,7 +3,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankdeck.runner.agent import codec
@@ -92,6 +92,7 @@ def test_the_balanced_split_is_the_best_of_all(ranks, total):
     assert finish(split(total, ranks, balance=True)) == pytest.approx(min(map(finish, every)))
 
 
+@example(b"timing {", 1.0)
 @given(st.binary(), st.floats(1e-6, 100))
 def test_the_report_is_found_amid_any_output(noise, seconds):
     assert parse_timing(noise + b"timing " + codec.dumps(timing(seconds)) + b"\n" + noise) == timing(seconds)
