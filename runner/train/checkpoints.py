@@ -13,7 +13,7 @@ from .errors import TrainError, UsageError
 from .events import warn
 from .group import Group
 from .output import Output, replacing, writing
-from .settings import Settings, differences
+from .settings import Settings, can_resume, differences
 
 FORMAT = 1
 _NAME = re.compile(r"step-(\d+)\.safetensors")
@@ -94,7 +94,7 @@ class Checkpoints:
         if checkpoint.step != step:
             self._set_aside(path, f"it holds step {checkpoint.step}")
             return None
-        if checkpoint.settings == self._settings:
+        if can_resume(checkpoint.settings, self._settings):
             return checkpoint
         if not self._is_whole(step):
             return None

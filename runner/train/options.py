@@ -166,6 +166,7 @@ def _output_flags(parser: _Parser) -> None:
 def _fill_defaults(flags: argparse.Namespace) -> None:
     images = flags.model in IMAGE_MODELS
     flags.lora = flags.lora or flags.load_in_4bit
+    flags.timeout = min(flags.timeout, _LONGEST_TIMEOUT)
     flags.output = flags.output.expanduser()
     if flags.dataset is None:
         if not images and flags.model not in ("bert", "gpt2"):
@@ -188,11 +189,6 @@ def _check(options: Options) -> None:
     mistakes = [
         (images and "synthetic_text" in dataset, f"--model {model} trains on images, not synthetic_text."),
         (images and len(dataset) > 1, f"--model {model} takes one --dataset."),
-        (images and len(options.eval_dataset or ()) > 1, f"--model {model} takes one --eval-dataset."),
-        (
-            dataset == ["synthetic_text"] and options.eval_dataset is not None,
-            "synthetic_text holds out a part of itself, so it takes no --eval-dataset.",
-        ),
         (
             not images and dataset[0] in IMAGE_DATASETS,
             f"--dataset {dataset[0]} holds images. Use --model simple_cnn or resnet50.",
@@ -211,7 +207,6 @@ def _check(options: Options) -> None:
             "--width is for simple_cnn, and for bert and gpt2 on synthetic_text.",
         ),
         (scratch and (options.width or 64) % 64 != 0, f"--width of {model} must be a multiple of 64."),
-        (options.timeout > _LONGEST_TIMEOUT, f"--timeout must be at most {_LONGEST_TIMEOUT} seconds."),
         (options.seq_len == 1, "--seq-len must be at least 2."),
         ((options.image_size or 4) < 4, "--image-size must be at least 4."),
         (
@@ -222,6 +217,13 @@ def _check(options: Options) -> None:
     for made, message in mistakes:
         if made:
             raise UsageError(message)
+
+
+def without_effect(options: Options) -> list[str]:
+    if options.eval_dataset and options.dataset == ["synthetic_text"]:
+        return ["--eval-dataset is not used: synthetic_text holds out a part of itself"]
+    spare = (options.eval_dataset or [])[1:] if options.trains_images else []
+    return [f"{name} is not used: --model {options.model} takes one --eval-dataset" for name in spare]
 
 
 def parse(arguments: Sequence[str]) -> Options:

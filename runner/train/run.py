@@ -9,10 +9,10 @@ import torch
 from . import hardware, tensorfile
 from .checkpoints import Checkpoints
 from .errors import TrainError, UsageError, first_line
-from .events import Stop, saving
+from .events import Stop, saving, warn
 from .group import Group, joined
 from .metrics import Metrics
-from .options import Options
+from .options import Options, without_effect
 from .output import Output, replacing
 from .settings import check_ranks_agree, learning_settings
 from .step import Stepper, diverged
@@ -33,6 +33,8 @@ _STEP_TOO_LARGE = (
 def run(options: Options, stop: Stop) -> None:
     # Outside `joined`, since one rank meets this alone and must not wait for the others.
     with _must_fit(_STEP_TOO_LARGE), joined(options) as group:
+        for note in without_effect(options) if not group.rank else ():
+            warn(note)
         with group.together(), _must_fit(_MODEL_TOO_LARGE):
             task = load_task(options, group)
             weights = Weights(task.model, options.weight_decay)

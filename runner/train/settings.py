@@ -6,7 +6,7 @@ from typing import Any
 from .errors import UsageError
 from .group import Group
 from .options import Options
-from .task import Course, Task
+from .task import DATE_FIXED, Course, Task
 
 Settings = dict[str, Any]
 
@@ -36,6 +36,13 @@ def learning_settings(options: Options, task: Task) -> Settings:
             "--lora-targets": options.lora_targets,
         }
     return settings
+
+
+def can_resume(stored: Settings, now: Settings) -> bool:
+    """Early checkpoints have their own day's date in the checksum of dated chats, so only the count can be compared."""
+    before, data = str(stored.get("--dataset")), now["--dataset"]
+    dated = data.endswith(DATE_FIXED) and not before.endswith(DATE_FIXED) and before.split()[:1] == data.split()[:1]
+    return stored == now | ({"--dataset": before} if dated else {})
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], one_place: str, other_place: str) -> str:

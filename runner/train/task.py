@@ -19,6 +19,9 @@ IGNORED = -100
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 """The model's keyword arguments, and a label for each row of its logits."""
 
+DATE_FIXED = ", at a fixed date"
+"""Ends the fingerprint of samples whose chat template would have written the day's date."""
+
 
 @dataclass(frozen=True)
 class Samples:

@@ -5,6 +5,7 @@ import json
 import re
 from array import array
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from .errors import UsageError, first_line
 from .events import warn
 from .examples import Chat, Example, Pair, Text
-from .task import IGNORED, Batch, Samples
+from .task import DATE_FIXED, IGNORED, Batch, Samples
 
 PLAIN_CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
@@ -111,7 +112,9 @@ def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: s
             warn(f"{len(places)} samples are longer than --seq-len {length} and were {fate}; the first is {places[0]}")
     if not quiet and (odd := next((role for role in roles if role not in _USUAL_ROLES), None)) is not None:
         warn(f"{roles[odd]}: the role {odd!r} is unknown, so it is not learnt and the chat template may leave it out")
-    return corpus.samples()
+    samples = corpus.samples()
+    dated = roles and _TODAY.search(tokenizer.get_chat_template())
+    return replace(samples, fingerprint=samples.fingerprint + DATE_FIXED) if dated else samples
 
 
 def _encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:

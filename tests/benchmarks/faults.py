@@ -30,6 +30,7 @@ for step in range(saved + 1, saved + 4 if RESTARTS else 10**9):
         print(f"training: restarts {{RESTARTS}},")
     obey()
     time.sleep(0.05)
+del model
 dist.destroy_process_group()
 """
 EXPECTED = {

@@ -39,6 +39,8 @@ def main():
     if rank == 0:
         options.output.mkdir(parents=True)
         (options.output / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    # Gloo can deadlock if DDP is the last to let go of the process group.
+    del model
     dist.destroy_process_group()
 
 

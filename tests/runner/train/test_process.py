@@ -17,7 +17,7 @@ import rankdeck.runner.train
 from rankdeck.runner.jobs.plan import parse_timing
 from rankdeck.runner.train import events
 from rankdeck.runner.train.errors import UsageError
-from rankdeck.runner.train.options import parse
+from rankdeck.runner.train.options import parse, without_effect
 from tests.runner.train.ranks import TINY_CNN, checkpoints, free_port, losses, metrics, start, train
 
 ENDLESS = (*TINY_CNN, "--sync", "full", "--max-steps", 10**6)
@@ -106,14 +106,18 @@ def test_a_long_message_fits_one_write_and_no_reader_is_no_error(tmp_path, fifo,
         ("--model some/llama", "needs --dataset"),
         ("--model gpt2 --width 100", "multiple of 64"),
         ("--model gpt2 --prompt-column q", "together"),
-        ("--model gpt2 --eval-dataset a.txt", "takes no --eval-dataset"),
-        ("--eval-dataset a b", "one --eval-dataset"),
-        ("--timeout 1e15", "at most"),
     ],
 )
 def test_bad_flags(flags, message):
     with pytest.raises(UsageError, match=message):
         parse(flags.split())
+
+
+def test_flags_without_effect_are_named_but_accepted():
+    assert "synthetic_text holds out" in without_effect(parse(["--model", "gpt2", "--eval-dataset", "a.txt"]))[0]
+    assert [note.split()[0] for note in without_effect(parse(["--eval-dataset", "a", "b"]))] == ["b"]
+    assert without_effect(parse(["--eval-dataset", "a"])) == []
+    assert parse(["--timeout", "1e15"]).timeout == 1e9
 
 
 def test_defaults_for_lora():
