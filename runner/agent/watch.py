@@ -37,7 +37,6 @@ def records(project: str, history: int | None) -> Iterator[News | None]:
     """All live runs and the last `history` ended ones; after that, every change."""
     with contextlib.closing(_Watcher(project)) as watcher:
         yield from _batches(watcher.first_look(history)) or [News()]
-        # Every connection comes by here, and by now it has what it waited for.
         while True:
             yield from _batches(watcher.changes())
             yield None
