@@ -24,6 +24,7 @@ def hide_from_operator(lab, *hosts):
     )
 
 
+@pytest.mark.slow
 def test_survivors_go_on_without_the_first_node_and_a_restart_brings_it_back(lab):
     project = Project(lab, DDP, restarts=2, min_nodes=2, node_timeout=5)
     run = project.start()
@@ -88,6 +89,7 @@ def test_a_node_that_was_cut_off_ends_its_ranks_and_joins_the_next_restart(lab):
     assert summaries == ["attempt 2: rank 1 exited with status 3", "attempt 1: n2 did not answer for 4 s"]
 
 
+@pytest.mark.slow
 def test_of_two_nodes_only_the_first_goes_on_and_a_stop_without_it_is_not_final(make_lab):
     lab = make_lab(2)
     project = Project(lab, restarts=3, min_nodes=1, node_timeout=4)
@@ -107,6 +109,7 @@ def test_of_two_nodes_only_the_first_goes_on_and_a_stop_without_it_is_not_final(
     assert project.runs()[0]["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_node_that_slept_is_named_as_such_and_on_finish_runs_once(lab):
     notify = 'echo "$RANKDECK_JOB $RANKDECK_STATE $RANKDECK_CAUSE" >> ~/finished'
     project = Project(lab, node_timeout=6, on_finish=notify)
@@ -139,6 +142,7 @@ def test_a_frozen_rank_is_named_and_a_stuck_one_stands_out(lab):
     assert others.startswith("rank 0 on n1, rank 2 on n3\n") and "backward" in others
 
 
+@pytest.mark.slow
 def test_stall_timeout_blames_the_awaited_rank_but_not_for_computing_or_downloading(lab):
     project = Project(lab, DDP, stall_timeout=6)
     project.start()

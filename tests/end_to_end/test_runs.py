@@ -6,6 +6,8 @@ import signal
 import stat
 import subprocess
 
+import pytest
+
 from tests.lab import wait_until
 
 from .project import DDP, PLAIN, Project, order, processes, ranks, read_until, temporary_files
@@ -151,6 +153,7 @@ def test_a_run_whose_output_cannot_be_written_trains_on_and_says_so(make_lab):
     assert "No space left" in said and "`rankdeck attach train`" in said and ranks(lab["n1"])
 
 
+@pytest.mark.slow
 def test_an_ended_run_may_be_deleted_on_any_node(make_lab):
     lab = make_lab(2)
     project = Project(lab, min_nodes=1)

@@ -10,7 +10,7 @@ from rankdeck.runner.rank import pulse
 @pytest.fixture
 def group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1, backend="cpu:gloo")
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     yield dist.group.WORLD
     dist.destroy_process_group()
 

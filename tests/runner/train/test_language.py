@@ -61,6 +61,7 @@ def test_a_full_fine_tune_loads_with_transformers(fine_tune, tiny_llama, held_ou
     assert model.config.use_cache
 
 
+@pytest.mark.slow
 def test_lora_loads_with_peft_and_frozen_weights_are_not_saved(fine_tune, tiny_llama, held_out):
     final, reported = fine_tune(tiny_llama, "--lora")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(final)
@@ -91,6 +92,7 @@ def test_lora_resumes_exactly_with_dropout_and_from_a_moved_model(nodes, tiny_ll
     assert losses(nodes[1]) == losses(nodes[0])
 
 
+@pytest.mark.slow
 def test_ranks_with_other_data_or_other_frozen_weights_do_not_train(nodes, tiny_llama):
     for node, text in zip(nodes, ("some words " * 50, "same words " * 50, "some words " * 50), strict=True):
         (node / "data.txt").write_text(text)
@@ -144,6 +146,7 @@ def test_mistakes(tmp_path, tiny_llama, questions, flags, message):
     assert message in train([tmp_path], "--model", tiny_llama, "--dataset", questions, *flags, status=2).log()
 
 
+@pytest.mark.slow
 def test_bf16_stays_close_to_fp32(nodes, tiny_llama, questions):
     flags = ("--model", tiny_llama, "--dataset", questions, "--lora", "--max-steps", 2, "--global-batch-size", 4)
     train(nodes[:1], *flags)

@@ -172,6 +172,7 @@ def link_with_dependencies(name, site):
             link_with_dependencies(requirement.name, site)
 
 
+@pytest.mark.slow
 def test_torchrun_with_torch_alone_and_only_this_package(tmp_path):
     site = tmp_path / "site"
     (site / "rankdeck/runner").mkdir(parents=True)

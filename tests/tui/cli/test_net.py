@@ -38,6 +38,7 @@ def test_json_lists_the_links_of_an_unreachable_node_as_not_ok(lab):
     assert shown["nodes"][2] == {"name": "n3", "address": None, "interface": None}
 
 
+@pytest.mark.slow
 def test_speed_measures_tcp_and_a_real_all_reduce(make_lab):
     lab = make_lab(2)
     configure(lab)

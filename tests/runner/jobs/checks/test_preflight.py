@@ -38,6 +38,7 @@ def run_detached(lab):
     return launch.stderr, log
 
 
+@pytest.mark.slow
 def test_a_cluster_that_plain_torchrun_fails_on_is_healthy_and_trains(lab):
     """Every test host maps its name to 127.0.1.1 and knows no peer's, which is hostname-loopback,
     c10d-host-not-recognised and peer-hostname-unresolvable. The script takes no --local-rank."""

@@ -97,6 +97,7 @@ def test_one_failure_undoes_nothing_and_a_later_node_gets_the_same_versions(make
     assert version(lab["n2"], "tiny") == "1.0"
 
 
+@pytest.mark.slow
 def test_an_environment_in_use_is_not_replaced_and_a_failed_build_changes_nothing(make_lab):
     lab = make_lab(1)
     wheels, host = prepare(lab), lab["n1"]
