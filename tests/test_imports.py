@@ -70,6 +70,12 @@ def test_the_doctor_does_not_talk_to_nodes():
     assert not breaches("runner/doctor", lambda name: name.startswith(talking))
 
 
+def test_a_command_with_only_text_and_flags_does_not_load_pydantic(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "rankdeck.tui", "stop", "train", "--now"]
+    shown = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert "There is no cluster.toml" in shown.stderr and "pydantic" not in shown.stderr
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "rankdeck.tui", "--help"]
     shown = subprocess.run(command, capture_output=True, text=True, check=True)

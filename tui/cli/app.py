@@ -3,16 +3,14 @@
 import gc
 import importlib
 import os
-import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperArgument, TyperCommand
 
 from ...runner.errors import RankdeckError, UsageError
-from . import common, output
+from . import common, output, parsing
 
 # Each is the function of that name in the module of that name; a trailing _ avoids a keyword.
 COMMANDS = (
@@ -21,17 +19,8 @@ COMMANDS = (
 )
 
 
-class _Command(TyperCommand):
-    """Help that shows each argument as its `metavar` is written, without added brackets or Python types."""
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument))]
-
-    def get_help(self, ctx: Any) -> str:
-        return re.sub(r" <(list\[str\]|str|path)>", "", super().get_help(ctx))
-
-
 app = typer.Typer(
+    cls=parsing.Group,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -69,7 +58,7 @@ def _open_screen(path: Path | None, readonly: bool) -> None:
 def register_commands() -> None:
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __package__)
-        app.command(name.rstrip("_"), cls=_Command, epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
+        app.command(name.rstrip("_"), cls=parsing.Command, epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
 
 
 def main() -> None:
