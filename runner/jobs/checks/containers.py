@@ -92,7 +92,9 @@ class _Test:
             inside = await asyncio.wait_for(self._start(node, token, targets), _START_SECONDS)
         except asyncio.TimeoutError:
             reason = f"It had not started after {_START_SECONDS:.0f} s."
-            self.findings.append(rules.failed(node, reason, "Try `rankdeck exec --container -- true`, and restart the engine."))
+            self.findings.append(
+                rules.failed(node, reason, "Try `rankdeck exec --container -- true`, and restart the engine.")
+            )
             return
         except NodeDown as error:
             self.findings.append(lost(name, error))

@@ -27,7 +27,9 @@ async def stacks(cluster: Cluster, run: Run) -> list[StackGroup]:
         return await cluster.agent(seen.via).call(keepers.stacks, cluster.config.name, seen.record.folder)
 
     if not keepers_in_sight or not run.ranks:
-        raise RankdeckError(f"{run.job} ({run.id}) has no rank at work; its state is {run.state}.", "Read `rankdeck logs` instead.")
+        raise RankdeckError(
+            f"{run.job} ({run.id}) has no rank at work; its state is {run.state}.", "Read `rankdeck logs` instead."
+        )
     answers = await on_each(keepers_in_sight, ask)
     found = {rank: stack for answer in answers.values() if isinstance(answer, list) for rank, stack in answer}
     groups: dict[str, list[tuple[int, str]]] = {}
