@@ -1,6 +1,6 @@
 import math
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankdeck.tui.render.charts import Chart, Curve
@@ -22,6 +22,7 @@ def test_without_a_known_point_it_says_why_and_draws_nothing():
     assert drawn(Chart("", [Curve([1], [math.nan])], empty="Not reported."), 20, 5) == ["Not reported.".ljust(20)]
 
 
+@example([[2e-313]], None, 20, 4, "")
 @given(
     st.lists(st.lists(st.floats(), max_size=40), max_size=3),
     st.none() | st.floats(0, 1e12),

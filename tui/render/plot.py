@@ -36,7 +36,8 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
     values += [0.0, chart.top] if chart.top else []
     low, high = min(values), max(values)
     if math.isclose(low, high, abs_tol=1e-12):
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+        room = abs(low) / 10 if abs(low) > 1e-9 else 1
+        low, high = low - room, high + room
     places = [x for curve in curves for x, _ in curve]
     span = chart.span or (min(places), max(*places, min(places) + 1))
     last = height - 2
