@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Painted(Widget):
     """Subclasses give `visible_lines`, and call `repaint` when those may have changed.
 
-    `area` is the room for text. Textual's own way to draw lines and borders takes ten times as long.
+    `area` is the room for text. Textual's own way to draw lines and borders is much slower.
     """
 
     ALLOW_SELECT = False

@@ -72,7 +72,7 @@ def _corked(stream: socket.socket | None) -> Iterator[None]:
 
 
 def _omit_empty_packets(connection: asyncssh.SSHClientConnection) -> None:
-    """asyncssh sends one before every other packet, a third of a large copy's cost. Only CBC ciphers need them."""
+    """asyncssh sends one before every other packet, which slows a large copy. Only CBC ciphers need them."""
     send = connection.send_packet
 
     def send_packet(kind: int, *parts: bytes, **options: Any) -> None:
