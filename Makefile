@@ -1,37 +1,51 @@
 PYTHON ?= python3
-BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+VENV := .venv
+PINS := constraints.txt
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint $(PINS)
 PYTEST := $(BIN)/pytest
 # Many tests mostly wait for a time-out, so this pays even on two cores.
 PARALLEL := --numprocesses 3 --dist worksteal
 
-.PHONY: demo test test-all lint bench stress fuzz pictures system-packages
+.PHONY: demo test test-quick test-all test-newest pins lint bench stress fuzz pictures system-packages
 
-demo: .venv/demo.done  ## A real two-node job on this machine, under the screen
+demo: $(VENV)/demo.done  ## A real two-node job on this machine, under the screen
 	$(BIN)/rankdeck demo
 
-test: .venv/dev.done system-packages  ## The tests; those on test hosts need root
+test: $(VENV)/dev.done system-packages  ## The tests; those on test hosts need root
 	$(PYTEST) $(PARALLEL) -m "not slow"
 
-test-all: .venv/dev.done system-packages  ## Also the slow ones
+test-quick: $(VENV)/quick.done  ## About a minute: the tests that need neither torch nor root
+	$(PYTEST) $(PARALLEL) --quick
+
+test-all: $(VENV)/dev.done system-packages  ## Also the slow ones
 	$(PYTEST) $(PARALLEL)
 
-lint: .venv/dev.done build/mypy/rankdeck  ## ruff, mypy and the import rules
+test-newest:  ## `make test` in a new environment, with the newest release of everything but torch
+	rm -rf build/newest && mkdir -p build
+	grep '^torch==' constraints.txt > build/torch.txt
+	$(MAKE) test VENV=build/newest PINS=build/torch.txt
+
+pins:  ## Pin the versions that `make test-newest` has just tried
+	sed -i '/^torch==/q' constraints.txt
+	build/newest/bin/pip freeze --exclude-editable --exclude torch | sed 's/$$/; python_version >= "3.11"/' >> constraints.txt
+
+lint: $(VENV)/dev.done build/mypy/rankdeck  ## ruff, mypy and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(PYTEST) --quiet tests/test_imports.py
+	PYTHONPATH=build/mypy $(BIN)/lint-imports --no-logo
 
-bench: .venv/dev.done system-packages  ## Every benchmark beside its baseline; ONLY="launch sync" picks some
+bench: $(VENV)/dev.done system-packages  ## Every benchmark beside its baseline; ONLY="launch sync" picks some
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
-stress: .venv/dev.done system-packages  ## Hundreds of runs under faults
+stress: $(VENV)/dev.done system-packages  ## Hundreds of runs under faults
 	$(PYTEST) tests/stress -o python_files='stress_*.py'
 
-fuzz: .venv/dev.done  ## The property tests, long and unseeded
+fuzz: $(VENV)/dev.done  ## The property tests, long and unseeded
 	HYPOTHESIS_PROFILE=fuzz $(PYTEST) -m hypothesis --timeout 3600
 
-pictures: .venv/dev.done system-packages  ## The pictures in docs/images, from the real screen
+pictures: $(VENV)/dev.done system-packages  ## The pictures in docs/images, from the real screen
 	$(BIN)/python -m scripts.screenshots
 
 system-packages:
@@ -39,14 +53,18 @@ system-packages:
 
 $(BIN)/pip:
 	@$(PYTHON) -m ensurepip --version >/dev/null 2>&1 || sh scripts/system_packages.sh python3-venv
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/demo.done: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/demo.done: pyproject.toml $(PINS) | $(BIN)/pip
 	$(PIP) --editable . torch numpy
 	@touch $@
 
-.venv/dev.done: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --editable '.[train,quant,dev]'
+$(VENV)/quick.done: pyproject.toml $(PINS) | $(BIN)/pip
+	$(PIP) --editable '.[test]'
+	@touch $@
+
+$(VENV)/dev.done: pyproject.toml $(PINS) | $(BIN)/pip
+	$(PIP) --editable '.[train,quant,test,dev]'
 	@touch $@
 
 # mypy finds packages by their folders' names.

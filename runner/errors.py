@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .doctor.finding import Finding
+    from .findings import Finding
 
 
 class RankdeckError(Exception):

@@ -18,7 +18,7 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
@@ -45,4 +45,4 @@ async def on_each(nodes: Iterable[str], work: Callable[[str], Awaitable[T]]) -> 
         except RankdeckError as error:
             return node, error
 
-    return dict(await together(map(outcome, nodes)))
+    return dict(await gather_or_cancel(map(outcome, nodes)))

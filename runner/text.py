@@ -1,10 +1,15 @@
 """Text from nodes and files, made safe and readable for a terminal."""
 
 import re
+from collections.abc import Iterable
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]")
 # Controls, the overrides that reorder a line, and surrogates, which no encoder accepts.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+HIDDEN = "[hidden]"
+_SHORTEST_SECRET = 6
+"""Shorter values, such as the `false` of TOKENIZERS_PARALLELISM, would blot out ordinary words."""
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
 
 
 def printable(text: str) -> str:
@@ -12,6 +17,14 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return _UNPRINTABLE.sub("", _ESCAPES.sub("", text))
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """`text` with `secrets`, and the login of any URL, hidden."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    return _URL_LOGIN.sub(f"{HIDDEN}@", text)
 
 
 def size(count: float) -> str:

@@ -9,8 +9,8 @@ import pytest
 import tomli
 
 from rankdeck.runner.config import parse_config
-from rankdeck.runner.config.importers.tables import Additions
-from rankdeck.runner.jobs.enrolment.adopt import adopt
+from rankdeck.runner.enrol.adopt import adopt
+from rankdeck.runner.enrol.importers.tables import Additions
 
 GUIDES = Path(__file__).parents[1] / "docs/guides"
 LAUNCHERS = GUIDES / "coming-from-other-launchers.md"

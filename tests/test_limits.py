@@ -44,7 +44,7 @@ def test_a_config_may_have_1024_nodes():
 
 async def test_a_message_over_64_mebibytes_is_refused_and_the_connection_goes_on(tmp_path):
     async with Cluster(parse_config(LOCAL, tmp_path / "cluster.toml")) as cluster:
-        await cluster.settle()
+        await cluster.await_first_contact()
         with pytest.raises(RankdeckError, match="limit of 64 MiB"):
             await anext(cluster.agent("a").stream(commands.run, ["x" * 64 * MIB]))
         assert [item.status async for item in cluster.agent("a").stream(commands.run, ["true"])] == [0]

@@ -25,7 +25,7 @@ from ..runner.text import printable
 from . import look
 from .config_watch import ConfigWatch
 from .controls import Controls
-from .deck import Deck
+from .deck import ScreenState
 from .keys import ACTIONS, KeyMap
 from .screens.dialogs import Dialog, DialogPrompter, Problem
 from .screens.main import MainView
@@ -49,7 +49,7 @@ class RankdeckApp(App[None]):
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
         self.readonly = readonly
         self.prompter = DialogPrompter(self)
-        self.deck = Deck(cluster or Cluster(config, self.prompter), self.spawn)
+        self.deck = ScreenState(cluster or Cluster(config, self.prompter), self.spawn)
         self.controls = Controls(self)
         self.config_watch = ConfigWatch(self)
         self.keys = KeyMap({})
@@ -207,9 +207,9 @@ class RankdeckApp(App[None]):
 
     async def _check_ports(self) -> None:
         # Not at once: the first picture comes first.
-        await self.deck.cluster.settle(timeout=3 + len(self.deck.nodes) / 5)
+        await self.deck.cluster.await_first_contact(timeout=3 + len(self.deck.nodes) / 5)
         await asyncio.sleep(TICK * 3)
-        from ..runner.jobs.checks.port_monitor import PortMonitor
+        from ..runner.network.port_monitor import PortMonitor
 
         self.deck.ports = PortMonitor(self.deck.cluster)
         await self.deck.ports.run()

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..runner.config import FILE_NAME, Config, load_config
-from ..runner.doctor.finding import Finding
 from ..runner.errors import RankdeckError
+from ..runner.findings import Finding
 
 if TYPE_CHECKING:
     from .app import RankdeckApp

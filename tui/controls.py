@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from ..runner.config import Job
 from ..runner.errors import ChecksFailed, RankdeckError
 from ..runner.jobs import launch, stop
-from ..runner.jobs.prepare import NodesUnreachable
-from ..runner.jobs.runs import Run
+from ..runner.runs.merged import Run
+from ..runner.runs.prepare import NodesUnreachable
 from ..runner.text import plural
 from .screens.dialogs import Choose, Confirm, Problem
 from .work import Work

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from textual.notifications import SeverityLevel
 from textual.worker import Worker
 
-from ..runner.doctor.finding import Finding, by_urgency
 from ..runner.doctor.live import live_findings
-from ..runner.jobs.runs import Run, runs
+from ..runner.findings import Finding, by_urgency
 from ..runner.nodes.cluster import Cluster
 from ..runner.nodes.snapshot import NodeState
+from ..runner.runs.merged import Run, runs
 from .feed import Feed, Pacer
 from .history import History
 from .render.findings import sentence
 
 if TYPE_CHECKING:
-    from ..runner.jobs.checks.examine import Examination
-    from ..runner.jobs.checks.port_monitor import PortMonitor
+    from ..runner.doctor.examine import Examination
+    from ..runner.network.port_monitor import PortMonitor
 
 KEPT_FEEDS = 4
 READINGS_INTERVAL = 1.0
@@ -32,7 +32,7 @@ class Notice(NamedTuple):
     severity: SeverityLevel
 
 
-class Deck:
+class ScreenState:
     def __init__(self, cluster: Cluster, spawn: Spawn) -> None:
         self.cluster = cluster
         self.nodes: dict[str, NodeState] = {}
@@ -126,7 +126,7 @@ class Deck:
         before = {run.id: run for run in self.runs}
         watched = self.run
         # One that is only being prepared may yet come to nothing.
-        self.runs = [run for run in runs(self.cluster) if any(seen.record.launched for seen in run.sightings)]
+        self.runs = [run for run in runs(self.cluster) if any(seen.record.launched for seen in run.reports)]
         for run in self.runs:
             if run.id in before and run.over and not before[run.id].over:
                 self._announce_end(run)
@@ -170,4 +170,4 @@ class Deck:
 
 
 def _logs_in_sight(run: Run) -> set[str]:
-    return {seen.record.folder for seen in run.sightings if seen.reachable and seen.record.launched}
+    return {seen.record.folder for seen in run.reports if seen.reachable and seen.record.launched}

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import time
 
-from ..runner.jobs.watch.log_store import LogStore
-from ..runner.jobs.watch.logs import read_log
-from ..runner.jobs.watch.progress import Training
 from ..runner.nodes.cluster import Cluster
+from ..runner.runs.log_store import LogStore
+from ..runner.runs.logs import read_log
+from ..runner.runs.progress import TrainingProgress
 
 _SLICE_LINES = 200
 _SLICE_SECONDS = 0.005
@@ -43,7 +43,7 @@ class Feed:
 
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
-        self.store, self.training = LogStore(), Training()
+        self.store, self.training = LogStore(), TrainingProgress()
         self.complete = False
         self._backlog_at = 0.0
 
@@ -54,7 +54,7 @@ class Feed:
 
     async def follow(self, cluster: Cluster, pacer: Pacer) -> None:
         # The lines of a node that connected a moment later would otherwise follow all the others.
-        await cluster.settle(timeout=2)
+        await cluster.await_first_contact(timeout=2)
         async with contextlib.aclosing(read_log(cluster, self.run_id, follow=True)) as batches:
             async for batch in batches:
                 if len(batch) > _BACKLOG_LINES and time.time() - batch[-1].time > 3:

@@ -7,8 +7,8 @@ import sys
 import webbrowser
 from typing import TYPE_CHECKING
 
-from ..runner.jobs.runs import Run
-from ..runner.jobs.watch.tensorboard import serve
+from ..runner.runs.merged import Run
+from ..runner.runs.tensorboard import serve
 
 if TYPE_CHECKING:
     from .app import RankdeckApp

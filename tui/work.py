@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from textual.worker import Worker
 
-from ..runner.doctor.finding import Finding
 from ..runner.errors import RankdeckError
-from ..runner.jobs.report import Progress
+from ..runner.findings import Finding
+from ..runner.reporting import Progress
 
 
 @dataclass(eq=False)

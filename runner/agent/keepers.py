@@ -142,7 +142,7 @@ def stop(project: str, name: str, grace: float | None, wait: float, superseded: 
         if not _ends(folder, 2):
             from .keeper import remains
 
-            remains.overrule(folder)
+            remains.kill_unresponsive(folder)
     if wait and not _ends(folder, wait):
         raise Refusal("Some of the run's processes have outlasted SIGKILL; a GPU driver may be holding them.")
     watch.wake()

@@ -18,7 +18,7 @@ _wakers: set[socket.socket] = set()
 
 
 @dataclasses.dataclass(frozen=True)
-class News:
+class RecordChanges:
     """`complete` is False while more of the same change follows."""
 
     records: tuple[Record, ...] = ()
@@ -33,20 +33,20 @@ def wake() -> None:
             waker.send(b".")
 
 
-def records(project: str, history: int | None) -> Iterator[News | None]:
+def records(project: str, history: int | None) -> Iterator[RecordChanges | None]:
     """All live runs and the last `history` ended ones; after that, every change."""
     with contextlib.closing(_Watcher(project)) as watcher:
-        yield from _batches(watcher.first_look(history)) or [News()]
+        yield from _batches(watcher.first_look(history)) or [RecordChanges()]
         while True:
             yield from _batches(watcher.changes())
             yield None
 
 
-def _batches(changes: dict[str, Record | None]) -> list[News]:
+def _batches(changes: dict[str, Record | None]) -> list[RecordChanges]:
     present = [record for record in changes.values() if record]
     removed = tuple(name for name, record in changes.items() if not record)
     starts = range(0, max(len(present), len(removed) > 0), _BATCH)
-    return [News(tuple(present[at : at + _BATCH]), removed, at == starts[-1]) for at in starts]
+    return [RecordChanges(tuple(present[at : at + _BATCH]), removed, at == starts[-1]) for at in starts]
 
 
 class _Watcher:
@@ -142,6 +142,6 @@ class _Watcher:
 
 def _abandoned(folder: RunFolder, record: Record) -> Record | None:
     # Imported late: this is rare, and the agent should start quickly.
-    from .keeper.remains import settle
+    from .keeper.remains import close_abandoned
 
-    return settle(folder, record)
+    return close_abandoned(folder, record)

@@ -5,8 +5,8 @@ import re
 import shlex
 from collections.abc import Callable
 
-from ..nodes.ssh.target import parse_target
 from .model import suggestion
+from .target import parse_target
 
 LAUNCHERS = ("torchrun", "env", "mpirun")
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\t\n\r\f\b]|\\\\")

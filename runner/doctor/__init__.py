@@ -1,1 +1,1 @@
-"""Pure rules that turn facts, probe results and logs into findings."""
+"""Gathers facts from the nodes, and judges them by the pure rules in `rules`."""

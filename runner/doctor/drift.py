@@ -14,7 +14,7 @@ _IN_STEP = "in step"
 
 
 @dataclass(frozen=True)
-class Row:
+class DriftRow:
     """`values` are by node, and None where unknown or not applicable."""
 
     label: str
@@ -25,7 +25,7 @@ class Row:
 @dataclass(frozen=True)
 class Drift:
     nodes: tuple[str, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[DriftRow, ...]
 
     @property
     def has_odd(self) -> bool:
@@ -50,12 +50,12 @@ class Drift:
 def drift(nodes: Sequence[Subject]) -> Drift:
     """A row that has no value on any node is left out."""
 
-    def row(label: str, read: Callable[[Subject], str | None], good: str | None = None) -> Row:
+    def row(label: str, read: Callable[[Subject], str | None], good: str | None = None) -> DriftRow:
         values = {node.name: read(node) for node in nodes}
         known = {name: value for name, value in values.items() if value}
-        return Row(label, values, tuple([n for n in known if known[n] != good] if good else odd_ones(known)))
+        return DriftRow(label, values, tuple([n for n in known if known[n] != good] if good else odd_ones(known)))
 
-    def package_row(package: str) -> Row:
+    def package_row(package: str) -> DriftRow:
         def read(node: Subject) -> str | None:
             return (node.packages.versions.get(package) or "missing") if node.packages else None
 

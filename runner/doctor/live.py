@@ -3,8 +3,8 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from .catalogue import CAUSES
-from .finding import Finding
+from ..explain.catalogue import CAUSES
+from ..findings import Finding
 from .rules.reach import unreachable
 
 if TYPE_CHECKING:

@@ -6,17 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..config import Config, Job, Node, is_secret
-from ..text import printable, size
+from ..findings import Finding
+from ..text import HIDDEN, printable, redact, size
 from .drift import ODD_MARK, Drift
-from .finding import Finding
 from .rules.case import Subject
 from .rules.command import options
 
 TITLE = "# rankdeck doctor"
-HIDDEN = "[hidden]"
-_SHORTEST_SECRET = 6
-"""Shorter values, such as the `false` of TOKENIZERS_PARALLELISM, would blot out ordinary words."""
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
 
 
 def secrets_of(config: Config, environ: Mapping[str, str]) -> set[str]:
@@ -31,13 +27,6 @@ def secrets_of(config: Config, environ: Mapping[str, str]) -> set[str]:
 def _is_credential(option: str) -> bool:
     """`--hf-token` is one; `--tokenizer` and `--max-tokens` are not."""
     return bool(re.search(r"(token|key|secret|password)$", option))
-
-
-def redact(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, HIDDEN)
-    return _URL_LOGIN.sub(f"{HIDDEN}@", text)
 
 
 def redact_finding(finding: Finding, secrets: Iterable[str]) -> Finding:

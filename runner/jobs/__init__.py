@@ -1,1 +1,1 @@
-"""Runs: their specs, their control and their records."""
+"""Starts, restarts and stops runs, and runs single commands on the nodes."""

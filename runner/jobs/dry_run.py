@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from ..agent.layout import place
 from ..agent.ports import FIRST_PORT
 from ..config import Job
+from ..doctor import guards
+from ..network.check import check_network
 from ..nodes.cluster import Cluster
-from .checks import guards
-from .checks.network import check_network
-from .prepare import job_spec
-from .report import Report
-from .spec import with_routes
+from ..reporting import Report
+from ..runs.prepare import job_spec
+from ..runs.spec import with_routes
 
 
 async def dry_run(

@@ -16,10 +16,10 @@ from ..agent.sync.store import create_workdir
 from ..config import Job
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
+from ..reporting import Progress, Report
+from ..runs.spec import build_spec, secret_values
 from ..tasks import on_each
 from ..text import printable
-from .report import Progress, Report
-from .spec import build_spec, secret_values
 
 _PLAIN_WORD = re.compile(r"[\w@%+:,./-]+")
 _LONGEST_LINE = 1 << 20
@@ -49,7 +49,7 @@ class Lines:
         self._emit(printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)))
 
 
-class Outcome:
+class ExecResult:
     """One node's output, which moves to a file as it grows. `status` is None until the command has ended."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class Execution:
         self._argv = command_line(words)
         self._contained = contained
         self._job = job or Job("exec", (), ())
-        self.outcomes = {node: Outcome() for node in nodes}
+        self.outcomes = {node: ExecResult() for node in nodes}
 
     def close(self) -> None:
         for outcome in self.outcomes.values():
@@ -134,7 +134,7 @@ class Execution:
         await on_each(self.outcomes, on_node)
 
     async def _run_on(self, cluster: Cluster, node: str, sink: Callable[[bytes], None]) -> int:
-        await cluster.settle([node])
+        await cluster.await_first_contact([node])
         agent, workdir = cluster.agent(node), cluster.config.workdir(node)
         await agent.call(create_workdir, workdir)
         host_python = await cluster.python(node)
@@ -161,9 +161,9 @@ class Execution:
             nodes = {node: dataclasses.replace(config.nodes[node], gpus=None)}
             return build_spec(dataclasses.replace(config, nodes=nodes), job, states, "exec", 0).nodes[0]
 
-    def folded(self) -> list[tuple[list[str], Outcome]]:
+    def folded(self) -> list[tuple[list[str], ExecResult]]:
         """The nodes whose output and end are equal, in the order of each group's first."""
-        groups: dict[tuple[bytes, str], tuple[list[str], Outcome]] = {}
+        groups: dict[tuple[bytes, str], tuple[list[str], ExecResult]] = {}
         for node, outcome in self.outcomes.items():
             groups.setdefault(outcome.key, ([], outcome))[0].append(node)
         return list(groups.values())

@@ -12,17 +12,17 @@ from ..agent import keepers
 from ..agent.record import Record, folder_name
 from ..agent.spec import RunSpec
 from ..config import Job
-from ..doctor import postmortem
-from ..doctor.finding import Finding, by_urgency, has_error
+from ..doctor import guards
 from ..errors import ChecksFailed, RankdeckError
+from ..findings import Finding, by_urgency, has_error
 from ..nodes.cluster import Cluster
-from ..tasks import on_each, together, uninterrupted
+from ..reporting import Progress, Report
+from ..runs import root_cause
+from ..runs.merged import ReportedRecord, Run, could_train, run_by_id
+from ..runs.prepare import job_spec
+from ..runs.spec import secret_values, with_routes
+from ..tasks import gather_or_cancel, on_each, uninterrupted
 from ..text import plural
-from .checks import guards
-from .prepare import job_spec
-from .report import Progress, Report
-from .runs import Run, Sighting, could_train, run_by_id
-from .spec import secret_values, with_routes
 from .stop import KILL_TIME
 
 IMPORT_TIMEOUT = 600.0
@@ -43,9 +43,9 @@ async def start(
     """
     chosen = () if nodes is None else cluster.config.select(nodes)
     report(Progress("Connecting"))
-    await cluster.settle(chosen or job.nodes)
+    await cluster.await_first_contact(chosen or job.nodes)
     # Another node of the project may be running this job, but a dead one must not hold up the launch.
-    await cluster.settle(timeout=1)
+    await cluster.await_first_contact(timeout=1)
     guards.refuse_second_run(cluster, job)
     spec = dataclasses.replace(await job_spec(cluster, job, chosen or job.nodes, args), chosen=chosen)
     await _Launch(cluster, job, spec, report, force).perform(None)
@@ -61,7 +61,9 @@ async def restart(
     """
     job, settings = cluster.config.job(run.job), run.settings
     chosen = tuple(nodes or [node for node in settings.chosen if node in cluster.config.nodes])
-    await cluster.settle({*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)})
+    await cluster.await_first_contact(
+        {*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)}
+    )
     run = run_by_id(cluster, run.id) or run
     if not run.over and could_train(run.unseen, settings):
         raise RankdeckError(
@@ -75,7 +77,7 @@ async def restart(
         wanted = tuple(online)
     spec = dataclasses.replace(await job_spec(cluster, job, wanted, settings.args), chosen=chosen)
     if run.live and run.state != "stopping":
-        generation = 1 + max(seen.record.generation for seen in run.sightings if seen.record.launched or seen.live)
+        generation = 1 + max(seen.record.generation for seen in run.reports if seen.record.launched or seen.live)
         guards.refuse_second_restart(run)
         spec = dataclasses.replace(spec, id=run.id, created=run.created, generation=generation)
     else:
@@ -122,17 +124,17 @@ class _Launch:
             if result:
                 raise result
         # Imported only now, while the nodes import torch.
-        from .checks import preflight
-        from .files import sync
+        from ..doctor import preflight
+        from ..sync import push
 
-        project = await sync.list_project(self._cluster.config, self._job.exclude)
+        project = await push.list_project(self._cluster.config, self._job.exclude)
         syncing = asyncio.ensure_future(
-            sync.sync_nodes(
+            push.sync_nodes(
                 self._cluster, project, self._spec.names, self._report, staged_for=previous.id if previous else None
             )
         )
         checking = asyncio.ensure_future(self._check(project.paths, bool(previous)))
-        await together([syncing, checking])
+        await gather_or_cancel([syncing, checking])
         self._judge(syncing.result().findings)
         records = await self._await_ready()
         facts = {node: record.torch for node, record in records.items() if record.torch}
@@ -151,7 +153,7 @@ class _Launch:
             self._ports[node] = await uninterrupted(starting)
 
     async def _check(self, shipped: frozenset[str], restarting: bool) -> None:
-        from .checks import preflight
+        from ..doctor import preflight
 
         checked = await preflight.quick_checks(self._cluster, self._job, self._spec, shipped, restarting)
         self._judge(checked.findings)
@@ -159,7 +161,7 @@ class _Launch:
         nodes = tuple(dataclasses.replace(node, keeper_port=self._ports[node.name]) for node in spec.nodes)
         self._spec = spec = dataclasses.replace(spec, nodes=nodes)
         agents = map(self._cluster.agent, spec.names)
-        await together(agent.call(keepers.introduce, spec, agent.node, time.time()) for agent in agents)
+        await gather_or_cancel(agent.call(keepers.introduce, spec, agent.node, time.time()) for agent in agents)
 
     def _judge(self, findings: Sequence[Finding]) -> None:
         news = [finding for finding in by_urgency(findings) if finding not in self._told]
@@ -171,7 +173,7 @@ class _Launch:
 
     def _records(self) -> dict[str, Record]:
         run = run_by_id(self._cluster, self._spec.id)
-        mine = [seen for seen in run.sightings if seen.record.generation == self._spec.generation] if run else []
+        mine = [seen for seen in run.reports if seen.record.generation == self._spec.generation] if run else []
         return {seen.record.node: seen.record for seen in mine if seen.live}
 
     async def _await_ready(self) -> dict[str, Record]:
@@ -182,7 +184,7 @@ class _Launch:
             records = self._records()
             for node in names:
                 self._cluster.agent(node)
-            if failures := postmortem.attempt_findings(0, list(records.values())) if records else []:
+            if failures := root_cause.attempt_findings(0, list(records.values())) if records else []:
                 raise RankdeckError(f"{self._job.name} was not launched.", findings=failures)
             if gone := (set(names) if time.monotonic() > deaf_at else self._seen) - records.keys():
                 raise RankdeckError(f"The launch was stopped on {', '.join(sorted(gone))} before it was ready.")
@@ -215,20 +217,20 @@ class _Launch:
         async def go(node: str) -> None:
             await self._cluster.agent(node).call(keepers.go, project, self._folder(node), first_attempt)
 
-        async def drop(seen: Sighting, wait: float) -> None:
+        async def drop(seen: ReportedRecord, wait: float) -> None:
             with contextlib.suppress(RankdeckError):
                 await self._cluster.agent(seen.via).call(keepers.stop, project, seen.record.folder, None, wait, True)
 
         old = [seen for seen in previous.current if seen.live] if previous else []
         dropped = [seen for seen in old if seen.record.node not in names]
-        await together(map(stage, staged))
+        await gather_or_cancel(map(stage, staged))
         # With no node in common, nothing else would keep the two attempts from training at once.
         if dropped == old:
-            await together(drop(seen, seen.record.stop_grace + KILL_TIME) for seen in dropped)
+            await gather_or_cancel(drop(seen, seen.record.stop_grace + KILL_TIME) for seen in dropped)
         failures = [result for result in (await on_each(names, go)).values() if result]
         if len(failures) == len(names):
             raise failures[0]
-        await together(drop(seen, 0) for seen in dropped)
+        await gather_or_cancel(drop(seen, 0) for seen in dropped)
         await self._cluster.until(lambda: any(record.launched for record in self._records().values()), 5)
         ranks = plural(sum(node.nproc for node in self._spec.nodes), "rank")
         self._report(f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {', '.join(names)}")

@@ -3,8 +3,8 @@
 import shlex
 
 from ..config import Config
+from ..config.target import ssh_argv
 from ..errors import UsageError
-from ..nodes.ssh.target import ssh_argv
 
 # The node's login shell may be any, so it is only asked to start sh.
 _ENTER = 'cd "$1" 2>/dev/null; exec "${SHELL:-sh}" -l'

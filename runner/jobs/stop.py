@@ -5,9 +5,9 @@ import asyncio
 from ..agent import keepers
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
+from ..reporting import Progress, Report
+from ..runs.merged import ReportedRecord, Run, could_train, run_by_id
 from ..tasks import cancel
-from .report import Progress, Report
-from .runs import Run, Sighting, could_train, run_by_id
 
 KILL_TIME = 30.0
 """Seconds allowed beyond the grace. A process stuck in the GPU driver outlasts even SIGKILL."""
@@ -24,7 +24,7 @@ async def stop(cluster: Cluster, run: Run, report: Report, now: bool = False) ->
             while True:
                 changed.clear()
                 run = run_by_id(cluster, run.id) or run
-                for seen in run.sightings:
+                for seen in run.reports:
                     if seen.reachable and seen.record.alive and seen.record.folder not in told:
                         told[seen.record.folder] = task = asyncio.create_task(_tell(cluster, seen, grace))
                         task.add_done_callback(lambda _: changed.set())
@@ -45,7 +45,7 @@ def _is_live(cluster: Cluster, run_id: str) -> bool:
     return bool(run and run.live)
 
 
-async def _tell(cluster: Cluster, seen: Sighting, grace: float) -> str | None:
+async def _tell(cluster: Cluster, seen: ReportedRecord, grace: float) -> str | None:
     """What went wrong, if anything did."""
     try:
         agent = cluster.agent(seen.via)

@@ -1,1 +1,1 @@
-"""Links to the nodes, their live state, and the project's files on them."""
+"""Connections to the nodes, and each node's live state."""

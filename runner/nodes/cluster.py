@@ -13,7 +13,7 @@ from ..tasks import cancel
 from .agent import Agent
 from .link import Link, Prompter
 from .local import LocalLink
-from .session import Session, Site
+from .session import Session, SessionSettings
 from .snapshot import NodeState
 from .ssh.quick_import import import_asyncssh
 
@@ -59,11 +59,11 @@ class Cluster:
         self.config, previous = config, self._sessions
         self._sessions = {}
         for name, node in config.nodes.items():
-            site = Site(node, config.name, config.workdir(name))
-            if name in previous and previous[name].site == site:
+            settings = SessionSettings(node, config.name, config.workdir(name))
+            if name in previous and previous[name].settings == settings:
                 self._sessions[name] = previous.pop(name)
             else:
-                self._sessions[name] = Session(site, self._connect, self._notify, self._history)
+                self._sessions[name] = Session(settings, self._connect, self._notify, self._history)
         self._notify()
         await cancel(session.task for session in previous.values())
 
@@ -146,7 +146,7 @@ class Cluster:
             await asyncio.wait_for(wait(), timeout)
         return bool(condition())
 
-    async def settle(self, nodes: Iterable[str] | None = None, timeout: float | None = None) -> None:
+    async def await_first_contact(self, nodes: Iterable[str] | None = None, timeout: float | None = None) -> None:
         """Wait until each of `nodes`, or all, is either online or known to be down."""
         sessions = [self._session(name) for name in (self._sessions if nodes is None else nodes)]
         await self.until(lambda: not any(session.state.connecting for session in sessions), timeout)

@@ -14,7 +14,7 @@ from ..agent.readings import Python
 from ..agent.record import Record
 from ..config import Node
 from ..errors import RankdeckError
-from ..tasks import together
+from ..tasks import gather_or_cancel
 from .agent import Agent
 from .bootstrap import start_agent
 from .link import Link, NodeDown
@@ -28,7 +28,7 @@ LOGIN_RETRY = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class SessionSettings:
     """Everything in the config that a session depends on. When it changes, the session is replaced."""
 
     node: Node
@@ -38,10 +38,14 @@ class Site:
 
 class Session:
     def __init__(
-        self, site: Site, connect: Callable[[Node], Awaitable[Link]], changed: Callable[[], None], history: int | None
+        self,
+        settings: SessionSettings,
+        connect: Callable[[Node], Awaitable[Link]],
+        changed: Callable[[], None],
+        history: int | None,
     ) -> None:
-        self.site = site
-        self.state = NodeState(site.node.name)
+        self.settings = settings
+        self.state = NodeState(settings.node.name)
         self.records: dict[str, Record] = {}
         """The project's records on this node's machine, by their folder's name."""
         self.link: Link | None = None
@@ -60,9 +64,9 @@ class Session:
         raise NodeDown(down.reason, f"{self.state.name} is unreachable: {down.message}", down.fix)
 
     async def python(self, refresh: bool = False) -> Python:
-        site = self.site
+        settings = self.settings
         if refresh or self._python is None:
-            search = self.agent.call(pythons.training_python, site.node.python, site.workdir, site.project)
+            search = self.agent.call(pythons.training_python, settings.node.python, settings.workdir, settings.project)
             self._python = asyncio.create_task(search)
             # Where every waiter was cancelled, the failure has no one else to receive it.
             self._python.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -97,11 +101,11 @@ class Session:
                 delay = min(delay * 2, LAST_RETRY)
 
     async def _serve(self) -> None:
-        self.link = link = await self._connect(self.site.node)
-        with contextlib.closing(link), contextlib.closing(await start_agent(link, self.site.node)) as agent:
+        self.link = link = await self._connect(self.settings.node)
+        with contextlib.closing(link), contextlib.closing(await start_agent(link, self.settings.node)) as agent:
             self._agent, self._python, self._arrived = agent, None, set()
             try:
-                await together([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
+                await gather_or_cancel([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
             except RankdeckError as error:
                 # So that calls in flight fail with the reason.
                 agent.close(error if isinstance(error, NodeDown) else NodeDown("lost", error.message, error.fix))
@@ -115,14 +119,14 @@ class Session:
         self._update(**changes)
 
     async def _sample(self, agent: Agent) -> None:
-        self._update(machine=await agent.call(sampler.machine, self.site.workdir))
-        async for sample in agent.stream(sampler.samples, self.site.workdir):
+        self._update(machine=await agent.call(sampler.machine, self.settings.workdir))
+        async for sample in agent.stream(sampler.samples, self.settings.workdir):
             self._arrive("sample", sample=sample, sampled_at=time.monotonic())
         raise NodeDown("lost", "The agent stopped sending samples.")
 
     async def _watch_runs(self, agent: Agent) -> None:
         known: dict[str, Record] = {}
-        async for news in agent.stream(watch.records, self.site.project, self._history):
+        async for news in agent.stream(watch.records, self.settings.project, self._history):
             known.update((record.folder, record) for record in news.records)
             for folder in news.removed:
                 known.pop(folder, None)

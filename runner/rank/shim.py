@@ -25,7 +25,7 @@ _STACK_SIGNAL = signal.SIGRTMIN + 7
 
 
 def main() -> None:
-    local_rank = _settle_environment()
+    local_rank = _apply_settings()
     events = os.environ["RANKDECK_EVENTS"] = pipe_path(f"{local_rank}.events")
     _split_off_supervisor(events)
     output = open_pipe(pipe_path(f"{local_rank}.out"))
@@ -53,7 +53,7 @@ def main() -> None:
         sys.exit(1)
 
 
-def _settle_environment() -> int:
+def _apply_settings() -> int:
     """Apply what the keeper decided over what the launcher set, and return the local rank."""
     settings = json.loads(os.environ.pop("RANKDECK_SETTINGS"))
     os.environ.update(settings["env"])

@@ -11,8 +11,8 @@ import torch
 from . import tensorfile
 from .errors import TrainError, UsageError
 from .events import warn
-from .group import Group
-from .output import Output, replacing, writing
+from .group import RankGroup
+from .output import OutputFolder, replacing, writing
 from .settings import Settings, can_resume, differences
 
 FORMAT = 1
@@ -30,7 +30,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, output: Output, group: Group, settings: Settings, method: Settings, keep: int) -> None:
+    def __init__(self, output: OutputFolder, group: RankGroup, settings: Settings, method: Settings, keep: int) -> None:
         self._output = output
         self._group = group
         self._settings = settings

@@ -16,7 +16,7 @@ from .errors import TrainError, UsageError
 from .options import Options
 
 
-class Group:
+class RankGroup:
     """One process by itself, until `joined` connects it to its peers.
 
     Small messages travel over Gloo on the CPU. Gradients have a group of their own, so that a message never
@@ -119,7 +119,7 @@ class Group:
         # It connects each algorithm only when a message's size first calls for it.
         for numbers in (1, 2**20):
             self.sum(torch.zeros(numbers, device=self.device))
-        hardware.settle(self.device)
+        hardware.wait_for_device(self.device)
 
 
 def as_tensor(data: bytearray) -> torch.Tensor:
@@ -128,8 +128,8 @@ def as_tensor(data: bytearray) -> torch.Tensor:
 
 
 @contextmanager
-def joined(options: Options) -> Iterator[Group]:
-    group = Group()
+def joined(options: Options) -> Iterator[RankGroup]:
+    group = RankGroup()
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         dist.init_process_group("gloo", timeout=timedelta(seconds=options.timeout))
         group.rank, group.size = dist.get_rank(), dist.get_world_size()
@@ -143,7 +143,7 @@ def joined(options: Options) -> Iterator[Group]:
     _leave(group)
 
 
-def _leave(group: Group) -> None:
+def _leave(group: RankGroup) -> None:
     if group.size > 1:
         group._bulk = None
         dist.destroy_process_group()

@@ -76,7 +76,7 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def settle(device: torch.device) -> None:
+def wait_for_device(device: torch.device) -> None:
     """Wait for queued computation, though not for NCCL's own stream, so that a clock can be read."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

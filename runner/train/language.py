@@ -14,7 +14,7 @@ from . import hardware, tensorfile
 from .errors import TrainError, UsageError, first_line, require
 from .events import warn
 from .examples import Columns, Example
-from .group import Group
+from .group import RankGroup
 from .options import Options, from_scratch
 from .records import named_as_held_out, read_source
 from .task import Samples, Task, hold_out
@@ -32,7 +32,7 @@ _ATTENTION = (
 )
 
 
-def language_task(options: Options, group: Group) -> Task:
+def language_task(options: Options, group: RankGroup) -> Task:
     synthetic = options.dataset == ["synthetic_text"]
     # Files are read before any download, so that a bad line is named at once.
     examples = None if synthetic else _read(options, quiet=group.rank > 0)
@@ -122,7 +122,7 @@ def _sequence_length(options: Options, config: Any, synthetic: bool) -> int:
     return options.seq_len or min(most, 128 if synthetic else 512)
 
 
-def _pretrained(transformers: Any, name: str, config: Any, options: Options, group: Group) -> Any:
+def _pretrained(transformers: Any, name: str, config: Any, options: Options, group: RankGroup) -> Any:
     quantised = getattr(config, "quantization_config", None)
     if quantised and not options.lora:
         raise UsageError(f"--model {name} is quantised, so its own weights cannot be trained. Add --lora.")

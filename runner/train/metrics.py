@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 from .errors import require
 from .events import warn
-from .group import Group
-from .output import Output, replacing, writing
+from .group import RankGroup
+from .output import OutputFolder, replacing, writing
 from .step import StepResult
 
 FORMAT = 1
@@ -91,7 +91,7 @@ def _tensorboard(folder: Path, step: int) -> Any:
 class Metrics:
     """Every node writes metrics.jsonl, so the history is whole on whichever becomes rank 0 next."""
 
-    def __init__(self, output: Output, group: Group, resumed: int, steps: int) -> None:
+    def __init__(self, output: OutputFolder, group: RankGroup, resumed: int, steps: int) -> None:
         self._group = group
         self._steps = steps
         self._path = output.folder / "metrics.jsonl"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import TrainError, UsageError, first_line
-from .group import Group
+from .group import RankGroup
 
 MARKER = ".rankdeck-output"
 _PARTIAL = ".partial-"
@@ -63,8 +63,8 @@ def replacing(path: Path) -> Iterator[Path]:
             _remove(partial)
 
 
-class Output:
-    def __init__(self, folder: Path, group: Group) -> None:
+class OutputFolder:
+    def __init__(self, folder: Path, group: RankGroup) -> None:
         self.folder = folder
         self.checkpoints = folder / "checkpoints"
         self.final = folder / "final"

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from . import hardware
 from .events import warn
-from .group import Group
+from .group import RankGroup
 from .task import IGNORED, Samples
 
 TOO_LARGE = (
@@ -29,7 +29,7 @@ class Totals:
 
 
 class Passes:
-    def __init__(self, model: torch.nn.Module, group: Group, size: int) -> None:
+    def __init__(self, model: torch.nn.Module, group: RankGroup, size: int) -> None:
         self.size = size
         """The most samples in a pass. It is 0 once even one did not fit."""
         self._model = model.train()

@@ -10,10 +10,10 @@ from . import hardware, tensorfile
 from .checkpoints import Checkpoints
 from .errors import TrainError, UsageError, first_line
 from .events import Stop, saving, warn
-from .group import Group, joined
+from .group import RankGroup, joined
 from .metrics import Metrics
 from .options import Options, without_effect
-from .output import Output, replacing
+from .output import OutputFolder, replacing
 from .settings import check_ranks_agree, learning_settings
 from .step import Stepper, diverged
 from .sync import make_sync
@@ -42,11 +42,11 @@ def run(options: Options, stop: Stop) -> None:
         if options.time_steps:
             report_timing(options, task, weights, group)
             return
-        with closing(Output(options.output, group)) as output:
+        with closing(OutputFolder(options.output, group)) as output:
             Training(options, task, weights, group, output, stop).run()
 
 
-def load_task(options: Options, group: Group) -> Task:
+def load_task(options: Options, group: RankGroup) -> Task:
     torch.manual_seed(options.seed)
     if options.trains_images:
         from .vision import image_task
@@ -69,7 +69,7 @@ def _must_fit(message: str) -> Iterator[None]:
 
 class Training:
     def __init__(
-        self, options: Options, task: Task, weights: Weights, group: Group, output: Output, stop: Stop
+        self, options: Options, task: Task, weights: Weights, group: RankGroup, output: OutputFolder, stop: Stop
     ) -> None:
         self._options = options
         self._task = task

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .errors import UsageError
-from .group import Group
+from .group import RankGroup
 from .options import Options
 from .task import DATE_FIXED, Course, Task
 
@@ -53,7 +53,7 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any], one_place: str
     )
 
 
-def check_ranks_agree(options: Options, task: Task, group: Group) -> None:
+def check_ranks_agree(options: Options, task: Task, group: RankGroup) -> None:
     shared = (
         *("epochs", "max_steps", "eval_every", "checkpoint_every", "time_steps", "profile"),
         *("balance", "sync", "powersgd_rank", "diloco_steps"),

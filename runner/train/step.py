@@ -11,7 +11,7 @@ from . import hardware
 from .balance import Balancer
 from .errors import TrainError
 from .events import Stop
-from .group import Group
+from .group import RankGroup
 from .options import Options
 from .passes import TOO_LARGE, Passes, Totals
 from .sync.base import Sync
@@ -65,7 +65,7 @@ class Stepper:
     any split over ranks and passes gives the gradient of one process.
     """
 
-    def __init__(self, options: Options, task: Task, sync: Sync, group: Group, stop: Stop) -> None:
+    def __init__(self, options: Options, task: Task, sync: Sync, group: RankGroup, stop: Stop) -> None:
         self.course = Course(options, task.train.ids)
         self.sync = sync
         self._options = options
@@ -111,7 +111,7 @@ class Stepper:
             self._prepare_retry(step, loss, reports, scale)
             return None
         sync.reduce(scale)
-        hardware.settle(weights.device)
+        hardware.wait_for_device(weights.device)
         self._gradient_arrived = time.perf_counter()
         sync_seconds = self._gradient_arrived - all_arrived
 
@@ -125,7 +125,7 @@ class Stepper:
             weights.gradient.mul_(factor)
         learning_rate = self.course.learning_rate(step)
         weights.update(learning_rate)
-        hardware.settle(weights.device)
+        hardware.wait_for_device(weights.device)
         updated = time.perf_counter()
         sync.after_update(step, own_weight)
         end = time.perf_counter()
@@ -163,7 +163,7 @@ class Stepper:
         outcome = self.passes.train(self._task.train, ids, factor, self.sync.before_last_backward)
         self.sync.after_passes()
         overflowed = not self.sync.overlaps and not math.isfinite(self._weights.gradient_norm())
-        hardware.settle(self._weights.device)
+        hardware.wait_for_device(self._weights.device)
         totals = outcome or Totals()
         return Report(
             loss=totals.loss,

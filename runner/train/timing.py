@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 from . import hardware
 from .errors import TrainError
-from .group import Group
+from .group import RankGroup
 from .options import SYNC_MODES, Options
 from .passes import TOO_LARGE, Passes
 from .sync import make_sync
@@ -84,12 +84,12 @@ class Timing:
 
 
 class _Clock:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: RankGroup) -> None:
         self._group = group
         self._last = time.perf_counter()
 
     def lap(self) -> float:
-        hardware.settle(self._group.device)
+        hardware.wait_for_device(self._group.device)
         before, self._last = self._last, time.perf_counter()
         return self._last - before
 
@@ -101,12 +101,12 @@ class _Watched(Dense):
 
     def send_next(self) -> None:
         if self.first_sent is None:
-            hardware.settle(self.group.device)
+            hardware.wait_for_device(self.group.device)
             self.first_sent = time.perf_counter()
         super().send_next()
 
 
-def _time_steps(options: Options, task: Task, weights: Weights, alone: Group) -> tuple[list[float], int]:
+def _time_steps(options: Options, task: Task, weights: Weights, alone: RankGroup) -> tuple[list[float], int]:
     """Seconds a sample, fixed seconds and the overlap fraction; and the pass size that fits."""
     passes, sync = Passes(task.model, alone, options.batch_size), _Watched(weights, alone, half=False)
     course, clock = Course(options, task.train.ids), _Clock(alone)
@@ -163,8 +163,8 @@ def _mode_cost(sync: Sync, options: Options) -> ModeCost:
     return ModeCost(sync.bytes_per_step(), all_reduces / rounds, statistics.fmean(laps[1:]) / rounds, sync.overlaps)
 
 
-def report_timing(options: Options, task: Task, weights: Weights, group: Group) -> None:
-    alone = Group()
+def report_timing(options: Options, task: Task, weights: Weights, group: RankGroup) -> None:
+    alone = RankGroup()
     alone.device = alone.wire_device = group.device
     alone.precision = group.precision
     modes = {}

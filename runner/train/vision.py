@@ -8,7 +8,7 @@ from torch import nn
 
 from . import tensorfile
 from .errors import require
-from .group import Group
+from .group import RankGroup
 from .images import load_images
 from .options import Options
 from .task import Task, hold_out
@@ -34,7 +34,7 @@ class SimpleCNN(nn.Module):
         return logits
 
 
-def image_task(options: Options, group: Group) -> Task:
+def image_task(options: Options, group: RankGroup) -> Task:
     samples, separate, classes = load_images(options)
     train, held_out = hold_out(samples, separate, options)
     if options.model == "resnet50":

@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .group import Group
+from .group import RankGroup
 
 
 def adamw(parameters: list[torch.nn.Parameter], weight_decay: float) -> torch.optim.AdamW:
@@ -63,7 +63,7 @@ class Weights:
         # A sum needs no memory, where isfinite() makes copies of the largest matrix.
         return all(math.isfinite(each.detach().sum()) for each in self.parameters)
 
-    def average_statistics(self, group: Group) -> None:
+    def average_statistics(self, group: RankGroup) -> None:
         """Batch norm's running figures differ by rank. Training does not read them, so this can be rare."""
         buffers = list(self._statistics.values())
         if buffers and group.size > 1:

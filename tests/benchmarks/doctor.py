@@ -8,11 +8,11 @@ import statistics
 import time
 
 from rankdeck.runner.config import load_config
-from rankdeck.runner.jobs.checks.preflight import quick_checks
-from rankdeck.runner.jobs.prepare import job_spec
+from rankdeck.runner.doctor.preflight import quick_checks
 from rankdeck.runner.nodes.cluster import Cluster
+from rankdeck.runner.runs.prepare import job_spec
 from tests.lab import Lab
-from tests.runner.jobs.checks.doctor_lab import DROP_ALL_BUT_SSH, JOB, TRAIN, cluster_toml, doctor, faults
+from tests.runner.doctor.doctor_lab import DROP_ALL_BUT_SSH, JOB, TRAIN, cluster_toml, doctor, faults
 
 ROUNDS = 5
 

@@ -10,7 +10,7 @@ import string
 import sys
 import time
 
-from rankdeck.runner.doctor.explain import Explainer, explain_stream
+from rankdeck.runner.explain import Explainer, explain_stream
 
 CAUSE = b"\n[rank1]: RuntimeError: CUDA error: invalid device ordinal\nfailed (exitcode: 1) local_rank: 1\n"
 BLOCK = 1_000_000

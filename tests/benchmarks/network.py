@@ -6,11 +6,11 @@ import sys
 import threading
 import time
 
-from rankdeck.runner.jobs.checks.network import check_network
-from rankdeck.runner.jobs.checks.port_monitor import INTERVAL, rotate
+from rankdeck.runner.network.check import check_network
+from rankdeck.runner.network.port_monitor import INTERVAL, rotate
 from tests.benchmarks.figures import spread
 from tests.lab import Lab, wait_until
-from tests.runner.jobs.checks.network_lab import configure, connected, dead_end, ip, listening_ports, shut
+from tests.runner.network.network_lab import configure, connected, dead_end, ip, listening_ports, shut
 
 ROUNDS = 3
 MANY = 64

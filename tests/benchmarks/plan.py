@@ -6,7 +6,7 @@ import sys
 
 from tests.benchmarks.trainer_hosts import EQUAL, SLOW_LINK, UNEVEN
 from tests.lab import Lab
-from tests.runner.jobs.checks.network_lab import configure
+from tests.runner.network.network_lab import configure
 
 JOB = '[jobs.train]\ncommand = "-m rankdeck.runner.train --eval-samples 0"\nenv.OMP_NUM_THREADS = "1"\n'
 CASES = {"uneven": (UNEVEN, None), "slow-link": (EQUAL, SLOW_LINK)}

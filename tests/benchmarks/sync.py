@@ -11,8 +11,8 @@ import sys
 import time
 
 from rankdeck.runner.config import load_config
-from rankdeck.runner.jobs.files.sync import list_project, sync_nodes
 from rankdeck.runner.nodes.cluster import Cluster
+from rankdeck.runner.sync.push import list_project, sync_nodes
 from tests.lab import Lab
 from tests.lab.host import UID
 
@@ -41,7 +41,7 @@ async def connected(lab):
             stalls.append(time.perf_counter() - before - 0.005)
 
     async with Cluster(config) as cluster:
-        await cluster.settle()
+        await cluster.await_first_contact()
         ticking, start = asyncio.create_task(tick()), time.perf_counter()
         result = await sync_nodes(cluster, await list_project(config, ()), list(config.nodes), lambda news: None)
         ticking.cancel()

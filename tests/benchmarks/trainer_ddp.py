@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rankdeck.runner.train.group import Group
+from rankdeck.runner.train.group import RankGroup
 from rankdeck.runner.train.options import parse
 from rankdeck.runner.train.run import load_task
 from rankdeck.runner.train.task import Course
@@ -19,7 +19,7 @@ def main():
     options = parse(sys.argv[1:])
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    task = load_task(options, Group())
+    task = load_task(options, RankGroup())
     course = Course(options, task.train.ids)
     model = DistributedDataParallel(task.model)
     optimizer = adamw(list(model.parameters()), options.weight_decay)

@@ -25,4 +25,4 @@ def still(terminal, monkeypatch):
     for view in ("view", "main", "node", "run", "runs"):
         monkeypatch.setattr(importlib.import_module(f"rankdeck.tui.screens.{view}"), "time", clock)
     monkeypatch.setattr("rankdeck.tui.history._EPOCH", 0.0)
-    monkeypatch.setattr("rankdeck.runner.jobs.checks.port_monitor.PortMonitor.run", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr("rankdeck.runner.network.port_monitor.PortMonitor.run", lambda _: asyncio.Event().wait())

@@ -10,11 +10,11 @@ from rankdeck.runner.agent.network.facts import Address, Interface, ListeningPor
 from rankdeck.runner.agent.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
 from rankdeck.runner.agent.record import Attempt, Incident, Rank, Record
 from rankdeck.runner.config import Config, Job, Node
-from rankdeck.runner.doctor.finding import Finding
-from rankdeck.runner.jobs.checks.network import NetworkReport
+from rankdeck.runner.findings import Finding
+from rankdeck.runner.network.check import NetworkReport
+from rankdeck.runner.network.links import PairLink
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.nodes.link import NodeDown
-from rankdeck.runner.nodes.network.links import PairLink
 from rankdeck.runner.nodes.snapshot import Down, NodeState
 
 NOW, UPTIME = 1_800_000_000.0, 5000.0
@@ -135,7 +135,7 @@ class RecordedCluster(Cluster):
     async def reload(self, config):
         self.config = config
 
-    async def settle(self, nodes=None, timeout=None):
+    async def await_first_contact(self, nodes=None, timeout=None):
         """Nothing is connecting."""
 
     def change(self, *states, known=None):

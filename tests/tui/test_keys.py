@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from rankdeck.runner.errors import RankdeckError
-from rankdeck.runner.jobs.report import Progress
+from rankdeck.runner.reporting import Progress
 from tests.tui import recorded
 from tests.tui.driving import opened
 from tests.tui.recorded import NOW, RUN, RecordedCluster

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.doctor.drift import Drift, Row
-from rankdeck.runner.jobs.checks.examine import Examination, NodeFacts
-from rankdeck.runner.jobs.checks.port_monitor import PortMonitor
+from rankdeck.runner.doctor.drift import Drift, DriftRow
+from rankdeck.runner.doctor.examine import Examination, NodeFacts
+from rankdeck.runner.network.port_monitor import PortMonitor
 from rankdeck.tui.history import History
 from tests.tui import recorded
 from tests.tui.driving import opened
@@ -51,8 +51,8 @@ TOURS = {
 DRIFT = Drift(
     recorded.TRAINING,
     (
-        Row("torch", dict.fromkeys(recorded.TRAINING, "2.7.0"), ()),
-        Row("driver", {"desktop": "570.13", "laptop": "580.65", "attic": "580.65"}, ("desktop",)),
+        DriftRow("torch", dict.fromkeys(recorded.TRAINING, "2.7.0"), ()),
+        DriftRow("driver", {"desktop": "570.13", "laptop": "580.65", "attic": "580.65"}, ("desktop",)),
     ),
 )
 
@@ -85,7 +85,7 @@ async def test_views_look_as_recorded(state, size, still, monkeypatch):
     monkeypatch.setattr("rankdeck.tui.screens.network.map_network", answering(network))
     monkeypatch.setattr("rankdeck.tui.screens.doctor.examine", answering(verdict))
     environment = answering((NodeFacts(None, {}, None), DRIFT))
-    monkeypatch.setattr("rankdeck.runner.jobs.checks.environments.compare_environment", environment)
+    monkeypatch.setattr("rankdeck.runner.doctor.environments.compare_environment", environment)
     path, seen = FOLDER / f"{state}-{size[0]}x{size[1]}.txt", {}
     updating = os.environ.get("UPDATE_SNAPSHOTS")
     expected = {} if updating else stored(path)

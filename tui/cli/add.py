@@ -26,11 +26,11 @@ def add(
     no_doctor: enrolling.NoDoctorOption = False,
 ) -> None:
     """Connect to one more machine and append it to cluster.toml."""
-    from ...runner.jobs.enrolment.enrol import Request
+    from ...runner.enrol.enrol import NewNode
 
     common.require_writable()
     path = common.load(config).path
     assert path
     answers = enrolling.answers(accept_new_host_keys, password_stdin, password_env)
-    request = Request([host], enrolling.consent(install_key), name, enrolling.node_settings(python, identity_file))
+    request = NewNode([host], enrolling.consent(install_key), name, enrolling.node_settings(python, identity_file))
     enrolling.run(path, request, answers, not no_doctor)

@@ -20,7 +20,7 @@ COMMANDS = (
 
 
 app = typer.Typer(
-    cls=parsing.Group,
+    cls=parsing.CommandGroup,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

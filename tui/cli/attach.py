@@ -7,8 +7,8 @@ import typer
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.runs import Run
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck attach finetune"
 

@@ -14,8 +14,8 @@ from . import completion
 
 if TYPE_CHECKING:
     from ...runner.config import Config
-    from ...runner.jobs.runs import Run
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.merged import Run
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ def require_writable() -> None:
 
 
 def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], history: int | None = 0) -> T:
-    """Run `work` while the nodes connect. It should `settle` the ones that it needs."""
+    """Run `work` while the nodes connect. It should `await_first_contact` with the ones that it needs."""
     import asyncio
 
     from ...runner.nodes.cluster import Cluster
@@ -118,7 +118,7 @@ def with_run(config: "Config", name: str | None, work: Callable[["Cluster", "Run
     """Run `work` on the run that `name` stands for."""
 
     async def locate(cluster: "Cluster") -> T:
-        from ...runner.jobs.runs import locate_run
+        from ...runner.runs.merged import locate_run
 
         return await work(cluster, await locate_run(cluster, name))
 

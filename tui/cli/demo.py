@@ -20,7 +20,7 @@ def demo(
     ] = False,
 ) -> None:
     """Train a small model on two nodes that are both this machine. Needs no config."""
-    from ...runner.jobs.demo import demo_project, find_torch, forget_training
+    from ...runner.enrol.demo import demo_project, find_torch, forget_training
     from .foreground import launch
 
     common.require_writable()
@@ -43,14 +43,14 @@ def demo(
 
 
 async def _is_training(cluster: "Cluster") -> bool:
-    from ...runner.jobs.runs import runs
+    from ...runner.runs.merged import runs
 
-    await cluster.settle()
+    await cluster.await_first_contact()
     return any(run.live for run in runs(cluster))
 
 
 async def _build_environment(cluster: "Cluster") -> None:
-    from ...runner.jobs.setup import Options, set_up
+    from ...runner.setup import SetupOptions, set_up
 
-    if not (await set_up(cluster, Options(), output.report)).ok:
+    if not (await set_up(cluster, SetupOptions(), output.report)).ok:
         raise RankdeckError("The demo's environment could not be built.", "Install torch yourself: pip install torch")

@@ -11,7 +11,7 @@ from ...runner.text import plural
 from . import common, completion, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.checks.examine import Examination
+    from ...runner.doctor.examine import Examination
 
 EXAMPLE = "rankdeck doctor finetune --report doctor.md"
 
@@ -29,8 +29,8 @@ def doctor(
     ] = None,
 ) -> None:
     """Check the nodes, the network and the job, then try a real all-reduce. Exits 1 on an error."""
-    from ...runner.doctor.finding import has_error
-    from ...runner.jobs.checks.examine import examine
+    from ...runner.doctor.examine import examine
+    from ...runner.findings import has_error
 
     settings = common.load_or_local(config)
     chosen = settings.job(job) if job else None

@@ -12,8 +12,8 @@ from ...runner.errors import UsageError
 from . import output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.enrolment.enrol import Enrolled, Request
-    from ...runner.jobs.enrolment.login_key import Consent
+    from ...runner.enrol.enrol import Enrolled, NewNode
+    from ...runner.enrol.login_key import Consent
     from ...runner.nodes.link import Prompter
 
 AcceptOption = Annotated[
@@ -103,10 +103,10 @@ def node_settings(python: str | None, identity_file: str | None) -> dict[str, st
     return settings
 
 
-def run(path: Path, request: "Request", prompter: Answers, doctor: bool) -> None:
+def run(path: Path, request: "NewNode", prompter: Answers, doctor: bool) -> None:
     import asyncio
 
-    from ...runner.jobs.enrolment.enrol import enrol
+    from ...runner.enrol.enrol import enrol
 
     async def session() -> bool:
         async with enrol(path, request, prompter, output.report) as enrolled:
@@ -118,8 +118,8 @@ def run(path: Path, request: "Request", prompter: Answers, doctor: bool) -> None
 
 async def _verdict(enrolled: "Enrolled") -> bool:
     """What `setup` is about to install is no fault in a new cluster."""
-    from ...runner.doctor.finding import has_error
-    from ...runner.jobs.checks.examine import examine
+    from ...runner.doctor.examine import examine
+    from ...runner.findings import has_error
 
     unpinned = [node.name for node in enrolled.config.nodes.values() if not node.python]
     await enrolled.cluster.reload(enrolled.config)

@@ -10,7 +10,7 @@ from ...runner.errors import UsageError
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.doctor.finding import Finding
+    from ...runner.findings import Finding
 
 EXAMPLE = "rankdeck explain node1.log node2.log"
 
@@ -26,12 +26,12 @@ def explain(
     json: common.JsonOption = False,
 ) -> None:
     """Say why a run failed, most likely cause first. Exits 1 if a finding is an error."""
-    from ...runner.doctor.finding import has_error
+    from ...runner.findings import has_error
 
     names = list(dict.fromkeys(sources or ())) or ["-"] * _has_input()
     is_run = len(names) <= 1 and not any(name == "-" or "/" in name or os.path.isfile(name) for name in names)
     if is_run and (not names or common.config_path(config)):
-        from ...runner.jobs.watch.explain import explain_run
+        from ...runner.runs.diagnosis import explain_run
 
         findings = common.with_run(common.load(config), names[0] if names else None, explain_run)
     else:
@@ -54,7 +54,7 @@ def _has_input() -> bool:
 
 
 def _explain_files(names: list[str]) -> list["Finding"]:
-    from ...runner.doctor.explain import Explainer, explain_stream
+    from ...runner.explain import Explainer, explain_stream
 
     explainer = Explainer()
     for name in names:

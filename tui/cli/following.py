@@ -6,10 +6,10 @@ import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
-from ...runner.doctor.finding import Finding
-from ...runner.jobs.runs import Run, run_by_id
-from ...runner.jobs.watch.logs import LogLine, read_log
+from ...runner.findings import Finding
 from ...runner.nodes.cluster import Cluster
+from ...runner.runs.logs import LogLine, read_log
+from ...runner.runs.merged import Run, run_by_id
 from ...runner.tasks import cancel
 from ...runner.text import duration, plural
 from . import output

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ...runner.config import Job
 from ...runner.jobs.launch import start
-from ...runner.jobs.runs import run_by_id
 from ...runner.jobs.stop import stop
 from ...runner.nodes.cluster import Cluster
+from ...runner.runs.merged import run_by_id
 from ...runner.tasks import cancel
 from . import output
 from .following import INTERRUPTED, follow, on_interrupt

@@ -32,8 +32,8 @@ def import_(
     """Turn the way you launch today into nodes and a job. It contacts no machine."""
     from ...runner.config import FILE_NAME
     from ...runner.config.encoding import MAX_BYTES, decode_text, read_text
-    from ...runner.config.importers.tables import Additions
-    from ...runner.jobs.enrolment.adopt import adopt
+    from ...runner.enrol.adopt import adopt
+    from ...runner.enrol.importers.tables import Additions
 
     if not dry_run:
         common.require_writable()

@@ -37,11 +37,11 @@ def init(
 ) -> None:
     """Connect to machines and write a cluster.toml with a first job."""
     from ...runner.config import FILE_NAME
-    from ...runner.jobs.enrolment.enrol import Request
+    from ...runner.enrol.enrol import NewNode
 
     common.require_writable()
     answers = enrolling.answers(accept_new_host_keys, password_stdin, password_env)
-    request = Request(
+    request = NewNode(
         hosts,
         enrolling.consent(install_key),
         settings=enrolling.node_settings(python, identity_file),

@@ -8,9 +8,9 @@ from ...runner.errors import RankdeckError, UsageError
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.runs import Run
-    from ...runner.jobs.watch.logs import LogLine
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.logs import LogLine
+    from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck logs finetune -f --rank 0"
 
@@ -30,18 +30,18 @@ def logs(
 
     async def work(cluster: "Cluster", found: "Run") -> None:
         from ...runner.config.model import suggestion
-        from ...runner.jobs.runs import run_by_id
-        from ...runner.jobs.watch.logs import read_log
+        from ...runner.runs.logs import read_log
+        from ...runner.runs.merged import run_by_id
         from .following import Printer, unless_interrupted
 
         if not follow:
-            await cluster.settle()
+            await cluster.await_first_contact()
         found = run_by_id(cluster, found.id) or found
-        nodes = dict.fromkeys(name for seen in found.sightings for name in seen.record.nodes)
+        nodes = dict.fromkeys(name for seen in found.reports for name in seen.record.nodes)
         if node is not None and node not in nodes:
             raise UsageError(f"{found.job} ({found.id}) has no node `{node}`.", suggestion(node, nodes))
         await unless_interrupted(Printer(found, wanted).show_all(read_log(cluster, found.id, follow)))
-        read = {seen.record.node for seen in (run_by_id(cluster, found.id) or found).sightings if seen.reachable}
+        read = {seen.record.node for seen in (run_by_id(cluster, found.id) or found).reports if seen.reachable}
         missing = [name for name in nodes if name not in read and node in (None, name) and not follow]
         down = [name for name in missing if name not in cluster.nodes or not cluster.nodes[name].online]
         for name in missing:

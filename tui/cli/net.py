@@ -12,10 +12,10 @@ from . import common, output
 from .output import UNKNOWN
 
 if TYPE_CHECKING:
-    from ...runner.jobs.checks.network import NetworkReport
-    from ...runner.jobs.checks.speed import SpeedReport
+    from ...runner.network.links import PairLink
+    from ...runner.network.report import NetworkReport
+    from ...runner.network.speed import SpeedReport
     from ...runner.nodes.cluster import Cluster
-    from ...runner.nodes.network.links import PairLink
 
 EXAMPLE = "rankdeck net --speed --model-size 7B"
 _WIDEST_MATRIX = 8
@@ -35,17 +35,17 @@ def net(
     json: common.JsonOption = False,
 ) -> None:
     """Test every link between the nodes. Exits 1 on a fault or an unreachable node."""
-    from ...runner.doctor.finding import has_error
+    from ...runner.findings import has_error
 
     models = _USUAL_MODELS if model_size is None else (parse_count(model_size),)
     loaded = common.load(config)
     chosen = loaded.select(common.split_nodes(nodes))
 
     async def test(cluster: "Cluster") -> tuple["NetworkReport", "SpeedReport | None"]:
-        from ...runner.jobs.checks.network import map_network, usual_port, with_unreachable
-        from ...runner.jobs.checks.speed import measure_speed
+        from ...runner.network.check import map_network, usual_port, with_unreachable
+        from ...runner.network.speed import measure_speed
 
-        await cluster.settle(chosen)
+        await cluster.await_first_contact(chosen)
         online = [node for node in chosen if cluster.nodes[node].online]
         if not online or not (speed or model_size):
             return await map_network(cluster, chosen), None
@@ -133,7 +133,7 @@ def _show_links(network: "NetworkReport") -> None:
 
 
 def _summary(network: "NetworkReport", node: str) -> tuple[str, ...]:
-    from ...runner.doctor.network.blame import names
+    from ...runner.network.rules.blame import names
 
     links = [link for link in network.links if link.target == node]
     failing = [f"{link.source} ({link.word})" for link in links if not link.ok]
@@ -149,7 +149,7 @@ def _matrix(network: "NetworkReport", cells: dict["PairLink", str]) -> None:
 
 
 def _show_speed(network: "NetworkReport", measured: "SpeedReport", models: tuple[float, ...]) -> None:
-    from ...runner.doctor.network.paths import bit_rate
+    from ...runner.network.rules.paths import bit_rate
 
     if rates := {link: link.bytes_per_second for link in network.links if link.bytes_per_second is not None}:
         output.data("\nTCP")

@@ -10,8 +10,8 @@ from ...runner.errors import RankdeckError
 from ...runner.text import printable
 
 if TYPE_CHECKING:
-    from ...runner.doctor.finding import Finding
-    from ...runner.jobs.report import Progress
+    from ...runner.findings import Finding
+    from ...runner.reporting import Progress
 
 UNKNOWN = "-"
 _COLOURS = {"error": "31", "warning": "33", "info": "36"}
@@ -116,7 +116,7 @@ def error(failure: RankdeckError) -> None:
 
 def report(news: "str | Progress | Finding") -> None:
     """The `Report` of every command."""
-    from ...runner.jobs.report import Progress
+    from ...runner.reporting import Progress
 
     if isinstance(news, str):
         note(news)

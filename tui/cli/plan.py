@@ -8,8 +8,8 @@ from ...runner.text import duration
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.plan import Plan
-    from ...runner.jobs.plan_model import Prediction
+    from ...runner.plan.measure import NodeAdvice
+    from ...runner.plan.model import Prediction
 
 EXAMPLE = "rankdeck plan finetune"
 
@@ -21,8 +21,8 @@ def plan(
     json: common.JsonOption = False,
 ) -> None:
     """Predict which nodes make a job of the built-in trainer fastest."""
-    from ...runner.doctor.finding import has_error
-    from ...runner.jobs.plan import plan_job
+    from ...runner.findings import has_error
+    from ...runner.plan.measure import plan_job
 
     common.require_writable()
     loaded = common.load(config)
@@ -42,7 +42,7 @@ def _row(each: "Prediction") -> tuple[str, ...]:
     return nodes, speed, step, f"{each.waiting:.0%}", duration(each.total_seconds), each.sync
 
 
-def _show(found: "Plan", job: str, nodes: tuple[str, ...]) -> None:
+def _show(found: "NodeAdvice", job: str, nodes: tuple[str, ...]) -> None:
     output.table(("NODES", "SAMPLES/S", "STEP", "NETWORK", "WHOLE RUN", "SYNC"), map(_row, found.sets))
     output.data(f"\n{found.verdict}")
     output.data(f"  rankdeck run {job}" + f" --nodes {','.join(found.best.nodes)}" * (found.best.nodes != nodes))

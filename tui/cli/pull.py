@@ -11,7 +11,7 @@ from ...runner.text import plural, size
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.nodes.sync.fetch import Fetched
+    from ...runner.sync.fetch import Fetched
 
 EXAMPLE = "rankdeck pull checkpoints --nodes laptop"
 _NAMED = 20
@@ -32,7 +32,7 @@ def pull(
     config: common.ConfigOption = None,
 ) -> None:
     """Fetch the nodes' outputs into pulled/NODE."""
-    from ...runner.jobs.files.pull import pull as fetch
+    from ...runner.sync.pull import pull as fetch
 
     settings = common.load(config)
     names = settings.select(common.split_nodes(nodes))

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.runs import Run
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck restart finetune"
 

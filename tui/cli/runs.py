@@ -9,8 +9,8 @@ from ...runner.text import duration
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.runs import Run
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck runs --json"
 
@@ -30,7 +30,7 @@ def runs(config: common.ConfigOption = None, json: common.JsonOption = False) ->
 
 
 async def _collect(cluster: "Cluster") -> tuple[list["Run"], list[str]]:
-    from ...runner.jobs.runs import gather_runs
+    from ...runner.runs.merged import gather_runs
 
     return await gather_runs(cluster), [node.name for node in cluster.nodes.values() if not node.online]
 

@@ -9,7 +9,7 @@ from . import common, output
 from .output import UNKNOWN
 
 if TYPE_CHECKING:
-    from ...runner.jobs.setup import Plan, Result
+    from ...runner.setup import Result, SetupPlan
 
 EXAMPLE = "rankdeck setup --torch 2.7.1+cu128"
 
@@ -38,9 +38,9 @@ def setup(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be done.")] = False,
 ) -> None:
     """Build the same Python environment on every node."""
-    from ...runner.jobs.setup import Options, make_plan, set_up
+    from ...runner.setup import SetupOptions, make_plan, set_up
 
-    options = Options(common.split_nodes(nodes), file, wheels, torch, torch_index, rebuild)
+    options = SetupOptions(common.split_nodes(nodes), file, wheels, torch, torch_index, rebuild)
     if dry_run:
         ok = _show_plan(common.connected(common.load(config), lambda cluster: make_plan(cluster, options)))
     else:
@@ -51,8 +51,8 @@ def setup(
     raise typer.Exit(0 if ok else 1)
 
 
-def _show_plan(plan: "Plan") -> bool:
-    from ...runner.jobs.setup import describe, intention
+def _show_plan(plan: "SetupPlan") -> bool:
+    from ...runner.setup import describe, intention
 
     for line in describe(plan):
         output.data(line)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.runs import Run
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck stacks finetune"
 
@@ -17,7 +17,7 @@ def stacks(run: common.RunArgument = None, config: common.ConfigOption = None) -
     async def work(cluster: "Cluster", found: "Run") -> None:
         import textwrap
 
-        from ...runner.jobs.watch import stacks as looking
+        from ...runner.runs import stacks as looking
 
         for group in await looking.stacks(cluster, found):
             output.data(", ".join(f"rank {rank} on {node}" for rank, node in group.ranks))

@@ -36,7 +36,7 @@ async def _snapshot(cluster: "Cluster") -> list["NodeState"]:
     from ...runner.tasks import on_each
 
     async def look(node: str) -> None:
-        await cluster.settle([node])
+        await cluster.await_first_contact([node])
         await cluster.python(node)
 
     await on_each(cluster.nodes, look)

@@ -7,8 +7,8 @@ import typer
 from . import common, output
 
 if TYPE_CHECKING:
-    from ...runner.jobs.files.sync import SyncResult
     from ...runner.nodes.cluster import Cluster
+    from ...runner.sync.push import SyncResult
 
 EXAMPLE = "rankdeck sync --nodes laptop --overwrite"
 
@@ -24,8 +24,8 @@ def sync(
     config: common.ConfigOption = None,
 ) -> None:
     """Copy the project's changed files to the nodes. Every launch does this too."""
-    from ...runner.doctor.finding import by_urgency, has_error
-    from ...runner.jobs.files.sync import list_project, scope, sync_reachable
+    from ...runner.findings import by_urgency, has_error
+    from ...runner.sync.push import list_project, scope, sync_reachable
 
     common.require_writable()
     settings = common.load(config)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...runner.jobs.watch.progress import Training
 from ...runner.nodes.snapshot import NodeState
+from ...runner.runs.progress import TrainingProgress
 from ..history import History
 from .run import speed
 from .units import GIB, figure
@@ -13,7 +13,7 @@ from .units import GIB, figure
 _SPANS = (60, 120, 240, 600)
 
 
-class Curve(NamedTuple):
+class Series(NamedTuple):
     """From left to right. An unknown y is NaN."""
 
     xs: Sequence[float]
@@ -25,7 +25,7 @@ class Chart:
     """`top` fixes the scale from zero; `span` the x axis. Each y is shown in `unit`s. `empty` says why none is."""
 
     title: str
-    curves: Sequence[Curve]
+    curves: Sequence[Series]
     labels: Sequence[str] = ()
     top: float | None = None
     span: tuple[float, float] | None = None
@@ -34,9 +34,9 @@ class Chart:
     empty: str = "Not reported."
 
 
-def run_charts(training: Training) -> list[Chart]:
+def run_charts(training: TrainingProgress) -> list[Chart]:
     losses, speeds = (
-        Curve([x for x, _ in curve.points], [y for _, y in curve.points])
+        Series([x for x, _ in curve.points], [y for _, y in curve.points])
         for curve in (training.losses, training.speeds)
     )
     along = "by step" if training.by_step else "by reading"
@@ -60,7 +60,7 @@ def node_charts(node: NodeState, history: History) -> list[Chart]:
     def chart(
         title: str, series: Sequence[Sequence[float]], labels: Sequence[str], top: float, unit: float = 1
     ) -> Chart:
-        return Chart(title, [Curve(times, ys) for ys in series], labels, top / unit or 1, (-span, 0), _ago, unit)
+        return Chart(title, [Series(times, ys) for ys in series], labels, top / unit or 1, (-span, 0), _ago, unit)
 
     def of_gpus(title: str, reading: str, top: float, unit: float = 1) -> Chart:
         series = [history.of_gpu(position, reading) for position in range(len(node.gpus))]

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ...runner.doctor.finding import Finding, Severity
 from ...runner.errors import RankdeckError
+from ...runner.findings import Finding, Severity
 from ...runner.text import plural
 from .line import BLANK, Line, Role, cell, clip, flat, joined, paragraph
 

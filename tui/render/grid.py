@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from ...runner.agent.readings import Gpu, Sample
 from ...runner.doctor.live import HARMFUL_THROTTLES
-from ...runner.jobs.runs import Run
 from ...runner.nodes.snapshot import STALE_AFTER, NodeState
+from ...runner.runs.merged import Run
 from ...runner.text import duration
 from ..history import History
 from .line import UNKNOWN, Line, Role, Span, cell, joined
 from .units import gibibytes, megabytes, meter, milliseconds, reading, sparkline
 
 if TYPE_CHECKING:
-    from ...runner.jobs.checks.port_monitor import PortStatus
+    from ...runner.network.port_monitor import PortStatus
 
 RowKey = tuple[str, int]
 _NUMBERS = {"VRAM", "TEMP", "POWER", "CPU", "RAM", "PING"}

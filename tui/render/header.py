@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ...runner.jobs.runs import Run
 from ...runner.nodes.snapshot import NodeState
+from ...runner.runs.merged import Run
 from ...runner.text import plural
 from . import run as run_text
 from .line import Line, clip, joined, length

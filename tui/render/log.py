@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from rich.cells import chop_cells
 
-from ...runner.doctor.explain import is_error_line
-from ...runner.jobs.watch.log_selection import Choice
-from ...runner.jobs.watch.log_store import Entry
+from ...runner.explain import is_error_line
+from ...runner.runs.log_selection import Choice
+from ...runner.runs.log_store import StoredLine
 from .line import Line, Role, Span, cell, flat
 
 MAX_NAME = 14
@@ -24,7 +24,7 @@ class Margin:
     def width(self) -> int:
         return self.node + self.rank + 3
 
-    def of(self, entry: Entry) -> Line:
+    def of(self, entry: StoredLine) -> Line:
         if entry.copies > 1:
             return [cell(f"×{entry.copies}", self.width - 2, "accent", right=True), ("  ", "")]
         rank = "·" if entry.rank is None else str(entry.rank)
@@ -32,7 +32,7 @@ class Margin:
 
 
 def entry_rows(
-    entry: Entry, margin: Margin, width: int, *, wrap: bool, shift: int = 0, search: re.Pattern[str] | None = None
+    entry: StoredLine, margin: Margin, width: int, *, wrap: bool, shift: int = 0, search: re.Pattern[str] | None = None
 ) -> list[Line]:
     room = max(8, width - margin.width)
     # More than a large screen holds would only cost time.

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ...runner.doctor.network.paths import bit_rate
-from ...runner.jobs.checks.network import NetworkReport
-from ...runner.nodes.network.links import PairLink
+from ...runner.network.links import PairLink
+from ...runner.network.report import NetworkReport
+from ...runner.network.rules.paths import bit_rate
 from ...runner.text import plural, size
 from .line import UNKNOWN, Line, Span, paragraph, table
 from .units import megabytes, milliseconds
 
 if TYPE_CHECKING:
-    from ...runner.jobs.checks.speed import SpeedReport
+    from ...runner.network.speed import SpeedReport
 
 _MODELS = {"25M": 25e6, "1B": 1e9}
 _WORDED_UP_TO = 8

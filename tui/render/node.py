@@ -15,7 +15,7 @@ from .units import gibibytes, per_second, reading, sparkline
 
 if TYPE_CHECKING:
     from ...runner.doctor.drift import Drift
-    from ...runner.jobs.checks.examine import NodeFacts
+    from ...runner.doctor.examine import NodeFacts
 
 _TREND_SECONDS = 60
 

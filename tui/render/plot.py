@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from .charts import Chart, Curve
+from .charts import Chart, Series
 from .frame import bottom_edge, top_edge
 from .line import Line, Role, Span, cell, joined, paragraph
 from .units import figure
@@ -57,7 +57,7 @@ def _role(position: int) -> Role:
     return _CURVE_ROLES[position % len(_CURVE_ROLES)]
 
 
-def _points(curve: Curve, chart: Chart, most: int) -> list[tuple[float, float]]:
+def _points(curve: Series, chart: Chart, most: int) -> list[tuple[float, float]]:
     """The known points. More than the dots across would only cost time, so some may be left out, never the last."""
     step = -1 - len(curve.ys) * len(chart.curves) // (4 * most)
     first, last = chart.span or (-math.inf, math.inf)

@@ -3,8 +3,8 @@
 import signal
 from collections.abc import Sequence
 
-from ...runner.jobs.runs import AttemptView, Run
-from ...runner.jobs.watch.progress import Training
+from ...runner.runs.merged import AttemptView, Run
+from ...runner.runs.progress import TrainingProgress
 from ...runner.text import duration, plural
 from .findings import sentence
 from .line import UNKNOWN, Line, Role, Span, cell, joined, length, table
@@ -40,20 +40,20 @@ def age(run: Run, now: float) -> str:
     return duration(now - run.created)
 
 
-def _steps(training: Training) -> str | None:
+def _steps(training: TrainingProgress) -> str | None:
     if training.step is None:
         return None
     return f"step {training.step}/{training.steps}" if training.steps else f"step {training.step}"
 
 
-def title(run: Run, training: Training, now: float, width: int) -> Line:
+def title(run: Run, training: TrainingProgress, now: float, width: int) -> Line:
     left = training.seconds_left if run.state == "running" and not training.silence(now) else None
     words = [run.job, _steps(training), f"{duration(left)} left" if left else None]
     whole, short = (joined([(word, "")] for word in words[first:] if word) for first in (0, 1))
     return short if short and length(whole) > width else whole
 
 
-def speed(training: Training) -> str | None:
+def speed(training: TrainingProgress) -> str | None:
     return None if training.speed is None else f"{figure(training.speed)} {training.unit}/s"
 
 
@@ -67,7 +67,7 @@ def standing(run: Run) -> Line:
     return joined(parts)
 
 
-def delay(run: Run, training: Training, now: float) -> Line:
+def delay(run: Run, training: TrainingProgress, now: float) -> Line:
     """What holds the run up, if anything does."""
     if run.state == "running" and (silence := training.silence(now)):
         return [(f"no new step for {duration(silence)}", "warning")]
@@ -78,7 +78,7 @@ def delay(run: Run, training: Training, now: float) -> Line:
     return [(f"others wait {slow[1]:.0%} for rank {slow[0]} on {node}", "warning")]
 
 
-def summary(run: Run, training: Training, now: float, width: int) -> list[Line]:
+def summary(run: Run, training: TrainingProgress, now: float, width: int) -> list[Line]:
     lines = [standing(run)]
     if training.loss is not None:
         loss: Line = [("loss ", "muted"), (f"{figure(training.loss):<7} ", "strong")]
@@ -89,14 +89,14 @@ def summary(run: Run, training: Training, now: float, width: int) -> list[Line]:
     return [*lines, *filter(None, [completion(run, training, width), delay(run, training, now)])]
 
 
-def completion(run: Run, training: Training, width: int) -> Line:
+def completion(run: Run, training: TrainingProgress, width: int) -> Line:
     if not training.steps or training.step is None:
         return []
     done = training.step / training.steps
     return [*meter(done, width - 5, "muted" if run.over else "accent"), (f"{int(100 * done):4}%", "")]
 
 
-def rank_table(run: Run, training: Training) -> list[Line]:
+def rank_table(run: Run, training: TrainingProgress) -> list[Line]:
     balanced = len(training.shares) == len(run.ranks)
     slow = training.laggard if balanced and not run.over and not run.unseen else None
     rows = []

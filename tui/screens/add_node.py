@@ -6,8 +6,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
+from ...runner.enrol.enrol import NewNode, add_nodes
 from ...runner.errors import RankdeckError
-from ...runner.jobs.enrolment.enrol import Request, add_nodes
 from ..render.line import paragraph
 from .dialogs import Confirm, Dialog, Problem, Reading, text_page
 
@@ -49,7 +49,7 @@ async def add_node(app: "RankdeckApp") -> None:
         hosts, name = answer[0].split(), answer[1] or None
         try:
             with app.working(f"Adding {', '.join(hosts)}") as work:
-                request = Request(hosts, consent, name)
+                request = NewNode(hosts, consent, name)
                 config = await add_nodes(app.deck.cluster, app.config_watch.path, request, work.report)
         except RankdeckError as error:
             await app.ask(Problem("Add a node", error))

@@ -46,7 +46,7 @@ class Dialog(ModalScreen[None], Generic[T]):
 
     def compose(self) -> ComposeResult:
         with Painted(id="dialog") as frame:
-            frame.entitle([(self._heading, "")])
+            frame.set_title([(self._heading, "")])
             yield from self.body()
             yield (bar := Bar("buttons"))
         bar.show([([(key, "key"), (f" {label}   ", "")], action) for key, label, action in self._buttons])
@@ -61,12 +61,12 @@ class Dialog(ModalScreen[None], Generic[T]):
     def action_answer(self, answer: T | None) -> None:
         if self.app.screen is self:
             self.app.pop_screen()
-            self._settle(answer)
+            self._finish(answer)
 
     def on_unmount(self) -> None:
-        self._settle(None)
+        self._finish(None)
 
-    def _settle(self, answer: T | None) -> None:
+    def _finish(self, answer: T | None) -> None:
         if not self.answer.done():
             self.answer.set_result(answer)
 

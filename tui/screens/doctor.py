@@ -3,7 +3,7 @@
 from textual.app import ComposeResult
 
 from ...runner.doctor.drift import ODD_MARK
-from ...runner.jobs.checks.examine import Examination, examine
+from ...runner.doctor.examine import Examination, examine
 from ..render.line import BLANK, UNKNOWN, Line, Span, paragraph, table
 from ..widgets.lines import Page
 from ..work import Work
@@ -44,7 +44,7 @@ class DoctorView(Looking, FindingKeys):
         self.set_class(not (result and result.findings), "no-findings")
         self.set_class(self.app.size.height >= _ROOMY_FROM, "roomy")
         odd: Line = [(f"{ODD_MARK} the odd one out", "warning")] if result and result.drift.has_odd else []
-        self._drift.entitle([("Nodes side by side", "")], odd)
+        self._drift.set_title([("Nodes side by side", "")], odd)
         self._drift.show(lambda width: _comparison(result, width) if result else [])
 
 

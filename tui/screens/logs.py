@@ -9,10 +9,10 @@ from pathlib import Path
 
 from textual.app import ComposeResult
 
-from ...runner.doctor.explain import is_error_line
 from ...runner.errors import UsageError
-from ...runner.jobs.report import Progress
-from ...runner.jobs.watch.log_selection import Choice, parse_sources
+from ...runner.explain import is_error_line
+from ...runner.reporting import Progress
+from ...runner.runs.log_selection import Choice, parse_sources
 from ...runner.text import plural
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt
@@ -58,7 +58,7 @@ class LogKeys(View):
 
     def _only(self, text: str) -> None:
         try:
-            nodes, ranks = parse_sources(text, {seen.record.node for seen in self.run.sightings} if self.run else ())
+            nodes, ranks = parse_sources(text, {seen.record.node for seen in self.run.reports} if self.run else ())
         except UsageError as error:
             self.app.tell(error.message, error.fix, "warning")
         else:

@@ -12,7 +12,7 @@ from ..render import findings, grid
 from ..render import run as run_text
 from ..render.charts import run_charts
 from ..render.line import Line, clip, joined, paragraph
-from ..widgets.group import Group
+from ..widgets.group import Holder
 from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
 from ..widgets.plots import Plots
@@ -39,7 +39,7 @@ class MainView(NodeKeys):
         self._rows: list[grid.RowKey] = []
         self._grid = Table("grid", "panel")
         self._summary, self._findings = Page("summary", "panel"), Page("findings", "panel")
-        self._middle = Group(self._summary, self._findings, id="middle")
+        self._middle = Holder(self._summary, self._findings, id="middle")
         self._plots = Plots()
         self._log = LogView(self.deck.pacer)
         self._prompt = Prompt()
@@ -73,12 +73,12 @@ class MainView(NodeKeys):
             return drawn.row(rows[index], leads=not index or rows[index - 1][0] != rows[index][0])
 
         self._grid.show_rows(drawn.heading(), rows, row, "No node fits the filter.")
-        self._grid.entitle(self._scope())
+        self._grid.set_title(self._scope())
         self._summary.show(lambda width: [clip(line, width) for line in self._run_lines(width)[:height]])
         none: Line = [(f"None. {self.app.keys.shown('doctor')} runs the doctor.", "muted")]
         self._findings.show(lambda width: findings.digest(deck.findings, width, height) or [none])
         more: Line = [(f"{self.app.keys.shown('findings')} shows the fixes" * bool(deck.findings), "muted")]
-        self._findings.entitle(joined([[("Findings", "")], findings.tally(deck.findings)]), more)
+        self._findings.set_title(joined([[("Findings", "")], findings.tally(deck.findings)]), more)
 
     def on_screen_resume(self, event: events.ScreenResume) -> None:
         # Back from an old run's log or plots, the keys are for the present again.
@@ -115,16 +115,16 @@ class MainView(NodeKeys):
     def _run_lines(self, width: int) -> list[Line]:
         run, config, keys = self.deck.run, self.deck.cluster.config, self.app.keys
         if job := self.launching:
-            self._summary.entitle([(job, "")])
+            self._summary.set_title([(job, "")])
             return [
                 [run_text.badge("starting")],
                 *paragraph("No rank starts until every node is ready.", width, "muted"),
             ]
         if run:
             training = self.deck.feed(run).training
-            self._summary.entitle(run_text.title(run, training, time.time(), width - 3))
+            self._summary.set_title(run_text.title(run, training, time.time(), width - 3))
             return run_text.summary(run, training, time.time(), width)
-        self._summary.entitle([("Run" if config.path else "No cluster.toml here", "")])
+        self._summary.set_title([("Run" if config.path else "No cluster.toml here", "")])
         if not config.path:
             text = f"This is your machine alone. Press {keys.shown('add')} to add another, "
             text += "or run `rankdeck init HOST...`."

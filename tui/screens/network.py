@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.checks.network import NetworkReport, map_network, usual_port, with_unreachable
+from ...runner.network.check import map_network, usual_port, with_unreachable
+from ...runner.network.report import NetworkReport
 from ..render import network
 from ..render.line import BLANK, Line, paragraph
 from ..widgets.lines import Page
@@ -13,7 +14,7 @@ from .findings import FindingKeys
 from .looking import Looking
 
 if TYPE_CHECKING:
-    from ...runner.jobs.checks.speed import SpeedReport
+    from ...runner.network.speed import SpeedReport
 
 
 class NetworkView(Looking, FindingKeys):
@@ -43,10 +44,10 @@ class NetworkView(Looking, FindingKeys):
 
     async def look(self, work: Work) -> None:
         cluster, measuring, self._measuring = self.deck.cluster, self._measuring, False
-        await cluster.settle(timeout=3)
+        await cluster.await_first_contact(timeout=3)
         names, online = list(cluster.nodes), [name for name, node in cluster.nodes.items() if node.online]
         if measuring and online:
-            from ...runner.jobs.checks.speed import measure_speed
+            from ...runner.network.speed import measure_speed
 
             self._speed = await measure_speed(cluster, online, work.report, usual_port(cluster.config))
             self._report = with_unreachable(cluster, self._speed.network, names)
@@ -57,7 +58,7 @@ class NetworkView(Looking, FindingKeys):
     def draw(self) -> None:
         report = self._report
         count = f" · {sum(link.ok for link in report.links)}/{len(report.links)} links work" if report else ""
-        self._page.entitle([(f"Network{count * bool(report and report.links)}", "")])
+        self._page.set_title([(f"Network{count * bool(report and report.links)}", "")])
         self._page.show(self._lines)
         self.findings.display = bool(report and report.findings)
         self.findings.show(report.findings if report else (), "")

@@ -8,8 +8,8 @@ from textual import events
 from textual.app import ComposeResult
 
 from ...runner.agent.network.facts import NetworkFacts, network_facts
-from ...runner.jobs.watch.log_selection import Choice
 from ...runner.nodes.snapshot import NodeState
+from ...runner.runs.log_selection import Choice
 from ..keys import ACTIONS
 from ..render import network
 from ..render import node as node_text
@@ -28,7 +28,7 @@ from .node_keys import NodeKeys
 
 if TYPE_CHECKING:
     from ...runner.doctor.drift import Drift
-    from ...runner.jobs.checks.examine import NodeFacts
+    from ...runner.doctor.examine import NodeFacts
 
 TABS = ("Overview", "Processes", "Network", "Environment", "Findings", "Log")
 _TAB_KEYS = {
@@ -82,7 +82,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         if self._tab == "Network":
             self._network = await self.deck.cluster.agent(self._node).call(network_facts)
         elif self._tab == "Environment":
-            from ...runner.jobs.checks.environments import compare_environment
+            from ...runner.doctor.environments import compare_environment
 
             self._environment = await compare_environment(self.deck.cluster, self._node)
 
@@ -98,7 +98,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         self.findings.display = self._tab == "Findings"
         self.findings.show(found, f"None. {self.app.keys.shown('doctor')} runs the doctor.")
         ping: Line = [(f"ping {milliseconds(node.ping)}", "muted")] if node.online and node.ping else []
-        self._page.entitle(joined([[(node.name, "")], [node_state(node, time.monotonic())]]), ping)
+        self._page.set_title(joined([[(node.name, "")], [node_state(node, time.monotonic())]]), ping)
         self._page.show(lambda width: self._text(node, width))
         rows = min(len(node.gpus) + bool(node.gpus) + 4, self.app.size.height // 3)
         self._page.styles.height = rows + 2 if plotted else "1fr"

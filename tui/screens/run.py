@@ -5,8 +5,8 @@ import time
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.runs import Run
-from ...runner.jobs.watch.progress import Training
+from ...runner.runs.merged import Run
+from ...runner.runs.progress import TrainingProgress
 from ..render import findings
 from ..render import run as run_text
 from ..render.charts import run_charts
@@ -40,11 +40,11 @@ class RunView(View):
         if not (run := self.run):
             return
         training = self.deck.feed(run).training
-        self._about.entitle(run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")])
+        self._about.set_title(run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")])
         self._about.show(lambda width: [clip(line, width) for line in _about(run, training, width)])
         self._about.styles.height = len(_about(run, training, 80)) + 2
         ranks = run_text.rank_table(run, training)
-        self._ranks.entitle([(f"Ranks · attempt {run.attempt}", "")])
+        self._ranks.set_title([(f"Ranks · attempt {run.attempt}", "")])
         self._ranks.show(lambda width: ranks)
         self._ranks.styles.height = min(len(ranks), self.app.size.height // 4) + 2
         self._plots.show(run_charts(training))
@@ -53,7 +53,7 @@ class RunView(View):
         self._plots.advance()
 
 
-def _about(run: Run, training: Training, width: int) -> list[Line]:
+def _about(run: Run, training: TrainingProgress, width: int) -> list[Line]:
     return [
         run_text.standing(run),
         [(shlex.join(run.settings.command), "muted")],

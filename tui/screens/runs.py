@@ -4,8 +4,8 @@ import time
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.runs import Run
-from ...runner.jobs.watch.log_selection import Choice
+from ...runner.runs.log_selection import Choice
+from ...runner.runs.merged import Run
 from ..render import run as run_text
 from ..widgets.lines import Table
 from ..widgets.prompt import Prompt
@@ -36,7 +36,7 @@ class RunsView(View):
         runs = [run for run in self.deck.runs if all(w in f"{run.job} {run.id} {run.state}".lower() for w in words)]
         self._rows, (heading, *lines) = run_text.history(runs, time.time(), self.app.size.width)
         self._table.show_rows(heading, self._rows, lines.__getitem__, "No run fits." if words else "No run yet.")
-        self._table.entitle([(f"History · {len(runs)}" + f" · /{self._wanted}" * bool(words), "")])
+        self._table.set_title([(f"History · {len(runs)}" + f" · /{self._wanted}" * bool(words), "")])
 
     def action_open(self) -> None:
         if self._rows and self._rows[self._table.cursor][1]:

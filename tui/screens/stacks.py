@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 
-from ...runner.jobs.runs import Run
-from ...runner.jobs.watch.stacks import StackGroup, stacks
+from ...runner.runs.merged import Run
+from ...runner.runs.stacks import StackGroup, stacks
 from ..render.line import BLANK, Line, paragraph
 from ..widgets.lines import Page
 from ..work import Work
@@ -43,7 +43,7 @@ class StacksView(Looking):
         self._groups = await stacks(self.deck.cluster, self.run)
 
     def draw(self) -> None:
-        self._page.entitle([(f"Stacks · {self.run.job} · innermost call last", "")])
+        self._page.set_title([(f"Stacks · {self.run.job} · innermost call last", "")])
         self._page.show(lambda width: self._lines(width) or paragraph(self.pending(), width, "muted"))
 
     def _lines(self, width: int) -> list[Line]:

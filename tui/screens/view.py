@@ -9,8 +9,8 @@ from textual.app import ComposeResult
 from textual.geometry import Size
 from textual.screen import Screen
 
-from ...runner.jobs.runs import Run
-from ..deck import Deck
+from ...runner.runs.merged import Run
+from ..deck import ScreenState
 from ..keys import ACTIONS, EVERYWHERE, bindings
 from ..render import chrome
 from ..render.header import header, run_badge
@@ -49,7 +49,7 @@ class View(Screen[None]):
         self._drawn_for: Size | None = None
 
     @property
-    def deck(self) -> Deck:
+    def deck(self) -> ScreenState:
         return self.app.deck
 
     @property

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from ...runner.doctor.finding import Finding
+from ...runner.findings import Finding
 from ..render import findings
 from ..render.line import joined
-from .group import Group
+from .group import Holder
 from .lines import Page, Table
 
 
-class FindingList(Group):
+class FindingList(Holder):
     def __init__(self, id: str = "finding-list") -> None:
         self.table, self.details = Table(classes="panel list", pinned=0), Page(classes="panel")
         super().__init__(self.table, self.details, id=id)
@@ -25,7 +25,7 @@ class FindingList(Group):
         self._found = found
         keys = [(finding.id, finding.node, finding.summary) for finding in found]
         self.table.show_rows([], keys, lambda index: findings.headline(found[index]), empty)
-        self.table.entitle(joined([[("Findings", "")], findings.tally(found)]))
+        self.table.set_title(joined([[("Findings", "")], findings.tally(found)]))
         self.table.styles.height = min(max(1, len(found)), max(3, self.app.size.height // 5)) + 2
         self._show_selected()
 
@@ -34,6 +34,6 @@ class FindingList(Group):
         self.details.display = bool(finding)
         if finding and finding != self._shown:
             self._shown = finding
-            self.details.entitle([(finding.id, "")])
+            self.details.set_title([(finding.id, "")])
             self.details.show(lambda width: findings.details(finding, width))
             self.details.scroll_to(y=0, animate=False)

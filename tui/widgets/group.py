@@ -3,6 +3,6 @@
 from textual.widget import Widget
 
 
-class Group(Widget):
+class Holder(Widget):
     # Spares Textual the drawing of lines that no one sees.
     BLANK = True

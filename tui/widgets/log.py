@@ -12,9 +12,9 @@ from textual import events
 from textual.binding import BindingType
 from textual.geometry import clamp
 
-from ...runner.jobs.runs import Run
-from ...runner.jobs.watch.log_selection import Choice, Selection
-from ...runner.jobs.watch.log_store import LogStore
+from ...runner.runs.log_selection import Choice, Selection
+from ...runner.runs.log_store import LogStore
+from ...runner.runs.merged import Run
 from ...runner.text import plural
 from ..feed import Feed, Pacer
 from ..render.line import Line, joined
@@ -108,7 +108,7 @@ class LogView(Painted, can_focus=True):
             if index == self.marked:
                 self._marked_row = len(rows)
             rows += self._rows(index)
-        self.entitle([(f"Log · {describe(self.choice)}", "")], self._status(first))
+        self.set_title([(f"Log · {describe(self.choice)}", "")], self._status(first))
         return rows[: self.area.height] or [[(self._why_empty(), "muted")]]
 
     def extent(self) -> tuple[int, int]:

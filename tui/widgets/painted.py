@@ -64,7 +64,7 @@ class Painted(Widget):
         start = min(height - size, round((height - size) * first / (count - height)))
         return range(start, start + size)
 
-    def entitle(self, title: Line, subtitle: Line = BLANK) -> None:
+    def set_title(self, title: Line, subtitle: Line = BLANK) -> None:
         if (title, subtitle) != self._titles:
             self._titles, gutter = (title, subtitle), self.gutter
             edges = (-gutter.top, self.area.height + gutter.bottom - 1)

@@ -9,15 +9,15 @@ from ..record import IncidentKind, Phase
 from ..spec import RunSpec
 from ..wire import Refusal
 from . import handover
+from .attempt_processes import AttemptProcesses
 from .clock import uptime
 from .consensus import Consensus
-from .crew import Crew
+from .context import Failure, KeeperContext
 from .processes import background
-from .site import Failure, Site
 
 FAILURE_GRACE = 5.0
 """After a failure no joint checkpoint is possible, so ranks get at most this much of `stop_grace`."""
-SETTLE = 1.0
+REPORTING_TIME = 1.0
 """Seconds for the other ranks to say how a failure looked to them."""
 QUICK_FAILURE = 60.0
 MAX_BACKOFF = 30.0
@@ -27,19 +27,19 @@ _PORT_PATIENCE = 5.0
 class Attempts:
     def __init__(
         self,
-        site: Site,
+        context: KeeperContext,
         spec: RunSpec,
         consensus: Consensus,
         notice: Callable[[IncidentKind, str], None],
-        ended: Callable[[Crew], None],
+        ended: Callable[[AttemptProcesses], None],
     ) -> None:
         self.spec = spec
         self.phase: Phase = "preparing"
-        self.crew: Crew | None = None
+        self.current: AttemptProcesses | None = None
         self.staged: str | None = None
         self.grace = spec.stop_grace
         self.started_at = uptime()
-        self._site, self._consensus, self._notice, self._ended = site, consensus, notice, ended
+        self._context, self._consensus, self._notice, self._ended = context, consensus, notice, ended
         self._progress = asyncio.Event()
         self._port: ports.Reservation | None = None
         self._sources: dict[str, tuple[int, int]] | None = None
@@ -53,89 +53,89 @@ class Attempts:
         """Returns when the run is over and nothing of it is left here."""
         consensus, first = self._consensus, True
         while await self._until(lambda: not consensus.cut_off):
-            self.crew = crew = Crew(self._site, self.spec)
-            crew.prepare()
+            self.current = current = AttemptProcesses(self._context, self.spec)
+            current.prepare()
             try:
-                if await (self._await_go(crew) if first else self._back_off(crew)):
-                    await self._train(crew)
+                if await (self._await_go(current) if first else self._back_off(current)):
+                    await self._train(current)
             finally:
-                await self._end(crew)
+                await self._end(current)
             first = False
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
-        self._site.changed()
+        self._context.changed()
 
     async def _until(self, condition: Callable[[], object]) -> bool:
         """False if the run is over first."""
-        while not self._consensus.stance.outcome and not condition():
+        while not self._consensus.state.outcome and not condition():
             self._progress.clear()
             await self._progress.wait()
-        return not self._consensus.stance.outcome
+        return not self._consensus.state.outcome
 
-    async def _await_go(self, crew: Crew) -> bool:
+    async def _await_go(self, current: AttemptProcesses) -> bool:
         spec, consensus = self.spec, self._consensus
         if not await self._until(lambda: self.spec.nodes[0].address):
             return False
-        crew.check_network(self.spec)
+        current.check_network(self.spec)
         # On a restart, a fixed port is still the old attempt's.
-        if self._site.node == spec.names[0] and not (spec.port and spec.generation > 1):
+        if self._context.node == spec.names[0] and not (spec.port and spec.generation > 1):
             await self._reserve_port()
-        if await self._until(lambda: crew.ready):
+        if await self._until(lambda: current.ready):
             self._enter("ready")
-        await self._until(lambda: consensus.stance.first_attempt)
-        if not consensus.stance.first_attempt:
+        await self._until(lambda: consensus.state.first_attempt)
+        if not consensus.state.first_attempt:
             return False
         self._enter("starting")
         if spec.generation > 1:
-            await handover.end_predecessors(self._site.folder, spec)
-        if self.staged and not consensus.stance.outcome:
+            await handover.end_predecessors(self._context.folder, spec)
+        if self.staged and not consensus.state.outcome:
             from ..sync.commit import commit
 
             try:
-                await asyncio.to_thread(commit, spec.node(self._site.node).workdir, self.staged)
+                await asyncio.to_thread(commit, spec.node(self._context.node).workdir, self.staged)
             except (OSError, Refusal) as error:
-                self._site.failed(Failure("launch", f"the edited files could not be moved in: {error}"))
-        return not consensus.stance.outcome
+                self._context.failed(Failure("launch", f"the edited files could not be moved in: {error}"))
+        return not consensus.state.outcome
 
-    async def _back_off(self, crew: Crew) -> bool:
+    async def _back_off(self, current: AttemptProcesses) -> bool:
         quick = uptime() - self.started_at < QUICK_FAILURE
         self._quick_failures = self._quick_failures + 1 if quick else 0
         resume = uptime() + min(MAX_BACKOFF, 0.5 * 2 ** min(self._quick_failures, 10))
-        return await self._until(lambda: crew.ready and uptime() >= resume)
+        return await self._until(lambda: current.ready and uptime() >= resume)
 
-    async def _train(self, crew: Crew) -> None:
-        consensus, site = self._consensus, self._site
-        before = consensus.stance.attempt
+    async def _train(self, current: AttemptProcesses) -> None:
+        consensus, context = self._consensus, self._context
+        before = consensus.state.attempt
         consensus.set_ready(True)
-        site.changed()
-        if not await self._until(lambda: consensus.stance.attempt > before):
+        context.changed()
+        if not await self._until(lambda: consensus.state.attempt > before):
             return
         self.started_at = uptime()
         self._enter("starting")
-        stance = consensus.stance
-        site.log.attempt = stance.attempt
-        if stance.members[0] == site.node and (port := await self._reserve_port()):
+        state = consensus.state
+        context.log.attempt = state.attempt
+        if state.members[0] == context.node and (port := await self._reserve_port()):
             port.hand_over()
             consensus.offer_port(port.port)
-            site.changed()
-        await self._until(lambda: consensus.port or not consensus.stance.in_attempt)
+            context.changed()
+        await self._until(lambda: consensus.port or not consensus.state.in_attempt)
         if consensus.port:
-            if stance.attempt > 1 and stance.members[0] == site.node:
-                site.log.note(f"attempt {stance.attempt} starts on {', '.join(stance.members)}")
-            crew.start(
-                self.spec, place(self.spec, site.node, stance.members, stance.attempt, consensus.port), consensus.port
+            if state.attempt > 1 and state.members[0] == context.node:
+                context.log.note(f"attempt {state.attempt} starts on {', '.join(state.members)}")
+            current.start(
+                self.spec, place(self.spec, context.node, state.members, state.attempt, consensus.port), consensus.port
             )
             self._enter("running")
             # On the side: with a data set in the folder it may take minutes, which a stop must not wait for.
             comparing = background(self._compare_sources())
-            await self._until(lambda: not consensus.stance.in_attempt)
+            await self._until(lambda: not consensus.state.in_attempt)
             comparing.cancel()
 
     async def _compare_sources(self) -> None:
         if not self.spec.restarts:
             return
-        stamps = await asyncio.to_thread(handover.source_stamps, self.spec.node(self._site.node).workdir)
+        stamps = await asyncio.to_thread(handover.source_stamps, self.spec.node(self._context.node).workdir)
         self._sources = launched = stamps if self._sources is None else self._sources
         if changed := sorted(name for name in launched if stamps.get(name) != launched[name]):
             self._notice("code-changed", f"this attempt runs other code than the first did: {', '.join(changed[:5])}")
@@ -143,25 +143,25 @@ class Attempts:
     async def _reserve_port(self) -> ports.Reservation | None:
         deadline = uptime() + _PORT_PATIENCE
         # Another operator's probe may hold a fixed port for a moment.
-        while not self._port and not self._consensus.stance.outcome:
+        while not self._port and not self._consensus.state.outcome:
             self._port = ports.reserve(self.spec.port)
             if not self._port and uptime() > deadline:
                 port = self.spec.port or ports.FIRST_PORT
                 detail = f"bind to port {port}: EADDRINUSE, address already in use"
-                self._site.failed(Failure("launch", f"the rendezvous port {port} is in use", detail))
+                self._context.failed(Failure("launch", f"the rendezvous port {port} is in use", detail))
                 break
             if not self._port:
                 await asyncio.sleep(0.05)
         return self._port
 
-    async def _end(self, crew: Crew) -> None:
-        stance = self._consensus.stance
-        if stance.first_attempt:
+    async def _end(self, current: AttemptProcesses) -> None:
+        state = self._consensus.state
+        if state.first_attempt:
             self._enter("ending")
-        failed = stance.verdict == "failed" and stance.outcome != "stopped"
-        await crew.end(min(self.grace, FAILURE_GRACE) if failed else self.grace, SETTLE * failed)
+        failed = state.verdict == "failed" and state.outcome != "stopped"
+        await current.end(min(self.grace, FAILURE_GRACE) if failed else self.grace, REPORTING_TIME * failed)
         if self._port:
             self._port.release()
-        self._ended(crew)
-        self._port = self.crew = None
-        self._enter("waiting" if stance.first_attempt else "preparing")
+        self._ended(current)
+        self._port = self.current = None
+        self._enter("waiting" if state.first_attempt else "preparing")

@@ -1,6 +1,6 @@
 """The decisions that a run's keepers take together, as one pure state machine.
 
-Each keeper keeps telling the others its whole `Stance`, so a lost or repeated message does no harm.
+Each keeper keeps telling the others its whole `PeerState`, so a lost or repeated message does no harm.
 
     before Go -> between attempts -> voted -> training -> succeeded
                         ^               |         |
@@ -27,7 +27,7 @@ CUT_OFF_LIMIT = 24 * 3600.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Stance:
+class PeerState:
     """`attempt` and `members` are the last vote, and `verdict` how that attempt went as seen from here.
 
     `first_attempt` is 0 until the Go. `port` is the rendezvous port, offered by the attempt's first member.
@@ -49,16 +49,16 @@ class Stance:
     def in_attempt(self) -> bool:
         return self.attempt > 0 and self.verdict != "failed" and not self.outcome
 
-    def voted_like(self, other: "Stance") -> bool:
+    def voted_like(self, other: "PeerState") -> bool:
         return (self.attempt, self.members) == (other.attempt, other.members)
 
 
 class Consensus:
-    """Feed it what happens and call `advance`. Store `stance` before sending it; train while `port` is set."""
+    """Feed it what happens and call `advance`. Store `state` before sending it; train while `port` is set."""
 
     def __init__(self, spec: RunSpec, node: str, now: float) -> None:
-        self.stance = Stance(node)
-        self.peers: dict[str, Stance] = {}
+        self.state = PeerState(node)
+        self.peers: dict[str, PeerState] = {}
         self.last_heard = {name: now for name in spec.names if name != node}
         self.lost: set[str] = set()
         self.port: int | None = None
@@ -69,39 +69,39 @@ class Consensus:
         self._gone: set[str] = set()
         self._since = now
 
-    def hear(self, stance: Stance, now: float) -> None:
-        """`stance` must be newer than the last one from that peer."""
+    def hear(self, state: PeerState, now: float) -> None:
+        """`state` must be newer than the last one from that peer."""
         # After a long sleep, what waited in the socket must not hide that time ran out.
         if now - self._now > SILENCE:
             self.advance(now)
-        self.peers[stance.node], self.last_heard[stance.node] = stance, now
-        self._gone.discard(stance.node)
+        self.peers[state.node], self.last_heard[state.node] = state, now
+        self._gone.discard(state.node)
 
     def refused(self, node: str) -> None:
         """The peer's machine answers, but its keeper is no more."""
         self._gone.add(node)
 
     def go(self, first_attempt: int) -> None:
-        if not self.stance.first_attempt and not self.stance.outcome:
+        if not self.state.first_attempt and not self.state.outcome:
             self._set(first_attempt=first_attempt)
             self._since = self._now
             self.last_heard = dict.fromkeys(self.last_heard, self._now)
 
     def set_ready(self, ready: bool) -> None:
         """Ready means no ranks here, and a launcher that waits."""
-        self._set(ready=ready and not self.stance.in_attempt)
+        self._set(ready=ready and not self.state.in_attempt)
 
     def offer_port(self, port: int) -> None:
         self._set(port=port)
 
     def report(self, verdict: Literal["succeeded", "failed"]) -> None:
         """How the ranks on this node ended."""
-        if self.stance.in_attempt:
+        if self.state.in_attempt:
             self._set(verdict=verdict)
             self._since = self._now
 
     def conclude(self, outcome: Outcome) -> None:
-        if not self.stance.outcome:
+        if not self.state.outcome:
             self._set(outcome=outcome, ready=False)
 
     def supersede(self) -> None:
@@ -111,7 +111,7 @@ class Consensus:
     @property
     def everyone_knows(self) -> bool:
         """Whether the run is over and no peer is left to tell."""
-        return bool(self.stance.outcome) and all(n in self.lost or self._finished(n) for n in self.last_heard)
+        return bool(self.state.outcome) and all(n in self.lost or self._finished(n) for n in self.last_heard)
 
     def advance(self, now: float) -> None:
         self._now = now
@@ -120,23 +120,23 @@ class Consensus:
         self.lost = {node for node in quiet if quiet[node] >= self._spec.node_timeout} | self._gone
         self._set(hears=tuple(n for n in quiet if n in self.peers and quiet[n] < silence and n not in self._gone))
         self._follow_peers()
-        if self.stance.in_attempt:
+        if self.state.in_attempt:
             self._judge_attempt()
-        if self.stance.first_attempt and not self.stance.in_attempt and not self.stance.outcome:
+        if self.state.first_attempt and not self.state.in_attempt and not self.state.outcome:
             self._seek_next_attempt()
-        if self.stance.outcome:
+        if self.state.outcome:
             self._choose_announcer()
-        if not self.stance.in_attempt:
+        if not self.state.in_attempt:
             self.port = None
-        elif not self.port and all(self._of(member).voted_like(self.stance) for member in self.stance.members):
-            self.port = self._of(self.stance.members[0]).port or None
+        elif not self.port and all(self._of(member).voted_like(self.state) for member in self.state.members):
+            self.port = self._of(self.state.members[0]).port or None
 
     def _set(self, **changes: Any) -> None:
-        if any(getattr(self.stance, name) != value for name, value in changes.items()):
-            self.stance = dataclasses.replace(self.stance, **changes)
+        if any(getattr(self.state, name) != value for name, value in changes.items()):
+            self.state = dataclasses.replace(self.state, **changes)
 
-    def _of(self, node: str) -> Stance:
-        return self.stance if node == self.stance.node else self.peers.get(node) or Stance(node)
+    def _of(self, node: str) -> PeerState:
+        return self.state if node == self.state.node else self.peers.get(node) or PeerState(node)
 
     def _finished(self, node: str) -> bool:
         return bool(self._of(node).outcome)
@@ -152,16 +152,16 @@ class Consensus:
             if peer.first_attempt:
                 self.go(peer.first_attempt)
             # A peer that gave up outside our attempt does not speak for it.
-            informed = peer.attempt > self.stance.attempt or peer.voted_like(self.stance)
+            informed = peer.attempt > self.state.attempt or peer.voted_like(self.state)
             if peer.outcome == "stopped" or (peer.outcome and informed):
                 self.conclude(peer.outcome)
 
     def _judge_attempt(self) -> None:
-        mine = self.stance
+        mine = self.state
         members = [self._of(member) for member in mine.members]
         pending = [member for member in members if not (member.voted_like(mine) and member.verdict == "succeeded")]
 
-        def spoils(member: Stance) -> bool:
+        def spoils(member: PeerState) -> bool:
             if member.node in self.lost or member.outcome:
                 return True
             return member.verdict == "failed" if member.voted_like(mine) else member.attempt >= mine.attempt
@@ -173,15 +173,15 @@ class Consensus:
             self.report("failed")
 
     def _seek_next_attempt(self) -> None:
-        me, last_allowed = self.stance.node, self.stance.first_attempt + self._spec.restarts
-        if self.stance.attempt >= last_allowed:
+        me, last_allowed = self.state.node, self.state.first_attempt + self._spec.restarts
+        if self.state.attempt >= last_allowed:
             self.conclude("failed")
             return
-        heard = [self.peers[node] for node in self.stance.hears if not self._finished(node)]
+        heard = [self.peers[node] for node in self.state.hears if not self._finished(node)]
         if running := [peer for peer in heard if peer.in_attempt]:
             self.cut_off, self._since = False, self._now
-            invitations = [peer for peer in running if me in peer.members and peer.attempt > self.stance.attempt]
-            if invitations and self.stance.ready:
+            invitations = [peer for peer in running if me in peer.members and peer.attempt > self.state.attempt]
+            if invitations and self.state.ready:
                 newest = max(invitations, key=lambda peer: peer.attempt)
                 self._vote(newest.attempt, newest.members)
             return
@@ -197,7 +197,7 @@ class Consensus:
         group = self._group([peer.node for peer in heard])
         # A node that is merely silent gets its `node_timeout` before the others go without it.
         complete = remaining - self.lost <= set(group) or waited >= self._spec.node_timeout
-        attempt = max(self.stance.first_attempt, 1 + max(self._of(node).attempt for node in self._nodes))
+        attempt = max(self.state.first_attempt, 1 + max(self._of(node).attempt for node in self._nodes))
         if attempt > last_allowed or waited > self._spec.node_timeout + self._spec.stop_grace + PREPARE_LIMIT:
             self.conclude("failed")
         elif group[0] == me and complete and self._viable(group) and all(self._of(node).ready for node in group):
@@ -209,7 +209,7 @@ class Consensus:
         def linked(one: str, other: str) -> bool:
             return one in self._of(other).hears and other in self._of(one).hears
 
-        group = [self.stance.node]
+        group = [self.state.node]
         for node in self._nodes:
             if node in heard and self._well_connected(node) and all(linked(node, member) for member in group):
                 group.append(node)
@@ -223,9 +223,9 @@ class Consensus:
         """The first node of a quorum that knows the outcome. With no such quorum, nobody."""
         if any(peer.announced for peer in self.peers.values()):
             self._set(announced=True)
-        if self.announces is not None or not all(map(self._finished, self.stance.hears)):
+        if self.announces is not None or not all(map(self._finished, self.state.hears)):
             return
         group = [node for node in self._nodes if self._finished(node)]
-        self.announces = not self.stance.announced and group[0] == self.stance.node and is_quorum(group, self._nodes)
+        self.announces = not self.state.announced and group[0] == self.state.node and is_quorum(group, self._nodes)
         if self.announces:
             self._set(announced=True)

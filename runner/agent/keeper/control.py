@@ -10,7 +10,7 @@ from .keeper import Keeper
 
 
 @dataclass(frozen=True)
-class Request:
+class ControlRequest:
     """Later releases must go on sending `watch`, `stop` and `stacks` as they are: old keepers outlive upgrades."""
 
     do: str
@@ -24,7 +24,7 @@ class Request:
 
 async def serve(keeper: Keeper, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-        request = codec.loads(Request, await reader.readline())
+        request = codec.loads(ControlRequest, await reader.readline())
         answer: object = True
         if request.do == "watch":
             keeper.journal.watch(writer)
@@ -39,7 +39,7 @@ async def serve(keeper: Keeper, reader: asyncio.StreamReader, writer: asyncio.St
         elif request.do == "stop":
             keeper.stop(request.grace, request.superseded)
         elif request.do == "stacks":
-            ranks = keeper.attempts.crew.ranks if keeper.attempts.crew else []
+            ranks = keeper.attempts.current.ranks if keeper.attempts.current else []
             stacks = await asyncio.gather(*(rank.stack() for rank in ranks))
             answer = [(rank.state.rank, stack) for rank, stack in zip(ranks, stacks, strict=True)]
         writer.write(codec.dumps(answer) + b"\n")

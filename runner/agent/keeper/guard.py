@@ -36,4 +36,6 @@ def main() -> None:
     if not (record and record.container):
         processes.kill_all(lambda: processes.below(psutil.Process()), remains.KILL_TIME)
     if record:
-        remains.settle(folder, record, f"was killed by {processes.signal_name(code)}" if code < 0 else "crashed")
+        remains.close_abandoned(
+            folder, record, f"was killed by {processes.signal_name(code)}" if code < 0 else "crashed"
+        )

@@ -10,15 +10,15 @@ from ..record import Incident, IncidentKind, Outcome, Record
 from ..spec import RunSpec
 from ..store import RunFolder
 from . import causes, handover, processes
+from .attempt_processes import AttemptProcesses
 from .attempts import QUICK_FAILURE, Attempts
 from .clock import RunClock, uptime
 from .consensus import Consensus
-from .crew import Crew
+from .context import Failure, KeeperContext
+from .health import HealthMonitor
 from .journal import Journal
-from .lookout import Lookout
-from .output import Log
-from .peers import Heartbeat, Peers, Seal
-from .site import Failure, Site
+from .output import LogWriter
+from .peers import Heartbeat, Peers, Signer
 from .stalls import Pulse
 
 TICK = 0.25
@@ -31,8 +31,8 @@ class Keeper:
         self.clock = RunClock(spec.created)
         self.journal = Journal(folder, record, self.clock)
         self.consensus = Consensus(spec, record.node, uptime())
-        self._log = Log(folder.log, self.clock.now, lambda text: self._notice("log-truncated", text))
-        self._site = Site(
+        self._log = LogWriter(folder.log, self.clock.now, lambda text: self._notice("log-truncated", text))
+        self._context = KeeperContext(
             folder,
             record.node,
             bool(record.container),
@@ -43,10 +43,10 @@ class Keeper:
             self._failed,
             self.changed,
         )
-        self.attempts = Attempts(self._site, spec, self.consensus, self._notice, self._attempt_ended)
-        self._peers = Peers(Seal(key, self.consensus.last_heard), self._hear, self._refused)
-        self._lookout = Lookout(spec, self.consensus, self.clock)
-        self._sent = Heartbeat(0, 0, self.consensus.stance)
+        self.attempts = Attempts(self._context, spec, self.consensus, self._notice, self._attempt_ended)
+        self._peers = Peers(Signer(key, self.consensus.last_heard), self._hear, self._refused)
+        self._health = HealthMonitor(spec, self.consensus, self.clock)
+        self._sent = Heartbeat(0, 0, self.consensus.state)
         self._interval = min(0.5 if len(spec.nodes) <= 16 else 1.0, spec.node_timeout / 4)
         self._pulses: dict[str, tuple[Pulse, ...]] = {}
         self._first_incident: Incident | None = None
@@ -65,7 +65,7 @@ class Keeper:
         announcing = asyncio.create_task(self._announce())
         await asyncio.wait([announcing], timeout=_ANNOUNCE_PATIENCE)
         self._log.finish()
-        shutil.rmtree(self._site.folder.pipes, ignore_errors=True)
+        shutil.rmtree(self._context.folder.pipes, ignore_errors=True)
         self._ended = True
         self._step()
         # It stays to tell the peers, also one that is only out of hearing for a while.
@@ -77,7 +77,7 @@ class Keeper:
 
     def introduce(self, spec: RunSpec, now: float) -> None:
         self.clock.catch_up(now)
-        self.attempts.spec, me = spec, spec.node(self._site.node)
+        self.attempts.spec, me = spec, spec.node(self._context.node)
         self.journal.update(address=me.address, interface=me.interface, keeper_port=me.keeper_port)
         self._peers.dial(node for node in spec.nodes if node is not me)
         self._step(beat=True)
@@ -92,8 +92,8 @@ class Keeper:
         self.consensus.conclude("stopped")
         if grace is not None:
             self.attempts.grace = min(self.attempts.grace, grace)
-            if self.attempts.crew:
-                self.attempts.crew.hurry(grace)
+            if self.attempts.current:
+                self.attempts.current.hurry(grace)
         self._step()
 
     def changed(self) -> None:
@@ -110,21 +110,21 @@ class Keeper:
         while True:
             await asyncio.sleep(TICK)
             if not self._ended:
-                for rank in self.attempts.crew.ranks if self.attempts.crew else ():
+                for rank in self.attempts.current.ranks if self.attempts.current else ():
                     rank.check()
                 self._log.flush()
             self._step(beat=self.clock.now() - self._sent.time >= self._interval - TICK / 2)
 
     def _hear(self, heartbeat: Heartbeat) -> None:
-        peer, mine, crew = heartbeat.stance, self.consensus.stance, self.attempts.crew
+        peer, mine, current = heartbeat.state, self.consensus.state, self.attempts.current
         news = peer != self.consensus.peers.get(peer.node) or peer.node not in mine.hears
         self.clock.catch_up(heartbeat.time)
         self.consensus.hear(peer, uptime())
         self._pulses[peer.node] = heartbeat.pulses if peer.voted_like(mine) else ()
         if heartbeat.incident:
             self.journal.add(heartbeat.incident)
-        if crew and crew.ranks and peer.voted_like(mine) and (command := heartbeat.daemons.get(mine.node)):
-            crew.run_daemon(command)
+        if current and current.ranks and peer.voted_like(mine) and (command := heartbeat.daemons.get(mine.node)):
+            current.run_daemon(command)
         if news:
             self.changed()
 
@@ -133,20 +133,20 @@ class Keeper:
         self.changed()
 
     def _notice(self, kind: IncidentKind, text: str) -> None:
-        self.journal.add(Incident(kind, self._site.node, self.consensus.stance.attempt, self.clock.now(), text))
+        self.journal.add(Incident(kind, self._context.node, self.consensus.state.attempt, self.clock.now(), text))
         self.changed()
 
     def _failed(self, failure: Failure) -> None:
-        stance = self.consensus.stance
-        if stance.outcome == "stopped":
+        state = self.consensus.state
+        if state.outcome == "stopped":
             return
         time = self.clock.now() - max(0, uptime() - (failure.at or uptime()))
         self._record(
-            Incident(failure.kind, stance.node, stance.attempt, time, failure.text, failure.rank, failure.detail, True)
+            Incident(failure.kind, state.node, state.attempt, time, failure.text, failure.rank, failure.detail, True)
         )
-        if stance.in_attempt:
+        if state.in_attempt:
             self.consensus.report("failed")
-        elif stance.first_attempt and self.attempts.phase != "ending":
+        elif state.first_attempt and self.attempts.phase != "ending":
             # Between attempts only the launcher can fail, and without one this node cannot go on.
             self.consensus.conclude("failed")
         self.changed()
@@ -161,14 +161,14 @@ class Keeper:
 
     def _step(self, beat: bool = False) -> None:
         self._step_due = False
-        consensus, crew = self.consensus, self.attempts.crew
-        ranks = crew.ranks if crew else []
-        if (pause := self.clock.pause()) and consensus.stance.first_attempt and not self._ended:
-            self._notice("slept", f"{self._site.node} {pause}")
+        consensus, current = self.consensus, self.attempts.current
+        ranks = current.ranks if current else []
+        if (pause := self.clock.pause()) and consensus.state.first_attempt and not self._ended:
+            self._notice("slept", f"{self._context.node} {pause}")
         if ranks and all(rank.state.exit_code == 0 for rank in ranks):
             consensus.report("succeeded")
         consensus.advance(uptime())
-        if consensus.stance.first_attempt and not self._ended:
+        if consensus.state.first_attempt and not self._ended:
             self._look_out()
             consensus.advance(uptime())
         self._update_record()
@@ -177,67 +177,67 @@ class Keeper:
         self._stepped.set()
 
     def _look_out(self) -> None:
-        stance, crew = self.consensus.stance, self.attempts.crew
-        training = crew.ranks if crew and self.attempts.phase == "running" else []
-        alerts = self._lookout.look(training, self._pulses)
+        state, current = self.consensus.state, self.attempts.current
+        training = current.ranks if current and self.attempts.phase == "running" else []
+        alerts = self._health.look(training, self._pulses)
         self.journal.update(alerts=tuple(alerts))
-        if not self.journal.is_open(stance.attempt) or stance.outcome == "stopped":
+        if not self.journal.is_open(state.attempt) or state.outcome == "stopped":
             return
         for alert in alerts:
             # What was merely amiss when the attempt failed may be why it did.
             incident = dataclasses.replace(alert, kind="lost") if alert.witnesses else alert
             key = incident.attempt, incident.kind, incident.node, incident.fatal
-            if (alert.fatal or stance.verdict == "failed") and key not in self._recorded_alerts:
+            if (alert.fatal or state.verdict == "failed") and key not in self._recorded_alerts:
                 self._recorded_alerts.add(key)
                 self._record(incident)
             if alert.fatal:
                 self.consensus.report("failed")
 
-    def _attempt_ended(self, crew: Crew) -> None:
-        stance = self.consensus.stance
-        if self.journal.is_open(stance.attempt):
+    def _attempt_ended(self, current: AttemptProcesses) -> None:
+        state = self.consensus.state
+        if self.journal.is_open(state.attempt):
             outcome: Outcome | None = (
-                "failed" if stance.verdict == "failed" and stance.outcome != "succeeded" else stance.outcome
+                "failed" if state.verdict == "failed" and state.outcome != "succeeded" else state.outcome
             )
-            ranks = tuple(rank.state for rank in crew.ranks)
+            ranks = tuple(rank.state for rank in current.ranks)
             self.journal.update_attempt(ended=self.clock.now(), outcome=outcome, ranks=ranks)
             quick = uptime() - self.attempts.started_at < QUICK_FAILURE
-            if not stance.outcome and self._repeats.hopeless(causes.first_cause(self.journal.record), quick):
+            if not state.outcome and self._repeats.hopeless(causes.first_cause(self.journal.record), quick):
                 self._notice("repeats", f"gave up: the same failure came {causes.MAX_REPEATS} times in a row, at once")
                 self.consensus.conclude("failed")
         self._pulses.clear()
 
     def _update_record(self) -> None:
-        stance, crew, journal = self.consensus.stance, self.attempts.crew, self.journal
-        if stance.attempt > journal.record.attempt:
-            journal.begin_attempt(stance.attempt, stance.members)
-        if crew and crew.ranks:
-            journal.update_attempt(ranks=tuple(rank.state for rank in crew.ranks))
+        state, current, journal = self.consensus.state, self.attempts.current, self.journal
+        if state.attempt > journal.record.attempt:
+            journal.begin_attempt(state.attempt, state.members)
+        if current and current.ranks:
+            journal.update_attempt(ranks=tuple(rank.state for rank in current.ranks))
         phase = self.attempts.phase
         if self._ended:
             phase = "ended"
         elif phase == "waiting" and self.consensus.cut_off:
             phase = "cut-off"
-        journal.update(phase=phase, launched=bool(stance.first_attempt), outcome=stance.outcome, hears=stance.hears)
+        journal.update(phase=phase, launched=bool(state.first_attempt), outcome=state.outcome, hears=state.hears)
         if self._ended:
             journal.update(alerts=())
-        elif crew and crew.torch:
-            journal.update(torch=crew.torch)
+        elif current and current.torch:
+            journal.update(torch=current.torch)
         journal.publish()
 
     def _send(self, beat: bool) -> None:
-        stance, crew, sent = self.consensus.stance, self.attempts.crew, self._sent
-        daemons = {stance.members[host]: command for host, command in crew.daemons.items()} if crew else {}
-        if beat or (stance, daemons, self._first_incident) != (sent.stance, sent.daemons, sent.incident):
-            pulses = tuple(rank.pulse() for rank in crew.ranks) if crew else ()
-            self._sent = Heartbeat(sent.sequence + 1, self.clock.now(), stance, pulses, self._first_incident, daemons)
+        state, current, sent = self.consensus.state, self.attempts.current, self._sent
+        daemons = {state.members[host]: command for host, command in current.daemons.items()} if current else {}
+        if beat or (state, daemons, self._first_incident) != (sent.state, sent.daemons, sent.incident):
+            pulses = tuple(rank.pulse() for rank in current.ranks) if current else ()
+            self._sent = Heartbeat(sent.sequence + 1, self.clock.now(), state, pulses, self._first_incident, daemons)
             self._peers.send(self._sent)
 
     async def _announce(self) -> None:
-        spec, site, record = self.attempts.spec, self._site, self.journal.record
+        spec, context, record = self.attempts.spec, self._context, self.journal.record
         if spec.on_finish and record.launched and self.consensus.announces:
             problem = await handover.announce(
-                spec.on_finish, record, spec.node(site.node), site.secrets, site.folder, site.children
+                spec.on_finish, record, spec.node(context.node), context.secrets, context.folder, context.children
             )
             if problem:
                 self._notice("on-finish", problem)

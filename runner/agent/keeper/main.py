@@ -49,7 +49,7 @@ async def _keep(
     keeper = Keeper(folder, record, spec, key, secrets)
 
     def abandon() -> None:
-        if not keeper.consensus.stance.first_attempt:
+        if not keeper.consensus.state.first_attempt:
             keeper.stop(0)
 
     def operator_left() -> None:

@@ -69,7 +69,7 @@ def _pieces(text: bytes) -> list[bytes]:
     return [*pieces, text]
 
 
-class Log:
+class LogWriter:
     """`truncated` is told, once, why lines are being dropped."""
 
     def __init__(self, path: Path, clock: Callable[[], float], truncated: Callable[[str], None]) -> None:

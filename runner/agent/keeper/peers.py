@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from .. import codec
 from ..record import Incident
 from ..spec import NodeSpec
-from .consensus import Stance
+from .consensus import PeerState
 from .processes import background
 from .stalls import Pulse
 
@@ -28,13 +28,13 @@ class Heartbeat:
 
     sequence: int
     time: float
-    stance: Stance
+    state: PeerState
     pulses: tuple[Pulse, ...] = ()
     incident: Incident | None = None
     daemons: dict[str, str] = field(default_factory=dict)
 
 
-class Seal:
+class Signer:
     """Signs heartbeats, and lets through only those that are signed for this run and new."""
 
     def __init__(self, key: str, peers: Iterable[str]) -> None:
@@ -50,15 +50,15 @@ class Seal:
         if not hmac.compare_digest(signature, hmac.digest(self._key, body, "sha256")):
             return None
         heartbeat = codec.loads(Heartbeat, body)
-        if heartbeat.sequence <= self._latest.get(heartbeat.stance.node, heartbeat.sequence):
+        if heartbeat.sequence <= self._latest.get(heartbeat.state.node, heartbeat.sequence):
             return None
-        self._latest[heartbeat.stance.node] = heartbeat.sequence
+        self._latest[heartbeat.state.node] = heartbeat.sequence
         return heartbeat
 
 
 class Peers:
-    def __init__(self, seal: Seal, heard: Callable[[Heartbeat], None], refused: Callable[[str], None]) -> None:
-        self._seal, self._heard, self._refused = seal, heard, refused
+    def __init__(self, seal: Signer, heard: Callable[[Heartbeat], None], refused: Callable[[str], None]) -> None:
+        self._signer, self._heard, self._refused = seal, heard, refused
         self._outgoing: dict[str, asyncio.StreamWriter] = {}
         self._incoming: dict[str, asyncio.StreamWriter] = {}
         self._strangers: list[asyncio.StreamWriter] = []
@@ -72,7 +72,7 @@ class Peers:
         self._tasks = self._tasks or [background(self._stay_connected(node)) for node in nodes]
 
     def send(self, heartbeat: Heartbeat) -> None:
-        message = self._seal.sign(heartbeat)
+        message = self._signer.sign(heartbeat)
         self._frame = len(message).to_bytes(4, "big") + message
         for writer in self._outgoing.values():
             # The next heartbeat says it all again, so none is queued behind a blocked one.
@@ -108,13 +108,13 @@ class Peers:
             self._strangers.pop(0).close()
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, codec.Malformed):
             while (size := int.from_bytes(await reader.readexactly(4), "big")) <= MAX_HEARTBEAT:
-                if not (heartbeat := self._seal.open(await reader.readexactly(size))):
+                if not (heartbeat := self._signer.open(await reader.readexactly(size))):
                     break
                 if writer in self._strangers:
                     self._strangers.remove(writer)
-                    if replaced := self._incoming.get(heartbeat.stance.node):
+                    if replaced := self._incoming.get(heartbeat.state.node):
                         replaced.close()
-                    self._incoming[heartbeat.stance.node] = writer
+                    self._incoming[heartbeat.state.node] = writer
                 self._heard(heartbeat)
         if writer in self._strangers:
             self._strangers.remove(writer)

@@ -15,9 +15,9 @@ from ..record import IncidentKind, Rank, RankPhase
 from . import processes
 from .activity import Activity, out_of_memory_kills
 from .clock import uptime
+from .context import Failure, KeeperContext
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
-from .site import Failure, Site
 from .stalls import Pulse
 
 MAX_DETAIL = 8000
@@ -29,7 +29,7 @@ _OUR_FRAME = re.compile(r"rankdeck/runner/rank/|runpy")
 
 
 @dataclasses.dataclass(frozen=True)
-class Event:
+class RankEvent:
     """Everything that `runner.rank` and the trainer may say; `event` tells which fields are set."""
 
     event: str
@@ -47,12 +47,12 @@ class Event:
 
 
 class RankWatch:
-    def __init__(self, site: Site, local_rank: int, rank: int, store_port: int) -> None:
+    def __init__(self, context: KeeperContext, local_rank: int, rank: int, store_port: int) -> None:
         self.state = Rank(rank)
         self.process: psutil.Process | None = None
         self.frozen_since: float | None = None
-        self._site, self._store_port, pipes = site, store_port, site.folder.pipes
-        self._pulse = Pulse(rank, site.node, place="not yet started by its launcher")
+        self._context, self._store_port, pipes = context, store_port, context.folder.pipes
+        self._pulse = Pulse(rank, context.node, place="not yet started by its launcher")
         self._lines, self._stack = LineSplitter(), bytearray()
         self._activity: Activity | None = None
         self._moved = self._computed = self._measured = uptime()
@@ -72,7 +72,7 @@ class RankWatch:
     def close(self) -> None:
         for pipe in self._pipes:
             pipe.close()
-        self._site.log.add(self.state.rank, self._lines.close())
+        self._context.log.add(self.state.rank, self._lines.close())
         self.state = dataclasses.replace(self.state, phase="exited")
 
     @property
@@ -90,7 +90,7 @@ class RankWatch:
 
     def check(self) -> None:
         """Call a few times a second."""
-        self._site.log.add(self.state.rank, self._lines.unfinished())
+        self._context.log.add(self.state.rank, self._lines.unfinished())
         now = uptime()
         if not self.process or not self._activity or self.state.phase == "exited":
             return
@@ -133,10 +133,10 @@ class RankWatch:
 
     def _printed(self, data: bytes) -> None:
         self._moved = uptime()
-        self._site.log.add(self.state.rank, self._lines.feed(data))
+        self._context.log.add(self.state.rank, self._lines.feed(data))
 
     def _hear(self, message: dict[str, Any]) -> None:
-        event: Event = codec.decode(Event, message)
+        event: RankEvent = codec.decode(RankEvent, message)
         self._moved, self._told_at = uptime(), event.at
         if event.event == "pulse":
             self._pulse = dataclasses.replace(
@@ -160,20 +160,20 @@ class RankWatch:
             self._fail("exit", f"exited with status {event.code}", event.message or self._last_words())
         elif event.event == "exit":
             self._exited(event.code)
-        self._site.changed()
+        self._context.changed()
 
-    def _greet(self, event: Event) -> None:
+    def _greet(self, event: RankEvent) -> None:
         self._pulse = dataclasses.replace(self._pulse, place="")
-        marker, self._stack_signal = str(self._site.folder.path), event.signal
+        marker, self._stack_signal = str(self._context.folder.path), event.signal
         self.process = (
-            processes.find_contained(event.pid, marker) if self._site.contained else processes.find(event.pid)
+            processes.find_contained(event.pid, marker) if self._context.contained else processes.find(event.pid)
         )
         if self.process:
             self._activity = Activity(self.process, self._store_port, uptime())
             self.state = dataclasses.replace(self.state, phase="running", pid=self.process.pid)
 
     def _exited(self, code: int) -> None:
-        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=self._site.clock.now())
+        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=self._context.clock.now())
         before, after = self._memory_kills[0], out_of_memory_kills()
         if code == -signal.SIGKILL and before is not None and after != before:
             self._fail(
@@ -193,7 +193,7 @@ class RankWatch:
         if not self._reported:
             self._reported = True
             summary = f"rank {self.state.rank} {what.strip()}".partition("\n")[0][:500]
-            self._site.failed(Failure(kind, summary, detail[-MAX_DETAIL:], self.state.rank, self._told_at))
+            self._context.failed(Failure(kind, summary, detail[-MAX_DETAIL:], self.state.rank, self._told_at))
 
     def terminate(self, whole_group: bool) -> None:
         """A script alone gets the signal: were its loader workers to die first, it could not save."""

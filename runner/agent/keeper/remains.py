@@ -16,7 +16,7 @@ from . import processes
 KILL_TIME = 10.0
 
 
-def settle(folder: RunFolder, record: Record, how: str = "was killed") -> Record | None:
+def close_abandoned(folder: RunFolder, record: Record, how: str = "was killed") -> Record | None:
     """End what a dead keeper left, and close its record. None where the run never had its Go."""
     rebooted = record.boot != boot_identity()
     if not rebooted:
@@ -38,16 +38,16 @@ def settle(folder: RunFolder, record: Record, how: str = "was killed") -> Record
         for attempt in record.attempts
     ]
     incidents = record.incidents if record.phase == "ended" else (*record.incidents, incident)
-    settled = dataclasses.replace(
+    closed = dataclasses.replace(
         record, phase="ended", alerts=(), hears=(), incidents=incidents, attempts=tuple(attempts)
     )
     shutil.rmtree(folder.pipes, ignore_errors=True)
     with contextlib.suppress(OSError):
-        folder.seal(settled)
-    return settled
+        folder.seal(closed)
+    return closed
 
 
-def overrule(folder: RunFolder) -> None:
+def kill_unresponsive(folder: RunFolder) -> None:
     """Kill a keeper that does not answer. Its guard does the rest."""
     for process in processes.everyone():
         with contextlib.suppress(psutil.Error):

@@ -31,7 +31,7 @@ _REJECTS = (errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTUNREACH, errno.EACC
 
 
 @dataclass(frozen=True)
-class Target:
+class DialTarget:
     """With `large`, full-size packets are sent too."""
 
     ip: str
@@ -71,7 +71,7 @@ def _unacknowledged(connection: socket.socket) -> int:
 class _Call:
     """One probe. It moves from `connecting` over `greeting` to `sending`, and has a `result` when it is over."""
 
-    def __init__(self, target: Target, patience: float) -> None:
+    def __init__(self, target: DialTarget, patience: float) -> None:
         self.target, self._patience = target, patience
         self.result: Probe | None = None
         self._origin: str | None = None
@@ -134,7 +134,7 @@ class _Call:
             self._end("open", large=not _unacknowledged(self.socket))
 
 
-def dial(targets: list[Target], patience: float = PATIENCE) -> Iterator[list[Probe] | None]:
+def dial(targets: list[DialTarget], patience: float = PATIENCE) -> Iterator[list[Probe] | None]:
     """Yields one list, with a probe for each target. It is a stream so that it can be cancelled."""
     results: dict[int, Probe] = {}
     waiting, calls = list(enumerate(targets))[::-1], dict[int, _Call]()
@@ -181,7 +181,7 @@ def parse_neighbours(table: str) -> dict[str, bool]:
     return answered
 
 
-def _with_neighbours(targets: list[Target], probes: list[Probe]) -> list[Probe]:
+def _with_neighbours(targets: list[DialTarget], probes: list[Probe]) -> list[Probe]:
     """A firewall's silence or `No route to host` differs from an absent host's in that ARP is answered."""
     neighbours = {}
     if any(probe.outcome != "open" for probe in probes):
@@ -195,7 +195,7 @@ def _with_neighbours(targets: list[Target], probes: list[Probe]) -> list[Probe]:
     ]
 
 
-def throughput(target: Target, warm_up: float, seconds: float, enough: int | None = None) -> float:
+def throughput(target: DialTarget, warm_up: float, seconds: float, enough: int | None = None) -> float:
     """Bytes a second that the target acknowledged, over `seconds` or until `enough` bytes have arrived."""
     # Random, since some tunnels compress.
     block = os.urandom(1 << 18).replace(b"\n", b" ")

@@ -28,7 +28,7 @@ class Interpreter:
 
 
 @dataclass(frozen=True)
-class Survey:
+class BuildTools:
     """`interpreters` are in order of preference. `active` names the build that trains."""
 
     interpreters: tuple[Interpreter, ...] = ()
@@ -38,11 +38,11 @@ class Survey:
     active: str | None = None
 
 
-def survey(project: str) -> Survey:
+def survey(project: str) -> BuildTools:
     home = Path.home()
     personal = [home / folder for folder in (".local/bin", "bin", ".cargo/bin")]
     bases = [parent / name / "bin" for parent in (home, Path("/opt")) for name in (*CONDA_FOLDERS, "conda")]
-    return Survey(
+    return BuildTools(
         interpreters=tuple(_interpreters(personal, bases)),
         uv=_program(["uv"], personal),
         conda=_program(["micromamba", "mamba", "conda"], [*personal, *bases]),

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from ..wire import Refusal
 from . import files, listing
 from .files import FOLDER, LINK
-from .listing import Entry
-from .plan import Plan, Write
+from .listing import ListedFile
+from .plan import SyncPlan, Write
 from .store import FORMAT, PARTIAL, Known, Manifest, Store, write_whole
 
 
@@ -36,7 +36,7 @@ def commit(workdir: str, token: str) -> None:
             if manifest.version == token:
                 return
             raise Refusal(f"The files staged in {store.folder} are gone.", "Restart again.") from None
-        plan = Plan(store.root, project, manifest.files, terms["overwrite"])
+        plan = SyncPlan(store.root, project, manifest.files, terms["overwrite"])
         Mover(store, plan).move_in(token)
         os.unlink(store.stage(token))
     if late := sorted(filter(files.is_source, plan.differences.keys() - terms["accepted"])):
@@ -49,7 +49,7 @@ def commit(workdir: str, token: str) -> None:
 class Mover:
     """Carries out a plan while the store is `changing`. What it has to leave joins the plan's differences."""
 
-    def __init__(self, store: Store, plan: Plan, modified: Mapping[str, int] | None = None) -> None:
+    def __init__(self, store: Store, plan: SyncPlan, modified: Mapping[str, int] | None = None) -> None:
         self._store, self._plan, self._modified = store, plan, modified or {}
         self._made = {""}
         self.backup = ""
@@ -146,7 +146,7 @@ class Mover:
             self.written += 1
         self._plan.known[entry.path] = Known(entry.content, entry.mode, files.stamp(os.lstat(full)), True)
 
-    def _place(self, entry: Entry, waiting: str, present: os.stat_result | None) -> None:
+    def _place(self, entry: ListedFile, waiting: str, present: os.stat_result | None) -> None:
         if entry.content.startswith(LINK):
             waiting = f"{self._store.objects}/{os.urandom(8).hex()}"
             os.symlink(entry.content.removeprefix(LINK), waiting)
@@ -170,7 +170,7 @@ class Mover:
             shutil.move(waiting, beside)
             os.replace(beside, full)
 
-    def _set_mode(self, entry: Entry) -> None:
+    def _set_mode(self, entry: ListedFile) -> None:
         with contextlib.suppress(PermissionError):
             os.chmod(self._full(entry.path), entry.mode)
         self._plan.known[entry.path] = self._plan.known[entry.path]._replace(mode=entry.mode)

@@ -34,7 +34,7 @@ def stamp(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def has_settled(status: os.stat_result) -> bool:
+def is_stamp_reliable(status: os.stat_result) -> bool:
     """A second write within one tick of the clock leaves the stamp as it is, so a fresh stamp proves nothing."""
     return abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from ..wire import Refusal
 from . import files
 from .batches import Batch, keep_buffers
-from .listing import Entry
-from .plan import Plan
+from .listing import ListedFile
+from .plan import SyncPlan
 from .store import PARTIAL, Store
 
 # For a run's first logs, and for each entry's line in the manifest and in a stage.
@@ -17,15 +17,15 @@ _SPARE_BYTES, _BYTES_PER_ENTRY = 1 << 20, 400
 
 
 class Intake:
-    def __init__(self, store: Store, entries: Sequence[Entry]) -> None:
+    def __init__(self, store: Store, entries: Sequence[ListedFile]) -> None:
         self._store, self._entries = store, entries
         self._digest, self._digest_of = hashlib.sha256(), -1
         keep_buffers()
 
-    def _partial(self, entry: Entry) -> str:
+    def _partial(self, entry: ListedFile) -> str:
         return f"{self._store.objects}/{entry.content}{PARTIAL}"
 
-    def shortfall(self, plan: Plan, remedy: str) -> list[tuple[int, int]]:
+    def shortfall(self, plan: SyncPlan, remedy: str) -> list[tuple[int, int]]:
         """The numbers of the entries still needed, each with the bytes already here. Refuses what would not fit."""
         store, disk = self._store, os.statvfs(self._store.objects)
         held = {item.path: item.stat(follow_symlinks=False).st_size for item in os.scandir(store.objects)}
@@ -82,7 +82,7 @@ class Intake:
         else:
             os.unlink(self._partial(entry))
 
-    def complete(self, plan: Plan) -> None:
+    def complete(self, plan: SyncPlan) -> None:
         """Copy the equal files, which travelled once, and note in `plan` those that did not arrive."""
         for (entry, _), copy in plan.copies():
             if not files.is_file(entry.content):

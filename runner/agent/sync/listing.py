@@ -8,7 +8,7 @@ from ..wire import Refusal
 from .files import STORE, is_plain
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     path: str
     content: str
     mode: int
@@ -18,7 +18,7 @@ class Entry(NamedTuple):
 class Listing(NamedTuple):
     """`kept` are paths that only this job leaves out. `ignored` ones exist, but are no part of the project."""
 
-    entries: list[Entry]
+    entries: list[ListedFile]
     kept: list[str]
     ignored: list[str]
 
@@ -32,7 +32,7 @@ def pack(listing: Listing) -> bytes:
 
 def unpack(data: bytes) -> Listing:
     kept, ignored, *slices = map(json.loads, zlib.decompress(data).splitlines())
-    entries = [Entry(*fields) for part in slices for fields in part]
+    entries = [ListedFile(*fields) for part in slices for fields in part]
     for entry in entries:
         if not is_plain(entry.path) or entry.path.partition("/")[0] == STORE:
             raise Refusal(f"{entry.path!r} is no path inside the project.")

@@ -97,7 +97,7 @@ def _is_as_synced(path: str, status: os.stat_result, known: Known) -> bool:
 def _file(root: str, path: str, status: os.stat_result) -> Found:
     if not os.access(f"{root}/{path}", os.R_OK):
         return Found(path, error="Permission denied")
-    stamp = f"{status.st_ino}:{files.stamp(status)}" if files.has_settled(status) else ""
+    stamp = f"{status.st_ino}:{files.stamp(status)}" if files.is_stamp_reliable(status) else ""
     return Found(path, status.st_mode & 0o777, status.st_size, status.st_mtime_ns, stamp)
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from . import files
 from .files import FOLDER, LINK
-from .listing import Entry, Listing
+from .listing import ListedFile, Listing
 from .store import Known
 
 Reason = Literal["edited", "foreign", "in-the-way", "deleted", "unsteady", "missing"]
@@ -18,23 +18,23 @@ its place, changed here and gone there, changed there during the copy, or just n
 class Write(NamedTuple):
     """`replaces` is the stamp of sync's own file at that path, if there is one."""
 
-    entry: Entry
+    entry: ListedFile
     replaces: str | None
 
 
-class Plan:
+class SyncPlan:
     """`known` is the manifest as it stands before the steps. With `overwrite`, what is in the way is `displaced`."""
 
     def __init__(self, root: str, listing: Listing, manifest: dict[str, Known], overwrite: bool) -> None:
         self.known = dict(manifest)
         self.writes: list[Write] = []
-        self.modes: list[Entry] = []
+        self.modes: list[ListedFile] = []
         self.removals: dict[str, str] = {}
         self.displaced: set[str] = set()
         self.differences: dict[str, Reason] = {}
         self._root, self._overwrite = root, overwrite
         self._obstacles: dict[str, str | None] = {"": None}
-        self._linked: dict[str, list[Entry]] = {}
+        self._linked: dict[str, list[ListedFile]] = {}
         wanted = {entry.path for entry in listing.entries}
         self.folders = {
             *(entry.path for entry in listing.entries if entry.content == FOLDER),
@@ -104,7 +104,7 @@ class Plan:
         else:
             self.differences[path] = "deleted"
 
-    def _provide(self, entry: Entry) -> None:
+    def _provide(self, entry: ListedFile) -> None:
         path = entry.path
         obstacle = self._obstacle(files.parent(path))
         status = None if obstacle in self.removals else files.status_of(f"{self._root}/{path}")
@@ -131,9 +131,9 @@ class Plan:
         else:
             self._contest(entry, path, "edited" if known else "foreign")
 
-    def _adopt(self, entry: Entry, status: os.stat_result, known: Known | None) -> None:
+    def _adopt(self, entry: ListedFile, status: os.stat_result, known: Known | None) -> None:
         stamp = files.stamp(status)
-        if not (known and known.stamp == stamp) and not files.has_settled(status):
+        if not (known and known.stamp == stamp) and not files.is_stamp_reliable(status):
             stamp = f"{status.st_size}:"
         written = bool(known and known.written)
         # A mode that was changed on the node stays until the project's changes.
@@ -142,7 +142,7 @@ class Plan:
             self.modes.append(entry)
         self.known[entry.path] = Known(entry.content, mode, stamp, written)
 
-    def _contest(self, entry: Entry, rival: str, reason: Reason) -> None:
+    def _contest(self, entry: ListedFile, rival: str, reason: Reason) -> None:
         if self._overwrite:
             self.displaced.add(rival)
             self.writes.append(Write(entry, None))

@@ -15,7 +15,7 @@ from ..wire import Refusal
 from . import commit, files, listing
 from .batches import Batch
 from .intake import Intake
-from .plan import Plan, Reason
+from .plan import Reason, SyncPlan
 from .store import Manifest, Store
 
 NAMED_DIFFERENCES = 20
@@ -75,8 +75,8 @@ class _Session:
         self.batches = 0
         self.intake = Intake(store, self.listing.entries)
 
-    def plan(self) -> Plan:
-        return Plan(self.store.root, self.listing, self.store.read_manifest().files, self.overwrite)
+    def plan(self) -> SyncPlan:
+        return SyncPlan(self.store.root, self.listing, self.store.read_manifest().files, self.overwrite)
 
 
 _sessions: dict[str, _Session] = {}
@@ -132,11 +132,11 @@ def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -
     if packed is None:
         return Status("unsure"), None
     session = _Session(store, version, packed, overwrite)
-    plan = Plan(store.root, session.listing, manifest.files, overwrite)
+    plan = SyncPlan(store.root, session.listing, manifest.files, overwrite)
     store.sweep({write.entry.content for write in plan.writes})
     if not plan.changes:
-        if (settled := Manifest(plan.known, version, plan.whole)) != manifest:
-            store.write_manifest(settled)
+        if (updated := Manifest(plan.known, version, plan.whole)) != manifest:
+            store.write_manifest(updated)
         return _with_differences(plan.differences), None
     wanted = session.intake.shortfall(plan, _MAKE_ROOM)
     if plan.known != manifest.files:

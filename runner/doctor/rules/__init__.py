@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from ..finding import Finding, by_urgency
+from ...findings import Finding, by_urgency
 from . import gpus, job, machine, settings, torch_build
 from .case import Case
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..finding import Finding
+from ...findings import Finding
 from .case import Case
 
 _BREAK_INTERFACES = ("ifname-not-found", "hostname-loopback", "wrong-interface")
 
 
 @dataclass(frozen=True)
-class Failure:
+class TrialFailure:
     """`node` is None where the trial hung, and no one rank is to blame."""
 
     node: str | None
@@ -37,13 +37,13 @@ def nccl_obstacle(case: Case, findings: Sequence[Finding], busy: bool) -> str | 
     return None
 
 
-def gloo_failed(failure: Failure) -> Finding:
+def gloo_failed(failure: TrialFailure) -> Finding:
     fix = "`rankdeck net` tests each link again. `rankdeck explain` names the cause of an error such as this."
     summary = "a trial all-reduce on Gloo failed"
     return Finding("all-reduce-failed", "error", failure.node, summary, failure.evidence, fix)
 
 
-def nccl_failed(case: Case, failure: Failure, gloo_works: bool) -> Finding:
+def nccl_failed(case: Case, failure: TrialFailure, gloo_works: bool) -> Finding:
     summary = f"a trial all-reduce on NCCL failed; {'Gloo works' if gloo_works else 'Gloo fails too'}"
     cause, node, setting = "all-reduce-failed", failure.node, 'NCCL_DEBUG = "INFO"'
     in_wsl = [each.name for each in case.nodes if each.wsl]

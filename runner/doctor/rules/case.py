@@ -12,8 +12,8 @@ from ...agent.facts.script import Script
 from ...agent.readings import Driver, Gpu
 from ...agent.spec import NodeSpec, RunSpec
 from ...config.model import TRAINER_MODULE
+from ...findings import Finding, Severity
 from ...nodes.snapshot import NodeState
-from ..finding import Finding, Severity
 from .command import options
 
 if TYPE_CHECKING:

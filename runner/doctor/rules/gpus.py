@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from ...agent.readings import Gpu, GpuProcess
+from ...findings import Finding, Severity
 from ...text import plural, size
-from ..finding import Finding, Severity
 from .case import Case, Subject
 from .command import options
 

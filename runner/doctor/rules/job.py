@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ...agent.containers import ENGINES, INSTALL_PODMAN
 from ...agent.layout import runs_in_python
 from ...agent.spec import NodeSpec, RunSpec
+from ...findings import Finding, Severity
 from ...text import size
-from ..finding import Finding, Severity
 from .case import Case, Subject, comparison, odd_ones
 from .command import named_paths
 

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
+from ...findings import Finding
 from ...text import duration, plural, size
-from ..finding import Finding
 from .case import Case
 from .command import named_paths
 

@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from ...agent.facts.script import Script
-from ..finding import Finding
+from ...findings import Finding
 from .case import Case, Subject, comparison, odd_ones
 from .command import options
 

@@ -1,7 +1,7 @@
 """Nodes that the doctor could not get at."""
 
+from ...findings import Finding
 from ...nodes.snapshot import Down
-from ..finding import Finding
 
 _CAUSES = {
     "login": ("ssh-auth", "SSH refused the login"),

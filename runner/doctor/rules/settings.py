@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...agent.spec import is_quorum
-from ..finding import Finding
+from ...findings import Finding
 from .case import Case, Subject, comparison, odd_ones
 
 # Ranks that disagree on these frame their messages differently. Others, such as NCCL_DEBUG, may differ.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ...agent.readings import Gpu
-from ..finding import Finding, Severity
+from ...findings import Finding, Severity
 from .case import Case, Subject, comparison, odd_ones, release
 from .gpus import gpu_name
 

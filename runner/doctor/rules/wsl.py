@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ...agent.windows import FIRST_MIRRORED_BUILD, WindowsFacts
+from ...findings import Finding
 from ...text import duration, size
-from ..finding import Finding
 from . import skipped
 from .case import Case, Subject
 

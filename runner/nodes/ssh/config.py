@@ -13,9 +13,9 @@ import re
 from collections.abc import Iterator
 from subprocess import DEVNULL, PIPE
 
+from ...config.target import Target, target_arguments
 from ..link import NodeDown
 from .files import load, matches, text_lines
-from .target import Target, target_arguments
 
 Options = dict[str, list[str]]
 """The arguments of each keyword, in lower case."""

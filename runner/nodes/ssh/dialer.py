@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 from asyncssh import SSHClientConnection, SSHKey
 
+from ...config.target import parse_target
 from ..link import Link, NodeDown, Prompter
 from .connection import SshLink
 from .handshake import handshake
@@ -15,7 +16,6 @@ from .known_hosts import KnownHosts, describe
 from .login import Login
 from .questions import Questions
 from .settings import Settings, settings_for
-from .target import parse_target
 
 Route = tuple[Settings, ...]
 """The jump hosts in order, then the host itself."""
@@ -152,7 +152,7 @@ class SshDialer:
             await self._ask_to_trust(login, login.new_host_key)
         elif login.deadline.is_waiting_for_user and failure.reason == "lost":
             # sshd waits only two minutes for a login. The answer is kept for the next one.
-            await self._questions.settled()
+            await self._questions.all_answered()
         else:
             raise failure
 

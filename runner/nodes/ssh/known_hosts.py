@@ -28,7 +28,7 @@ def _digest(salt: bytes, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownKey:
     marker: str
     hosts: str
     key_text: str
@@ -45,7 +45,7 @@ class Entry:
             return None
 
 
-def parse_known_hosts(data: bytes) -> list[Entry]:
+def parse_known_hosts(data: bytes) -> list[KnownKey]:
     entries = []
     for line in text_lines(data):
         words = line.split()
@@ -53,7 +53,7 @@ def parse_known_hosts(data: bytes) -> list[Entry]:
         if len(words) >= 3 and not line.startswith("#"):
             with contextlib.suppress(ValueError):
                 salt = base64.b64decode(words[0].split("|")[2]) if words[0].startswith("|1|") else None
-                entries.append(Entry(marker, words[0], " ".join(words[1:3]), salt))
+                entries.append(KnownKey(marker, words[0], " ".join(words[1:3]), salt))
     return entries
 
 

@@ -38,7 +38,7 @@ class Questions:
         async with self._turn:
             return await dialogue(self._prompter) if self._prompter else None
 
-    async def settled(self) -> None:
+    async def all_answered(self) -> None:
         """Wait for the questions that are open now."""
         async with self._turn:
             pass

@@ -8,9 +8,9 @@ import socket
 from dataclasses import dataclass
 from typing import Literal
 
+from ...config.target import Target, parse_port, parse_target
 from ..link import NodeDown
 from .config import Options, options_for
-from .target import Target, parse_port, parse_target
 
 CONNECT_TIMEOUT = 10.0
 _DEFAULT_KEYS = [f"~/.ssh/id_{kind}" for kind in ("ed25519", "ecdsa", "rsa", "ed25519_sk", "ecdsa_sk")]

@@ -1,6 +1,6 @@
 """The ways in which ranks keep their models together."""
 
-from ..group import Group
+from ..group import RankGroup
 from ..options import Options
 from ..weights import Weights
 from .base import Sync
@@ -9,7 +9,7 @@ from .diloco import DiLoCo
 from .powersgd import PowerSGD
 
 
-def make_sync(mode: str, options: Options, weights: Weights, group: Group) -> Sync:
+def make_sync(mode: str, options: Options, weights: Weights, group: RankGroup) -> Sync:
     if mode == "powersgd":
         return PowerSGD(weights, group, options.powersgd_rank)
     if mode == "diloco":

@@ -86,6 +86,6 @@ class Chooser:
             wire = part.to(group.wire_device, dtype)
             group.start_sum(wire)()
             part.copy_(wire)
-            hardware.settle(group.device)
+            hardware.wait_for_device(group.device)
             times.append(time.perf_counter() - start)
         return min(times) * len(gradient) / len(part)

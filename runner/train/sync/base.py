@@ -2,7 +2,7 @@
 
 import torch
 
-from ..group import Group
+from ..group import RankGroup
 from ..weights import Weights
 
 
@@ -15,7 +15,7 @@ class Sync:
     overlaps = False
     """The gradient is summed in place during the backward pass, and cannot be read until `reduce`."""
 
-    def __init__(self, weights: Weights, group: Group) -> None:
+    def __init__(self, weights: Weights, group: RankGroup) -> None:
         self.weights = weights
         self.group = group
 

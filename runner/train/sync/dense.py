@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from ..group import Group
+from ..group import RankGroup
 from ..weights import Weights
 from .base import Sync
 
@@ -20,7 +20,7 @@ _MOST_BUCKETS = 64
 class Dense(Sync):
     overlaps = True
 
-    def __init__(self, weights: Weights, group: Group, half: bool) -> None:
+    def __init__(self, weights: Weights, group: RankGroup, half: bool) -> None:
         super().__init__(weights, group)
         self.half = half
         self._members: list[int] = []

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..group import Group
+from ..group import RankGroup
 from ..weights import Weights
 from .base import Sync
 
@@ -14,7 +14,7 @@ class DiLoCo(Sync):
     name = "diloco"
     local = True
 
-    def __init__(self, weights: Weights, group: Group, every: int) -> None:
+    def __init__(self, weights: Weights, group: RankGroup, every: int) -> None:
         super().__init__(weights, group)
         self._every = every
         # In main memory: they are read once a round, and a small card has no room for two more models.

@@ -5,7 +5,7 @@ It takes two all-reduces a step, whatever the model. torch's own hook aborts on 
 
 import torch
 
-from ..group import Group
+from ..group import RankGroup
 from ..weights import Weights
 from .base import Sync
 
@@ -18,7 +18,7 @@ def _compresses(gradient: torch.Tensor, rank: int) -> bool:
 class PowerSGD(Sync):
     name = "powersgd"
 
-    def __init__(self, weights: Weights, group: Group, rank: int) -> None:
+    def __init__(self, weights: Weights, group: RankGroup, rank: int) -> None:
         super().__init__(weights, group)
         gradients = weights.views(weights.gradient)
         self._whole = [each.view(-1) for each in gradients if not _compresses(each, rank)]

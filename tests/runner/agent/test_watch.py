@@ -64,7 +64,7 @@ def test_a_deleted_run_is_forgotten(cleanup):
     changes = news(cleanup)
     assert next(changes).records == (ended,)
     shutil.rmtree(runs_folder("p"))
-    assert next(changes) == watch.News(removed=(ended.folder,))
+    assert next(changes) == watch.RecordChanges(removed=(ended.folder,))
 
 
 def test_what_cannot_be_opened_or_is_no_run_hides_nothing(cleanup, monkeypatch):

@@ -11,7 +11,7 @@ from rankdeck.runner.agent.keeper.peers import Heartbeat
 from rankdeck.runner.agent.readings import Gpu, Sample
 from rankdeck.runner.agent.record import Record
 
-NAMES = [*Sample.__dataclass_fields__, *Gpu.__dataclass_fields__, *Record.__dataclass_fields__, "stance", "sequence"]
+NAMES = [*Sample.__dataclass_fields__, *Gpu.__dataclass_fields__, *Record.__dataclass_fields__, "state", "sequence"]
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner, max_size=4),

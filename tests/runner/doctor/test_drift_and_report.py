@@ -3,7 +3,7 @@
 from rankdeck.runner.config import Job
 from rankdeck.runner.doctor import report
 from rankdeck.runner.doctor.drift import drift
-from rankdeck.runner.doctor.finding import Finding
+from rankdeck.runner.findings import Finding
 from tests.runner.doctor.recorded import CPU, CU121, RTX_5070_TI, WINDOWS, Driver, node
 
 

@@ -12,8 +12,8 @@ from rankdeck.runner.agent.facts.power import Power
 from rankdeck.runner.agent.readings import Driver, GpuProcess
 from rankdeck.runner.agent.windows import WindowsFacts, WslConfig
 from rankdeck.runner.doctor import rules
-from rankdeck.runner.doctor.catalogue import CAUSES
 from rankdeck.runner.doctor.rules import all_reduce, packages, reach, wsl
+from rankdeck.runner.explain.catalogue import CAUSES
 from rankdeck.runner.nodes.snapshot import Down
 from tests.runner.doctor.recorded import (
     CPU,
@@ -293,10 +293,22 @@ def test_an_unreachable_node_keeps_its_fix(reason, cause):
 @pytest.mark.parametrize(
     ("subject", "failure", "gloo_works", "cause", "words"),
     [
-        (b(), all_reduce.Failure("b", "ncclSystemError"), True, "all-reduce-failed", "Gloo works"),
-        (b(), all_reduce.Failure("b", "ncclSystemError"), False, "all-reduce-failed", "Gloo fails too"),
-        (b(windows=WINDOWS), all_reduce.Failure("a", "Cuda failure 999 'unknown"), True, "wsl-nccl-cumem", "CUMEM"),
-        (b(gpus=TWO_CARDS, nvidia=Nvidia(iommu=True)), all_reduce.Failure(None, "hung"), True, "p2p-broken", "P2P"),
+        (b(), all_reduce.TrialFailure("b", "ncclSystemError"), True, "all-reduce-failed", "Gloo works"),
+        (b(), all_reduce.TrialFailure("b", "ncclSystemError"), False, "all-reduce-failed", "Gloo fails too"),
+        (
+            b(windows=WINDOWS),
+            all_reduce.TrialFailure("a", "Cuda failure 999 'unknown"),
+            True,
+            "wsl-nccl-cumem",
+            "CUMEM",
+        ),
+        (
+            b(gpus=TWO_CARDS, nvidia=Nvidia(iommu=True)),
+            all_reduce.TrialFailure(None, "hung"),
+            True,
+            "p2p-broken",
+            "P2P",
+        ),
     ],
 )
 def test_a_failure_of_nccl_says_whether_gloo_works(subject, failure, gloo_works, cause, words):

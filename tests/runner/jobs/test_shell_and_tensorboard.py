@@ -4,7 +4,7 @@ import pytest
 
 from rankdeck.runner.config import Config, Node
 from rankdeck.runner.jobs.shell import shell_argv
-from rankdeck.runner.jobs.watch.tensorboard import events_folder
+from rankdeck.runner.runs.tensorboard import events_folder
 
 TRAINER = ("-m", "rankdeck.runner.train")
 

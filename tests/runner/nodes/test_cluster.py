@@ -48,7 +48,7 @@ async def test_a_dead_node_delays_no_other_and_comes_back_by_itself(lab):
     lab["n1"].cut()
     with lab.as_operator():
         async with cluster_of(lab) as cluster:
-            await cluster.settle(["n2", "n3"])
+            await cluster.await_first_contact(["n2", "n3"])
             assert [node.online for node in cluster.nodes.values()] == [False, True, True]
             lab["n1"].mend()
             assert await cluster.until(lambda: cluster.nodes["n1"].online, 60)
@@ -65,7 +65,7 @@ async def test_a_command_ends_with_its_stream(make_lab):
     lab = make_lab(1)
     with lab.as_operator():
         async with cluster_of(lab) as cluster:
-            await cluster.settle()
+            await cluster.await_first_contact()
             stream = cluster.agent("n1").stream(commands.run, ["sh", "-c", "(sleep 600 &); sleep 600 & echo up; wait"])
             assert (await anext(stream)).data == b"up\n"
             await stream.aclose()

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rankdeck.runner.train
-from rankdeck.runner.jobs.plan import parse_timing
+from rankdeck.runner.plan.measure import parse_timing
 from rankdeck.runner.train import events
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.options import parse, without_effect

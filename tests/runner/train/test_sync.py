@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rankdeck.runner.train.group import Group
+from rankdeck.runner.train.group import RankGroup
 from rankdeck.runner.train.sync.auto import Measured, choose
 from rankdeck.runner.train.sync.powersgd import PowerSGD
 from rankdeck.runner.train.weights import Weights
@@ -52,7 +52,7 @@ def test_powersgd_does_not_depend_on_the_split(nodes, tmp_path):
 
 def test_powersgd_delivers_in_time_what_it_leaves_out_even_after_a_zero_gradient():
     weights = Weights(torch.nn.Linear(60, 40), 0)
-    sync = PowerSGD(weights, Group(), rank=4)
+    sync = PowerSGD(weights, RankGroup(), rank=4)
     sync.reduce(1.0)
     gradient = torch.randn(len(weights.gradient), generator=torch.Generator().manual_seed(0))
     delivered = torch.zeros_like(gradient)

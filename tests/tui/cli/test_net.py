@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.errors import UsageError
-from rankdeck.runner.jobs.checks.speed import turns
+from rankdeck.runner.network.speed import turns
 from rankdeck.tui.cli.net import parse_count
-from tests.runner.jobs.checks.network_lab import RESET, configure, shut, shut_port
+from tests.runner.network.network_lab import RESET, configure, shut, shut_port
 
 
 def test_the_matrix_and_a_local_node(make_lab):

@@ -31,18 +31,18 @@ class Keeper:
     def step(self, now, chance):
         machine = self.machine
         machine.advance(now)
-        stance = machine.stance
-        assert self.votes.setdefault(stance.attempt, stance.members) == stance.members, "voted twice"
+        state = machine.state
+        assert self.votes.setdefault(state.attempt, state.members) == state.members, "voted twice"
         if self.training and not machine.port:
             self.busy_until = self.busy_until or now + chance.uniform(0, 2)
             if now >= self.busy_until:
                 self.training, self.busy_until = None, 0
         elif machine.port:
-            assert self.training in (None, (stance.attempt, stance.members)), "voted with ranks alive"
-            self.training = stance.attempt, stance.members
-        elif stance.in_attempt:
+            assert self.training in (None, (state.attempt, state.members)), "voted with ranks alive"
+            self.training = state.attempt, state.members
+        elif state.in_attempt:
             machine.offer_port(29500)
-        elif not stance.outcome and not machine.cut_off:
+        elif not state.outcome and not machine.cut_off:
             machine.set_ready(True)
         if machine.everyone_knows and not self.training and machine.announces is not None:
             self.state = "leaving"
@@ -93,18 +93,18 @@ class World:
                 keeper.machine.refused(peer.name)
             while self.chance.random() >= self.loss:
                 delay = self.chance.expovariate(1 / (0.01 + self.loss * 3))
-                heapq.heappush(self.mail, (self.now + delay, number, peer.name, keeper.machine.stance))
+                heapq.heappush(self.mail, (self.now + delay, number, peer.name, keeper.machine.state))
                 if self.chance.random() >= self.loss:
                     break
 
     def deliver(self):
         while self.mail and self.mail[0][0] <= self.now:
-            _, number, name, stance = heapq.heappop(self.mail)
+            _, number, name, state = heapq.heappop(self.mail)
             keeper = self.keepers[name]
             # The seal lets only newer heartbeats through.
-            if keeper.state == "up" and number > keeper.latest.get(stance.node, 0):
-                keeper.latest[stance.node] = number
-                keeper.machine.hear(stance, self.now)
+            if keeper.state == "up" and number > keeper.latest.get(state.node, 0):
+                keeper.latest[state.node] = number
+                keeper.machine.hear(state, self.now)
 
     def groups(self):
         groups = {}
@@ -120,14 +120,14 @@ class World:
             assert self.started.setdefault(attempt, members) == members, "one attempt started twice"
             assert is_quorum(members, self.names) and len(members) >= self.spec.min_nodes
             assert attempt <= 1 + self.spec.restarts
-        unstopped = [name for name, keeper in self.keepers.items() if keeper.machine.stance.outcome != "stopped"]
-        voted = max(keeper.machine.stance.attempt for keeper in self.keepers.values())
+        unstopped = [name for name, keeper in self.keepers.items() if keeper.machine.state.outcome != "stopped"]
+        voted = max(keeper.machine.state.attempt for keeper in self.keepers.values())
         if self.final_stop_at is None and not is_quorum(unstopped, self.names):
             self.final_stop_at = voted
         assert self.final_stop_at is None or max(self.started, default=0) <= self.final_stop_at, "trained after a stop"
 
     def outcomes(self):
-        return {name: keeper.machine.stance.outcome for name, keeper in self.keepers.items()}
+        return {name: keeper.machine.state.outcome for name, keeper in self.keepers.items()}
 
     def finish_training(self):
         for keeper in self.awake():
@@ -179,9 +179,9 @@ def test_never_two_groups_a_stop_is_final_and_every_run_ends(monkeypatch, count,
     for _ in range(600):
         world.finish_training()
         world.run(1)
-        if not any(keeper.machine.stance.first_attempt for keeper in world.awake()):
+        if not any(keeper.machine.state.first_attempt for keeper in world.awake()):
             break
-    assert not [keeper.name for keeper in world.awake() if keeper.machine.stance.first_attempt]
+    assert not [keeper.name for keeper in world.awake() if keeper.machine.state.first_attempt]
     assert not world.groups()
 
 
@@ -246,7 +246,7 @@ def test_time_asleep_counts_before_old_heartbeats_do():
     world = training(3, 2)
     sleeper = world.keepers["n3"].machine
     sleeper.hear(sleeper.peers["n1"], world.now + TIMEOUT + 1)
-    assert sleeper.stance.verdict == "failed"
+    assert sleeper.state.verdict == "failed"
     assert sleeper.port is None
 
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.agent.keeper import output
-from rankdeck.runner.agent.keeper.output import LineSplitter, Log
+from rankdeck.runner.agent.keeper.output import LineSplitter, LogWriter
 from rankdeck.runner.agent.logfile import FINISHED, MAX_LINE, TRANSIENT
-from rankdeck.runner.jobs.watch.logs import parse_lines
+from rankdeck.runner.runs.logs import parse_lines
 from rankdeck.runner.text import printable
 
 printed = st.lists(st.sampled_from([b"\n", b"\r", b"\r\n", b"a", b"bc", b"\xff", b"\x1b[1m", b" ", b"|"])).map(b"".join)
@@ -52,7 +52,7 @@ def test_an_endless_line_is_stored_in_pieces_that_are_each_valid_text():
 def test_past_the_limit_the_log_says_that_lines_are_missing(tmp_path, monkeypatch):
     monkeypatch.setattr(output, "MAX_LOG", 100)
     told = []
-    log = Log(tmp_path / "log", lambda: 1.0, told.append)
+    log = LogWriter(tmp_path / "log", lambda: 1.0, told.append)
     for number in range(50):
         log.add(3, [(FINISHED, b"line %d" % number)])
     lines = parse_lines((tmp_path / "log").read_bytes(), "n")
@@ -77,7 +77,7 @@ def test_no_text_can_drive_the_terminal(parts):
 def test_on_a_full_disk_a_bounded_backlog_waits_and_the_gap_is_marked(tmp_path, monkeypatch):
     monkeypatch.setattr(output, "MAX_BACKLOG", 100)
     told = []
-    log = Log(tmp_path / "log", lambda: 1.0, told.append)
+    log = LogWriter(tmp_path / "log", lambda: 1.0, told.append)
     with mock.patch("os.write", side_effect=OSError(errno.ENOSPC, "No space left")):
         for number in range(50):
             log.add(0, [(FINISHED, b"line %d" % number)])

@@ -7,16 +7,16 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent.keeper.consensus import Stance
-from rankdeck.runner.agent.keeper.peers import MAX_HEARTBEAT, Heartbeat, Peers, Seal
+from rankdeck.runner.agent.keeper.consensus import PeerState
+from rankdeck.runner.agent.keeper.peers import MAX_HEARTBEAT, Heartbeat, Peers, Signer
 
 
 def beat(sequence, node="b", key="key"):
-    return Seal(key, []).sign(Heartbeat(sequence, 0, Stance(node, outcome="stopped")))
+    return Signer(key, []).sign(Heartbeat(sequence, 0, PeerState(node, outcome="stopped")))
 
 
 def test_forged_replayed_late_and_reflected_heartbeats_are_ignored():
-    seal = Seal("key", ["b"])
+    seal = Signer("key", ["b"])
     messages = [beat(1, key="another run"), beat(2), beat(2), beat(1), beat(3, node="a"), beat(3)]
     assert [bool(seal.open(message)) for message in messages] == [False, True, False, False, False, True]
 
@@ -25,13 +25,13 @@ def test_forged_replayed_late_and_reflected_heartbeats_are_ignored():
 def test_any_changed_byte_breaks_the_seal(position, flip):
     message = bytearray(beat(1))
     message[position] ^= flip
-    assert Seal("key", ["b"]).open(bytes(message)) is None
+    assert Signer("key", ["b"]).open(bytes(message)) is None
 
 
 async def test_strangers_are_hung_up_on_and_do_not_crowd_out_a_peer():
     heard = asyncio.Queue()
     listener = socket.create_server(("127.0.0.1", 0))
-    peers = Peers(Seal("key", ["b"]), heard.put_nowait, print)
+    peers = Peers(Signer("key", ["b"]), heard.put_nowait, print)
     await peers.listen(listener)
 
     async def dial(data):

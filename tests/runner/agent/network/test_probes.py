@@ -9,7 +9,7 @@ import pytest
 
 from rankdeck.runner.agent import ports
 from rankdeck.runner.agent.network import dial, listener
-from rankdeck.runner.agent.network.dial import Target
+from rankdeck.runner.agent.network.dial import DialTarget
 
 TOKEN = "0123456789abcdef"
 
@@ -41,9 +41,9 @@ def test_the_token_tells_the_node_from_a_stranger(unlistened_port):
     with serving() as listening:
         port = listening.ephemeral[0]
         ours, theirs, shut = probe(
-            Target("127.0.0.1", port, TOKEN, large=True),
-            Target("127.0.0.1", port, "another token", large=True),
-            Target("127.0.0.1", unlistened_port, TOKEN),
+            DialTarget("127.0.0.1", port, TOKEN, large=True),
+            DialTarget("127.0.0.1", port, "another token", large=True),
+            DialTarget("127.0.0.1", unlistened_port, TOKEN),
         )
     assert (ours.outcome, ours.large, ours.origin) == ("open", True, "127.0.0.1")
     assert (theirs.outcome, theirs.large, shut.outcome) == ("wrong host", None, "refused")
@@ -51,13 +51,13 @@ def test_the_token_tells_the_node_from_a_stranger(unlistened_port):
 
 def test_a_node_too_busy_to_accept_is_not_blocked():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        (result,) = probe(Target("127.0.0.1", server.getsockname()[1], TOKEN, large=True), patience=0.05)
+        (result,) = probe(DialTarget("127.0.0.1", server.getsockname()[1], TOKEN, large=True), patience=0.05)
     assert (result.outcome, result.large) == ("open", None)
 
 
 def test_a_node_too_busy_to_read_is_no_black_hole():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        stream = dial.dial([Target("127.0.0.1", server.getsockname()[1], TOKEN, large=True)], 0.5)
+        stream = dial.dial([DialTarget("127.0.0.1", server.getsockname()[1], TOKEN, large=True)], 0.5)
         next(stream)
         with server.accept()[0] as caller:
             caller.send(TOKEN.encode())
@@ -68,7 +68,7 @@ def test_a_node_too_busy_to_read_is_no_black_hole():
 def test_sockets_are_bounded_however_many_targets_there_are():
     before = psutil.Process().num_fds()
     with socket.create_server(("127.0.0.1", 0), backlog=512) as server:
-        targets = [Target("127.0.0.1", server.getsockname()[1], TOKEN)] * 300
+        targets = [DialTarget("127.0.0.1", server.getsockname()[1], TOKEN)] * 300
         peak = max(psutil.Process().num_fds() for _ in dial.dial(targets, 0.02))
     assert dial.MOST_SOCKETS // 2 < peak - before <= dial.MOST_SOCKETS + 2
     assert psutil.Process().num_fds() <= before
@@ -77,7 +77,7 @@ def test_sockets_are_bounded_however_many_targets_there_are():
 def test_the_rendezvous_port_is_reserved_and_free_again_after_release(unlistened_port):
     with serving(rendezvous=True, port=unlistened_port) as listening:
         assert listening.rendezvous == unlistened_port and ports.reserve(unlistened_port) is None
-        assert probe(Target("127.0.0.1", unlistened_port, TOKEN))[0].outcome == "open"
+        assert probe(DialTarget("127.0.0.1", unlistened_port, TOKEN))[0].outcome == "open"
         listener.release(TOKEN)
         ports.reserve(unlistened_port).release()
 

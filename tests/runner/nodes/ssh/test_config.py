@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdeck.runner.config.target import Target
 from rankdeck.runner.nodes.link import NodeDown
 from rankdeck.runner.nodes.ssh.config import ask_openssh, parse_config, read_options
 from rankdeck.runner.nodes.ssh.settings import build_settings, settings_for
-from rankdeck.runner.nodes.ssh.target import Target
 
 needs_ssh = pytest.mark.skipif(not shutil.which("ssh"), reason="needs the OpenSSH client")
 BOX = Target(None, "box", None)

@@ -1,0 +1,201 @@
+"""The processes of one attempt on this node: a launcher that waits with torch imported, then its ranks."""
+
+import asyncio
+import contextlib
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+
+from .. import codec, containers, places
+from ..environment import process_environment
+from ..layout import Placement, base_environment, runs_in_python
+from ..readings import RUN_MARKER
+from ..spec import RunSpec
+from . import processes
+from .clock import uptime
+from .context import Failure, KeeperContext
+from .output import LineSplitter
+from .pipes import EventPipe, Pipe
+from .rank import MAX_DETAIL, RankWatch
+
+
+@dataclass(frozen=True)
+class _News:
+    event: str
+    torch: dict[str, str] | None = None
+    host: int = 0
+    message: str = ""
+
+
+class AttemptProcesses:
+    def __init__(self, context: KeeperContext, spec: RunSpec) -> None:
+        self.ranks: list[RankWatch] = []
+        self.torch: dict[str, str] | None = None
+        self.daemons: dict[int, str] = {}
+        """The commands that mpirun wants run, by node rank."""
+        self._context, self._spec, self._node = context, spec, spec.node(context.node)
+        self._awaited = {"ready"}
+        self._ordered: set[str] = set()
+        self._deadline = float("inf")
+        self._signalled = False
+        self._scratch = self._engine = ""
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self._lines = LineSplitter()
+        self._pipes: list[Pipe] = []
+
+    @property
+    def ready(self) -> bool:
+        return not self._awaited
+
+    def prepare(self) -> None:
+        context = self._context
+        try:
+            output = Pipe(context.folder.pipes / "launcher.out", self._printed)
+            self._pipes = [output, EventPipe(context.folder.pipes / "launcher.events", self._hear)]
+            self._scratch = tempfile.mkdtemp(prefix="rankdeck-")
+            argv, environment = self._command()
+            with output.path.open("wb") as sink:
+                self._launcher = context.children.start(
+                    argv,
+                    self._launcher_exited,
+                    env=environment,
+                    stdin=subprocess.PIPE,
+                    stdout=sink,
+                    stderr=sink,
+                    bufsize=0,
+                )
+        except (OSError, containers.Unusable) as error:
+            context.failed(Failure("launch", f"the launcher could not be started: {error}"))
+
+    def _command(self) -> tuple[list[str], dict[str, str]]:
+        node, folder = self._node, self._context.folder
+        settings = base_environment(node) | {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
+        library = str(places.rank_library())
+        program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.standby import main; main()"
+        argv = [node.python, "-c", program, self._spec.launcher]
+        if not node.container:
+            return argv, process_environment(node.python, {**settings, **self._context.secrets})
+        self._engine = containers.engine()
+        shared = [node.workdir, str(folder.pipes), library, self._scratch]
+        return containers.run_command(
+            self._engine, node, str(folder.path), shared, settings, self._context.secrets, argv
+        )
+
+    def check_network(self, spec: RunSpec) -> None:
+        """Have a container prove that it has the node's address and reaches the peers."""
+        peers = [(peer.name, peer.address, peer.keeper_port) for peer in spec.nodes]
+        if self._node.container:
+            self._awaited.add("reachable")
+            self._order("check", address=spec.node(self._node.name).address, peers=peers)
+
+    def start(self, spec: RunSpec, placement: Placement, port: int) -> None:
+        context, node = self._context, spec.node(self._context.node)
+        try:
+            for local_rank, rank in enumerate(placement.ranks):
+                self.ranks.append(RankWatch(replace(context, failed=self._failed), local_rank, rank, port))
+        except OSError as error:
+            context.failed(Failure("launch", f"the ranks could not be started: {error}"))
+            return
+        self._order(
+            "start",
+            placement=placement,
+            workdir=node.workdir,
+            scratch=self._scratch,
+            interface=node.interface,
+            in_python=runs_in_python(spec),
+        )
+
+    def run_daemon(self, command: str) -> None:
+        self._order("daemon", command=command)
+
+    def _order(self, kind: str, **details: object) -> None:
+        """Each kind is sent once."""
+        if kind not in self._ordered and self._launcher and self._launcher.stdin:
+            self._ordered.add(kind)
+            with contextlib.suppress(OSError):
+                self._launcher.stdin.write(codec.dumps({"do": kind, **details}) + b"\n")
+
+    def _printed(self, data: bytes) -> None:
+        # How the launcher complains of being ended would read as an error of the run's.
+        if not self._signalled:
+            self._context.log.add(None, self._lines.feed(data))
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        news: _News = codec.decode(_News, message)
+        self._awaited.discard(news.event)
+        if news.event == "ready":
+            self.torch = news.torch
+        elif news.event == "daemon":
+            self.daemons[news.host] = news.message
+        elif news.event == "error":
+            self._failed(Failure("launch", news.message))
+        self._context.changed()
+
+    def _launcher_exited(self, code: int) -> None:
+        self._pipes[0].drain()
+        how = f"was killed by {processes.signal_name(code)}" if code < 0 else f"exited with status {code}"
+        name = (
+            "the container"
+            if self._node.container
+            else "the launcher"
+            if self._spec.launcher == "env"
+            else self._spec.launcher
+        )
+        self._failed(
+            Failure("launch", f"{name} {how}", b"\n".join(self._lines.recent).decode(errors="replace")[-MAX_DETAIL:])
+        )
+
+    def _failed(self, failure: Failure) -> None:
+        # What our own signals bring about is no incident.
+        if not self._signalled:
+            self._context.failed(failure)
+
+    def hurry(self, grace: float) -> None:
+        self._deadline = min(self._deadline, uptime() + grace)
+
+    async def end(self, grace: float, reporting_time: float) -> None:
+        """Give the ranks `reporting_time` seconds to fail by themselves, then SIGTERM, `grace` seconds and SIGKILL."""
+        self.hurry(reporting_time + grace)
+        reported_by = uptime() + reporting_time
+        await self._while(lambda: uptime() < reported_by and any(rank.state.phase != "exited" for rank in self.ranks))
+        self._signalled = True
+        for rank in self.ranks:
+            rank.terminate(whole_group=not runs_in_python(self._spec))
+        told = [rank for rank in self.ranks if rank.running]
+        # The launcher stays until then: on the first node it holds the store, which a checkpoint may need.
+        await self._while(lambda: any(rank.running for rank in told))
+        if self._launcher and self._launcher.stdin:
+            self._launcher.stdin.close()
+        if not self.ranks:
+            self.hurry(0)
+        processes.send(self._remaining(), signal.SIGTERM, signal.SIGCONT)
+        await self._while(self._remaining)
+        while remaining := self._remaining():
+            processes.send(remaining, signal.SIGKILL)
+            await asyncio.sleep(0.02)
+        if self._engine:
+            await asyncio.to_thread(containers.remove, self._engine, str(self._context.folder.path))
+        self._tidy()
+
+    async def _while(self, condition: Callable[[], object]) -> None:
+        pause = 0.005
+        while condition() and uptime() < self._deadline:
+            await asyncio.sleep(pause := min(pause * 1.3, 0.1))
+
+    def _remaining(self) -> list[psutil.Process]:
+        # Docker's processes are the daemon's children. Podman's own helpers must live to clean up.
+        return processes.marked(str(self._context.folder.path)) if self._engine else processes.below(psutil.Process())
+
+    def _tidy(self) -> None:
+        for rank in self.ranks:
+            rank.close()
+        for pipe in self._pipes:
+            pipe.close()
+        self._context.log.add(None, self._lines.close())
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,36 @@
+"""What the parts of one keeper share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ..record import IncidentKind
+from ..store import RunFolder
+from .clock import RunClock
+from .output import LogWriter
+from .processes import Children
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`at` is when it happened, on `uptime`, if that was before the keeper got round to hearing of it."""
+
+    kind: IncidentKind
+    text: str
+    detail: str = ""
+    rank: int | None = None
+    at: float | None = None
+
+
+@dataclass(frozen=True)
+class KeeperContext:
+    """`changed` has the keeper look at everything anew."""
+
+    folder: RunFolder
+    node: str
+    contained: bool
+    secrets: Mapping[str, str]
+    log: LogWriter
+    clock: RunClock
+    children: Children
+    failed: Callable[[Failure], None]
+    changed: Callable[[], None]

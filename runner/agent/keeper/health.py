@@ -1,0 +1,103 @@
+"""Notices what no process reports: a peer gone quiet, a frozen rank, a run that stands still."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from ..record import Incident, IncidentKind
+from ..spec import RunSpec
+from . import stalls
+from .clock import RunClock, uptime
+from .consensus import Consensus
+from .rank import RankWatch
+
+
+class HealthMonitor:
+    def __init__(self, spec: RunSpec, consensus: Consensus, clock: RunClock) -> None:
+        self._spec, self._consensus, self._clock = spec, consensus, clock
+        self._me = consensus.state.node
+        self._began: dict[object, float] = {}
+
+    def look(self, ranks: Sequence[RankWatch], pulses: Mapping[str, Sequence[stalls.Pulse]]) -> list[Incident]:
+        """What is wrong right now. Those that are `fatal` have lasted too long."""
+        alerts = self._absent_peers() + self._frozen(ranks)
+        if any(alert.witnesses for alert in alerts):
+            # Waiting for a silent node is `node_timeout`'s business, not `stall_timeout`'s.
+            for rank in ranks:
+                rank.stir()
+        elif ranks and not alerts:
+            alerts = self._standstill(ranks, pulses)
+        # An alert keeps the time at which it first showed, so that the record does not change with every look.
+        keys = [(alert.kind, alert.node, alert.rank) for alert in alerts]
+        self._began = {key: self._began.get(key, alert.time) for key, alert in zip(keys, alerts, strict=True)}
+        return [dataclasses.replace(alert, time=self._began[key]) for key, alert in zip(keys, alerts, strict=True)]
+
+    def _alert(
+        self, kind: IncidentKind, node: str, lasted: float, text: str, rank: int | None = None, detail: str = ""
+    ) -> Incident:
+        limit = self._spec.stall_timeout
+        fatal = bool(limit and lasted >= limit)
+        return Incident(
+            kind, node, self._consensus.state.attempt, self._clock.now() - lasted, text, rank, detail, fatal
+        )
+
+    def _absent_peers(self) -> list[Incident]:
+        consensus, state = self._consensus, self._consensus.state
+        alerts = []
+        for node in state.members or self._spec.names:
+            peer = consensus.peers.get(node)
+            done = peer and (peer.outcome or (peer.voted_like(state) and peer.verdict == "succeeded"))
+            if node == self._me or node in state.hears or done:
+                continue
+            quiet, lost = uptime() - consensus.last_heard[node], node in consensus.lost
+            text = f"{node} has stopped answering its peers"
+            if lost:
+                timed_out = quiet >= self._spec.node_timeout
+                text = (
+                    f"{node} did not answer for {self._spec.node_timeout:g} s"
+                    if timed_out
+                    else f"the keeper on {node} is gone"
+                )
+            witnesses = (self._me, *state.hears)
+            alert = self._alert(
+                "lost" if lost else "silent", node, quiet, text, detail=f"Still in touch: {', '.join(witnesses)}"
+            )
+            alerts.append(dataclasses.replace(alert, fatal=lost, witnesses=witnesses))
+        return alerts
+
+    def _frozen(self, ranks: Sequence[RankWatch]) -> list[Incident]:
+        return [
+            self._alert(
+                "frozen",
+                self._me,
+                uptime() - rank.frozen_since,
+                f"rank {rank.state.rank} is stopped by a signal, and the others will wait for it",
+                rank.state.rank,
+                f"pid {rank.state.pid} is in state T",
+            )
+            for rank in ranks
+            if rank.frozen_since and rank.state.phase == "frozen"
+        ]
+
+    def _standstill(self, ranks: Sequence[RankWatch], remote: Mapping[str, Sequence[stalls.Pulse]]) -> list[Incident]:
+        members = self._consensus.state.members
+        by_node = [[rank.pulse() for rank in ranks] if node == self._me else remote.get(node, ()) for node in members]
+        pulses = [pulse for group in by_node for pulse in group]
+        if not all(by_node) or any(pulse.frozen for pulse in pulses):
+            return []
+        lasted = stalls.standstill(pulses)
+        limit = self._spec.stall_timeout
+        if lasted < (min(stalls.WARN_AFTER, limit * 0.75) if limit else stalls.WARN_AFTER):
+            return []
+        suspects = stalls.awaited(pulses)
+        # Every keeper comes to the same view; one of them says it.
+        if self._me != (suspects[0].node if suspects else members[0]):
+            return []
+        text = "the run makes no progress, and no rank stands out as the one waited for"
+        if suspects:
+            names = ", ".join(f"rank {pulse.rank}" for pulse in suspects[:8])
+            text = f"the run makes no progress: it waits for {names}"
+        return [
+            self._alert(
+                "stalled", self._me, lasted, text, suspects[0].rank if suspects else None, stalls.describe(pulses)
+            )
+        ]

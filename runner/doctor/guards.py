@@ -1,0 +1,109 @@
+"""What a launch refuses or warns of, beyond the doctor's checks."""
+
+import collections
+import sys
+import traceback
+from collections.abc import Collection, Mapping
+from warnings import catch_warnings, simplefilter
+
+from ..agent.keepers import already_running
+from ..agent.layout import runs_in_python
+from ..agent.spec import RunSpec
+from ..config import Job
+from ..errors import RankdeckError
+from ..findings import Finding
+from ..nodes.cluster import Cluster
+from ..runs.merged import Run, runs
+from .rules.case import release
+
+
+def refuse_second_run(cluster: Cluster, job: Job) -> None:
+    for run in runs(cluster):
+        if run.job == job.name and run.live:
+            refusal = already_running(job.name, run.id)
+            raise RankdeckError(refusal.message, refusal.fix)
+
+
+def refuse_second_restart(run: Run) -> None:
+    if run.restarting or not run.settings.launched:
+        raise RankdeckError(f"{run.job} is being started already.", "Wait until it trains, or stop it.")
+
+
+def python_findings(cluster: Cluster, spec: RunSpec) -> list[Finding]:
+    """Without these no launcher can start, so --force does not apply."""
+    findings = []
+    for node in spec.nodes:
+        python = cluster.nodes[node.name].python
+        if node.container or not python:
+            continue
+        fix = f"Run `rankdeck setup`, or set `python` under [nodes.{node.name}] to an environment that has torch."
+        if python.error:
+            summary = f"{python.path} does not run"
+            findings.append(Finding("path-missing-on-worker", "error", node.name, summary, python.error, fix))
+        elif spec.launcher == "torchrun" and not python.torch:
+            configured = cluster.config.nodes[node.name].python
+            summary = f"{python.path} has no torch" if configured else "no Python with torch was found"
+            evidence = "" if configured else "Looked in the project's venv, conda environments and PATH."
+            findings.append(Finding("env-not-activated", "error", node.name, summary, evidence, fix))
+    return findings
+
+
+def warnings(cluster: Cluster, job: Job, spec: RunSpec, environ: Mapping[str, str]) -> list[Finding]:
+    findings = [
+        Finding(
+            "variable-unset",
+            "warning",
+            None,
+            f"`pass_env` names {name}, which is not set here",
+            fix=f"export {name}=...",
+        )
+        for name in job.pass_env
+        if name not in environ
+    ]
+    for run in runs(cluster):
+        for seen in run.current if run.id != spec.id else ():
+            for node in spec.nodes if seen.live else ():
+                if shared := set(seen.record.gpus) & set((node.gpus or ())[: node.nproc]):
+                    summary = f"{run.job} is training on the same GPU; they will share its memory and time"
+                    fix = f"Stop it with `rankdeck stop {run.job}`, or choose other nodes with --nodes."
+                    findings.append(
+                        Finding("gpu-shared", "warning", node.name, summary, ", ".join(sorted(shared)), fix)
+                    )
+    return findings
+
+
+def broken_script(cluster: Cluster, spec: RunSpec) -> list[Finding]:
+    """A typing slip in the edited script should not end the attempt that is training."""
+    script = cluster.config.root / spec.command[0]
+    versions = [release(python.version) for name in spec.names if (python := cluster.nodes[name].python)]
+    # A newer Python on a node or in an image may know syntax that this one does not.
+    newer = any(version[:2] > sys.version_info[:2] for version in versions)
+    if newer or any(node.container for node in spec.nodes) or not (runs_in_python(spec) and script.suffix == ".py"):
+        return []
+    try:
+        with catch_warnings():
+            simplefilter("ignore")
+            compile(script.read_bytes(), script.name, "exec")
+    except (SyntaxError, ValueError) as error:
+        evidence = "".join(traceback.format_exception_only(error))
+        return [
+            Finding("launch-failed", "error", None, f"{script.name} is not valid Python", evidence, "Mend that line.")
+        ]
+    except (OSError, RecursionError, MemoryError):
+        pass  # It may exist only on the nodes, which the quick checks look at, or be too deep for this Python.
+    return []
+
+
+def keepers_cut_off(spec: RunSpec, unheard: Mapping[str, Collection[str]]) -> RankdeckError:
+    """`unheard` gives, for each node, the peers whose heartbeats have not reached it."""
+    counts = collections.Counter({node: len(peers) + 0.5 * bool(peers) for node, peers in unheard.items()})
+    counts.update(peer for peers in unheard.values() for peer in peers)
+    evidence = "\n".join(
+        f"{node} (port {spec.node(node).keeper_port}) hears nothing from {', '.join(sorted(peers))}"
+        for node, peers in unheard.items()
+        if peers
+    )
+    summary = "the nodes cannot all reach each other on ephemeral ports, as ranks must"
+    fix = "`rankdeck doctor` prints the firewall rule."
+    finding = Finding("ephemeral-ports-blocked", "error", counts.most_common(1)[0][0], summary, evidence, fix)
+    return RankdeckError(f"{spec.job} was not launched.", "--force cannot skip this: the run would hang.", [finding])

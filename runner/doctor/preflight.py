@@ -1,0 +1,149 @@
+"""The checks before each launch. They run while torch is importing, so they ask each node once, and for little."""
+
+import asyncio
+import dataclasses
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..agent.facts import host
+from ..agent.facts.paths import PathFacts, path_facts
+from ..agent.facts.script import Script, module_files, read_script
+from ..agent.spec import NodeSpec, RunSpec
+from ..config import Job
+from ..errors import RankdeckError
+from ..findings import Finding, by_urgency
+from ..network.check import check_network
+from ..nodes.cluster import Cluster
+from ..nodes.link import NodeDown
+from ..runs.merged import runs
+from ..runs.spec import with_routes
+from ..tasks import gather_or_cancel, on_each
+from . import rules
+from .rules.case import Case, Subject
+from .rules.command import named_paths
+from .rules.job import entry_file, entry_module, needed_programs
+
+ANSWER_TIMEOUT = 20.0
+"""A path on a dead network mount blocks for ever."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """`routes` gives each node's training address and interface."""
+
+    routes: Mapping[str, tuple[str, str]]
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What sync is about to do. `paths` are those of the command that it brings; for `gone`, see `host.Question`."""
+
+    files: frozenset[str] = frozenset()
+    paths: Mapping[str, PathFacts] = field(default_factory=dict)
+    gone: tuple[str, ...] = ()
+
+    def brings(self, module: str, python_path: str) -> bool:
+        folders = ["", "src", *python_path.split(":")]
+        places = (posixpath.join(folder, name) for folder in folders for name in module_files(module))
+        return not self.files.isdisjoint(map(posixpath.normpath, places))
+
+
+async def quick_checks(cluster: Cluster, job: Job, spec: RunSpec, shipped: frozenset[str], restarting: bool) -> Checked:
+    """`shipped` are the project's files, which sync may not have delivered yet."""
+    delivery = plan_delivery(cluster.config.root, spec, shipped)
+    probing = asyncio.ensure_future(check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting))
+    asking = asyncio.ensure_future(
+        on_each(spec.names, lambda name: ask_host(cluster, spec, spec.node(name), delivery, thorough=False))
+    )
+    await gather_or_cancel([probing, asking])
+    network, answers = probing.result(), asking.result()
+    findings, hosts = list(network.findings), {}
+    for name, answer in answers.items():
+        if isinstance(answer, NodeDown):
+            raise answer
+        if isinstance(answer, RankdeckError):
+            findings.append(rules.skipped(name, "the machine was not checked", answer.message))
+        else:
+            hosts[name] = answer
+    case = _case(cluster, with_routes(spec, network.routes), hosts, {})
+    return Checked(network.routes, by_urgency(findings + rules.judge(case, rules.QUICK)))
+
+
+def torch_checks(cluster: Cluster, spec: RunSpec, facts: Mapping[str, dict[str, str]]) -> list[Finding]:
+    """`facts` come from the torchrun that waits on each node."""
+    return rules.judge(_case(cluster, spec, {}, facts), rules.TORCH)
+
+
+def _case(
+    cluster: Cluster, spec: RunSpec, hosts: Mapping[str, host.HostFacts], torch: Mapping[str, dict[str, str]]
+) -> Case:
+    states, settings = cluster.nodes, cluster.config.nodes
+    nodes = tuple(
+        Subject(node, states[name], hosts.get(name), torch.get(name, {}), syncs=settings[name].sync)
+        for name, node in zip(spec.names, spec.nodes, strict=True)
+    )
+    return Case(spec, nodes, own_script(cluster, spec, follow=False), live_runs(cluster), launching=True)
+
+
+def live_runs(cluster: Cluster) -> frozenset[str]:
+    """The runs whose ranks may be at work. One that is still being prepared has none."""
+    return frozenset(run.id for run in runs(cluster) if run.live and run.attempts)
+
+
+def own_script(cluster: Cluster, spec: RunSpec, follow: bool) -> Script | None:
+    """The script in the project folder, unless no node will run that copy."""
+    nodes = [cluster.config.nodes[name] for name in spec.names]
+    in_project = spec.command and not posixpath.isabs(spec.command[0])
+    if in_project and any(node.sync or (node.local and not node.workdir) for node in nodes):
+        return read_script(str(cluster.config.root), spec.command, follow)
+    return None
+
+
+async def ask_host(
+    cluster: Cluster, spec: RunSpec, node: NodeSpec, delivery: Delivery, thorough: bool
+) -> host.HostFacts:
+    """The node's facts as they will be once it is synced."""
+    if not cluster.config.nodes[node.name].sync:
+        delivery = Delivery()
+    module = entry_module(spec)
+    if module and (node.container or delivery.brings(module, node.env.get("PYTHONPATH", ""))):
+        module = None
+    question = host.Question(
+        workdir=node.workdir,
+        python=node.python,
+        # A container's PATH says nothing about where its host has the engine.
+        env={name: node.env[name] for name in ("PATH", "PYTHONPATH") if name in node.env and not node.container},
+        paths=tuple(path for path in _paths(spec) if path not in delivery.paths),
+        programs=tuple(program for group in needed_programs(spec, node) for program in group),
+        module=module,
+        gone=delivery.gone,
+        thorough=thorough,
+    )
+    try:
+        asking = cluster.agent(node.name).call(host.host_facts, question)
+        facts = await asyncio.wait_for(asking, ANSWER_TIMEOUT)
+    except asyncio.TimeoutError:
+        raise RankdeckError(f"{node.name} did not answer within {ANSWER_TIMEOUT:.0f} s.") from None
+    return dataclasses.replace(facts, paths={**facts.paths, **delivery.paths})
+
+
+def _paths(spec: RunSpec) -> list[str]:
+    return [*filter(None, [entry_file(spec)]), *(named.path for named in named_paths(spec.command))]
+
+
+def plan_delivery(root: Path, spec: RunSpec, shipped: frozenset[str]) -> Delivery:
+    module, script = entry_module(spec), entry_file(spec)
+    entries = module_files(module) if module else filter(None, [script])
+    sent = tuple(path for path in _paths(spec) if _holds(shipped, posixpath.normpath(path)))
+    gone = tuple(path for path in entries if not os.path.exists(root / path))
+    return Delivery(shipped, path_facts(str(root), sent), gone)
+
+
+def _holds(files: frozenset[str], path: str) -> bool:
+    """Whether `path` is one of `files`, or a folder of some."""
+    folder = f"{path}/"
+    return path in files or any(file.startswith(folder) for file in files)

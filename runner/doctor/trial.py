@@ -1,0 +1,65 @@
+"""The doctor's last check: a real all-reduce, on NCCL where every node has a GPU and else on Gloo."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..config import Job
+from ..findings import Finding
+from ..network.check import training_nodes
+from ..network.collective import Trial, backend_for, trial_all_reduce
+from ..nodes.cluster import Cluster
+from ..runs.spec import secret_values
+from ..text import plural
+from .rules import all_reduce, skipped
+from .rules.case import Case
+
+TIMEOUT = 60.0
+_SECONDS_A_RANK = 3.0
+"""Ranks that share a machine take turns at importing torch."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+
+
+def not_tried(reason: str) -> Verdict:
+    return Verdict([skipped(None, "the trial all-reduce was skipped", reason)])
+
+
+async def try_all_reduce(cluster: Cluster, job: Job, case: Case, found: Sequence[Finding]) -> Verdict:
+    """`found` is what the other checks have said."""
+    if reason := all_reduce.obstacle(case, found):
+        return not_tried(reason)
+    spec = case.spec
+    secrets = {name: secret_values(cluster.config.nodes[name], job, os.environ) for name in spec.names}
+    timeout = TIMEOUT + _SECONDS_A_RANK * sum(node.nproc for node in spec.nodes)
+    findings, nccl = [], None
+    if backend_for(spec) == "nccl":
+        busy = not training_nodes(cluster).isdisjoint(spec.names)
+        if reason := all_reduce.nccl_obstacle(case, found, busy):
+            findings.append(skipped(None, "the trial all-reduce ran on Gloo, and NCCL was not tried", reason))
+        elif (nccl := await trial_all_reduce(cluster, spec, secrets, "nccl", timeout=timeout)).ok:
+            return Verdict(passed=[_success(nccl)])
+    gloo = await trial_all_reduce(cluster, spec, secrets, "gloo", timeout=timeout)
+    if nccl:
+        findings.append(all_reduce.nccl_failed(case, _failure(nccl), gloo.ok))
+    if gloo.ok:
+        return Verdict(findings, [_success(gloo)])
+    return Verdict([*findings, all_reduce.gloo_failed(_failure(gloo))])
+
+
+def _success(trial: Trial) -> str:
+    backend = "NCCL" if trial.backend == "nccl" else "Gloo"
+    return f"all-reduce: {plural(trial.world_size, 'rank')} summed a tensor on {backend}"
+
+
+def _failure(trial: Trial) -> all_reduce.TrialFailure:
+    """The earliest. A rank that only gave up waiting is not the one to blame."""
+    first = trial.failures[0]
+    waited = re.search(r"^Still in (?!the import)|timed? ?out", first.error, re.IGNORECASE)
+    lines = [f"rank {first.rank} on {first.node}: {first.error}", *first.output.splitlines()[-6:]]
+    return all_reduce.TrialFailure(None if waited else first.node, "\n".join(line[:300] for line in lines))

@@ -1,0 +1,1 @@
+"""Writes cluster.toml: for `init`, `add`, `import` and `demo`."""

@@ -1,0 +1,38 @@
+"""`import`: an existing launch, into a new cluster.toml or onto the end of one."""
+
+import dataclasses
+from pathlib import Path
+
+from ..config import FILE_NAME, load_config
+from ..reporting import Report
+from ..text import plural
+from . import write
+from .first_job import first_command
+from .importers import read_import
+from .importers.tables import Additions, own_names, to_tables
+
+
+def adopt(text: str, source: str, path: Path, given: Additions, report: Report, *, dry_run: bool = False) -> str:
+    """Returns the text that was added to the file, or would be."""
+    path = path / FILE_NAME if path.is_dir() else path
+    root = path.absolute().parent.resolve()
+    existing = load_config(path) if path.exists() else None
+    imported = read_import(text, source)
+    # A hostfile says nothing of a job, so a project that has one gets no other.
+    wants_job = imported.job or given.job or given.launcher or not (existing and existing.jobs)
+    if wants_job and given.command is None and "command" not in imported.job:
+        command, why = first_command(root)
+        given = dataclasses.replace(given, command=command)
+        imported.note(why)
+    tables = dataclasses.replace(to_tables(imported, given, existing, own_names()), name=root.name or None)
+    addition = write.preview(path, tables).addition
+    for note in imported.notes:
+        report(note)
+    added = [f"{plural(len(tables.nodes), 'node')} ({', '.join(tables.nodes)})"] if tables.nodes else []
+    added += [f"the job {job}" for job in tables.jobs]
+    if not added:
+        report(f"{path} has all those machines already, and is left as it is.")
+    elif not dry_run:
+        write.save(path, tables)
+        report(f"{'Added' if existing else 'Wrote'} {' and '.join(added)} to {path}. Next: rankdeck doctor")
+    return addition

@@ -1,0 +1,173 @@
+"""Makes nodes of hosts: connects, looks at each machine, and writes cluster.toml."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..config import FILE_NAME, Config, load_config
+from ..errors import RankdeckError, UsageError
+from ..nodes.cluster import Cluster
+from ..nodes.link import Prompter
+from ..nodes.snapshot import NodeState
+from ..nodes.ssh.dialer import SshDialer
+from ..reporting import Report
+from ..tasks import on_each
+from ..text import size
+from . import naming, write
+from .first_job import first_command
+from .login_key import Consent, offer_key
+from .write import Table, Tables
+
+
+@dataclass(frozen=True)
+class NewNode:
+    """`name` is the node's, where there is one host. `settings` are keys for every new node.
+
+    `project` and `command` matter only where the file is new.
+    """
+
+    hosts: Sequence[str]
+    install_key: Consent
+    name: str | None = None
+    settings: Table = field(default_factory=dict)
+    project: str | None = None
+    command: str | None = None
+    must_be_new: bool = False
+
+
+@dataclass(frozen=True)
+class Enrolled:
+    """`cluster` remembers the passwords that were given. It must be reloaded with `config` before use."""
+
+    config: Config
+    cluster: Cluster
+    unreachable: tuple[str, ...]
+
+
+async def add_nodes(cluster: Cluster, path: Path, request: NewNode, report: Report) -> Config:
+    """Enrol for a `cluster` that is connected. Once reloaded, it asks for no password or passphrase again."""
+    # Submitting a host again is a wish to be asked again.
+    cluster.dialer.forget_refusals()
+    async with enrol(path, request, None, report, cluster.dialer) as enrolled:
+        return enrolled.config
+
+
+@contextlib.asynccontextmanager
+async def enrol(
+    path: Path, request: NewNode, prompter: Prompter | None, report: Report, dialer: SshDialer | None = None
+) -> AsyncIterator[Enrolled]:
+    """Create cluster.toml or append to it, and stay connected. Raises, and writes nothing, if no host answers."""
+    path = path / FILE_NAME if path.is_dir() else path
+    if request.must_be_new and path.exists():
+        raise write.already_exists(path)
+    existing = load_config(path) if path.exists() else None
+    _check(request, existing)
+    root = path.absolute().parent.resolve()
+    command, why = (request.command, "") if request.command is not None else first_command(root)
+    jobs = {} if existing else {"train": {"command": command}}
+
+    def tables(hosts: Mapping[str, str]) -> Tables:
+        nodes = {name: {**naming.table_for(host), **request.settings} for name, host in hosts.items()}
+        return Tables(nodes, jobs, (root.name or None) if request.project is None else request.project)
+
+    hosts = _named([(host, None) for host in request.hosts], request.name, existing)
+    async with Cluster(_only(write.preview(path, tables(hosts)).config, hosts), prompter, 0, dialer) as cluster:
+        reached, failures = await _visit(cluster, hosts, request.install_key, report)
+        named = _named([(hosts[node], reached[node]) for node in reached], request.name, existing)
+        config = write.save(path, tables(named), must_be_new=request.must_be_new)
+        _describe({name: cluster.nodes[old] for name, old in zip(named, reached, strict=True)}, report)
+        report(f"{'Added ' + ', '.join(named) + ' to' if existing else 'Wrote'} {path}.")
+        for line in _remarks(config, list(named), why if not existing else ""):
+            report(line)
+        yield Enrolled(config, cluster, tuple(failures))
+
+
+def _check(request: NewNode, existing: Config | None) -> None:
+    if not request.hosts:
+        raise UsageError("No host is named.", "Name each machine as you would to ssh, or `local` for this one.")
+    if request.name is not None:
+        if len(request.hosts) > 1:
+            raise UsageError("One name cannot serve several hosts.", "Add them one at a time.")
+        write.check_new_name(request.name, existing.nodes if existing else (), "node")
+    for host in request.hosts:
+        naming.check_host(host)
+        if existing and request.name is None and (node := naming.node_with(host, existing)):
+            raise UsageError(
+                f"{host} is in {existing.path} already, as `{node}`.",
+                "For a second node on that machine, give it a name of its own (--name).",
+            )
+
+
+def _named(hosts: Sequence[tuple[str, str | None]], name: str | None, existing: Config | None) -> dict[str, str]:
+    """Each host, given with its machine's hostname where that is known, under a name of its own."""
+    named: dict[str, str] = {}
+    for host, hostname in hosts:
+        taken = [*(existing.nodes if existing else ()), *named]
+        named[name or write.unique_name(naming.name_for(host, hostname), taken)] = host
+    return named
+
+
+def _only(config: Config, names: Mapping[str, str]) -> Config:
+    return dataclasses.replace(config, nodes={name: config.nodes[name] for name in names})
+
+
+async def _visit(
+    cluster: Cluster, hosts: Mapping[str, str], install_key: Consent, report: Report
+) -> tuple[dict[str, str], list[str]]:
+    """The hostname of each node that answered, and the hosts that did not."""
+
+    async def look(node: str) -> str:
+        await cluster.await_first_contact([node])
+        if down := cluster.nodes[node].down:
+            raise RankdeckError(down.message, down.fix)
+        await cluster.python(node)
+        return cluster.machine(node).hostname
+
+    results = await on_each(hosts, look)
+    failures = {hosts[node]: result for node, result in results.items() if isinstance(result, RankdeckError)}
+    reached = {node: result for node, result in results.items() if isinstance(result, str)}
+    if not reached:
+        raise RankdeckError(
+            " ".join([*(f"{host}: {error.message}" for host, error in failures.items()), "Nothing was written."]),
+            "\n".join(dict.fromkeys(error.fix for error in failures.values())),
+        )
+    for host, error in failures.items():
+        report(f"{host} is left out: {error.message} {error.fix}".rstrip() + f"\n  Later: rankdeck add {host}")
+    # One after another: the first may make the key that the others get.
+    for node in reached:
+        if not cluster.config.nodes[node].local and cluster.dialer.used_password(hosts[node]):
+            try:
+                await offer_key(cluster, node, install_key, report)
+            except RankdeckError as error:
+                report(f"{error.message} {error.fix}".rstrip())
+    return reached, list(failures)
+
+
+def _describe(states: Mapping[str, NodeState], report: Report) -> None:
+    machines: dict[str, str] = {}
+    for name, state in states.items():
+        assert state.machine and state.python
+        gpus = [
+            (gpu.name or "a GPU") + (f" ({size(gpu.memory_total)})" if gpu.memory_total else "") for gpu in state.gpus
+        ]
+        hardware = ", ".join(f"{gpus.count(gpu)} x {gpu}".removeprefix("1 x ") for gpu in dict.fromkeys(gpus))
+        python = state.python
+        software = f"{python.path} does not run: {python.error}"
+        if not python.error:
+            software = f"Python {python.version} at {python.path}, " + (
+                f"torch {python.torch}" if python.torch else "no torch"
+            )
+        first = machines.setdefault(state.machine.identity, name)
+        twin = f"; the same machine as {first}" if first != name else ""
+        report(f"{name}: {hardware or 'no GPU'}{'; WSL2' if state.machine.wsl else ''}; {software}{twin}")
+
+
+def _remarks(config: Config, added: Sequence[str], why: str) -> list[str]:
+    remarks = [why] if why else []
+    if without := [job.name for job in config.jobs.values() if not set(added) <= set(job.nodes)]:
+        remarks.append(f"These jobs list their own `nodes`, and stay as they are: {', '.join(without)}.")
+    if config.root == Path.home().resolve():
+        remarks.append("The project is your whole home folder, which a run would send. Give it a folder of its own.")
+    return remarks

@@ -1,0 +1,42 @@
+"""Picks the command for a new project's job."""
+
+import re
+import shlex
+from pathlib import Path
+
+from ..config.model import TRAINER_MODULE
+
+TRAINER_COMMAND = f"-m {TRAINER_MODULE} --model simple_cnn --dataset synthetic_image --max-steps 300"
+_FOLDERS = (".", "src", "scripts")
+_NAMED_FOR_TRAINING = re.compile(r"(^|[_-])(train|pretrain|fine[_-]?tune|sft)([_-]|$)")
+_STARTS_TRAINING = re.compile(rb"init_process_group\(|init_device_mesh\(|Trainer\(|Accelerator\(")
+
+
+def training_scripts(root: Path) -> list[str]:
+    """The likeliest scripts, relative to `root`. Exactly one means that it is evident."""
+    scripts = [path for folder in _FOLDERS for path in sorted((root / folder).glob("*.py")) if path.is_file()]
+    scripts = [path for path in scripts if not path.name.startswith(("test_", "_", "."))]
+    distributed = [path for path in scripts if _starts_training(path)]
+    named = [path for path in scripts if _NAMED_FOR_TRAINING.search(path.stem.lower())]
+    plain = [path for path in scripts if path.name == "train.py"][:1]
+    both = [path for path in named if path in distributed]
+    likeliest = [path for path in plain if path in both] or both or plain or distributed or named
+    return [str(path.relative_to(root)) for path in likeliest]
+
+
+def _starts_training(script: Path) -> bool:
+    try:
+        with script.open("rb") as file:
+            return bool(_STARTS_TRAINING.search(file.read(1 << 20)))
+    except OSError:
+        return False
+
+
+def first_command(root: Path) -> tuple[str, str]:
+    """The command, and a line that tells the user why."""
+    scripts = training_scripts(root)
+    if len(scripts) == 1:
+        script = f"./{scripts[0]}" if scripts[0].startswith("-") else scripts[0]
+        return shlex.quote(script), f"The job runs {script}. Add its arguments to `command` in cluster.toml."
+    found = f"{', '.join(scripts)} could each be the training script" if scripts else "No training script is here"
+    return (TRAINER_COMMAND, f"{found}, so the job runs the built-in trainer. `command` in cluster.toml sets that.")

@@ -1,0 +1,32 @@
+"""What an imported file says, before it has names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class ImportedMachine:
+    """`host` is None where the input does not say which machine it is. `settings` are a node's keys.
+
+    A machine known only `as_master` has a training address for its host, which need not be how ssh knows it.
+    """
+
+    host: str | None
+    settings: dict[str, Any] = field(default_factory=dict)
+    as_master: bool = False
+
+
+@dataclass
+class Imported:
+    """`machines` are in rank order, `job` holds a job's keys, and `notes` tell what was dropped or changed, and why."""
+
+    machines: list[ImportedMachine] = field(default_factory=list)
+    job: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def drop(self, what: str, why: str) -> None:
+        self.note(f"Dropped {what}: {why}.")
+
+    def note(self, line: str) -> None:
+        if line not in self.notes:
+            self.notes.append(line)

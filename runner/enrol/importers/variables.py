@@ -1,0 +1,69 @@
+"""Decides what becomes of each variable that torchrun was started with."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...config.model import is_secret
+from .common import gpu_list
+from .model import Imported
+from .shell import UNKNOWN, shown
+
+PLACEHOLDERS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+_DROPPED = {
+    r"MASTER_(ADDR|PORT)|(LOCAL_|NODE_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|N(UM_)?NODES|(NPROC|GPUS)_PER_NODE|PET_.*": (
+        "rankdeck works out the ranks, the master and the counts at each launch"
+    ),
+    r"(NCCL|GLOO|TP)_SOCKET_IFNAME": (
+        "rankdeck finds each node's interface, whose name differs from machine to machine; `interface` overrides it"
+    ),
+    r"(NCCL|GLOO)_TIMEOUT": "nothing reads it; pass timeout= to init_process_group",
+    r"NCCL_P2P_DISABLE": (
+        "it concerns GPUs within one machine, not the network; set it only on a node whose own GPUs hang together"
+    ),
+    r"PATH": "rankdeck puts the training Python's folder on it",
+}
+_SWITCH = re.compile(r"true|false|[0-9]{1,5}", re.IGNORECASE)
+_LOGIN_IN_URL = re.compile(r"://[^/\s]*:[^/\s]*@")
+
+
+def holds_secret(name: str, value: str) -> bool:
+    """TOKENIZER_PATH and MAX_TOKENS=512 are none, and a proxy's address can be one."""
+    is_setting = bool(_SWITCH.fullmatch(value)) and not re.search("PASSWORD|SECRET", name.upper())
+    return (is_secret(name.upper().replace("TOKENIZER", "")) and not is_setting) or bool(_LOGIN_IN_URL.search(value))
+
+
+def take_variables(environments: Sequence[Mapping[str, str]], imported: Imported) -> list[dict[str, Any]]:
+    """What all of `environments` share goes to the job. Returns the node keys for each."""
+    nodes: list[dict[str, Any]] = [{} for _ in environments]
+    kept = [_sorted_out(environment, node, imported) for environment, node in zip(environments, nodes, strict=True)]
+    shared = {name: value for name, value in kept[0].items() if all(own.get(name) == value for own in kept)}
+    if shared:
+        imported.job["env"] = shared
+    for node, own in zip(nodes, kept, strict=True):
+        if rest := {name: value for name, value in own.items() if name not in shared}:
+            node["env"] = rest
+    return nodes
+
+
+def _sorted_out(environment: Mapping[str, str], node: dict[str, Any], imported: Imported) -> dict[str, str]:
+    kept = {}
+    for name, written in environment.items():
+        itself = rf"{UNKNOWN}\$\{{?{name}\}}?{UNKNOWN}"
+        value = re.sub(rf"^{itself}:|:{itself}", "", written)
+        if why := next((why for names, why in _DROPPED.items() if re.fullmatch(names, name)), None):
+            imported.drop(name, why)
+        elif holds_secret(name, value):
+            if name not in (names := imported.job.setdefault("pass_env", [])):
+                names.append(name)
+            imported.note(f"{name} is a secret, so only its name is kept, in `pass_env`. Export it before a run.")
+        elif UNKNOWN in value or value.startswith("~") or ":~/" in value:
+            unknown = value.split(UNKNOWN)[1] if UNKNOWN in value else "~"
+            imported.drop(
+                name, f"no shell is there to fill in {shown(unknown)[:40] or 'its value'}; write it out in `env`"
+            )
+        elif name == "CUDA_VISIBLE_DEVICES" and (gpus := gpu_list(value)) is not None:
+            node["gpus"] = gpus
+        else:
+            kept[name] = value
+    return kept

@@ -1,0 +1,205 @@
+"""Messages that several causes share, or that only follow from a cause elsewhere."""
+
+from enum import IntEnum
+from functools import cache
+from typing import NamedTuple
+
+from ..text import printable
+from .catalogue import CAUSES
+from .phrases import Phrasebook, squash
+
+
+class Weight(IntEnum):
+    """How near a message is to the cause; the nearest is reported first."""
+
+    CAUSE = 0
+    EXCEPTION = 1
+    """An exception that the catalogue does not know."""
+    REMARK = 2
+    """A cause, named only in a warning."""
+    SYMPTOM = 3
+    VAGUE = 4
+    """An exception that only says that a library failed."""
+    WAIT = 5
+    LOST = 6
+    EXIT = 7
+
+
+class Message(NamedTuple):
+    weight: Weight
+    candidates: tuple[str, ...]
+    """Every cause that it can mean, in the order that holds when the log says no more."""
+    phrases: tuple[str, ...]
+
+
+def _message(weight: Weight, candidates: str, phrases: str) -> Message:
+    texts = (text.strip() for line in phrases.splitlines() for text in line.split(" | "))
+    return Message(weight, tuple(candidates.split()), tuple(filter(None, texts)))
+
+
+MESSAGES = {
+    "gpu-memory": _message(
+        Weight.CAUSE,
+        "cuda-oom orphan-holds-gpu",
+        """out of memory. Tried to allocate | Error: CUDA out of memory | torch.OutOfMemoryError:
+        cuda.OutOfMemoryError: | CUDA error: out of memory | Cuda failure 'out of memory
+        Cuda failure # 'out of memory | CUBLAS_STATUS_ALLOC_FAILED | cuda runtime error (2)
+        CUDA driver error: out of memory""",
+    ),
+    "gpu-kernels": _message(
+        Weight.CAUSE,
+        "gpu-arch-too-new gpu-arch-dropped",
+        """no kernel image is available | CUDA capability*is not compatible with the current PyTorch
+        Found GPU*cuda capability | Found GPU*compute capability | capability supported by this version of PyTorch
+        PyTorch install supports CUDA capabilities""",
+    ),
+    "cuda-unknown": _message(
+        Weight.CAUSE,
+        "cuda-broken-after-resume wsl-nccl-cumem gpu-fell-off-bus",
+        """CUDA unknown error | cuda runtime error (999) | Cuda failure 999 | Cuda failure 'unknown error
+        CUDA error: unknown error | cudaGetDeviceCount*Error 999""",
+    ),
+    "no-nccl": _message(Weight.CAUSE, "cpu-only-torch native-windows-torch", "doesn't have NCCL built in"),
+    "no-space": _message(Weight.CAUSE, "disk-full-checkpoint shm-too-small", "No space left on device"),
+    "no-ram": _message(
+        Weight.CAUSE,
+        "host-oom-kill wsl-memory-cap",
+        """Out of memory: Kill*process | invoked oom-killer | oom-kill:constraint | oom-kill event | oom_kill event
+        DefaultCPUAllocator: can't allocate memory | systemd-oomd killed""",
+    ),
+    "shared-memory-gone": _message(
+        Weight.CAUSE,
+        "logind-removeipc",
+        """could not unlink the shared memory file | unable to open shared memory object*No such file
+        attaching to shared memory segment*No such file""",
+    ),
+    "no-checkpoint": _message(
+        Weight.CAUSE,
+        "no-shared-fs-resume c10d-ignores-node-rank",
+        """Can't find a valid checkpoint | No valid checkpoint found in | Error: Checkpoint*not found
+        Error: Checkpoint*does not exist | Error: No checkpoint found""",
+    ),
+    "no-file": _message(
+        Weight.CAUSE, "rank-failed path-missing-on-worker no-shared-fs-resume logind-removeipc", "FileNotFoundError:"
+    ),
+    "no-module": _message(Weight.CAUSE, "env-not-activated rank-failed", "ModuleNotFoundError:"),
+    "no-nvidia-smi": _message(
+        Weight.CAUSE,
+        "wsl-nvidia-smi-not-on-path driver-not-loaded",
+        """nvidia-smi: command not found | nvidia-smi: not found | command not found: nvidia-smi
+        Command 'nvidia-smi' not found | No such file or directory: 'nvidia-smi'""",
+    ),
+    "truncated": _message(
+        Weight.CAUSE, "nccl-settings-differ collective-mismatch nccl-version-mismatch", "message truncated : receiv"
+    ),
+    "address-family": _message(Weight.CAUSE, "nccl-version-mismatch ifname-not-found", "is neither AF_INET"),
+    "relayed": _message(Weight.CAUSE, "tailscale-relay", "via DERP( | direct connection not established"),
+    "ssh-handshake": _message(Weight.SYMPTOM, "mtu-blackhole", "expecting SSH2_MSG_KEX"),
+    "no-gpu": _message(
+        Weight.SYMPTOM,
+        """driver-not-loaded driver-library-mismatch cuda-broken-after-resume driver-too-old container-lost-gpu
+        cpu-only-torch gpu-fell-off-bus""",
+        """only supported with GPUs, no GPUs found | No CUDA GPUs are available | no CUDA-capable device
+        deserialize object on a CUDA device but""",
+    ),
+    "launch-failure": _message(
+        Weight.SYMPTOM, "rank-failed gpu-fell-off-bus", "CUDA error: unspecified launch failure"
+    ),
+    "sigkill": _message(
+        Weight.SYMPTOM,
+        "host-oom-kill wsl-memory-cap rank-killed",
+        """exitcode: -9 | Signal 9 (SIGKILL) | killed by signal: Killed | terminated with signal SIGKILL
+        exited on signal 9 | exits with return code = -9 | died with <Signals.SIGKILL | exited with code 137""",
+    ),
+    "sigbus": _message(Weight.SYMPTOM, "shm-too-small rank-killed", "exitcode: -7 | Signal 7 (SIGBUS)"),
+    "crash": _message(
+        Weight.SYMPTOM,
+        "rank-killed",
+        """exitcode: -11 | exitcode: -4 | exitcode: -8 | Signal 11 (SIGSEGV) | exited on signal 11
+        Error: Segmentation fault | Segmentation fault (core dumped) | killed by signal: Segmentation fault
+        terminated with signal SIGSEGV | got signal: 2 | Received 2 death signal | SIGINT death signal""",
+    ),
+    "dial": _message(
+        Weight.SYMPTOM,
+        """ephemeral-ports-blocked wrong-interface hostname-loopback docker-bridge-network wsl-nat
+        hyperv-firewall antivirus-firewall two-nics-same-subnet wifi-client-isolation""",
+        """Connect to *<#> failed | connect to *<#> returned | exceeded error retry count
+        Call to connect returned | socketStartConnect: exceeded | socketPollConnect: exceeded
+        socketPollConnect: Connect to | socketPollConnect poll()
+        connectFullMesh failed | timed out connecting | SO_ERROR:
+        failed to connect, willRetry | pair.cc:#] connect [ | pair.cc:#] Connect timeout
+        socketPollConnect: connect returned | connect [*]:#: Connection refused""",
+    ),
+    "store-dial": _message(
+        Weight.SYMPTOM,
+        """rendezvous-port-blocked master-addr-wrong c10d-host-not-recognised node-never-joined wsl-nat
+        hyperv-firewall antivirus-firewall wifi-client-isolation rendezvous-host-died peer-hostname-unresolvable""",
+        """client socket has timed out | failed to connect to any network address
+        connect() timed out. Original timeout | client socket has failed to connect to*errno: 101
+        client socket has failed to connect to*errno: 110 | client socket has failed to connect to*errno: 111
+        client socket has failed to connect to*errno: 113 | TCP client failed to connect""",
+    ),
+    "join-timeout": _message(
+        Weight.WAIT,
+        "node-never-joined rdzv-id-mismatch rendezvous-port-blocked master-addr-wrong",
+        "seconds waiting for clients | RendezvousTimeoutError | Timed out initializing process group",
+    ),
+    "store-timeout": _message(
+        Weight.WAIT,
+        "slow-rank-timeout node-never-joined rendezvous-port-blocked master-addr-wrong",
+        """waitForInput*timed out | wait timeout after #ms | Error: Socket Timeout""",
+    ),
+    "collective-timeout": _message(
+        Weight.WAIT,
+        """slow-rank-timeout uneven-inputs collective-mismatch machine-suspended wsl-idle-shutdown mtu-blackhole
+        p2p-broken ephemeral-ports-blocked two-nics-same-subnet slow-link tailscale-relay""",
+        """caught collective operation timeout | Timed out waiting #ms for | failed to pass monitoredBarrier
+        ran for # milliseconds before timing out | Timeout at NCCL work | watchdog got stuck
+        Timed out in monitoredBarrier""",
+    ),
+    "store-lost": _message(
+        Weight.WAIT,
+        """rendezvous-host-died machine-suspended wsl-idle-shutdown wsl-nat c10d-host-not-recognised
+        master-addr-wrong rendezvous-port-blocked""",
+        "failed to send a keep-alive heartbeat | RendezvousConnectionError",
+    ),
+    "peer-gone": _message(
+        Weight.LOST,
+        "peer-lost uneven-inputs rendezvous-host-died machine-suspended wsl-idle-shutdown",
+        """Connection closed by peer [ | gloo*Connection closed by peer | gloo*Connection reset by peer
+        gloo*Broken pipe | gloo*Read error | gloo*Socket closed | gloo*Socket unexpectedly closed
+        pair.cc*Connection closed | pair.cc*Connection reset | Read error [*]:#: | writev [*]:#:
+        RuntimeError: Connection closed by peer | RuntimeError: Connection reset by peer | RuntimeError: Broken pipe
+        DistNetworkError*Connection reset | DistNetworkError*Broken pipe | DistStoreError*Connection reset
+        Failed to recv, got 0 bytes | recvValue failed | recvValueWithTimeout failed | recvVector failed
+        sendBytes failed | TCPStore server has shut down too early | store->get(*got error: Connection reset
+        ncclRemoteError | remote process exited | Connection closed by remote peer
+        NCCL communicator was aborted | NCCL*Connection reset by peer | socketProgress*Connection reset by peer
+        Application timeout caused pair closure | RendezvousClosedError | Error waiting on exit barrier
+        got signal: 15 | Received 15 death signal | SIGTERM death signal
+        Received a dump signal | Observed flight recorder dump signal""",
+    ),
+    "abort": _message(Weight.EXIT, "rank-killed", "failed (exitcode: -# | exitcode : -#"),
+    "exit": _message(
+        Weight.EXIT,
+        "rank-failed",
+        "failed (exitcode: # | exitcode : # (pid | exits with return code = # | terminated with exit code #",
+    ),
+}
+
+
+@cache
+def phrasebook() -> Phrasebook:
+    """The phrases of the catalogue under their causes' ids, and those above under their messages' names."""
+    decisive = [(cause.id, cause.signs) for cause in CAUSES.values()]
+    return Phrasebook(decisive + [(name, message.phrases) for name, message in MESSAGES.items()])
+
+
+def weight_of(name: str) -> Weight:
+    return MESSAGES[name].weight if name in MESSAGES else Weight.CAUSE
+
+
+def is_consequence(exception_text: str) -> bool:
+    """Whether the error only says that a peer went away, or that a wait for one ran out."""
+    weights = {weight_of(name) for name, _ in phrasebook().find(squash(printable(exception_text)))}
+    return Weight.CAUSE not in weights and bool(weights & {Weight.WAIT, Weight.LOST})

@@ -1,1 +1,0 @@
-"""Writes cluster.toml, from hosts or from the way that a user launches today."""

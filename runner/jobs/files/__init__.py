@@ -1,1 +1,0 @@
-"""Moves files between the operator and the nodes."""

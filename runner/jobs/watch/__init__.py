@@ -1,1 +1,0 @@
-"""Looks into a run: its log, progress, stacks and cause of failure."""

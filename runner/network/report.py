@@ -1,0 +1,36 @@
+"""What a test of the network found."""
+
+from dataclasses import dataclass, field
+
+from ..agent.network.facts import NetworkFacts
+from ..errors import RankdeckError
+from ..findings import Finding
+from ..nodes.snapshot import Down
+from .links import LinkSurvey, PairLink
+
+
+@dataclass(frozen=True)
+class NetworkReport:
+    """`routes` has an address and an interface for every node, a guess where its links fail.
+
+    `media` says what kind of link each is, as in `cable, 1 Gbit/s`. `survey` is None where nothing was dialled.
+    `inside` says that the nodes have containers, and that the links work from within all of them.
+    """
+
+    routes: dict[str, tuple[str, str]]
+    links: list[PairLink]
+    findings: list[Finding]
+    media: dict[str, str] = field(default_factory=dict)
+    survey: LinkSurvey | None = None
+    inside: bool = False
+
+    @property
+    def facts(self) -> dict[str, NetworkFacts]:
+        """Without listening ports."""
+        return {node: host.facts for node, host in self.survey.hosts.items()} if self.survey else {}
+
+
+def lost(node: str, error: RankdeckError | Down) -> Finding:
+    return Finding(
+        "node-unreachable", "error", node, f"The links of {node} could not be tested.", error.message, error.fix
+    )

@@ -1,0 +1,141 @@
+"""Measures the links: TCP for each pair of nodes, then an all-reduce through torch."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..config import Job
+from ..errors import RankdeckError
+from ..findings import Finding, by_urgency, has_error
+from ..nodes.cluster import Cluster
+from ..reporting import Progress, Report
+from ..runs.prepare import job_spec
+from ..runs.spec import secret_values, with_routes
+from ..tasks import gather_or_cancel
+from .check import check_network, training_nodes
+from .collective import Trial, backend_for, ring_share, trial_all_reduce
+from .containers import check_containers, configured_containers
+from .links import PairLink
+from .probing import Probing
+from .report import NetworkReport
+from .rules.blame import names
+from .rules.containers import NOT_STARTED
+from .rules.paths import slow_links
+
+SIZES = (64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
+_WARM_UP, _SECONDS = 0.4, 1.0
+_ONE_AT_A_TIME_UP_TO = 5
+TRIAL_TIMEOUT = 180
+
+
+@dataclass(frozen=True)
+class SpeedReport:
+    """`network` has the rates on its links, and all findings. `trial` is the last one that was made."""
+
+    network: NetworkReport
+    trial: Trial
+
+    def sync_seconds(self, size: float) -> float | None:
+        """To all-reduce `size` bytes: scaled from the largest trial, or else from the slowest TCP link."""
+        if self.trial.timings:
+            largest = self.trial.timings[-1]
+            return size / largest.size * largest.seconds
+        rates = [link.bytes_per_second or 0 for link in self.network.links]
+        return ring_share(len(self.network.routes)) * size / min(rates) if rates and all(rates) else None
+
+
+def turns(nodes: Sequence[str]) -> Iterator[list[tuple[str, str]]]:
+    """Every directed pair once. A small cluster goes pair by pair, as Wi-Fi links share their air; in a large
+    one, pairs without a node in common go together."""
+    if len(nodes) <= _ONE_AT_A_TIME_UP_TO:
+        yield from ([(source, target)] for source in nodes for target in nodes if source != target)
+        return
+    seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    for _ in range(len(seats) - 1):
+        pairs = [(a, b) for a, b in zip(seats[: len(seats) // 2], reversed(seats), strict=False) if a and b]
+        yield pairs
+        yield [(b, a) for a, b in pairs]
+        seats.insert(1, seats.pop())
+
+
+async def measure_tcp(cluster: Cluster, network: NetworkReport, report: Report) -> NetworkReport:
+    """`network` with a rate on each link that carries traffic, and its slow-link findings judged by those."""
+    if network.survey is None:
+        return network
+    links = {(link.source, link.target): link for link in network.links}
+    findings = [finding for finding in network.findings if finding.id != "slow-link"]
+    schedule = list(turns(list(network.survey.chosen)))
+
+    async def measure(link: PairLink) -> None:
+        try:
+            rate = await probing.throughput(link, _WARM_UP, _SECONDS)
+            links[link.source, link.target] = dataclasses.replace(link, bytes_per_second=rate)
+        except RankdeckError as error:
+            summary = f"The speed from {link.source} to {link.target} could not be measured."
+            findings.append(Finding("check-skipped", "info", link.source, summary, error.message))
+
+    async with Probing(cluster, list(network.survey.chosen)) as probing:
+        for done, pairs in enumerate(schedule):
+            report(Progress(f"Measuring {names(f'{a} -> {b}' for a, b in pairs)}", done / len(schedule)))
+            await gather_or_cancel(measure(links[pair]) for pair in pairs if links[pair].carries)
+    findings += slow_links(network.survey, [link for link in links.values() if link.bytes_per_second is not None])
+    return dataclasses.replace(network, links=list(links.values()), findings=by_urgency(findings))
+
+
+def refuse_while_training(cluster: Cluster, nodes: Sequence[str]) -> None:
+    if busy := [node for node in nodes if node in training_nodes(cluster)]:
+        raise RankdeckError(
+            f"A run is at work on {names(busy)}. Measuring would slow it down, and measure only what it leaves over.",
+            "Wait for it, end it with `rankdeck stop`, or name other nodes with --nodes.",
+        )
+
+
+async def measure_speed(cluster: Cluster, nodes: Sequence[str], report: Report, port: int | None = None) -> SpeedReport:
+    """`nodes` are online. Raises while one of them trains."""
+    refuse_while_training(cluster, nodes)
+    report(Progress("Testing the links"))
+    contained = configured_containers(cluster, nodes)
+    network = await check_network(cluster, nodes, port, thorough=True, restarting=True, sample_speed=False)
+    network = await check_containers(cluster, network, contained)
+    network = await measure_tcp(cluster, network, report)
+    trials = await _trials(cluster, nodes, network, report)
+    findings = [*network.findings, *trial_findings(trials)]
+    return SpeedReport(dataclasses.replace(network, findings=by_urgency(findings)), trials[-1])
+
+
+async def _trials(cluster: Cluster, nodes: Sequence[str], network: NetworkReport, report: Report) -> list[Trial]:
+    """On NCCL where every node has a GPU, and on Gloo otherwise or if that fails."""
+    if stuck := [found.node for found in network.findings if found.id in NOT_STARTED and found.node]:
+        return [Trial("gloo", 0, skipped=f"The container on {names(stuck)} cannot be started.")]
+    if has_error(network.findings):
+        return [Trial("gloo", 0, skipped="The network has a fault.")]
+    images = {job.container for job in cluster.config.jobs.values()}
+    job = Job("net", ("all-reduce",), tuple(nodes), container=images.pop() if len(images) == 1 else None)
+    spec = with_routes(await job_spec(cluster, job, nodes), network.routes)
+    pythons = {node.name: await cluster.python(node.name) for node in spec.nodes if not node.container}
+    if lacking := [node for node, python in pythons.items() if not python.torch]:
+        return [Trial("gloo", 0, skipped=f"There is no torch on {names(lacking)}; `rankdeck setup` installs it.")]
+    if sum(node.nproc for node in spec.nodes) < 2:
+        return [Trial("gloo", 1, skipped="One rank has nobody to exchange with.")]
+    secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in nodes}
+    trials: list[Trial] = []
+    for backend in dict.fromkeys((backend_for(spec), "gloo")):
+        if not trials or trials[-1].failures:
+            report(Progress(f"Running an all-reduce on {backend}"))
+            trials.append(await trial_all_reduce(cluster, spec, secrets, backend, SIZES, TRIAL_TIMEOUT))
+    # What an image holds shows only now.
+    if lacking := [each.node for each in trials[-1].failures if each.error.endswith("No module named 'torch'")]:
+        return [Trial("gloo", 0, skipped=f"There is no torch in the container on {names(lacking)}.")]
+    return trials
+
+
+def trial_findings(trials: Sequence[Trial]) -> Iterator[Finding]:
+    for trial in trials:
+        if trial.skipped:
+            yield Finding("check-skipped", "info", None, "The all-reduce was skipped.", trial.skipped)
+        elif trial.failures:
+            seen = "\n".join(f"{each.node} rank {each.rank}: {each.error}" for each in trial.failures[:6])
+            summary = f"The all-reduce on {trial.backend} failed{', but works on gloo' if trials[-1].ok else ''}."
+            fix = "`rankdeck doctor` compares the nodes' torch, drivers and settings."
+            yield Finding("all-reduce-failed", "error", trial.failures[0].node, summary, seen, fix)

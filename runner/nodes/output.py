@@ -1,0 +1,17 @@
+"""What a program on a node printed."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from ..agent.commands import Output
+
+_KEPT = 1 << 16
+
+
+async def last_output(stream: AsyncGenerator[Output, None]) -> tuple[bytes, Output]:
+    """The end of it, and the item that tells how the program ended."""
+    said, last = b"", Output()
+    async with contextlib.aclosing(stream):
+        async for last in stream:
+            said = (said + last.data)[-_KEPT:]
+    return said, last

@@ -1,0 +1,184 @@
+"""Times a job on each node and measures the links, to predict which nodes make it fastest."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..agent import codec, commands
+from ..agent.layout import base_environment, place
+from ..agent.network.listener import spare_port
+from ..agent.spec import RunSpec
+from ..config import Job
+from ..config.model import TRAINER_MODULE
+from ..errors import RankdeckError, UsageError
+from ..findings import Finding, by_urgency, has_error
+from ..network.check import LOOPBACK, check_network
+from ..network.collective import Trial, trial_all_reduce
+from ..network.report import NetworkReport
+from ..network.rules.blame import names
+from ..network.speed import TRIAL_TIMEOUT, measure_tcp, refuse_while_training, trial_findings
+from ..nodes.cluster import Cluster
+from ..reporting import Progress, Report
+from ..runs.prepare import job_spec
+from ..runs.spec import secret_values, with_routes
+from ..sync.push import list_project, sync_nodes
+from ..tasks import on_each
+from ..text import plural, printable
+from .model import TIMING_FORMAT, Model, NodeTiming, Prediction, Wire, recommend, verdict
+
+TIMED_STEPS = 500
+"""The trainer stops sooner, after a few seconds."""
+_MARKER = b"timing {"
+_OUTPUT_KEPT = 1 << 16
+_LARGEST_TRIAL = 32 << 20
+
+
+@dataclass(frozen=True)
+class NodeAdvice:
+    """`sets` are fastest first. `compressed` are faster still, but change what is learnt."""
+
+    sets: list[Prediction]
+    best: Prediction
+    verdict: str
+    compressed: list[Prediction]
+    findings: list[Finding]
+
+
+async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[str] | None = None) -> NodeAdvice:
+    """Syncs the project. The timed steps write nothing, and need no other node."""
+    if job.command[:2] != ("-m", TRAINER_MODULE):
+        raise UsageError(
+            f"`plan` needs the built-in trainer, and job `{job.name}` runs a script of its own. "
+            "Timing that would mean running it, and it could overwrite its checkpoints.",
+            "`rankdeck net --speed --model-size N` gives the seconds that a step would spend on the network.",
+        )
+    chosen = cluster.config.select(job.nodes if nodes is None else nodes)
+    report(Progress("Connecting"))
+    spec = await job_spec(cluster, job, chosen)
+    refuse_while_training(cluster, chosen)
+    if contained := [node.name for node in spec.nodes if node.container]:
+        raise UsageError(
+            f"`plan` cannot time a job in a container, as on {names(contained)}.", "Name other nodes with --nodes."
+        )
+    synced = await sync_nodes(cluster, await list_project(cluster.config, job.exclude), chosen, report)
+    _require_no_error("The nodes would not run the same code.", synced.findings)
+    report(Progress("Testing the links"))
+    network = await check_network(cluster, chosen, None, thorough=False)
+    _require_no_error("The nodes cannot train together.", network.findings)
+    network = await measure_tcp(cluster, network, report)
+
+    report(Progress(f"Timing a few steps on {plural(len(chosen), 'node')}"))
+    results = await on_each(chosen, lambda node: _time_node(cluster, job, spec, node))
+    timings = {node: result for node, result in results.items() if isinstance(result, NodeTiming)}
+    failures = [
+        Finding(
+            "rank-failed",
+            "error",
+            node,
+            f"The job does not run on {node}, which is left out.",
+            result.message,
+            result.fix,
+        )
+        for node, result in results.items()
+        if isinstance(result, RankdeckError)
+    ]
+    wires = _wires(network)
+    trial = await _trial(cluster, job, with_routes(spec, network.routes), timings, wires, report)
+    model = Model(timings, wires, trial.timings[0].bus_bandwidth if trial and trial.timings else None)
+    failures += trial_findings([trial] if trial else [])
+    if not (sets := model.useful_sets()):
+        raise RankdeckError("The job runs on none of the nodes.", findings=failures)
+    best = recommend(sets)
+    findings = by_urgency([*failures, *synced.findings, *network.findings, *_shared(cluster, timings)])
+    return NodeAdvice(sets, best, verdict(best, sets, list(timings)), model.compressed(best), findings)
+
+
+def _require_no_error(message: str, findings: Sequence[Finding]) -> None:
+    if has_error(findings):
+        raise RankdeckError(message, "Apply the fix above, or name other nodes with --nodes.", by_urgency(findings))
+
+
+def _wires(network: NetworkReport) -> dict[tuple[str, str], Wire]:
+    wires = {}
+    for link in network.links:
+        if link.bytes_per_second:
+            wires[link.source, link.target] = Wire(link.bytes_per_second, (link.rtt_ms or 0) / 1000)
+        elif not link.local:
+            raise RankdeckError(f"No data got from {link.source} to {link.target}.", "Try `rankdeck net --speed`.")
+    return wires
+
+
+async def _trial(
+    cluster: Cluster,
+    job: Job,
+    spec: RunSpec,
+    timings: dict[str, NodeTiming],
+    wires: dict[tuple[str, str], Wire],
+    report: Report,
+) -> Trial | None:
+    """An all-reduce of the gradient, or of as much of it as the slowest link carries in a second."""
+    if len(timings) < 2:
+        return None
+    spec = dataclasses.replace(spec, nodes=tuple(map(spec.node, timings)))
+    limits = [timings[spec.names[0]].gradient_bytes, *(wire.bytes_per_second for wire in wires.values())]
+    secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in timings}
+    backend = "nccl" if all(timing.backend == "nccl" for timing in timings.values()) else "gloo"
+    report(Progress(f"Running an all-reduce on {backend}"))
+    size = max(4, int(min(_LARGEST_TRIAL, *limits)))
+    return await trial_all_reduce(cluster, spec, secrets, backend, [size], TRIAL_TIMEOUT)
+
+
+def _shared(cluster: Cluster, timings: dict[str, NodeTiming]) -> list[Finding]:
+    machines: dict[str, list[str]] = {}
+    for node, timing in timings.items():
+        if timing.device == "cpu" and (machine := cluster.nodes[node].machine):
+            machines.setdefault(machine.identity, []).append(node)
+    return [
+        Finding(
+            "check-skipped",
+            "info",
+            None,
+            f"{names(group)} share a processor and were timed together, so each alone is faster than shown.",
+            fix=f"Time one by itself with --nodes {group[0]}.",
+        )
+        for group in machines.values()
+        if len(group) > 1
+    ]
+
+
+def parse_timing(output: bytes) -> NodeTiming | None:
+    """The trainer's last report, unless a prediction could not be made from it."""
+    for rest in reversed(output.split(_MARKER)[1:]):
+        try:
+            timing = codec.loads(NodeTiming, b"{" + rest.partition(b"\n")[0])
+        except codec.Malformed:
+            continue
+        sane = timing.ranks and all(rank.seconds_per_sample > 1e-9 and rank.fixed_seconds >= 0 for rank in timing.ranks)
+        return timing if timing.format == TIMING_FORMAT and timing.global_batch_size > 0 and sane else None
+    return None
+
+
+async def _time_node(cluster: Cluster, job: Job, spec: RunSpec, name: str) -> NodeTiming:
+    agent, command = cluster.agent(name), (*spec.command, "--time-steps", str(TIMED_STEPS))
+    alone = dataclasses.replace(spec, nodes=(spec.node(name),), command=command, launcher="torchrun")
+    alone = with_routes(alone, {name: LOOPBACK})
+    node, hidden = alone.nodes[0], secret_values(cluster.config.nodes[name], job, os.environ)
+    output, last = b"", commands.Output()
+    async with contextlib.aclosing(agent.stream(spare_port)) as holding:
+        placement = place(alone, name, [name], 1, await anext(holding))
+        # One rank needs no torchrun, which would import torch a second time.
+        argv = placement.argv if node.nproc > 1 else (node.python, *placement.command)
+        stream = agent.stream(commands.run, list(argv), node.workdir, base_environment(node) | hidden, node.python)
+        async with contextlib.aclosing(stream):
+            async for last in stream:
+                output = (output + last.data)[-_OUTPUT_KEPT:]
+    if last.status == 0 and (timing := parse_timing(output)):
+        return timing
+    for secret in filter(None, hidden.values()):
+        output = output.replace(secret.encode(), b"***")
+    lines = printable(output.decode(errors="replace").replace("\r", "\n")).strip().splitlines()
+    # torchrun's own report of the failure follows the cause.
+    cause = [line for line in lines if line.startswith("error")][-1:] or lines[-6:]
+    raise RankdeckError("\n".join([*cause, f"The trainer ended with status {last.status}."]))

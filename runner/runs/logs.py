@@ -1,0 +1,132 @@
+"""A run's output from all its nodes, merged by time."""
+
+import asyncio
+import collections
+import contextlib
+import math
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+from ..agent import logfile
+from ..errors import RankdeckError
+from ..nodes.cluster import Cluster
+from ..nodes.link import NodeDown
+from ..tasks import cancel
+from ..text import printable
+from .merged import ReportedRecord, run_by_id
+
+# About 200 lines, which are parsed between two of the screen's key presses.
+_PIECE_BYTES = 16 << 10
+
+
+class LogLine(NamedTuple):
+    """`rank` is None for the launcher's and the keeper's lines. `text` is safe for a terminal.
+
+    A `transient` line is a progress bar or an unfinished line: the rank's next line takes its place.
+    """
+
+    time: float
+    node: str
+    attempt: int
+    rank: int | None
+    text: str
+    transient: bool = False
+
+
+def parse_lines(data: bytes, node: str) -> list[LogLine]:
+    """The whole lines of a keeper's log in `data`. One that is damaged is left out."""
+    lines = []
+    for stored in data.decode(errors="replace").split("\n"):
+        try:
+            time, attempt, rank, rest = stored.split(" ", 3)
+            number = None if rank == "-" else int(rank)
+            line = LogLine(float(time), node, int(attempt), number, printable(rest[1:]), rest[0] == logfile.TRANSIENT)
+        except (ValueError, IndexError):
+            continue
+        if 0 <= line.time < 1e11:
+            lines.append(line)
+    return lines
+
+
+class _Source:
+    """One keeper's log. It resumes where it left off when its node comes back."""
+
+    def __init__(self, wake: asyncio.Event) -> None:
+        self.lines: collections.deque[LogLine] = collections.deque()
+        self.room = asyncio.Event()
+        self.task: asyncio.Task[None] | None = None
+        self.caught_up = self.complete = False
+        self._offset = 0
+        self._wake = wake
+
+    @property
+    def reading(self) -> bool:
+        return bool(self.task and not self.task.done())
+
+    async def read(self, cluster: Cluster, seen: ReportedRecord, follow: bool) -> None:
+        try:
+            agent, project = cluster.agent(seen.via), cluster.config.name
+            chunks = agent.stream(logfile.read, project, seen.record.folder, self._offset, follow)
+            async with contextlib.aclosing(chunks):
+                async for data, at_end in chunks:
+                    await self._take(data, at_end, seen.record.node)
+            self.complete = True
+        except NodeDown:
+            # By then the node shows as offline, and is not asked again until it is back.
+            await asyncio.sleep(0.1)
+        except RankdeckError as error:
+            self.lines.append(LogLine(seen.record.updated, seen.record.node, 0, None, printable(error.message)))
+            self.complete = True
+        finally:
+            self._wake.set()
+
+    async def _take(self, data: bytes, at_end: bool, node: str) -> None:
+        while True:
+            end = data.find(b"\n", _PIECE_BYTES) + 1 or len(data)
+            self.lines.extend(parse_lines(data[:end], node))
+            self._offset, data = self._offset + end, data[end:]
+            self.caught_up = at_end and not data
+            self._wake.set()
+            while self.lines:
+                self.room.clear()
+                await self.room.wait()
+            if not data:
+                return
+
+
+async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> AsyncGenerator[list[LogLine], None]:
+    """Batches of lines from the first on, in bounded memory. With `follow`, until the run is over."""
+    wake = asyncio.Event()
+    sources: dict[str, _Source] = collections.defaultdict(lambda: _Source(wake))
+    try:
+        with cluster.listening(wake.set):
+            while run := run_by_id(cluster, run_id):
+                wake.clear()
+                for seen in run.reports:
+                    if seen.reachable and seen.record.launched:
+                        source = sources[seen.record.folder]
+                        if not source.complete and not source.reading:
+                            source.task = asyncio.create_task(source.read(cluster, seen, follow))
+                if batch := _take_in_order(list(sources.values())):
+                    yield batch
+                elif not any(source.reading for source in sources.values()) and (run.over or not follow):
+                    return
+                else:
+                    await wake.wait()
+                    # Gathers the lines of several nodes into one batch.
+                    await asyncio.sleep(0.02 * (follow and all(source.caught_up for source in sources.values())))
+    finally:
+        await cancel(source.task for source in sources.values() if source.task)
+
+
+def _take_in_order(sources: list[_Source]) -> list[LogLine]:
+    """The buffered lines that no line still to come can precede."""
+    behind = [source for source in sources if source.reading and not source.caught_up]
+    horizon = min((source.lines[-1].time if source.lines else -math.inf for source in behind), default=math.inf)
+    batch = []
+    for source in sources:
+        while source.lines and source.lines[0].time <= horizon:
+            batch.append(source.lines.popleft())
+        if not source.lines:
+            source.room.set()
+    return sorted(batch, key=lambda line: line.time)

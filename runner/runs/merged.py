@@ -1,0 +1,270 @@
+"""Runs as a user sees them: the records of all their keepers, merged."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ..agent.record import Outcome, RankPhase, Record
+from ..agent.spec import is_quorum
+from ..config.model import suggestion
+from ..errors import RankdeckError, UsageError
+from ..findings import Finding
+from . import root_cause
+
+if TYPE_CHECKING:
+    from ..nodes.cluster import Cluster
+
+State = Literal["starting", "running", "stopping", "succeeded", "failed", "stopped", "unknown"]
+LOCATE_PATIENCE = 2.0
+# A success was seen by all members. A stop makes ranks fail, so it outranks a failure.
+_PRECEDENCE: tuple[Outcome, ...] = ("succeeded", "stopped", "failed")
+
+
+@dataclass(frozen=True)
+class ReportedRecord:
+    """A record, and the node of cluster.toml that reported it; that may have been renamed since the launch."""
+
+    record: Record
+    via: str
+    reachable: bool
+
+    @property
+    def live(self) -> bool:
+        return self.reachable and self.record.alive and self.record.phase != "ended"
+
+
+@dataclass(frozen=True)
+class RankView:
+    """`phase` is None while the rank's node is out of sight."""
+
+    rank: int
+    node: str
+    phase: RankPhase | None
+    pid: int | None
+    exit_code: int | None
+
+
+@dataclass(frozen=True)
+class AttemptView:
+    """`outcome` is None while it lasts, or where its end was not seen. `findings` say why it failed."""
+
+    number: int
+    members: tuple[str, ...]
+    started: float
+    ended: float | None
+    outcome: Outcome | Literal["restarted"] | None
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """`reports` cover all generations of keepers; `current` those of the one that trains, or last did.
+
+    `unseen` are the nodes whose part is neither in sight nor known to be over.
+    """
+
+    id: str
+    job: str
+    created: float
+    state: State
+    attempt: int
+    nodes: tuple[str, ...]
+    attempts: tuple[AttemptView, ...]
+    ranks: tuple[RankView, ...]
+    findings: tuple[Finding, ...]
+    unseen: tuple[str, ...]
+    restarting: bool
+    current: tuple[ReportedRecord, ...]
+    reports: tuple[ReportedRecord, ...]
+
+    @property
+    def over(self) -> bool:
+        return self.state in _PRECEDENCE
+
+    @property
+    def live(self) -> bool:
+        """Whether a keeper in sight is still at work."""
+        return any(report.live for report in self.reports)
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """The nodes of the latest attempt, which may be fewer than the run began with."""
+        return self.attempts[-1].members if self.attempts else self.nodes
+
+    @property
+    def saving(self) -> bool:
+        return any(rank.phase == "saving" for rank in self.ranks)
+
+    @property
+    def ended(self) -> float | None:
+        return self.attempts[-1].ended if self.over and self.attempts else None
+
+    @property
+    def settings(self) -> Record:
+        """A record to read the run's command and limits from; all of `current` agree on those."""
+        return self.current[0].record
+
+
+_merged: "weakref.WeakKeyDictionary[Cluster, tuple[frozenset[str], dict[str, Run]]]" = weakref.WeakKeyDictionary()
+
+
+def runs(cluster: "Cluster") -> list[Run]:
+    """Every known run, newest first. A run that has not changed is the same object as before."""
+    nodes = cluster.nodes
+    grouped: dict[str, dict[str, ReportedRecord]] = {}
+    for via, record in cluster.records():
+        reports, report = grouped.setdefault(record.run, {}), ReportedRecord(record, via, nodes[via].online)
+        rival = reports.get(record.folder)
+        # Nodes on one machine all report each other's records.
+        if not rival or (report.reachable, via == record.node) > (rival.reachable, rival.via == record.node):
+            reports[record.folder] = report
+    online = frozenset(name for name, node in nodes.items() if node.online)
+    online_before, before = _merged.get(cluster, (online, {}))
+    came_or_went, now = online ^ online_before, {}
+    for run, reports in grouped.items():
+        ordered, known = tuple(reports[folder] for folder in sorted(reports)), before.get(run)
+        same = known and known.reports == ordered and came_or_went.isdisjoint(known.nodes)
+        now[run] = known if known and same else merge(ordered, online)
+    _merged[cluster] = online, now
+    return sorted(now.values(), key=lambda run: (run.created, run.id), reverse=True)
+
+
+def run_by_id(cluster: "Cluster", run_id: str) -> Run | None:
+    return next((run for run in runs(cluster) if run.id == run_id), None)
+
+
+def find_run(cluster: "Cluster", name: str | None) -> Run:
+    """The newest run of the job `name`, the run whose id is, starts or ends with it, or the newest of all."""
+    known = runs(cluster)
+    if exact := [run for run in known if name in (None, run.id, run.job)]:
+        return exact[0]
+    partial = [run for run in known if name and (run.id.startswith(name) or run.id.endswith(name))]
+    if len(partial) == 1:
+        return partial[0]
+    if partial:
+        raise UsageError(f"`{name}` fits {len(partial)} runs.", "Give more of the id; `rankdeck runs` lists them.")
+    if down := [node.name for node in cluster.nodes.values() if not node.online]:
+        raise RankdeckError(
+            f"No such run is on the nodes in reach. Unreachable: {', '.join(down)}.", "`rankdeck status` says why."
+        )
+    if name is None or name in cluster.config.jobs:
+        raise UsageError(f"There is no run{f' of {name}' if name else ''} yet.", "Start one with `rankdeck run`.")
+    choices = [*cluster.config.jobs, *(run.id for run in known[:5])]
+    raise UsageError(f"There is no run or job `{name}`.", suggestion(name, choices))
+
+
+async def gather_runs(cluster: "Cluster") -> list[Run]:
+    """`runs` once the nodes have answered. One that a live run's keepers miss too is not waited for long."""
+
+    def awaited() -> set[str]:
+        records = [seen.record for run in runs(cluster) for seen in run.current if seen.live]
+        missed = {alert.node for record in records for alert in record.alerts if alert.witnesses}
+        return {node.name for node in cluster.nodes.values() if node.connecting} - missed
+
+    await cluster.await_first_contact(timeout=LOCATE_PATIENCE)
+    await cluster.until(lambda: not awaited())
+    return runs(cluster)
+
+
+async def in_full(cluster: "Cluster", run: Run) -> Run:
+    """`run` once all its nodes have answered or are known to be down."""
+
+    def latest() -> Run:
+        return run_by_id(cluster, run.id) or run
+
+    await cluster.until(lambda: not latest().unseen or not any(node.connecting for node in cluster.nodes.values()))
+    return latest()
+
+
+async def locate_run(cluster: "Cluster", name: str | None) -> Run:
+    """`find_run` once the nodes have answered. Where a live run is found, it does not wait long for the rest."""
+    await cluster.await_first_contact(timeout=LOCATE_PATIENCE)
+    await cluster.until(
+        lambda: (
+            not any(node.connecting for node in cluster.nodes.values())
+            or any(run.live and name in (None, run.id, run.job) for run in runs(cluster))
+        )
+    )
+    return find_run(cluster, name)
+
+
+def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Run:
+    """One run from the records of its keepers. `online` are the nodes that have reported all their live ones."""
+    generation = max(reports, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
+    current = tuple(seen for seen in reports if seen.record.generation == generation)
+    first = current[0].record
+    accounted = {seen.record.node for seen in current if seen.reachable or seen.record.phase == "ended"}
+    if not any(seen.live for seen in reports):
+        # A node that answers and has no record has had it deleted, or has left it out as too old.
+        accounted.update(set(online) - {seen.record.node for seen in current})
+    unseen = tuple(node for node in first.nodes if node not in accounted)
+    restarting = any(seen.live and seen.record.generation > generation for seen in reports)
+    state = _state(current, unseen)
+    if state in _PRECEDENCE and any(seen.live for seen in reports):
+        state = "starting" if restarting else "stopping"
+    attempts = _attempts([seen.record for seen in reports], generation)
+    attempt = attempts[-1].number if attempts else 1
+    findings = root_cause.run_findings(
+        state,
+        {view.number: view.findings for view in attempts},
+        [seen.record for seen in reports],
+        [seen.record for seen in current if seen.live],
+    )
+    ranks = [
+        RankView(rank.rank, record.node, rank.phase if record.node in accounted else None, rank.pid, rank.exit_code)
+        for record in (seen.record for seen in current)
+        if record.attempt == attempt
+        for rank in record.attempts[-1].ranks
+    ]
+    ordered_ranks = tuple(sorted(ranks, key=lambda view: view.rank))
+    return Run(
+        *(first.run, first.job, first.created, state, attempt, first.nodes, attempts, ordered_ranks),
+        *(tuple(findings), unseen, restarting, current, tuple(reports)),
+    )
+
+
+def could_train(nodes: Sequence[str], settings: Record) -> bool:
+    """Whether `nodes` could hold an attempt by themselves."""
+    return bool(nodes) and len(nodes) >= settings.min_nodes and is_quorum(nodes, settings.nodes)
+
+
+def _state(current: Sequence[ReportedRecord], unseen: Sequence[str]) -> State:
+    records = [seen.record for seen in current]
+    latest = max(record.attempt for record in records)
+    outcomes = {record.outcome for record in records if record.attempt == latest or record.outcome == "stopped"}
+    outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)
+    phases = {seen.record.phase for seen in current if seen.live}
+    if phases:
+        if outcome == "stopped":
+            return "stopping"
+        if "running" in phases or outcome == "succeeded":
+            return "running"
+        if outcome:
+            return "stopping"
+        return "unknown" if phases == {"cut-off"} else "starting"
+    if outcome in ("succeeded", "failed"):
+        return outcome
+    return "unknown" if could_train(unseen, records[0]) else outcome or "failed"
+
+
+def _attempts(records: Sequence[Record], generation: int) -> tuple[AttemptView, ...]:
+    views = []
+    for number in sorted({attempt.number for record in records for attempt in record.attempts}):
+        votes = [(record, vote) for record in records for vote in record.attempts if vote.number == number]
+        voter, vote = max(votes, key=lambda item: (item[0].generation, bool(item[1].ranks)))
+        outcomes = {vote.outcome for _, vote in votes}
+        outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)
+        abandoned = all(record.phase == "ended" for record, _ in votes) and not outcome
+        failed = outcome == "failed" or abandoned
+        views.append(
+            AttemptView(
+                number,
+                vote.members,
+                min(vote.started for _, vote in votes),
+                max((vote.ended for _, vote in votes if vote.ended), default=None),
+                "restarted" if outcome == "stopped" and voter.generation < generation else outcome,
+                tuple(root_cause.attempt_findings(number, records)) if failed else (),
+            )
+        )
+    return tuple(views)

@@ -1,0 +1,166 @@
+"""Reads the incidents that a run's keepers recorded, and names the one that started it all."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..agent.record import Incident, Record
+from ..agent.spec import is_quorum
+from ..findings import Finding, Severity
+
+_RANK_FAILURES = ("exception", "exit", "signal", "out-of-memory")
+_ABSENCES = ("rebooted", "keeper-died", "slept")
+_NOTICES = ("log-truncated", "code-changed", "on-finish", "repeats")
+GENERIC_READINGS = ("rank-failed", "rank-killed", "peer-lost")
+_RESTART_ADVICE = "`restarts` and `min_nodes` in the job let a run go on by itself."
+_STALL_ADVICE = "`rankdeck stacks` shows where each rank is. `stall_timeout` in the job makes this a failure."
+_IDS_AND_FIXES = {
+    "exception": ("rank-failed", "Mend the error above, then start the job again."),
+    "exit": ("rank-failed", "Read that rank's output: rankdeck logs --rank {rank}"),
+    "signal": ("rank-killed", "Find what sent the signal on {node}. " + _RESTART_ADVICE),
+    "out-of-memory": ("host-oom-kill", "Use fewer loader workers or a smaller model, or give {node} more RAM or swap."),
+    "launch": ("launch-failed", "Run `rankdeck doctor`, and read `rankdeck logs --node {node}`."),
+    "silent": ("node-lost", "Check the power and network of {node}. The run waits `node_timeout` for it."),
+    "lost": ("node-lost", "Check the power and network of {node}. " + _RESTART_ADVICE),
+    "slept": ("machine-suspended", "Keep {node} awake: plug it in, and turn off sleep on idle and on a closed lid."),
+    "rebooted": ("node-rebooted", "`rankdeck restart` brings {node} back into the run."),
+    "keeper-died": ("keeper-died", "Find what killed it on {node}. `rankdeck restart` brings the node back."),
+    "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),
+    "stalled": ("rank-stalled", _STALL_ADVICE),
+    "repeats": ("rank-failed", "Mend the error, then start the job again."),
+    "log-truncated": ("log-truncated", "Free some space on {node}, or have the script print less."),
+    "code-changed": ("code-changed", "`rankdeck restart` gives every node the same code."),
+    "on-finish": ("on-finish-failed", "Try the job's `on_finish` command by hand on {node}."),
+}
+
+
+def run_findings(
+    state: str, failures: Mapping[int, Sequence[Finding]], records: Sequence[Record], live: Sequence[Record]
+) -> list[Finding]:
+    """The cause of a failed run first, then what is wrong now, then what went wrong in earlier attempts."""
+    last = max(failures, default=0)
+    incidents = _incidents(records)
+    findings = list(failures.get(last) or attempt_findings(last, records)) if state == "failed" else []
+    alerts = _credible([alert for record in live for alert in record.alerts], records[0].nodes)
+    findings += [_finding(alert, "error" if alert.kind == "silent" else "warning") for alert in alerts]
+    for number, found in sorted(failures.items(), reverse=True):
+        if found and not (state in ("failed", "stopping") and number == last):
+            summary = f"attempt {number}: {found[0].summary}"
+            findings.append(dataclasses.replace(found[0], severity="warning", summary=summary))
+    told = {(finding.id, finding.node) for finding in findings}
+    for incident in incidents:
+        notice = _finding(incident, "warning")
+        if incident.kind in _NOTICES or (incident.kind in _ABSENCES and (notice.id, notice.node) not in told):
+            findings.append(notice)
+    return list(dict.fromkeys(findings))
+
+
+def attempt_findings(number: int, records: Sequence[Record]) -> list[Finding]:
+    """Why an attempt failed: its root cause, the doctor's reading of that, and then the consequences."""
+    incidents = [incident for incident in _incidents(records) if incident.attempt == number]
+    # A nap that was over before anything went wrong explains nothing. Its time is that of the waking.
+    trouble = min((item.time for item in incidents if item.kind not in _ABSENCES + _NOTICES), default=0)
+    away = [item for item in incidents if item.kind in _ABSENCES and (item.kind != "slept" or item.time > trouble - 5)]
+    absences = {incident.node: incident for incident in away}
+    # A node that was itself away is no witness against the others.
+    heard = [item for item in incidents if not (item.witnesses and item.witnesses[0] in absences)]
+    suspects = _credible([item for item in heard if item.kind not in _ABSENCES + _NOTICES], records[0].nodes)
+    consequences = [incident for incident in suspects if _only_lost_a_peer(incident)]
+    causes = [incident for incident in suspects if incident not in consequences]
+    ranked = [
+        *(incident for incident in causes if incident.fatal),
+        *(incident for incident in causes if not incident.fatal),
+        *absences.values(),
+        *_early_leavers(number, records, consequences),
+        *consequences,
+    ]
+    if not ranked:
+        return []
+    root = ranked[0]
+    findings = _root_findings(root, absences.get(root.node))
+    for incident in causes:
+        if incident is not root and incident.fatal:
+            findings.append(_finding(incident, "error" if incident.kind == "lost" else "warning"))
+    if others := [incident for incident in consequences if incident is not root]:
+        ranks = ", ".join(f"rank {incident.rank} on {incident.node}" for incident in others)
+        evidence = "\n".join(incident.text for incident in others[:8])
+        findings.append(
+            Finding("peer-lost", "info", None, f"as a consequence, these lost their peer: {ranks}", evidence)
+        )
+    return findings
+
+
+def _incidents(records: Iterable[Record]) -> list[Incident]:
+    """In order of time. A peer's shortened copy gives way to the reporter's own."""
+    fullest: dict[Incident, Incident] = {}
+    for incident in (incident for record in records for incident in record.incidents):
+        key = dataclasses.replace(incident, detail="")
+        if key not in fullest or len(incident.detail) > len(fullest[key].detail):
+            fullest[key] = incident
+    return sorted(fullest.values(), key=lambda incident: incident.time)
+
+
+def _credible(incidents: Sequence[Incident], nodes: Sequence[str]) -> list[Incident]:
+    """Both sides of a split network blame each other. Believe the stronger side, and name each node once."""
+
+    def weight(incident: Incident) -> tuple[bool, int]:
+        return is_quorum(incident.witnesses, nodes), len(incident.witnesses)
+
+    best = max((weight(incident) for incident in incidents if incident.witnesses), default=None)
+    kept: dict[object, Incident] = {}
+    for incident in incidents:
+        if not incident.witnesses:
+            kept[incident] = incident
+        elif weight(incident) == best and (incident.node not in kept or incident.fatal > kept[incident.node].fatal):
+            kept[incident.node] = incident
+    return list(kept.values())
+
+
+def _only_lost_a_peer(incident: Incident) -> bool:
+    from ..explain import is_consequence
+
+    if incident.kind == "exception":
+        return is_consequence(incident.text)
+    # A transport that gives up aborts the process; what it printed last tells.
+    return (incident.kind == "exit" or "SIGABRT" in incident.text) and is_consequence(incident.detail[-2000:])
+
+
+def _early_leavers(number: int, records: Sequence[Record], waiting: Sequence[Incident]) -> list[Incident]:
+    """Ranks that ended well while others still needed them."""
+    return [
+        Incident(
+            "exit",
+            record.node,
+            number,
+            rank.ended,
+            f"rank {rank.rank} finished while other ranks still waited for it in a collective",
+            rank.rank,
+            "Ranks must take the same number of steps: give them equally many batches, or use DDP's join().",
+        )
+        for record in records
+        for attempt in record.attempts
+        if attempt.number == number and waiting
+        for rank in attempt.ranks
+        if rank.exit_code == 0 and rank.ended and rank.ended < waiting[0].time + 1
+    ]
+
+
+def _root_findings(root: Incident, absence: Incident | None) -> list[Finding]:
+    if root.kind == "lost" and absence:
+        lost = _finding(root, "error")
+        return [dataclasses.replace(lost, summary=f"{lost.summary}: {absence.text}"), _finding(absence, "error")]
+    findings = [_finding(root, "error")]
+    # What a killed rank printed last did not kill it.
+    if root.kind in (*_RANK_FAILURES, "launch") and "SIGKILL" not in root.text:
+        from ..explain import Explainer
+
+        explainer = Explainer()
+        for line in (root.detail or root.text).splitlines():
+            explainer.feed(line, root.node)
+        findings += [found for found in explainer.findings() if found.id not in GENERIC_READINGS]
+    return findings
+
+
+def _finding(incident: Incident, severity: Severity) -> Finding:
+    name, fix = _IDS_AND_FIXES[incident.kind]
+    fix = fix.format(node=incident.node, rank=incident.rank)
+    return Finding(name, severity, incident.node, incident.text, incident.detail, fix)

@@ -1,0 +1,79 @@
+"""Reads environment.yml. torch is taken out of conda's hands, which would pick a different build on each node."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.encoding import read_text
+from ..config.yaml_text import parse_yaml
+from ..errors import UsageError
+from .requirements import RequirementList, add_lines
+
+_SPEC = re.compile(r"(?:\S+::)?(\w[\w.-]*)\s*(.*)")
+_FROM_PIP = {"pytorch": "torch", "pytorch-gpu": "torch", "pytorch-cpu": "torch"}
+_FROM_PIP |= {name: name for name in ("torchvision", "torchaudio")}
+_PART_OF_TORCH = ("pytorch-cuda", "cpuonly", "pytorch-mutex", "libtorch", "torchtriton")
+
+
+@dataclass(frozen=True)
+class CondaFile:
+    """`python` is the version that it asks for, in pip's notation. `flavour` is torch's."""
+
+    specs: tuple[str, ...]
+    channels: tuple[str, ...]
+    listing: RequirementList
+    python: str | None
+    flavour: str | None
+    notes: tuple[str, ...]
+
+
+def read_conda_file(path: Path) -> CondaFile:
+    document = parse_yaml(read_text(path), str(path))
+    if not isinstance(document, dict) or not isinstance(document.get("dependencies"), list):
+        raise UsageError(
+            f"{path} has no list of `dependencies`.", "Write them as conda does:\n  dependencies:\n  - numpy"
+        )
+    specs, listing, moved, notes = list[str](), RequirementList(), list[str](), list[str]()
+    python = flavour = None
+    for entry in document["dependencies"]:
+        if isinstance(entry, dict) and list(entry) == ["pip"]:
+            add_lines(listing, _texts(entry["pip"], path, "pip"), path)
+            continue
+        if not (parts := isinstance(entry, str) and _SPEC.fullmatch(entry.strip())):
+            raise UsageError(f"{path}: `{str(entry)[:80]}` is not a package.", "Write it like numpy or numpy=2.1.")
+        name, versions = parts[1].lower(), _specifier(parts[2])
+        if name in _FROM_PIP:
+            add_lines(listing, [_FROM_PIP[name] + versions], path)
+            if parts[2].strip("=* ") and not versions:
+                notes.append(
+                    f"pip has no form for the version in `{parts[0][:80]}`, so it is ignored. --torch names one."
+                )
+        if name == "python":
+            python = versions
+        elif name in ("cpuonly", "pytorch-cpu"):
+            flavour = "cpu"
+        elif name == "pytorch-cuda" and (cuda := re.match(r"==(\d+)\.(\d)", versions)):
+            flavour = f"cu{cuda[1]}{cuda[2]}"
+        (moved if name in _FROM_PIP or name in _PART_OF_TORCH else specs).append(parts[0])
+    if moved:
+        notes.append(f"torch comes from PyTorch's wheels, in place of conda's {', '.join(moved)}.")
+    if document.get("variables"):
+        notes.append(f"The `variables` of {path.name} are not set. Put them in `env` in cluster.toml.")
+    channels = _texts(document.get("channels"), path, "channels")
+    return CondaFile(tuple(specs), tuple(channels), listing, python, flavour, tuple(notes))
+
+
+def _texts(value: object, path: Path, key: str) -> list[str]:
+    if not value:
+        return []
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise UsageError(f"{path}: `{key}` must be a list of texts.", "Start each on its own line with a dash.")
+    return value
+
+
+def _specifier(versions: str) -> str:
+    """conda's notation in pip's; a build string is dropped, and so is what pip cannot say."""
+    if exact := re.match(r"(=?=?)\s*(\d+(?:\.\d+)*)(\.?\*)?($|[=\s])", versions):
+        return f"=={exact[2]}{'' if exact[1] == '==' and not exact[3] else '.*'}"
+    ranges = re.sub(r"([<>]=?[\d.]*\d)\.?\*", r"\1", versions.replace(" ", ""))
+    return ranges if re.fullmatch(r"((>=?|<=?|!=|~=(?=\d+\.))\d+(\.\d+)*(,(?=.)|$))+", ranges) else ""

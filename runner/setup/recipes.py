@@ -1,0 +1,150 @@
+"""The project's needs and a node's survey in, that node's recipe out. Pure."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+
+from ..agent.setup.install import Recipe, Tool
+from ..agent.setup.survey import BuildTools, Interpreter
+from ..doctor.torch_builds import TorchBuild
+from ..doctor.torch_choice import parse_version
+from ..errors import RankdeckError
+from .needs import TRAINER_PYTHON, Needs
+from .wheels import Wheelhouse
+
+TORCH_INDEX = "https://download.pytorch.org/whl"
+_PYTHONS_TO_FETCH = (12, 11, 13, 10, 14)
+_INDEX_OPTION = re.compile(r"-i|-f|--(extra-)?index-url|--find-links")
+_BUILD_TOOLS = {"pip", "setuptools", "wheel"}
+
+
+@dataclass(frozen=True)
+class Order:
+    """What every node is to get. `torch_index` holds a folder for each flavour."""
+
+    needs: Needs
+    torch: TorchBuild | None
+    wheels: Wheelhouse | None = None
+    torch_index: str = TORCH_INDEX
+
+    @property
+    def digest(self) -> str:
+        """Equal where an environment need not be built again."""
+        needs, conda = self.needs, self.needs.conda
+        parts = (
+            sorted(needs.listing.requirements),
+            sorted(needs.listing.constraints),
+            str(needs.python),
+            conda and (conda.specs, conda.channels),
+            str(self.torch),
+        )
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+    @property
+    def pythons(self) -> SpecifierSet:
+        limits = [">=3.10"]
+        if self.torch and self.torch.newest_python:
+            limits.append(f"<3.{self.torch.newest_python + 1}")
+        if self.wheels and (minors := self.wheels.pythons):
+            limits = [f">=3.{min(minors)}", f"<3.{max(minors) + 1}"]
+            limits += [f"!=3.{minor}.*" for minor in range(min(minors), max(minors)) if minor not in minors]
+        return self.needs.python & ",".join(limits)
+
+
+@dataclass(frozen=True)
+class Method:
+    """How one node makes its environment. `python` is a path, or a version that the tool fetches."""
+
+    tool: Tool
+    program: str
+    python: str
+    needs_pip: bool = False
+
+
+def _minor(interpreter: Interpreter) -> str:
+    return interpreter.version.rpartition(".")[0]
+
+
+def _fitting(order: Order, survey: BuildTools) -> list[Interpreter]:
+    return [each for each in survey.interpreters if parse_version(each.version) and each.version in order.pythons]
+
+
+def choose_method(order: Order, node: str, surveys: Mapping[str, BuildTools]) -> Method:
+    """Of the Pythons that fit, the version that most nodes have, since equal Pythons get equal packages."""
+    survey, needs = surveys[node], order.needs
+    fetchable = next((f"3.{minor}" for minor in _PYTHONS_TO_FETCH if _may_be(order.pythons, minor)), None)
+    if needs.conda and not survey.conda:
+        raise RankdeckError(
+            f"{node} has no conda, mamba or micromamba, which {needs.source} needs.",
+            "Install one of them there, or name a requirements file with --from.",
+        )
+
+    def preference(interpreter: Interpreter) -> tuple[bool, int]:
+        sharing = sum(_minor(interpreter) in map(_minor, _fitting(order, other)) for other in surveys.values())
+        return needs.has_trainer and interpreter.version not in SpecifierSet(TRAINER_PYTHON), -sharing
+
+    if not needs.conda and (found := min(_fitting(order, survey), key=preference, default=None)):
+        if survey.uv:
+            return Method("uv", survey.uv, found.path, needs_pip=True)
+        return Method("venv", found.path, found.path, not found.brings_pip)
+    if fetchable and survey.uv and not needs.conda and not order.wheels:
+        return Method("uv", survey.uv, fetchable, needs_pip=True)
+    if fetchable and survey.conda and (needs.conda or not order.wheels):
+        return Method("conda", survey.conda, fetchable)
+    present = ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"
+    askers = ", ".join(
+        [needs.source, *[f"torch {order.torch}"] * bool(order.torch), *["the wheels"] * bool(order.wheels)]
+    )
+    if not fetchable:
+        raise RankdeckError(f"No Python suits all of {askers}: {order.pythons}.", "Loosen a pin, or use --torch.")
+    fetch = "" if order.wheels else ", or uv or conda, with which `setup` fetches it"
+    raise RankdeckError(
+        f"{node} needs Python {order.pythons} (for {askers}), and has {present}.",
+        f"Install Python {fetchable} there{fetch}.",
+    )
+
+
+def _may_be(allowed: SpecifierSet, minor: int) -> bool:
+    return any(f"3.{minor}.{patch}" in allowed for patch in range(30))
+
+
+def recipe_for(order: Order, method: Method, workdir: str, env: Mapping[str, str]) -> Recipe:
+    listing, torch = order.needs.listing, order.torch
+    requirements = [line for line in listing.requirements if not (order.wheels and _INDEX_OPTION.match(line))]
+    return Recipe(
+        digest=order.digest,
+        tool=method.tool,
+        program=method.program,
+        python=method.python,
+        requirements=tuple(requirements),
+        constraints=(*listing.constraints, *([torch.requirement] if torch else [])),
+        conda_arguments=_conda_arguments(order.needs, method.python) if method.tool == "conda" else (),
+        torch_index=f"{order.torch_index.rstrip('/')}/{torch.flavour}" if torch else None,
+        workdir=workdir if listing.uses_project else None,
+        env=dict(env),
+    )
+
+
+def _conda_arguments(needs: Needs, python: str) -> tuple[str, ...]:
+    conda = needs.conda
+    channels = conda.channels if conda else ("conda-forge", "nodefaults")
+    options = [f"--channel={channel}" for channel in channels if channel != "nodefaults"]
+    is_pinned = conda and conda.python and conda.python.startswith("==")
+    specs = [*(conda.specs if conda else ()), *([] if is_pinned else [f"python={python}"]), "pip"]
+    return (*options, *["--override-channels"] * ("nodefaults" in channels), *dict.fromkeys(specs))
+
+
+def differences(packages: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:
+    """For each package that nodes hold in different versions, the version on each node that has it."""
+    names = sorted({name for held in packages.values() for name in held} - _BUILD_TOOLS)
+    table = {name: {node: held[name] for node, held in packages.items() if name in held} for name in names}
+    return {name: versions for name, versions in table.items() if len(set(versions.values())) > 1}
+
+
+def oldest(versions: Sequence[str]) -> str | None:
+    """The version that every node is likeliest to be able to install."""
+    valid = [version for version in map(parse_version, versions) if version]
+    return str(min(valid)) if valid else None

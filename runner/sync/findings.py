@@ -1,0 +1,88 @@
+"""What a sync has to tell the user."""
+
+import collections
+import json
+import re
+from collections.abc import Mapping
+
+from ..agent.sync.plan import Reason
+from ..agent.sync.receive import NAMED_DIFFERENCES, Differences, Status
+from ..findings import Finding, Severity
+from ..text import plural, size
+
+LARGE_BYTES = 500 << 20
+LARGE_COUNT = 20_000
+_REASONS: dict[Reason, str] = {
+    "edited": "changed on the node",
+    "foreign": "not written by rankdeck",
+    "in-the-way": "a link, file or folder of the node's is in its way",
+    "deleted": "changed on the node, and no longer in the project",
+    "unsteady": "changed here while it was being copied; sync again",
+    "missing": "not on the node",
+}
+
+
+def _differs(node: str, severity: Severity, found: Differences, summary: str, fix: str) -> list[Finding]:
+    named = list(found.named.items())[:NAMED_DIFFERENCES]
+    if not named:
+        return []
+    lines = [f"{path}: {_REASONS[reason]}" for path, reason in named]
+    if found.count > len(named):
+        lines.append(f"and {found.count - len(named):,} more")
+    subject = named[0][0] + (f" (and {found.count - 1:,} more)" if found.count > 1 else "")
+    return [Finding("code-differs", severity, node, summary.format(subject, node), "\n".join(lines), fix)]
+
+
+def left_alone(node: str, status: Status) -> list[Finding]:
+    summary = "{} differs on {} and was left alone."
+    replace = f"`rankdeck sync --overwrite --nodes {node}` replaces it and keeps a backup."
+    fetch = f"`rankdeck pull --nodes {node} PATH` fetches the node's version."
+    output = "If it is a run's output, list it in .gitignore or in the job's `exclude`."
+    return [
+        *_differs(node, "error", status.sources, summary, f"{replace}\n{fetch}"),
+        *_differs(node, "warning", status.others, summary, f"{output}\n{replace}"),
+    ]
+
+
+def not_synced(node: str, status: Status) -> list[Finding]:
+    fix = f"Update the files on {node}, list them in the job's `exclude`, or remove `sync = false`."
+    return [
+        *_differs(node, "error", status.sources, "{} differs on {}, which has `sync = false`.", fix),
+        *_differs(node, "warning", status.others, "{} is missing on {}, which has `sync = false`.", fix),
+    ]
+
+
+def folder_in_use(node: str, workdir: str, job: str, run: str) -> Finding:
+    return Finding(
+        "folder-in-use",
+        "warning",
+        node,
+        f"This sync changes {workdir}, where {job} ({run}) is training.",
+        "The run sees the new files in whatever it imports or opens from now on.",
+        "To keep jobs apart, give each its own cluster.toml with another `name` or `workdir`.",
+    )
+
+
+def large_project(sizes: Mapping[str, int]) -> Finding | None:
+    """`sizes` are the files about to be read or sent."""
+    total = sum(sizes.values())
+    if total < LARGE_BYTES and len(sizes) < LARGE_COUNT:
+        return None
+    lines = [f"{size(count):>10}  {path}" for path, count in collections.Counter(sizes).most_common(5)]
+    weights = collections.Counter[str]()
+    for path, count in sizes.items():
+        weights["".join(path.partition("/")[:2])] += count if total >= LARGE_BYTES else 1
+    heaviest = weights.most_common(1)[0][0]
+    if heaviest.endswith("/"):
+        inside = [count for path, count in sizes.items() if path.startswith(heaviest)]
+        lines.append(f"{size(sum(inside)):>10}  {heaviest} in all, {plural(len(inside), 'file')}")
+    pattern = "/" + re.sub(r"[*?[\\]", r"\\\g<0>", heaviest)
+    return Finding(
+        "large-project",
+        "warning",
+        None,
+        f"The project has {size(total)} in {plural(len(sizes), 'file')} to copy to each node.",
+        "\n".join(lines),
+        "List what the nodes do not need in .gitignore, or in the job: "
+        f"exclude = [{json.dumps(pattern, ensure_ascii=False)}]",
+    )

@@ -1,0 +1,117 @@
+"""Finds the files that make up the project."""
+
+import functools
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..agent.sync import files
+from ..config import Config
+from ..errors import RankdeckError
+from .cache import Cache, fingerprint
+from .ignore import Patterns, read_lines
+
+LEAVE_IT_OUT = "list it in .gitignore or in the job's `exclude`"
+_SENT, _KEPT, _IGNORED = "sent", "kept", "ignored"
+# After `python -m venv .`, the project itself is the environment.
+_VENV_PARTS = {"pyvenv.cfg", "bin", "include", "lib", "lib64", "share"}
+_TRAVELLING = (stat.S_IFREG, stat.S_IFLNK)
+
+
+def unreadable(error: OSError) -> RankdeckError:
+    return RankdeckError(f"Cannot read {error.filename}: {error.strerror}.", f"Make it readable, or {LEAVE_IT_OUT}.")
+
+
+class Project:
+    """`found` holds files, links and the folders that hold neither. `kept` and `ignored` are as in a Listing."""
+
+    def __init__(self, config: Config, exclude: Sequence[str]) -> None:
+        self.root, self.exclude = str(config.root), tuple(exclude)
+        self.found: dict[str, os.stat_result] = {}
+        self.kept: list[str] = []
+        self.ignored: list[str] = []
+        self.errors: list[OSError] = []
+        """What could not be listed. That matters only where a node needs a copy."""
+        self._passed_over = 0
+        self._own = Patterns(exclude)
+        let_in = [line for job in config.jobs.values() for line in job.exclude if line.startswith("!")]
+        self._any_job = Patterns(let_in)
+        workdirs = [config.workdir(name) for name, node in config.nodes.items() if node.local]
+        root = os.path.realpath(self.root)
+        self._barred = {
+            os.path.relpath(place, root)
+            for path in (*workdirs, str(config.path or root))
+            for place in (os.path.realpath(path), os.path.abspath(path))
+        }
+        try:
+            self._walk("", (), self._own.key + self._any_job.key if exclude or let_in else "")
+        except OSError as error:
+            raise unreadable(error) from None
+        if "_verdicts" in vars(self):
+            self._verdicts.save()
+
+    @functools.cached_property
+    def paths(self) -> frozenset[str]:
+        """Every file and link that the nodes get."""
+        return frozenset(path for path, status in self.found.items() if not stat.S_ISDIR(status.st_mode))
+
+    @functools.cached_property
+    def _verdicts(self) -> Cache:
+        return Cache("verdicts", self.root, self.exclude)
+
+    def _walk(self, base: str, gitignores: tuple[Patterns, ...], rules_key: str) -> None:
+        with os.scandir(f"{self.root}/{base}") as scan:
+            items = {item.name: item for item in scan}
+        if base and (files.OUTPUT_MARKER in items or files.is_environment(items) or self._is_workdir(items)):
+            self.ignored.append(base[:-1])
+            self._passed_over += 1
+            return
+        if ".gitignore" in items and items[".gitignore"].is_file():
+            gitignores = (Patterns(read_lines(Path(items[".gitignore"]).read_bytes()), base), *gitignores)
+            rules_key += gitignores[0].key
+        names = sorted(items.keys() - files.NEVER - (_VENV_PARTS if "pyvenv.cfg" in items else set()))
+        folders = {name for name in names if items[name].is_dir(follow_symlinks=False)}
+        verdicts = self._judge_all(base, names, folders, gitignores, rules_key)
+        before = len(self.found), self._passed_over
+        for name, verdict in zip(names, verdicts, strict=True):
+            path = base + name
+            try:
+                if verdict != _SENT or path in self._barred:
+                    (self.kept if verdict == _KEPT else self.ignored).append(path)
+                elif name in folders:
+                    self._walk(f"{path}/", gitignores, rules_key)
+                elif stat.S_IFMT((status := items[name].stat(follow_symlinks=False)).st_mode) in _TRAVELLING:
+                    self.found[path] = status
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                self.errors.append(error)
+        # A script may count on an empty folder, but not on one that only holds outputs, such as `pulled`.
+        if base and (len(self.found), self._passed_over) == before:
+            self.found[base[:-1]] = os.lstat(f"{self.root}/{base}")
+
+    @staticmethod
+    def _is_workdir(items: dict[str, os.DirEntry[str]]) -> bool:
+        return files.STORE in items and os.path.exists(f"{items[files.STORE].path}/transfer.lock")
+
+    def _judge_all(
+        self, base: str, names: list[str], folders: set[str], gitignores: tuple[Patterns, ...], rules_key: str
+    ) -> list[str]:
+        if not rules_key:
+            return [_SENT] * len(names)
+        key = fingerprint((rules_key, base, names, sorted(folders)))
+        return self._verdicts.recall(
+            key, lambda: " ".join(self._judge(base + name, name in folders, gitignores) for name in names)
+        ).split()
+
+    def _judge(self, path: str, is_folder: bool, gitignores: tuple[Patterns, ...]) -> str:
+        """The job's `exclude` has the last word, then the nearest .gitignore."""
+        if (excluded := self._own.ignores(path, is_folder)) is False:
+            return _SENT
+        opinions = (patterns.ignores(path, is_folder) for patterns in (self._any_job, *gitignores))
+        another_job_wants_it = next(opinions) is False
+        ignored = next((opinion for opinion in opinions if opinion is not None), False)
+        if ignored:
+            return _KEPT if another_job_wants_it else _IGNORED
+        return _KEPT if excluded else _SENT

@@ -1,0 +1,68 @@
+"""Brings what the nodes wrote back to the operator."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..agent.sync import files, receive
+from ..config import Config
+from ..errors import RankdeckError, UsageError
+from ..nodes.cluster import Cluster
+from ..reporting import Progress, Report
+from ..tasks import on_each
+from .fetch import Fetch, Fetched, is_safe
+from .meter import Meter
+from .push import origin_of, uses_project_folder
+
+DEFAULT_FOLDER = "pulled"
+
+
+async def pull(
+    cluster: Cluster,
+    nodes: Sequence[str],
+    report: Report,
+    paths: Sequence[str] = (),
+    to: Path | None = None,
+    overwrite: bool = False,
+) -> dict[str, Fetched | RankdeckError | None]:
+    """Fetch `paths`, or all that sync did not write, into a folder for each node below `to`.
+
+    A node whose workdir is the project folder has nothing to fetch, and its result is None.
+    """
+    config, meter = cluster.config, Meter(report, "Fetching")
+    wanted = [_inside_workdir(path) for path in paths]
+    folders = {node: Path(os.path.abspath(to or config.root / DEFAULT_FOLDER), node) for node in nodes}
+    for folder in folders.values() if to else ():
+        _refuse_project_code(config, folder)
+
+    async def fetch(node: str) -> Fetched | None:
+        if uses_project_folder(config, node):
+            return None
+        await cluster.await_first_contact([node])
+        agent, workdir = cluster.agent(node), config.workdir(node)
+        if await agent.call(receive.is_origin, workdir, origin_of(config)):
+            return None
+        report(Progress(f"Looking through the files on {node}"))
+        return await Fetch(agent, workdir, folders[node], overwrite, meter).perform(wanted)
+
+    return await on_each(nodes, fetch)
+
+
+def _inside_workdir(path: str) -> str:
+    plain = os.path.normpath(path)
+    if not path or path.startswith("~/") or not (plain == "." or files.is_plain(plain)):
+        raise UsageError(
+            f"`{path}` is not inside the project's folder on the nodes.",
+            "Give a path that starts there, such as `checkpoints`.",
+        )
+    if plain != "." and not is_safe(plain):
+        raise UsageError(f"`{path}` is never fetched.", "`rankdeck exec` can show it, or copy it elsewhere.")
+    return plain
+
+
+def _refuse_project_code(config: Config, folder: Path) -> None:
+    """The marker would hide that code from every later sync."""
+    root, folder = config.root.resolve(), Path(os.path.realpath(folder))
+    unmarked = folder.is_relative_to(root) and not (folder / files.OUTPUT_MARKER).exists()
+    if root.is_relative_to(folder) or (unmarked and any(folder.rglob("*.py"))):
+        raise UsageError(f"{folder} holds the project's code.", "Choose another folder with --to.")

@@ -1,0 +1,135 @@
+"""Log text in this file is model-written."""
+
+import io
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from rankdeck.runner.explain import Explainer, explain_stream, is_consequence, is_error_line
+from rankdeck.runner.explain.catalogue import CAUSES
+
+LOGS = sorted((Path(__file__).parent / "logs").glob("*/*.log"))
+UNDECIDABLE = {"rendezvous-port-blocked"}
+STEPS = "".join(f"step {step} loss 1.{step}\n" for step in range(12))
+PEER_GONE = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.1.1]:4242\n"
+CRASH = 'Traceback (most recent call last):\n  File "t.py", line 3, in f\n    row["y"]\nKeyError: \'y\'\n'
+DIAL = "pc:1:2 [0] misc/socket.cc:9 NCCL WARN socketPollConnect: connect to {}<4000> returned No route to host"
+FORMS = {
+    "plain": lambda text: text.encode(),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "coloured": lambda text: b"\xef\xbb\xbf\xff\n" + text.replace("\n", "\x1b[0m\n\x1b[31m").encode(),
+    "pasted": lambda text: text.replace("\n", "\n\u200b").replace("    ", "\t").encode(),
+    "stamped": lambda text: textwrap.indent(text, "2025-01-02T03:04:05.678Z [default0]:").encode(),
+    "wrapped": lambda text: "\n".join(textwrap.fill(line, 100) for line in text.splitlines()).encode(),
+}
+
+
+def explain(*logs, nodes=None):
+    explainer = Explainer()
+    for log, node in zip(logs, nodes or [None] * len(logs), strict=True):
+        explain_stream(explainer, io.BytesIO(log if isinstance(log, bytes) else log.encode()), node)
+    return explainer.findings()
+
+
+@pytest.mark.parametrize("path", LOGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_stored_log_names_its_cause(path):
+    for name, form in FORMS.items():
+        ids = [finding.id for finding in explain(*map(form, path.read_text().split("\f")))]
+        assert path.stem in ids[: 2 if path.stem in UNDECIDABLE else 1], name
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (DIAL.format("172.17.0.3"), "docker-bridge-network"),
+        (DIAL.format("172.29.141.8"), "wsl-nat"),
+        (DIAL.format("192.168.122.1"), "wrong-interface"),
+        (DIAL.format("10.1.2.3"), "ephemeral-ports-blocked"),
+        ("RuntimeError: [pair.cc:799] connect [127.0.1.1]:63: Connection refused", "hostname-loopback"),
+        ("OSError: [Errno 28] No space left on device: '/data/out'", "disk-full-checkpoint"),
+        ("OSError: [Errno 28] No space left on device: '/dev/shm/x'", "shm-too-small"),
+        ("dev@box: Permission denied (publickey).", "ssh-auth"),
+        ("Failed to initialize NVML: Unknown Error", "container-lost-gpu"),
+        ("wsl: Mirrored networking mode is not supported: build 19045", "wsl-mirrored-not-applied"),
+        ("pong from box (100.64.0.2) via DERP(fra) in 80ms", "tailscale-relay"),
+        ("Found GPU0 X which is of compute capability (CC) 6.1.", "gpu-arch-dropped"),
+        (STEPS + PEER_GONE, "peer-lost"),
+        (CRASH + STEPS + PEER_GONE + "failed (exitcode: 1)", "peer-lost"),
+    ],
+)
+def test_other_wordings(log, cause):
+    assert explain(log)[0].id == cause
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "config: {'timeout': 600, 'retry_on': 'CUDA out of memory', 'log_level': 'ERROR'}\n",
+        "[W socket.cpp:9] [c10d] The client socket has failed to connect to a:1 (errno: 111 - Connection refused)\n",
+        "pc:1:2 [0] misc/ibvwrap.cc:63 NCCL WARN Failed to open libibverbs.so[.1]\n",
+        CRASH,
+    ],
+)
+def test_a_healthy_log_has_no_findings(start):
+    assert explain(start + STEPS) == []
+
+
+def test_the_first_real_exception_outranks_consequences_in_other_files():
+    cause, follower = explain(STEPS + PEER_GONE, CRASH + "x.ChildFailedError: \n", nodes=["a", "b"])
+    assert (cause.id, cause.severity, cause.node, cause.evidence) == ("rank-failed", "error", "b", CRASH.strip())
+    assert (follower.id, follower.severity, follower.node) == ("peer-lost", "info", "a")
+
+
+@pytest.mark.parametrize("filler", [b"step 1 loss 2\n" * 60_000, b"x" * 900_000 + b"\n" * 3000], ids=["steps", "line"])
+def test_a_cause_in_the_middle_of_a_long_log(filler):
+    [finding] = explain(filler + b"\n" + CRASH.encode() + b"failed (exitcode: 1)\n" + filler)
+    assert finding.evidence == CRASH.strip()
+
+
+def test_a_name_that_does_not_resolve_accounts_for_the_time_out():
+    logs = (Path(__file__).parent / "logs/captured-pairs/peer-hostname-unresolvable.log").read_text().split("\f")
+    assert [finding.id for finding in explain(*logs)] == ["peer-hostname-unresolvable", "peer-lost"]
+
+
+def test_consequences_are_told_from_the_scripts_own_errors():
+    assert is_consequence(PEER_GONE)
+    assert is_consequence("SignalException: Process 7 got signal: 15")
+    assert is_consequence("RuntimeError: Timed out waiting 1800000ms for recv operation to complete")
+    assert not is_consequence("ConnectionResetError: [Errno 104] Connection reset by peer")
+    assert not is_consequence("watchdog thread terminated with exception: CUDA error: illegal memory access")
+
+
+def test_error_lines():
+    assert is_error_line("[rank1]: Traceback (most recent call last):")
+    assert is_error_line("\x1b[31mValueError: bad\x1b[0m")
+    assert not is_error_line("step 3 error rate 0.2")
+    assert not is_error_line("pc:1:2 [0] NCCL WARN Failed to open libibverbs.so[.1]")
+
+
+@given(st.binary(max_size=200), st.text(max_size=200))
+def test_any_bytes_give_bounded_printable_findings(noise, message):
+    findings = explain(noise, f"ValueError: x{message * 50}\nfailed (exitcode: 1)")
+    assert findings
+    for finding in findings:
+        assert len(finding.evidence) <= 4000
+        assert not any(character < " " for character in finding.evidence.replace("\n", "") + finding.summary)
+
+
+REAL_LINES = sorted({line for path in LOGS for line in path.read_text().splitlines()})
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(REAL_LINES), st.sampled_from([r"\g<0>", "0", "999", "9" * 3000])), max_size=12),
+    st.sampled_from([None, "a"]),
+)
+@example([("Error: CUDA out of memory (1 GiB total capacity; 1 GiB already allocated; 1 GiB free", "0")], None)
+@example([("Error: no kernel image is available, capability sm_1", "9" * 3000), *[("1", "9" * 999)] * 2], "a")
+def test_real_lines_in_any_order_and_with_any_numbers_give_known_findings(lines, node):
+    log = "\n".join(re.sub(r"\d+", number, line, count=3) for line, number in lines)
+    findings = explain(log, log, nodes=[node, None])
+    assert all(finding.id in CAUSES and finding.summary and len(finding.evidence) <= 4000 for finding in findings)
+    assert len({(finding.id, finding.node) for finding in findings}) == len(findings)

@@ -1,0 +1,61 @@
+"""Merging what nodes report, when it has the right types and makes no sense."""
+
+import contextlib
+import dataclasses
+import json
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from rankdeck.runner.agent import codec
+from rankdeck.runner.agent.record import IncidentKind, Outcome, Phase, Rank, Record
+from rankdeck.runner.runs.merged import ReportedRecord, merge
+from rankdeck.tui.cli import runs as command
+
+name, small = st.sampled_from(["a", "b", "../\x1b[2J"]), st.sampled_from([1, 2, 0, -1, 1 << 63])
+names, time = st.lists(name, max_size=3), st.sampled_from([1.8e9, 1.9e9, 0, -1e19, 1e19])
+outcome = st.none() | st.from_type(Outcome)
+ranks = st.lists(st.builds(Rank, small, exit_code=st.none() | small, ended=time).map(dataclasses.asdict), max_size=2)
+attempt = st.fixed_dictionaries(
+    {"number": small, "members": names, "started": time}, optional={"ended": time, "outcome": outcome, "ranks": ranks}
+)
+incident = st.fixed_dictionaries(
+    {"kind": st.from_type(IncidentKind), "node": name, "attempt": small, "time": time, "text": name},
+    optional={"rank": small, "fatal": st.booleans(), "witnesses": names},
+)
+SANE = {"run": "r", "generation": 1, "node": "a", "job": "j", "created": 1.8e9, "nodes": ["a", "b"], "command": ["t"]}
+LOST = {"kind": "lost", "node": "b", "attempt": 1, "time": 0, "text": ""}
+changes = st.fixed_dictionaries(
+    {"phase": st.from_type(Phase), "alive": st.booleans(), "launched": st.booleans(), "outcome": outcome},
+    optional={
+        **dict.fromkeys(["generation", "min_nodes"], small),
+        **dict.fromkeys(["incidents", "alerts"], st.lists(incident, max_size=2)),
+        "node": name,
+        "nodes": names,
+        "created": time,
+        "attempts": st.lists(attempt, max_size=2),
+    },
+)
+
+
+@given(st.lists(st.tuples(changes, st.booleans()), min_size=1, max_size=3))
+@example([({"created": 1e19}, True)])
+@example([({"attempts": [{"number": 0, "members": [], "started": 0}]}, True), ({}, True)])
+@example([({"nodes": [], "alive": True, "alerts": [{**LOST, "witnesses": ["a"]}]}, True)])
+def test_any_records_are_called_malformed_or_can_be_listed(reports):
+    reports = []
+    for fields, reachable in reports:
+        with contextlib.suppress(codec.Malformed):
+            reports.append(ReportedRecord(codec.decode(Record, SANE | fields), "a", reachable))
+    if reports:
+        run = merge(reports)
+        assert command._row(run)[2] in (run.state, "saving")
+        assert json.loads(json.dumps(command._as_json(run), default=dataclasses.asdict))["id"] == "r"
+
+
+@pytest.mark.parametrize("field", ["run", "job", "node"])
+def test_a_name_that_is_a_path_is_malformed(field):
+    """The screen offers a run's id as a file's name."""
+    with pytest.raises(codec.Malformed):
+        codec.decode(Record, SANE | {field: "../../.config/autostart/x"})

@@ -1,0 +1,187 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from rankdeck.runner.agent.setup.survey import BuildTools, Interpreter
+from rankdeck.runner.config import parse_config
+from rankdeck.runner.doctor.torch_builds import TorchBuild
+from rankdeck.runner.doctor.torch_choice import Hardware, choose, parse_pin
+from rankdeck.runner.errors import RankdeckError, UsageError
+from rankdeck.runner.setup.needs import FILES, find_needs
+from rankdeck.runner.setup.recipes import Method, Order, choose_method, recipe_for
+
+TRAINER = "-m rankdeck.runner.train"
+CONDA = """\
+name: llm
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.10
+  - pytorch::pytorch=2.4.*=py3.10_cuda12.1*
+  - pytorch-cuda=12.1
+  - numpy >=1.26
+  - pip:
+      - peft==0.12
+"""
+
+
+@pytest.fixture
+def needs_of(tmp_path):
+    def find(files, command="train.py", torch=None):
+        for name in FILES:
+            (tmp_path / name).unlink(missing_ok=True)
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+        config = parse_config(f'[nodes.a]\n[jobs.x]\ncommand = "{command}"\n', tmp_path / "cluster.toml")
+        return find_needs(config, override=torch and parse_pin(torch))
+
+    return find
+
+
+def chosen(needs):
+    return str(choose([Hardware("plain")], needs.pin))
+
+
+def test_includes_are_followed_and_torch_moves_into_the_pin(needs_of):
+    needs = needs_of(
+        {
+            "requirements.txt": "-r more/base.txt\nnumpy \\\n  >=2  # why\nnvidia-nccl-cu12==2.20\nnvidia-ml-py==12.1",
+            "more/base.txt": "--index-url https://download.pytorch.org/whl/cu121\nTorch>=2.2\n-c limits.txt\n",
+            "more/limits.txt": "torch<2.4\ntorch==2.1.0; sys_platform == 'darwin'\nscipy<2\n",
+        }
+    )
+    assert needs.listing.requirements == ["torch", "numpy >=2", "nvidia-ml-py==12.1"]
+    assert "scipy<2" in needs.listing.constraints and not needs.listing.uses_project
+    assert chosen(needs) == "2.3.1+cu121"
+
+
+def test_torchvision_pins_torch_unless_the_user_overrides_it(needs_of):
+    files = {"requirements.txt": "torchvision==0.20.1+cu124\n"}
+    assert chosen(needs_of(files)) == "2.5.1+cu124"
+    freed = needs_of(files, torch="auto")
+    assert (chosen(freed), freed.listing.requirements) == ("2.13.0+cpu", ["torchvision", "torch"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch @ https://example.org/t.whl",
+        "https://example.org/torch-2.9.0%2Bcu128-cp312-cp312-linux_x86_64.whl#sha256=00",
+        "./wheels/torch-2.9.0-cp312-cp312-linux_x86_64.whl",
+        "torch==2.9.0+rocm6.4",
+        "torch==2.9.0 --hash=sha256:00",
+    ],
+)
+def test_a_torch_that_cannot_be_checked_is_left_as_written(needs_of, line):
+    needs = needs_of({"requirements.txt": line})
+    assert needs.pin is None and needs.listing.requirements[0] == line and needs.notes
+
+
+def test_another_projects_index_stays_and_says_nothing_of_torch(needs_of):
+    index = "--extra-index-url https://example.org/autogptq-index/whl/cu118/"
+    needs = needs_of({"requirements.txt": f"{index}\nauto-gptq\n"})
+    assert (needs.listing.requirements[0], chosen(needs)) == (index, "2.13.0+cpu")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_sent"),
+    [("-e tools", True), ("-f wheels", True), ("https://example.org/a-1-py3-none-any.whl", False)],
+)
+def test_the_project_is_sent_for_paths_only(needs_of, line, is_sent):
+    assert needs_of({"requirements.txt": line}).listing.uses_project == is_sent
+
+
+@pytest.mark.parametrize(
+    ("spec", "build"),
+    [("pytorch~=2.4.0", "2.4.1+cpu"), ("pytorch >=2.1.*, <2.3", "2.2.2+cpu"), ("pytorch=2.4|2.5", None)],
+)
+def test_condas_pin_of_torch_is_kept_or_said_to_be_lost(needs_of, spec, build):
+    needs = needs_of({"environment.yml": f"dependencies:\n- {spec}\n- pip:\n  - -r file:more.txt\n", "more.txt": ""})
+    assert chosen(needs) == build if build else "is ignored" in needs.notes[0]
+
+
+def test_an_empty_file_is_remarked_on(needs_of):
+    assert needs_of({"requirements.txt": ""}).notes == ("requirements.txt lists no package.",)
+
+
+def test_pyproject(needs_of):
+    text = '[project]\nname = "p"\nrequires-python = ">=3.12"\ndependencies = ["torch~=2.8.0", "rich"]\n'
+    needs = needs_of({"pyproject.toml": text})
+    assert (needs.listing.requirements, str(needs.python), chosen(needs)) == (["torch", "rich"], ">=3.12", "2.8.0+cpu")
+    packaged = needs_of({"pyproject.toml": text + "[build-system]\n", "src/p.py": ""})
+    assert "-e ." in packaged.listing.requirements and packaged.listing.uses_project
+    for line in ("-e .", "--editable ./[dev]", "."):
+        assert chosen(needs_of({"pyproject.toml": text, "requirements.txt": line})) == "2.8.0+cpu"
+
+
+def test_environment_yml(needs_of):
+    needs = needs_of({"pyproject.toml": "[tool.ruff]\n", "environment.yml": CONDA})
+    assert (chosen(needs), needs.listing.requirements) == ("2.4.1+cu121", ["torch", "peft==0.12"])
+    order = Order(needs, None)
+    method = choose_method(order, "a", {"a": BuildTools(conda="/conda")})
+    arguments = ("--channel=conda-forge", "--override-channels", "python=3.10", "numpy >=1.26", "pip")
+    assert recipe_for(order, method, "~", {}).conda_arguments == arguments
+    with pytest.raises(RankdeckError, match="no conda"):
+        choose_method(order, "a", {"a": BuildTools(uv="/uv")})
+
+
+def test_the_trainer_asks_for_python_3_11_only_with_a_language_model(needs_of):
+    old = BuildTools((Interpreter("/old", "3.10.12"),))
+    assert choose_method(Order(needs_of({}, TRAINER), None), "a", {"a": old}).python == "/old"
+    order = Order(needs_of({"requirements.txt": "rich"}, f"{TRAINER} --model gpt2 --load-in-4bit"), None)
+    assert {"rich", "torch", "transformers>=5", "bitsandbytes>=0.48"} <= set(order.needs.listing.requirements)
+    with pytest.raises(RankdeckError, match=r"needs Python .*3\.11.*has 3\.10\.12"):
+        choose_method(order, "a", {"a": old})
+    assert choose_method(order, "a", {"a": BuildTools(old.interpreters, uv="/uv")}) == Method("uv", "/uv", "3.12", True)
+    assert choose_method(order, "a", {"a": BuildTools(old.interpreters, conda="/c")}) == Method("conda", "/c", "3.12")
+
+
+def test_nodes_take_the_python_that_they_share_and_torch_supports(needs_of):
+    def having(*versions):
+        return BuildTools(tuple(Interpreter(f"/{version}", version) for version in versions))
+
+    order = Order(needs_of({"requirements.txt": "rich"}), TorchBuild.of(Version("2.4.1+cpu")))
+    surveys = {"a": having("3.13.1", "3.12.3", "3.11.2"), "b": having("3.13.1", "3.11.9")}
+    assert [choose_method(order, node, surveys).python for node in surveys] == ["/3.11.2", "/3.11.9"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "complaint"),
+    [
+        ("requirements.txt", "pip install numpy", "not a requirement"),
+        ("requirements.txt", "-r requirements.txt", "leads back"),
+        ("requirements.txt", "-r gone.txt", "Cannot read"),
+        ("pyproject.toml", "[project", "cannot be read"),
+        ("pyproject.toml", "[project]\ndependencies = 'numpy'", "must be a list"),
+        ("environment.yml", "dependencies:\n\t- numpy", "line 2"),
+        ("environment.yml", "name: x", "no list"),
+    ],
+)
+def test_refusals(needs_of, name, text, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        needs_of({name: text})
+
+
+PIECES = [*" \n\\#;=<>,.*+@/'1", "torch", "pytorch", "python", "torchvision", "-r", "-e", "==2.4", "cu121", "os_name"]
+PIECES += ["~=2", "-f", "-1.whl", "file:", "-i torch/whl/"]
+LINES = st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), max_size=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("requirements.txt", "\n".join),
+        ("pyproject.toml", lambda lines: f"[project]\ndependencies = {json.dumps(lines)}"),
+        ("environment.yml", lambda lines: json.dumps({"dependencies": [*lines, {"pip": lines[2:]}]})),
+    ],
+)
+@given(lines=LINES)
+def test_any_file_is_read_or_refused(needs_of, name, write, lines):
+    with contextlib.suppress(UsageError):
+        needs = needs_of({name: write(lines)})
+        assert "torch" in needs.listing.requirements
+        assert needs.pin is None or chosen(needs)
