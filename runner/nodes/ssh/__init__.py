@@ -1,4 +1,4 @@
-"""Reaching nodes as OpenSSH would. `dialer` is the way in; `target` is free of asyncssh's slow import."""
+"""Reaching nodes as OpenSSH would. `dialer` is the way in."""
 
 import warnings
 

@@ -65,7 +65,7 @@ def test_ssh_argv_opens_a_shell(make_lab):
 
 def test_asyncssh_is_imported_only_by_the_dialer_and_silently():
     script = (
-        "import sys, rankdeck.runner.nodes.ssh.target\n"
+        "import sys, rankdeck.runner.config.target\n"
         "assert 'asyncssh' not in sys.modules\n"
         "import rankdeck.runner.nodes.ssh.dialer"
     )
