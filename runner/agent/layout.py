@@ -37,8 +37,9 @@ def place(spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: 
     first = sum(member.nproc for member in group[:node_rank])
     world_size = sum(member.nproc for member in group)
     values = {"master_addr": master, "master_port": str(port), "node_rank": str(node_rank)}
+    sizes = {"nnodes": str(len(group)), "nproc": str(node.nproc), "world_size": str(world_size)}
     command = spec.command
-    for key, value in values.items():
+    for key, value in {**values, **sizes, "run": spec.id}.items():
         command = tuple(word.replace(f"{{{{{key}}}}}", value) for word in command)
     env = base_environment(node) | {key.upper(): value for key, value in values.items()}
     env |= {
