@@ -1,8 +1,9 @@
 """Reads the text files that users write, however their editor saved them."""
 
-import codecs
 from pathlib import Path
 
+from ..agent.encoding import decode
+from ..agent.encoding import encoding_of as encoding_of
 from ..errors import UsageError
 
 MAX_BYTES = 1 << 20
@@ -21,20 +22,8 @@ def decode_text(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{source} is larger than the limit of 1 MiB.", "Check that it is the right file.")
     try:
-        text = data.decode(encoding_of(data))
+        text = decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def encoding_of(data: bytes) -> str:
-    """The codec for `data`. None of them removes the byte order mark."""
-    if data.startswith(codecs.BOM_UTF32_LE):
-        return "utf-32-le"
-    # Without a mark, UTF-16 shows itself by the zero byte in its first character.
-    if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0":
-        return "utf-16-le"
-    if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
-        return "utf-16-be"
-    return "utf-8"
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import BinaryIO
 
+from ..agent.encoding import encoding_of
 from .lines import is_error_line
 from .messages import phrasebook
 from .notes import FACTS
@@ -138,20 +139,11 @@ def _fold(data: bytes) -> bytes:
 
 def _utf8_chunks(stream: BinaryIO) -> Iterator[bytes]:
     chunk = b""
-    while len(chunk) < 64 and (more := stream.read(_CHUNK)):
+    while len(chunk) < 4 and (more := stream.read(_CHUNK)):
         chunk += more
-    encoding = _wide_encoding(chunk[:64])
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace") if encoding else None
+    encoding = encoding_of(chunk)
+    # UTF-8 is passed on undecoded: most of a long log is never read as text.
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace") if encoding != "utf-8" else None
     while chunk:
         yield decoder.decode(chunk).encode() if decoder else chunk
         chunk = stream.read(_CHUNK)
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    """PowerShell writes UTF-16 with a byte order mark, and wsl.exe without one."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
