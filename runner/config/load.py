@@ -1,15 +1,17 @@
 """Finds cluster.toml and turns it into a Config, or into an error that names the key and the fix."""
 
+import itertools
 import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from ..agent.sync.files import within
 from ..errors import UsageError
 from . import values
 from .encoding import read_text
-from .model import TRAINER_MODULE, Config, Job, Node, suggestion
+from .model import TRAINER_MODULE, Config, Job, Node, Tunnel, suggestion
 from .values import Invalid
 
 if sys.version_info >= (3, 11):
@@ -37,6 +39,7 @@ TOP_KEYS: Readers = {
     "nodes": _table,
     "jobs": _table,
     "keys": values.keymap,
+    "tunnel": values.one_of(get_args(Tunnel)),
 }
 NODE_KEYS: Readers = {
     "local": values.flag,
@@ -58,7 +61,7 @@ JOB_KEYS: Readers = {
     "env": values.environment,
     "pass_env": values.variables,
     "port": values.whole(1024, 65535),
-    "launcher": values.launcher,
+    "launcher": values.one_of(values.LAUNCHERS),
     "container": values.image,
     "exclude": values.texts,
     "stop_grace": values.seconds(0),
@@ -67,6 +70,8 @@ JOB_KEYS: Readers = {
     "node_timeout": values.seconds(1),
     "stall_timeout": values.seconds(1),
     "on_finish": values.text,
+    "shared": values.shared,
+    "inputs": values.inputs,
 }
 
 
@@ -161,7 +166,8 @@ def _config(document: Mapping[str, object], path: Path) -> Config:
         raise Invalid(f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects.")
     jobs = {name: _job(name, own, nodes) for name, own in _entries("jobs", top.get("jobs", {}), JOB_KEYS).items()}
     root = path.parent.resolve()
-    return Config(top.get("name", root.name or "rankdeck"), root, path, nodes, jobs, top.get("keys", {}))
+    name = top.get("name", root.name or "rankdeck")
+    return Config(name, root, path, nodes, jobs, keys=top.get("keys", {}), tunnel=top.get("tunnel"))
 
 
 def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:
@@ -177,6 +183,12 @@ def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:
         raise Invalid(f"`jobs.{name}.nodes` is empty or repeats a node", "Name each node once.")
     if (job.min_nodes or 0) > len(job.nodes):
         raise Invalid(f"`jobs.{name}.min_nodes` exceeds the job's nodes", f"Write at most {len(job.nodes)}.")
+    for written, read in itertools.product(job.shared, job.inputs):
+        if within(written, [read]) or within(read, [written]):
+            raise Invalid(
+                f"`jobs.{name}` has `{written}` in `shared` and `{read}` in `inputs`, which overlap",
+                "Keep them apart: `shared` is what the job writes, and `inputs` what it only reads.",
+            )
     first = job.command[0]
     starts_a_launcher = re.fullmatch(r"(.*/)?(torchrun|python[\d.]*|deepspeed|accelerate|mpirun)", first)
     if (first.startswith("-") and first != "-m") or (job.launcher == "torchrun" and starts_a_launcher):

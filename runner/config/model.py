@@ -6,10 +6,14 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ..errors import UsageError
 
 TRAINER_MODULE = "rankdeck.runner.train"
+HUB = "hf:"
+"""Starts an input that lies in the Hugging Face cache."""
+Tunnel = Literal["auto", "always", "never"]
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSWORD", re.IGNORECASE)
 
 
@@ -48,6 +52,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Job:
+    """`shared` and `inputs` are normalised, with no final slash. No `shared` path lies inside another."""
+
     name: str
     command: tuple[str, ...]
     nodes: tuple[str, ...]
@@ -63,6 +69,8 @@ class Job:
     node_timeout: float = 60
     stall_timeout: float | None = None
     on_finish: str | None = None
+    shared: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Config:
     nodes: Mapping[str, Node]
     jobs: Mapping[str, Job] = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)
+    tunnel: Tunnel | None = None
 
     def workdir(self, node: str) -> str:
         """The project's folder on `node`. The node expands `~`."""

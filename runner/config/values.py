@@ -1,17 +1,20 @@
 """Checks one value of cluster.toml. Each reader returns the value or raises `Invalid`."""
 
 import ipaddress
+import posixpath
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
-from .model import suggestion
+from ..agent.sync.files import NEVER, ancestors
+from .model import HUB, suggestion
 from .target import parse_target
 
 LAUNCHERS = ("torchrun", "env", "mpirun")
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\t\n\r\f\b]|\\\\")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_PLACEHOLDERS = ("master_addr", "master_port", "node_rank")
+_PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
+_HUB_REPOSITORY = re.compile(r"(datasets/)?(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _YEAR = 365 * 86400
 
 
@@ -125,10 +128,64 @@ def environment(value: object) -> dict[str, str]:
     return {name: str(setting) for name, setting in value.items()}
 
 
-def launcher(value: object) -> str:
-    if (name := text(value)) not in LAUNCHERS:
-        raise Invalid(f"names no launcher: `{name}`", suggestion(name, LAUNCHERS))
-    return name
+def one_of(choices: Sequence[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if not isinstance(value, str):
+            raise Invalid("must be a word in quotes", f"Choose from: {', '.join(choices)}.")
+        if value not in choices:
+            raise Invalid(f"cannot be `{value}`", suggestion(value, choices))
+        return value
+
+    return read
+
+
+def shared(value: object) -> tuple[str, ...]:
+    places = [_file_or_folder(written) for written in texts(value)]
+    for written, place in zip(texts(value), places, strict=True):
+        if written.startswith(("/", "~", HUB)) or ".." in written.split("/"):
+            raise Invalid(
+                f"names `{written}`, which is outside the project's folder",
+                'Have the script save inside that folder, and write the path from there: "out/".',
+            )
+        if not NEVER.isdisjoint(place.split("/")):
+            raise Invalid(f"names `{written}`, which is never copied", 'Name where the script saves, such as "out/".')
+    return _outermost(places)
+
+
+def inputs(value: object) -> tuple[str, ...]:
+    return _outermost(
+        _hub_repository(written) if written.startswith(HUB) else _file_or_folder(written) for written in texts(value)
+    )
+
+
+def _hub_repository(written: str) -> str:
+    name = written.removeprefix(HUB).strip("/ ")
+    if not _HUB_REPOSITORY.fullmatch(name):
+        raise Invalid(
+            f"names `{written}`, which is no model or data set",
+            'Write it like "hf:Qwen/Qwen2.5-1.5B" or "hf:datasets/stanfordnlp/imdb".',
+        )
+    return HUB + name
+
+
+def _file_or_folder(written: str) -> str:
+    """The normal form of one entry of `shared` or `inputs`."""
+    place = posixpath.normpath(path(written))
+    if re.search(r"[*?]|\[.+\]|\{\{", written):
+        raise Invalid(f"holds a pattern, `{written}`", 'Name a file, or the folder that holds the files: "out/".')
+    if "\\" in written:
+        raise Invalid(f"holds a backslash in `{written}`", "Use forward slashes in place of backslashes.")
+    if place == "~" or set(place.split("/")) <= {"", ".", ".."}:
+        raise Invalid(f"names `{written}`, which is too wide", 'Name a file or folder inside it, such as "out/".')
+    if ".rankdeck" in place.split("/"):
+        raise Invalid(f"names `{written}`, which is rankdeck's own", "Remove it.")
+    return place
+
+
+def _outermost(places: Iterable[str]) -> tuple[str, ...]:
+    """`places` without repeats, and without the paths that lie inside another."""
+    unique = dict.fromkeys(places)
+    return tuple(place for place in unique if place.startswith(HUB) or unique.keys().isdisjoint(ancestors(place)))
 
 
 def image(value: object) -> str:

@@ -14,6 +14,7 @@ from rankdeck.runner.config.load import JOB_KEYS, NODE_KEYS
 from rankdeck.runner.errors import UsageError
 
 PATH = Path("/home/dev/my project/cluster.toml")
+JOB = '[nodes.a]\n[jobs.t]\ncommand = "x.py"\n'
 EXAMPLE = """# café
 [defaults]
 python = "~/venv/bin/python"
@@ -51,6 +52,14 @@ def test_defaults_apply():
     assert finetune.command == ("train.py", "--name", "a b", "--epochs", "3")
     assert (finetune.nodes, finetune.stop_grace) == (("laptop", "desktop"), 10)
     assert (builtin.nodes, builtin.stop_grace, builtin.command[-1]) == (("desktop", "laptop", "attic"), 120, "5")
+
+
+def test_shared_paths_and_inputs_are_normalised():
+    shared = 'shared = ["out/last.pt", "./out/", "a//b.pt", "out", "outer"]\n'
+    inputs = 'inputs = ["data/", "data/x", "~/sets/a/", "../b", "hf:gpt2", "hf:datasets/a/b"]'
+    config = parse_config(f'tunnel = "auto"\n{JOB}{shared}{inputs}', PATH)
+    assert (config.tunnel, config.job().shared) == ("auto", ("out", "a/b.pt", "outer"))
+    assert config.job().inputs == ("data", "~/sets/a", "../b", "hf:gpt2", "hf:datasets/a/b")
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -95,6 +104,19 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
         ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nnode_timeout = nan', "node_timeout", "or a unit"),
         ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nlauncher = "mpi"', "launcher", "Did you mean `mpirun`?"),
         ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\npass_env = ["T=hush"]', "pass_env", "letters"),
+        ('tunnel = "allways"\n[nodes.a]', "`tunnel`", "Did you mean `always`?"),
+        ("tunnel = true\n[nodes.a]", "`tunnel`", "auto, always, never"),
+        (JOB + 'shared = "out"', "jobs.t.shared", '["one", "two"]'),
+        *((JOB + f'shared = ["{path}"]', "outside", "inside") for path in ("/out", "~/out", "../out", "a/../b")),
+        *((JOB + f'shared = ["{path}"]', "too wide", "inside it") for path in (".", "./", "a/..")),
+        *((JOB + f'inputs = ["{path}"]', "too wide", "inside it") for path in (".", "~/", "/", "../..")),
+        (JOB + 'shared = [".rankdeck/x"]', "rankdeck's own", "Remove"),
+        (JOB + 'shared = ["out/*.pt"]', "pattern", "the folder"),
+        (JOB + "inputs = ['data\\train']", "backslash", "forward slashes"),
+        (JOB + 'inputs = ["hf:a/b/c"]', "no model", "hf:datasets/"),
+        (JOB + 'shared = ["data/out"]\ninputs = ["data/"]', "overlap", "only reads"),
+        (JOB + 'shared = ["out"]\ninputs = ["./out/base.pt"]', "overlap", "only reads"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "x.py {{NNODES}}"', "{{NNODES}}", "{{nnodes}}"),
     ],
 )
 def test_a_mistake_names_the_file_the_key_and_the_fix(text, problem, fix):
