@@ -1,0 +1,61 @@
+"""Prints Lightning's step and loss as it trains. Without a terminal, its default bar shows nothing until the end.
+
+Lightning finds the callback by an entry point on the ranks' path, so other scripts never import this module.
+"""
+
+import importlib
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+_SECONDS_BETWEEN_LINES = 1.0
+
+
+class _Printer:
+    package = ""
+    _due = 0.0
+    _loss: Any = None
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self._loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        # Reading a loss waits for the GPU, so it is not done on every step.
+        if time.monotonic() >= self._due:
+            self._print(trainer, module)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._print(trainer, module)
+
+    def _print(self, trainer: Any, module: Any) -> None:
+        self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+        # The tqdm bar prints by itself, and a script that turns the bar off wants silence.
+        rich_bar = importlib.import_module(self.package).callbacks.RichProgressBar
+        if not (isinstance(bar := trainer.progress_bar_callback, rich_bar) and bar.is_enabled):
+            return
+        numbers = {}
+        if hasattr(self._loss, "numel") and self._loss.numel() == 1:
+            # Lightning has divided it by the number of batches in a step.
+            scale = trainer.accumulate_grad_batches if module.automatic_optimization else 1
+            numbers["loss"] = self._loss.item() * scale
+        numbers |= {name: value for name, value in trainer.progress_bar_metrics.items() if isinstance(value, float)}
+        # Under manual optimization, a batch may take any number of steps.
+        steps = trainer.estimated_stepping_batches if module.automatic_optimization else trainer.max_steps
+        place = f"step {trainer.global_step}/{steps}" if 0 < steps < math.inf else f"step {trainer.global_step}"
+        print(place, *(f"{name}={value:.5g}" for name, value in numbers.items()), sep="  ", flush=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Trainer can be pickled, and the class made below has no name to be found by."""
+        return _callback, (self.package,)
+
+
+def _callback(package: str) -> Any:
+    """The two packages that Lightning comes as each have a `Callback` of their own."""
+    return type("PrintProgress", (_Printer, importlib.import_module(package).Callback), {"package": package})()
+
+
+def for_lightning() -> Any:
+    return _callback("lightning.pytorch")
+
+
+def for_pytorch_lightning() -> Any:
+    return _callback("pytorch_lightning")
