@@ -1,10 +1,12 @@
-"""What OpenSSH's files have in common: host patterns, and being needed once for every node."""
+"""Reads OpenSSH's files, with a cache as every node needs them, and matches their host patterns."""
 
 import functools
 import os
 import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
+
+from ...agent.encoding import decode, encoding_of
 
 T = TypeVar("T")
 
@@ -26,9 +28,8 @@ def load(path: str, parse: Callable[[bytes], T]) -> T | None:
 
 def text_lines(data: bytes) -> list[str]:
     """The lines of a text file, also as Windows editors save it."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    errors = "replace" if encoding == "utf-16" else "surrogateescape"
-    return [line.strip() for line in re.split(r"\r\n|\r|\n", data.decode(encoding, errors))]
+    errors = "surrogateescape" if encoding_of(data) == "utf-8" else "replace"
+    return [line.strip() for line in re.split(r"\r\n|\r|\n", decode(data, errors))]
 
 
 def _matches(name: str, pattern: str) -> bool:
