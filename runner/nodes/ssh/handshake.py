@@ -50,7 +50,9 @@ async def _open(login: Login, jump: SSHClientConnection | None, stream: socket.s
         preferred_auth=settings.methods or ["none"],
         gss_host=settings.hostname if "gssapi-with-mic" in settings.methods else None,
         gss_kex=False,
-        known_hosts=(trust.keys, trust.authorities, trust.revoked),
+        # `login` judges the key. Given the trusted ones, asyncssh would offer only their types, and a host whose
+        # key has changed to another type would fail without showing it.
+        known_hosts=([], [], trust.revoked),
         host_key_alias=settings.host_key_alias,
         server_host_key_algs=trust.algorithms,
         x509_trusted_certs=None,

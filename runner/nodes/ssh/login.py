@@ -47,13 +47,18 @@ class Login(asyncssh.SSHClient):
         return await self.deadline.excusing(self._questions.ask(topic, dialogue)) if self.can_ask else None
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
-        """Called for a key that is not listed. asyncssh cannot wait here, so the dialer asks afterwards."""
+        """Whether to accept the host's key. asyncssh cannot wait here, so the dialer asks the user afterwards."""
+        if key.public_data in [known.public_data for known in self.trust.keys]:
+            return True
         if self.new_host_key is not None:
             return key == self.new_host_key  # A long connection exchanges keys again.
         self.new_host_key = key
         # With no file to save the key in, accept-new would take any key every time.
         saves_new = self.settings.checking == "accept-new" and self.settings.new_keys_file is not None
         return not self.trust.is_known and (saves_new or self.settings.checking == "no")
+
+    def validate_host_ca_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
+        return key.public_data in [authority.public_data for authority in self.trust.authorities]
 
     async def public_key_auth_requested(self) -> list[SSHKeyPair] | None:
         settings = self.settings

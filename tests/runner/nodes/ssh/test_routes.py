@@ -102,8 +102,8 @@ async def test_proxy_command(desk, tmp_path):
 
 
 async def test_reasons(desk, n1, monkeypatch):
-    def no_dns(host, *query, flags=0):
-        return look_up(host, *query, flags=flags if host == "localhost" else socket.AI_NUMERICHOST)
+    def no_dns(host, *query, flags=0, **options):
+        return look_up(host, *query, flags=flags if host == "localhost" else socket.AI_NUMERICHOST, **options)
 
     look_up = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", no_dns)
