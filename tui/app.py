@@ -249,8 +249,6 @@ def open_screen(config: Config, *, readonly: bool = False, start_job: str | None
     app = RankdeckApp(config, readonly=readonly, start_job=start_job)
     # What the imports made is never garbage, and a full collection through it would delay a key.
     gc.freeze()
-    # Textual's drawn lines refer to themselves, so only a full collection frees them: about one every two minutes.
-    gc.set_threshold(2000, 10, 10)
     app.run()
     if app.return_code:
         sys.exit(app.return_code)

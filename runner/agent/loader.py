@@ -3,7 +3,6 @@
 It is sent as text, so it imports nothing of rankdeck until the cache is filled.
 """
 
-import gc
 import importlib
 import importlib.util
 import json
@@ -74,8 +73,6 @@ def fetch(name: str, requests: BinaryIO, **request: object) -> str:
 
 
 def start(digest: str) -> None:
-    # The server turns it on again once the imports are done.
-    gc.disable()
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path.insert(0, fetch(f"code-{digest}", requests, need="code") + "/agent")

@@ -15,7 +15,6 @@ from .link import Link, Prompter
 from .local import LocalLink
 from .session import Session, SessionSettings
 from .snapshot import NodeState
-from .ssh.quick_import import import_asyncssh
 
 if TYPE_CHECKING:
     from .ssh.dialer import SshDialer
@@ -71,7 +70,6 @@ class Cluster:
     def dialer(self) -> "SshDialer":
         if self._dialer is None:
             # Imported late: a cluster of local nodes need not pay for asyncssh.
-            import_asyncssh()
             from .ssh.dialer import SshDialer
 
             self._dialer = SshDialer(self._prompter)

@@ -20,7 +20,6 @@ COMMANDS = (
 
 
 app = typer.Typer(
-    cls=parsing.CommandGroup,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -62,7 +61,7 @@ def register_commands() -> None:
 
 
 def main() -> None:
-    # Imports make nothing to collect, and collecting through them is a fifth of a command's start-up.
+    # Imports make no garbage. Collecting through them, and again at exit, is a seventh of the CPU time of `status`.
     gc.disable()
     register_commands()
     try:

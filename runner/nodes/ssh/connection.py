@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
-from typing import Any
 
 import asyncssh
-from asyncssh.constants import MSG_IGNORE
 
 from ..link import Channel, NodeDown
 
@@ -60,8 +58,8 @@ async def _read(stream: asyncssh.SSHReader[bytes]) -> bytes:
 
 @contextlib.contextmanager
 def _corked(stream: socket.socket | None) -> Iterator[None]:
-    """Lets the kernel pass on many SSH packets at once, which saves both ends a wake-up for each."""
-    if not stream or stream.family == socket.AF_UNIX:
+    """Lets the kernel pass on many SSH packets at once, which saves both ends a wake-up for each. Linux only."""
+    if not stream or stream.family == socket.AF_UNIX or not hasattr(socket, "TCP_CORK"):
         yield
         return
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
@@ -71,22 +69,9 @@ def _corked(stream: socket.socket | None) -> Iterator[None]:
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
 
-def _omit_empty_packets(connection: asyncssh.SSHClientConnection) -> None:
-    """asyncssh sends one before every other packet, which slows a large copy. Only CBC ciphers need them."""
-    send = connection.send_packet
-
-    def send_packet(kind: int, *parts: bytes, **options: Any) -> None:
-        if kind != MSG_IGNORE:
-            send(kind, *parts, **options)
-
-    if "cbc" not in connection.get_extra_info("send_cipher"):
-        connection.send_packet = send_packet  # type: ignore[method-assign, assignment]
-
-
 class SshLink:
     def __init__(self, connection: asyncssh.SSHClientConnection, is_direct: bool) -> None:
         self._connection = connection
-        _omit_empty_packets(connection)
         peer = connection.get_extra_info("peername") if is_direct else None
         self.address: str | None = peer[0] if peer else None
         self.is_windows: bool = "Windows" in connection.get_extra_info("server_version", "")

@@ -68,7 +68,12 @@ class KeyFile:
 
 
 class FilePair(SSHKeyPair):
-    """Made for one connection, as asyncssh stores the agreed signature type in it."""
+    """A key file that asks for its passphrase only when the server has accepted its public half.
+
+    asyncssh's own late passphrase needs a .pub file and blocks a thread while the user types. This class relies
+    instead on its undocumented `sign_async` hook, which is why pyproject.toml bounds asyncssh's version.
+    Each connection needs its own, as asyncssh stores the agreed signature type in it.
+    """
 
     def __init__(self, file: KeyFile, key: SSHKey, unlock: Unlock):
         kinds = key.sig_algorithms
@@ -93,7 +98,7 @@ def with_certificates(pair: SSHKeyPair, paths: Iterable[str]) -> list[SSHKeyPair
 
 
 async def agent_pairs(agent: asyncssh.SSHAgentClient) -> list[SSHKeyPair]:
-    """None of them if the agent is gone or stuck: the key files may still do."""
+    """The keys that the SSH agent holds. Empty if it is gone or stuck, as the key files may still do."""
     try:
         pairs = list(await asyncio.wait_for(agent.get_keys(), 3))
     except (ValueError, asyncio.TimeoutError):
@@ -108,7 +113,7 @@ async def agent_pairs(agent: asyncssh.SSHAgentClient) -> list[SSHKeyPair]:
 def in_order(
     files: list[KeyFile], held: list[SSHKeyPair], first: str | None, identities_only: bool
 ) -> list[KeyFile | SSHKeyPair]:
-    """Servers allow few tries, so each key comes once and likely ones lead. Those that need a passphrase come last."""
+    """The keys to offer, each once, as servers allow few tries. Likely ones lead, and locked ones come last."""
     listed = {file.public.public_data: file.path for file in files if file.public}
     in_agent = {listed[pair.public_data] for pair in held if pair.public_data in listed}
     ranked: list[tuple[int, KeyFile | SSHKeyPair]] = []

@@ -59,9 +59,12 @@ def test_ctrl_c_ends_the_commands(hosts):
         return [each for host in hosts.hosts for each in host.processes() if each.name() == "sleep"]
 
     with hosts.rankdeck_process("exec", "--", "(sleep 600 &); sleep 600") as process:
-        wait_until(lambda: len(sleepers()) == 6)
-        process.send_signal(signal.SIGINT)
-        output = process.communicate(timeout=60)[0]
+        try:
+            wait_until(lambda: len(sleepers()) == 6)
+            process.send_signal(signal.SIGINT)
+            output = process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
     assert process.returncode != 0
     assert "== n1, n2, n3 (interrupted)" in output
     assert "Traceback" not in output
