@@ -30,6 +30,12 @@ def _code() -> dict[str, bytes]:
     # The trainer decodes text files as the rest of rankdeck does.
     for name in ("agent/__init__.py", "agent/encoding.py"):
         files[f"ranks/rankdeck/runner/{name}"] = (RUNNER / name).read_bytes()
+    # Lightning finds rank/lightning.py by these entry points.
+    files["ranks/rankdeck_ranks-0.dist-info/METADATA"] = b"Metadata-Version: 2.1\nName: rankdeck-ranks\nVersion: 0\n"
+    files["ranks/rankdeck_ranks-0.dist-info/entry_points.txt"] = (
+        b"[lightning.pytorch.callbacks_factory]\nrankdeck = rankdeck.runner.rank.lightning:for_lightning\n"
+        b"[pytorch_lightning.callbacks_factory]\nrankdeck = rankdeck.runner.rank.lightning:for_pytorch_lightning\n"
+    )
     return files
 
 
