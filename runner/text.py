@@ -8,7 +8,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x0
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 HIDDEN = "[hidden]"
 _SHORTEST_SECRET = 6
-"""Shorter values, such as the `false` of TOKENIZERS_PARALLELISM, would blot out ordinary words."""
+"""Shorter values, such as a passed variable's `false`, would blot out ordinary words."""
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
 
 

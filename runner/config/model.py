@@ -14,11 +14,21 @@ TRAINER_MODULE = "rankdeck.runner.train"
 HUB = "hf:"
 """Starts an input that lies in the Hugging Face cache."""
 Tunnel = Literal["auto", "always", "never"]
-_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSWORD", re.IGNORECASE)
+_PASSWORD_NAME = re.compile(r"SECRET|PASS(WORD|WD|PHRASE)|(^|_|PG|SSH|DB)PASS($|_)|_PWD?$")
+_TOKEN_NAME = re.compile(r"TOKEN(?!I[SZ])|KEY|(^|_)AUTH$")
+_SWITCH_OR_COUNT = re.compile(r"true|false|[0-9]{1,5}", re.IGNORECASE)
+_LOGIN_IN_URL = re.compile(r"://[^/\s:]*:[^/\s]*@|https?://[^/\s]+@")
 
 
-def is_secret(variable: str) -> bool:
-    return bool(_SECRET_NAME.search(variable))
+def is_secret(name: str, value: str = "") -> bool:
+    """Whether a variable must be kept out of records, logs and output.
+
+    SMTP_PASS and a proxy's address with a login must. TOKENIZER_PATH and MAX_TOKENS=512 need not.
+    """
+    name = name.upper()
+    has_login = "@" in value if name.endswith("_PROXY") else _LOGIN_IN_URL.search(value)
+    is_token = _TOKEN_NAME.search(name) and not _SWITCH_OR_COUNT.fullmatch(value)
+    return bool(has_login or is_token or _PASSWORD_NAME.search(name))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

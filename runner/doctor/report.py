@@ -19,14 +19,24 @@ def secrets_of(config: Config, environ: Mapping[str, str]) -> set[str]:
     """Every value that must not be shown: secret settings, `pass_env`, and a command's own `--token VALUE`."""
     owners: list[Node | Job] = [*config.nodes.values(), *config.jobs.values()]
     named = [*(item for owner in owners for item in owner.env.items()), *environ.items()]
-    named += [option for job in config.jobs.values() for option in options(job.command) if _is_credential(option[0])]
     passed = {name for job in config.jobs.values() for name in job.pass_env}
-    return {value for name, value in named if is_secret(name) or name in passed}
+    in_commands = {value for job in config.jobs.values() for value in _secret_options(job.command)}
+    return {value for name, value in named if is_secret(name, value) or name in passed} | in_commands
 
 
-def _is_credential(option: str) -> bool:
-    """`--hf-token` is one; `--tokenizer` and `--max-tokens` are not."""
-    return bool(re.search(r"(token|key|secret|password)$", option))
+def _secret_options(command: Sequence[str]) -> set[str]:
+    """The values of options such as `--hf-token`. Only the last word counts, so `--key-column` is not one."""
+    return {value for name, value in options(command) if value and is_secret(re.split("[-_.]", name)[-1], value)}
+
+
+def shown_command(command: Sequence[str], secrets: Iterable[str]) -> str:
+    """`command` as a shell line, with `secrets` and the values of its own secret options hidden."""
+    own = _secret_options(command)
+    words = (
+        next((word.removesuffix(value) + HIDDEN for value in own if word == value or word.endswith(f"={value}")), word)
+        for word in command
+    )
+    return shlex.join(redact(word, secrets) for word in words)
 
 
 def redact_finding(finding: Finding, secrets: Iterable[str]) -> Finding:
@@ -63,7 +73,8 @@ def render(
     if nodes:
         heading = ("Node", "System", "CPUs", "RAM", "Free disk", "GPUs", "Python", "Training address")
         parts += ["## Nodes", table([heading, *map(_node, nodes)]), "## Versions", table(drift.cells())]
-        parts += [f"\\{ODD_MARK} marks the odd one."] * drift.has_odd
+        if drift.has_odd:
+            parts.append(f"\\{ODD_MARK} marks the odd one.")
     if links[1:]:
         parts += ["## Network", table(links)]
     if jobs:
@@ -109,10 +120,5 @@ def _node(node: Subject) -> list[str]:
 
 
 def _job(job: Job, secrets: set[str]) -> list[str]:
-    own = {value for name, value in options(job.command) if value and _is_credential(name)}
-    words = (
-        next((word.removesuffix(value) + HIDDEN for value in own if word == value or word.endswith(f"={value}")), word)
-        for word in job.command
-    )
-    command = shlex.join(redact(word, secrets) for word in words)
+    command = shown_command(job.command, secrets)
     return [job.name, job.launcher, command, ", ".join(job.nodes), ", ".join([*job.env, *job.pass_env]) or "-"]

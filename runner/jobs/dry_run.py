@@ -7,6 +7,7 @@ from ..agent.layout import place
 from ..agent.ports import FIRST_PORT
 from ..config import Job
 from ..doctor import guards
+from ..doctor.report import shown_command
 from ..network.check import check_network
 from ..nodes.cluster import Cluster
 from ..reporting import Report
@@ -31,5 +32,5 @@ async def dry_run(
         lines.append(f"cd {shlex.quote(node.workdir)}")
         lines += [f"export {name}={shlex.quote(value)}" for name, value in sorted(placement.env.items())]
         lines += [f"# {name} is set too; it is a secret" for name in node.secret_names]
-        sections.append("\n".join([*lines, shlex.join(placement.argv)]))
+        sections.append("\n".join([*lines, shown_command(placement.argv, ())]))
     return "\n\n".join(sections)

@@ -8,7 +8,7 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.config import find_config, load_config, parse_config
+from rankdeck.runner.config import find_config, is_secret, load_config, parse_config
 from rankdeck.runner.config.encoding import decode_text
 from rankdeck.runner.config.load import JOB_KEYS, NODE_KEYS
 from rankdeck.runner.errors import UsageError
@@ -169,3 +169,11 @@ def test_any_damage_is_read_or_refused(position, damage):
     data = EXAMPLE.encode()
     with contextlib.suppress(UsageError):
         assert parse_config(decode_text(data[:position] + damage + data[position + 1 :], "f"), PATH).nodes
+
+
+def test_what_is_secret():
+    secret = "HTTPS_PROXY=http://user:pw@p:1 https_proxy=user:pw@p:1 SMTP_PASS=1234 HF_TOKEN=hf_x APIKEY=x MYSQL_PWD=x"
+    secret += " DB=postgres://u:p@h/d PIP_INDEX_URL=https://token@h/simple TOKENIZER_API_KEY=x"
+    plain = "TOKENIZERS_PARALLELISM=false TOKENIZER_PATH=/t MAX_TOKENS=512 HTTPS_PROXY=http://p:1 PWD=/a BYPASS=x"
+    plain += " NUM_PASSES=3 REPO=ssh://git@h/r MAIL=me@h"
+    assert [line for line in f"{secret} {plain}".split() if is_secret(*line.split("="))] == secret.split()
