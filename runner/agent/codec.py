@@ -1,6 +1,7 @@
 """Turns dataclasses into JSON values and back, checking every field against its annotation.
 
-Unknown fields are ignored and missing ones take their defaults, so that releases can read each other.
+Unknown fields are ignored and missing ones take their defaults, so that releases can read each other. For the
+same reason, a Literal that lists "unknown" reads any text that it does not list as that.
 """
 
 import dataclasses
@@ -68,9 +69,11 @@ def _number(value: Any, *kinds: type) -> Any:
 
 
 def _one_of(value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
-        raise Malformed(f"expected one of {choices}")
-    return value
+    if value in choices:
+        return value
+    if isinstance(value, str) and "unknown" in choices:
+        return "unknown"
+    raise Malformed(f"expected one of {choices}")
 
 
 def _fixed_tuple(parts: list[Decoder], value: Any, blobs: Sequence[bytes]) -> tuple[Any, ...]:

@@ -1,4 +1,8 @@
-"""What a keeper writes down about its part of a run. Stored on the node: fields may only be added.
+"""What a keeper writes down about its part of a run.
+
+Records are stored, so fields may only be added. A value of a later release reads as "unknown" here. The first release
+rejects a record with such a value, and would then start a second copy of the run: put news in new fields, or in a
+`Notice`.
 
 Times are on the run's clock, which starts as the operator's and which the keepers hold in step.
 """
@@ -11,11 +15,11 @@ from .spec import FORMAT
 
 _END_OF_TIME = 1e11
 
-Outcome = Literal["succeeded", "failed", "stopped"]
-Phase = Literal["preparing", "ready", "starting", "running", "ending", "waiting", "cut-off", "ended"]
+Outcome = Literal["succeeded", "failed", "stopped", "unknown"]
+Phase = Literal["preparing", "ready", "starting", "running", "ending", "waiting", "cut-off", "ended", "unknown"]
 """`preparing` and `ready` come before Go. `waiting` is between attempts, or outside the current one.
-`cut-off` is waiting out of hearing of nodes that may be training on."""
-RankPhase = Literal["starting", "running", "saving", "frozen", "exited"]
+`cut-off` is waiting for nodes without which there can be no attempt here."""
+RankPhase = Literal["starting", "running", "saving", "frozen", "exited", "unknown"]
 IncidentKind = Literal[
     "exception",
     "exit",
@@ -33,6 +37,7 @@ IncidentKind = Literal[
     "log-truncated",
     "code-changed",
     "on-finish",
+    "unknown",
 ]
 
 
@@ -52,6 +57,17 @@ class Incident:
     detail: str = ""
     fatal: bool = False
     witnesses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning that the operator shows as it is. `id` names an entry of the catalogue of findings."""
+
+    id: str
+    node: str | None
+    text: str
+    detail: str = ""
+    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Record:
-    """`alerts` hold for now; `incidents` are history, and include the first of each peer.
+    """One keeper's part of a run. `alerts` hold for now; `incidents` are history, and include the first of each peer.
 
     `alive` is not trusted from disk: the agent sets it. `torch` is what the waiting launcher found.
     """
@@ -108,6 +124,7 @@ class Record:
     attempts: tuple[Attempt, ...] = ()
     incidents: tuple[Incident, ...] = ()
     alerts: tuple[Incident, ...] = ()
+    notices: tuple[Notice, ...] = ()
     hears: tuple[str, ...] = ()
     torch: dict[str, str] | None = None
     updated: float = 0.0

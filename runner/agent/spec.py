@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 FORMAT = 1
+Launcher = Literal["torchrun", "env", "mpirun"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class RunSpec:
     args: tuple[str, ...] = ()
     chosen: tuple[str, ...] = ()
     generation: int = 1
-    launcher: str = "torchrun"
+    launcher: Launcher = "torchrun"
     port: int | None = None
     stop_grace: float = 10
     restarts: int = 0

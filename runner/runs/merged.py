@@ -245,7 +245,7 @@ def _state(current: Sequence[ReportedRecord], unseen: Sequence[str]) -> State:
         return "unknown" if phases == {"cut-off"} else "starting"
     if outcome in ("succeeded", "failed"):
         return outcome
-    return "unknown" if could_train(unseen, records[0]) else outcome or "failed"
+    return "unknown" if could_train(unseen, records[0]) or "unknown" in outcomes else outcome or "failed"
 
 
 def _attempts(records: Sequence[Record], generation: int) -> tuple[AttemptView, ...]:

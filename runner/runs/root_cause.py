@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..agent.record import Incident, Record
+from ..agent.record import Incident, Notice, Record
 from ..agent.spec import is_quorum
 from ..findings import Finding, Severity
 
@@ -30,6 +30,7 @@ _IDS_AND_FIXES = {
     "log-truncated": ("log-truncated", "Free some space on {node}, or have the script print less."),
     "code-changed": ("code-changed", "`rankdeck restart` gives every node the same code."),
     "on-finish": ("on-finish-failed", "Try the job's `on_finish` command by hand on {node}."),
+    "unknown": ("newer-release", "A newer rankdeck recorded this. Upgrade to read its advice."),
 }
 
 
@@ -51,7 +52,12 @@ def run_findings(
         notice = _finding(incident, "warning")
         if incident.kind in _NOTICES or (incident.kind in _ABSENCES and (notice.id, notice.node) not in told):
             findings.append(notice)
+    findings += [notice_finding(notice) for record in records for notice in record.notices]
     return list(dict.fromkeys(findings))
+
+
+def notice_finding(notice: Notice) -> Finding:
+    return Finding(notice.id, "warning", notice.node, notice.text, notice.detail, notice.fix)
 
 
 def attempt_findings(number: int, records: Sequence[Record]) -> list[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..record import IncidentKind
+from ..record import IncidentKind, Notice
 from ..store import RunFolder
 from .clock import RunClock
 from .output import LogWriter
@@ -12,7 +12,10 @@ from .processes import Children
 
 @dataclass(frozen=True)
 class Failure:
-    """`at` is when it happened, on `uptime`, if that was before the keeper got round to hearing of it."""
+    """Something that ends an attempt.
+
+    `at` is when it happened, on `uptime`, if that was before the keeper got round to hearing of it.
+    """
 
     kind: IncidentKind
     text: str
@@ -23,7 +26,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class KeeperContext:
-    """`changed` has the keeper look at everything anew."""
+    """`changed` has the keeper look at everything anew.
+
+    `notify` shows a warning, and `retract` takes one back by id.
+    """
 
     folder: RunFolder
     node: str
@@ -34,3 +40,5 @@ class KeeperContext:
     children: Children
     failed: Callable[[Failure], None]
     changed: Callable[[], None]
+    notify: Callable[[Notice], None]
+    retract: Callable[[str], None]

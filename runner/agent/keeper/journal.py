@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from .. import codec
-from ..record import Attempt, Incident, Record
+from ..record import Attempt, Incident, Notice, Record
 from ..store import RunFolder
 from .clock import RunClock
 
@@ -40,7 +40,7 @@ class Journal:
         self.update(attempts=(*earlier, dataclasses.replace(last, **changes)))
 
     def add(self, incident: Incident) -> None:
-        """The oldest tracebacks make way where the record would outgrow its room; the log still has them."""
+        """Record `incident`. Where the record would outgrow its room, the oldest tracebacks go; the log has them."""
         # A peer repeats its incident in every heartbeat, also after the copy here has been shortened or dropped.
         if (key := dataclasses.replace(incident, detail="")) in self._added:
             return
@@ -50,6 +50,15 @@ class Journal:
             room -= len(item.detail)
             kept.append(item if room > 0 or item.attempt == incident.attempt else dataclasses.replace(item, detail=""))
         self.update(incidents=tuple(reversed(kept)))
+
+    def notify(self, notice: Notice) -> None:
+        """Show `notice`, in place of any earlier one with its id."""
+        if notice not in self.record.notices:
+            self.retract(notice.id)
+            self.update(notices=(*self.record.notices, notice))
+
+    def retract(self, notice_id: str) -> None:
+        self.update(notices=tuple(notice for notice in self.record.notices if notice.id != notice_id))
 
     def watch(self, watcher: asyncio.StreamWriter) -> None:
         self._watchers.append(watcher)

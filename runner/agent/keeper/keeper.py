@@ -33,15 +33,17 @@ class Keeper:
         self.consensus = Consensus(spec, record.node, uptime())
         self._log = LogWriter(folder.log, self.clock.now, lambda text: self._notice("log-truncated", text))
         self._context = KeeperContext(
-            folder,
-            record.node,
-            bool(record.container),
-            secrets,
-            self._log,
-            self.clock,
-            processes.Children(),
-            self._failed,
-            self.changed,
+            folder=folder,
+            node=record.node,
+            contained=bool(record.container),
+            secrets=secrets,
+            log=self._log,
+            clock=self.clock,
+            children=processes.Children(),
+            failed=self._failed,
+            changed=self.changed,
+            notify=self.journal.notify,
+            retract=self.journal.retract,
         )
         self.attempts = Attempts(self._context, spec, self.consensus, self._notice, self._attempt_ended)
         self._peers = Peers(Signer(key, self.consensus.last_heard), self._hear, self._refused)

@@ -39,19 +39,36 @@ changes = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(st.tuples(changes, st.booleans()), min_size=1, max_size=3))
-@example([({"created": 1e19}, True)])
-@example([({"attempts": [{"number": 0, "members": [], "started": 0}]}, True), ({}, True)])
-@example([({"nodes": [], "alive": True, "alerts": [{**LOST, "witnesses": ["a"]}]}, True)])
-def test_any_records_are_called_malformed_or_can_be_listed(reports):
-    reports = []
-    for fields, reachable in reports:
-        with contextlib.suppress(codec.Malformed):
-            reports.append(ReportedRecord(codec.decode(Record, SANE | fields), "a", reachable))
-    if reports:
-        run = merge(reports)
-        assert command._row(run)[2] in (run.state, "saving")
-        assert json.loads(json.dumps(command._as_json(run), default=dataclasses.asdict))["id"] == "r"
+def readable(fields):
+    with contextlib.suppress(codec.Malformed):
+        return codec.decode(Record, SANE | fields)
+    return None
+
+
+@given(st.lists(st.tuples(changes.map(readable), st.booleans()), max_size=3))
+@example([(readable({"nodes": ["b"], "alive": True, "alerts": [{**LOST, "witnesses": ["a"]}]}), True)])
+def test_any_records_that_can_be_read_can_be_listed(records):
+    reports = [ReportedRecord(record, "a", reachable) for record, reachable in records if record]
+    run = merge(reports or [ReportedRecord(readable({}), "a", True)])
+    assert command._row(run)[2] in (run.state, "saving")
+    assert json.loads(json.dumps(command._as_json(run), default=dataclasses.asdict))["id"] == "r"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"created": 1e19}, {"nodes": []}, {"attempts": [{"number": 0, "members": [], "started": 0}]}]
+)
+def test_a_record_that_makes_no_sense_is_malformed(fields):
+    assert readable(fields) is None
+
+
+def test_values_and_fields_of_a_later_release_leave_the_run_in_sight():
+    attempt = {"number": 1, "members": ["a"], "started": 0, "ranks": [{"rank": 0, "phase": "napping", "new": 1}]}
+    later = {"phase": "migrating", "alive": True, "launched": True, "attempts": [attempt], "format": 2, "new": [1]}
+    run = merge([ReportedRecord(readable(later | {"alerts": [LOST | {"kind": "flood", "text": "wet"}]}), "a", True)])
+    assert run.live and not run.over
+    assert [(finding.id, finding.summary) for finding in run.findings] == [("newer-release", "wet")]
+    ended = readable(later | {"phase": "ended", "alive": False, "outcome": "paused", "nodes": ["a"]})
+    assert merge([ReportedRecord(ended, "a", True)]).state == "unknown"
 
 
 @pytest.mark.parametrize("field", ["run", "job", "node"])
