@@ -6,36 +6,31 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from . import progress_lines
 from .logs import LogLine
+from .progress_lines import Loss, LossKind, Place
 
 MAX_POINTS = 1000
 HOLDING_UP = 0.10
 """How much longer than the slowest rank the others must wait for it to be named."""
 
-_NUMBER = r"[-+]?(?:\d{1,12}\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?"
-_LOSS = re.compile(
-    rf"""(?<![\w/.-])(?:train(?:ing)?[_/-])?loss(?:['"]?\s*[:=]\s*['"]?(?:tensor\()?|\s+(?=-?\d+\.\d|nan|inf))"""
-    rf"({_NUMBER}|nan|-?inf)(?!\w|\.\d|%)"
-)
-_NOT_TRAINING = re.compile(r"\b(?:val|valid|validation|validating|eval|evaluation|evaluating|test|best)\b")
-_SOURCE_LINE = re.compile(r"(?:\[rank\d+\]: )? {4,}\S.* = ")
-_STEP = re.compile(
-    r"""\b(?:global_step|step|iter|iteration|batch)['"]?[\s:=#\[]+(\d{1,12})(?:\s*/\s*(\d{1,12}))?(?![\d.]\d)"""
-)
-_BAR = re.compile(r"\|\s*(\d{1,12})/(\d{1,12}) \[[\d:]+<[\d:?]+,\s*[\d.?]+(?:s/)?(?:it|step|batch)")
+_SOURCE_LINE = re.compile(r"(?:\[rank\d+\]: )? {4,}[\w.\[\], ]+ = ")
+# A script's settings, and the Trainer's closing summary with its mean loss of the whole run.
+_NO_READING = re.compile(r"(?:namespace|arguments|config)\(|\b(?:args|config|hparams)\s*[:=]|train_runtime")
+_EPOCH = re.compile(r"epoch\W{0,4}(\d{1,9}(?:\.\d+)?)?")
 _TRAINING_BAR = re.compile(r"\s*(?:train|epoch|step|iter)")
 _UNNAMED_BAR = re.compile(r"\s*\d+%\|")
 _SPEED = re.compile(r"(?<![\w.,])(\d[\d,]{0,15}(?:\.\d+)?) ?(tokens|samples|images)/s")
 _RANKS = re.compile(r"ranks  share((?: \d{1,3}%)+)  waiting((?: \d{1,3}%)+)$")
-# Progress lines are short, and a bound keeps the patterns quick on any input.
-_LONGEST = 600
+# A bound keeps the patterns quick on any input.
+_LONGEST = 8000
 _SHORTEST_SILENCE = 15.0
 _SKIMMED, _FLOOD_GAP = 10, 0.001
 
 
 @dataclass
 class Curve:
-    """At most MAX_POINTS, evenly thinned. The newest point is always the last."""
+    """A plot's points: at most MAX_POINTS, evenly thinned. The newest point is always the last."""
 
     points: list[tuple[float, float]] = field(default_factory=list)
     _stride: int = 1
@@ -77,15 +72,18 @@ class TrainingProgress:
         self.shares: tuple[float, ...] = ()
         self.waiting: tuple[float, ...] = ()
         self._stated_speed: float | None = None
-        self._in_epochs = self._resumed = False
+        self._in_epochs = self._spans_epochs = self._resumed = False
+        self._epoch: str | None = None
+        self._columns: list[str] = []
+        self._best_loss = (True, LossKind.PART)
         self._pace: collections.deque[tuple[float, int]] = collections.deque(maxlen=30)
         self._attempt = self._readings = 0
         self._reporter: int | None = None
-        self._unnamed_bar: tuple[int, int] | None = None
+        self._unnamed_bar: Place | None = None
 
     @property
     def speed(self) -> float | None:
-        """`unit` a second."""
+        """How many of `unit` are done in a second."""
         return self._steps_a_second() if self.unit == "steps" else self._stated_speed
 
     @property
@@ -129,7 +127,9 @@ class TrainingProgress:
             text, rank = line.text, line.rank or 0
             if line.attempt < self._attempt or (self._reporter is not None and rank > self._reporter):
                 continue
-            if len(text) <= _LONGEST and self._read(text.lower(), line.time):
+            if len(text) > _LONGEST:
+                text = text[:_LONGEST].rpartition(" ")[0]
+            if self._read(text.lower(), line.time):
                 self._reporter = rank
 
     def _begin(self, attempt: int) -> None:
@@ -144,44 +144,67 @@ class TrainingProgress:
             if len(shares) == len(waiting):
                 self._balance(shares, waiting)
             return False
-        # The Trainer's closing summary holds the mean loss of the whole run.
-        loss = _LOSS.search(text) if "loss" in text and "train_runtime" not in text else None
-        if not loss and "/" not in text:
+        if self._columns:
+            text = progress_lines.with_names(text, self._columns)
+        if ("loss" not in text and "/" not in text) or _SOURCE_LINE.match(text) or _NO_READING.search(text):
             return False
-        if _SOURCE_LINE.match(text) or _NOT_TRAINING.search(text, 0, loss.start() if loss else len(text)):
+        loss = progress_lines.find_loss(text) if "loss" in text else None
+        if not loss and "loss" in text:
+            self._columns = progress_lines.table_columns(text) or self._columns
+        if not loss and progress_lines.NOT_TRAINING.search(text):
             return False
-        place = self._place(text, bool(loss))
+        place = self._place(text, loss)
+        if loss and not self._is_the_loss(loss, place):
+            return False
         if not place and not loss:
             return False
         if place:
-            self._advance(*place, time)
-            self._in_epochs = self._in_epochs or ("epoch" in text and place != self._unnamed_bar)
+            if place is not self._unnamed_bar:
+                self._note_epoch(text, place)
+            self._advance(place.step, place.steps, time)
         if stated := {unit: number for number, unit in _SPEED.findall(text)}:
             self.unit = "tokens" if "tokens" in stated else next(iter(stated))
             self._stated_speed = float(stated[self.unit].replace(",", ""))
         if loss:
-            self._record(float(loss[1]), bool(place))
+            self._record(loss.value)
         return bool(loss)
 
     def _balance(self, shares: tuple[float, ...], waiting: tuple[float, ...]) -> None:
-        """Waiting is a moving mean, so that one slow step blames no one."""
+        """Notes each rank's share and waiting. Waiting is a moving mean, so that one slow step blames no one."""
         before = self.waiting if len(self.waiting) == len(waiting) else waiting
         self.shares = shares
         self.waiting = tuple(old + (new - old) / 8 for old, new in zip(before, waiting, strict=True))
 
-    def _place(self, text: str, has_loss: bool) -> tuple[int, int | None] | None:
-        if "|" in text and (bar := _BAR.search(text)):
-            place = int(bar[1]), int(bar[2])
-            if has_loss or _TRAINING_BAR.match(text):
-                return place
+    def _place(self, text: str, loss: Loss | None) -> Place | None:
+        if bar := progress_lines.find_bar(text):
+            if loss or _TRAINING_BAR.match(text):
+                return bar
             # A bar without a name may count anything. It is the training's once a loss follows it.
-            if _UNNAMED_BAR.match(text) and self.steps in (None, place[1]):
-                self._unnamed_bar = place
-                return place if self.steps else None
+            if _UNNAMED_BAR.match(text) and self.steps in (None, bar.steps):
+                self._unnamed_bar = bar
+                return bar if self.steps else None
             return None
-        if (step := _STEP.search(text)) and (has_loss or (step[2] and self.loss is not None)):
-            return int(step[1]), int(step[2]) if step[2] else None
-        return self._unnamed_bar if has_loss else None
+        step = progress_lines.find_step(text)
+        if loss:
+            return step or progress_lines.find_fraction(text, loss) or self._unnamed_bar
+        return step if step and step.steps and self.loss is not None else None
+
+    def _is_the_loss(self, loss: Loss, place: Place | None) -> bool:
+        """Whether no plainer loss has been printed. Beside one, a mean or a loss without a step is a summary."""
+        standing = (place is None, loss.kind)
+        if standing > self._best_loss or standing == (True, LossKind.PART):
+            return False
+        self._best_loss = standing
+        return True
+
+    def _note_epoch(self, text: str, place: Place) -> None:
+        """A count that follows the epoch is taken as one within it, until it is seen to go on into the next."""
+        if not (epoch := _EPOCH.search(text, 0, place.position)):
+            return
+        went_on = self._epoch not in (None, epoch[1]) and place.step > (self.step or 0) and self.by_step
+        self._spans_epochs |= went_on or "." in (epoch[1] or "") or text.startswith("global", place.position)
+        self._in_epochs = not (self._spans_epochs and self.by_step)
+        self._epoch = epoch[1]
 
     def _advance(self, step: int, steps: int | None, time: float) -> None:
         if self._resumed and self.by_step:
@@ -196,12 +219,9 @@ class TrainingProgress:
         if not self._pace or (step > self._pace[-1][1] and time - self._pace[-1][0] >= 1):
             self._pace.append((time, step))
 
-    def _record(self, loss: float, has_step: bool) -> None:
-        if not has_step and self.step is None:
+    def _record(self, loss: float) -> None:
+        if self.step is None:
             self._count_readings()
-        elif not has_step and self.losses.points:
-            # Beside numbered losses, one without a step is a summary of some kind.
-            return
         self.loss = loss
         self._readings += 1
         x = self.step if self.by_step and self.step is not None else self._readings

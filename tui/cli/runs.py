@@ -10,6 +10,7 @@ from . import common, output
 
 if TYPE_CHECKING:
     from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.last_progress import LastProgress
     from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck runs --json"
@@ -17,9 +18,9 @@ EXAMPLE = "rankdeck runs --json"
 
 def runs(config: common.ConfigOption = None, json: common.JsonOption = False) -> None:
     """List the project's runs, newest first. Exits 1 if a node could not be asked."""
-    found, down = common.connected(common.load(config), _collect, history=None)
+    found, progress, down = common.connected(common.load(config), lambda cluster: _collect(cluster, json), history=None)
     if json:
-        output.as_json({"runs": [_as_json(run) for run in found]})
+        output.as_json({"runs": [_as_json(run, progress[run.id]) for run in found]})
     elif found:
         output.table(("RUN", "JOB", "STATE", "ATTEMPT", "STARTED", "TOOK", "NODES", "FINDING"), map(_row, found))
     else:
@@ -29,13 +30,16 @@ def runs(config: common.ConfigOption = None, json: common.JsonOption = False) ->
         raise typer.Exit(1)
 
 
-async def _collect(cluster: "Cluster") -> tuple[list["Run"], list[str]]:
+async def _collect(cluster: "Cluster", with_progress: bool) -> tuple[list["Run"], dict[str, "LastProgress"], list[str]]:
+    from ...runner.runs.last_progress import last_progress
     from ...runner.runs.merged import gather_runs
 
-    return await gather_runs(cluster), [node.name for node in cluster.nodes.values() if not node.online]
+    found = await gather_runs(cluster)
+    progress = await last_progress(cluster, found) if with_progress else {}
+    return found, progress, [node.name for node in cluster.nodes.values() if not node.online]
 
 
-def _as_json(run: "Run") -> dict[str, object]:
+def _as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
     return {
         "id": run.id,
         "job": run.job,
@@ -45,6 +49,7 @@ def _as_json(run: "Run") -> dict[str, object]:
         "unseen": run.unseen,
         "started": run.created,
         "ended": run.ended,
+        "progress": progress,
         "findings": run.findings,
     }
 

@@ -1,3 +1,5 @@
+"""The lines in this file are model-written."""
+
 import math
 
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.runs.logs import LogLine
 from rankdeck.runner.runs.progress import MAX_POINTS, TrainingProgress
+from tests.inputs import each_input
 
 
 def read(*texts, training=None, attempt=1, rank=0, start=0):
@@ -29,6 +32,29 @@ def read(*texts, training=None, attempt=1, rank=0, start=0):
         ("loss: tensor(0.6931, grad_fn=<MeanBackward0>)", None, None, 0.6931),
         (" 41%|████      | 41/100 [00:10<00:14,  4.10it/s, loss=0.731]", 41, 100, 0.731),
         ("Training:  5%|▌ | 5/100 [00:10<03:10,  2.00s/it]", 5, 100, None),
+        ("Epoch: [2][ 30/500]\tTime  0.21 ( 0.25)\tLoss 6.9e+00 (7.0e+00)\tAcc@1 1.5", 30, 500, 6.9),
+        ("Epoch: [2]  [ 30/500]  eta: 0:01:10  lr: 0.01  loss_ce: 0.3 (0.4)  loss: 1.5 (1.7)", 30, 500, 1.5),
+        ("2025/03/04 10:00:01 - mmengine - INFO - Epoch(train) [7][50/90] lr: 1e-3 loss: 0.46", 50, 90, 0.46),
+        ("[03/04 10:00:01 d2.utils.events]: eta: 1:00:00 iter: 19 total_loss: 1.9 loss_cls: 0.7", 19, None, 1.9),
+        ("[03/04 10:00:01] loss: 1.9", None, None, 1.9),
+        ("Epoch 3/10 loss: 0.5 acc: 45/50", None, None, 0.5),
+        ("[Epoch 1/5] [Batch 20/90] [D loss: 0.61] [G loss: 1.2]", 20, 90, 0.61),
+        ("loss: 2.301  [   64/60000]", 64, 60000, 2.301),
+        (" iteration   12/ 800 | time per iteration (ms): 7.1 | lm loss: 7.3E-01 | loss scale: 1.0 |", 12, 800, 0.73),
+        ("step:  10  loss:  8.1  memory: 9.1GiB(11.5%)  tps: 5,300", 10, None, 8.1),
+        ("Step 1,200 of 10,000 - training loss is 0.75", 1200, 10000, 0.75),
+        (" 17/238 [=>.......] - ETA: 35s - loss: 3.46 - val_loss: 1.5", 17, 238, 3.46),
+        ("Epoch 0:  50%|█ | 5/10 [00:01<00:01, 4.1it/s, v_num=0, train_loss_step=0.3, train_loss_epoch=1]", 5, 10, 0.3),
+        ("Epoch 1/3 ━━━━╸━━━━ 16/32 0:00:01 • 0:00:01 15.2it/s v_num: 0.000 train_loss: 0.25", 16, 32, 0.25),
+        ("1|25|Loss: 1.75:  10%|█ | 25/250 [00:30<04:30,  1.20s/it]", 25, 250, 1.75),
+        ("epoch 001:  100 / 1101 loss=9.5, nll_loss=9.1, ppl=550", 100, 1101, 9.5),
+        ("it 40 Loss/train: 0.8 Loss/val: 0.9", 40, None, 0.8),
+        ("step 5 | val loss 2.5 | train loss 2.0", 5, None, 2.0),
+        ("step 5 loss (train) = 2.0", 5, None, 2.0),
+        ("batch 3/50 global_step 203 avg_loss=np.float32(0.5)", 203, None, 0.5),
+        ("step 9 mse_loss=0.04 loss_weight=2.0", 9, None, 0.04),
+        pytest.param("step 9/90 " + "head.loss_box: 0.1  " * 200 + "loss: 20.0", 9, 90, 20.0, id="long"),
+        pytest.param("step 9/90 loss: 20.0 " + "x" * 60_000, 9, 90, 20.0, id="endless"),
     ],
 )
 def test_common_output(text, step, steps, loss):
@@ -48,6 +74,11 @@ def test_common_output(text, step, steps, loss):
         "    loss = 0.5 * error.square()",
         "0% packet loss: 12.5%",
         "using loss 2 of 3",
+        "Epoch(val) [7][50/90] loss: 0.46",
+        "Test: [ 10/40]  Loss: 0.91 (0.88)",
+        "step 40 | loss val: 2.2",
+        "step 40 loss scale: 1024.0",
+        "Namespace(batch=32, aux_loss=0.4, lr=0.1)",
         "Step 1/3 : FROM debian",
         "Loading checkpoint shards:  50%|█████ | 1/2 [00:03<00:03,  3.10s/it]",
         "Map:  10%|█ | 100/1000 [00:01<00:09, 99.0 examples/s]",
@@ -66,6 +97,36 @@ def test_the_hugging_face_trainers_bar_gives_the_step_and_its_evaluation_bar_doe
     training = read(bar(10), "{'loss': 2.0, 'epoch': 0.1}", bar(20), "{'loss': 1.5, 'epoch': 0.2}", bar(3, 7), bar(21))
     assert (training.step, training.steps, training.losses.points) == (21, 100, [(10, 2.0), (20, 1.5)])
     assert training.seconds_left == pytest.approx(79 / (11 / 8))
+
+
+@each_input("progress-")
+def test_a_stored_format(text, case):
+    training, expected = read(*text.splitlines()), case["expect"]
+    assert (training.step, training.steps, training.loss) == (expected["step"], expected["total"], expected["loss"])
+    assert training.seconds_left or not expected.get("has_eta")
+
+
+@pytest.mark.parametrize(
+    ("text", "step", "steps", "loss"),
+    [
+        ("Step\tTraining Loss\tValidation Loss\n10\t1.5\t1.9\n20\t1.25\t1.8", 20, None, 1.25),
+        ("| epoch | iter | val_loss | loss |\n|---|---|---|---|\n| 1 | 30 | 0.9 | 0.5 |", 30, None, 0.5),
+        ("step,loss\n7,0.5", 7, None, 0.5),
+        ("Epoch  box_loss  Size\n 1/9  1.5  640: 50% ━━── 4/8 2.5it/s\nall  128  0.7", 4, 8, 1.5),
+        ("step 5 loss 1.0\nstep 5 aux_loss 0.1\nEpoch 1/3 loss 2.0\nstep 5 average loss: 3.0", 5, None, 1.0),
+        ("loss: 0.4\nAverage loss: 0.8", None, None, 0.4),
+        ("Initial loss: 9.0\nstep 1 avg_loss 2.0", 1, None, 2.0),
+    ],
+)
+def test_tables_and_summaries(text, step, steps, loss):
+    training = read(*text.split("\n"))
+    assert (training.step, training.steps, training.loss) == (step, steps, loss)
+
+
+def test_steps_after_an_epoch_give_a_time_left_once_they_go_on_into_the_next():
+    training = read("epoch 1 step 1/90 loss 2.0", "epoch 1 step 2/90 loss 2.0")
+    assert training.seconds_left is None
+    assert read("epoch 2 step 3/90 loss 2.0", training=training, start=4).seconds_left == 174
 
 
 def test_the_built_in_trainer():
