@@ -21,6 +21,10 @@ class DriftRow:
     values: dict[str, str | None]
     odd: tuple[str, ...]
 
+    def cell(self, node: str) -> str:
+        value = self.values[node] or "-"
+        return f"{value} {ODD_MARK}" if node in self.odd else value
+
 
 @dataclass(frozen=True)
 class Drift:
@@ -40,15 +44,12 @@ class Drift:
         heading = [
             ", ".join(group) if len(group) < 3 else f"{group[0]} and {len(group) - 1} more" for group in groups.values()
         ]
-        body = [
-            [row.label, *((row.values[n] or "-") + f" {ODD_MARK}" * (n in row.odd) for n, *_ in groups.values())]
-            for row in self.rows
-        ]
+        body = [[row.label, *(row.cell(first) for first, *_ in groups.values())] for row in self.rows]
         return [["", *heading], *body]
 
 
 def drift(nodes: Sequence[Subject]) -> Drift:
-    """A row that has no value on any node is left out."""
+    """Compare the nodes' software and clocks. A row that has no value on any node is left out."""
 
     def row(label: str, read: Callable[[Subject], str | None], good: str | None = None) -> DriftRow:
         values = {node.name: read(node) for node in nodes}
@@ -64,9 +65,9 @@ def drift(nodes: Sequence[Subject]) -> Drift:
     installed = (node.packages.versions for node in nodes if node.packages)
     packages = sorted({name for own in installed for name, version in own.items() if version} - {"torch"})
     rows = [
-        row("Python", lambda node: node.torch.get("python") or _installed(node, "version")),
-        row("torch", lambda node: node.torch.get("torch") or _installed(node, "torch")),
-        row("CUDA", lambda node: node.torch.get("cuda", "none") if "torch" in node.torch else None),
+        row("Python", lambda node: node.torch.python or _installed(node, "version")),
+        row("torch", lambda node: node.torch.version or _installed(node, "torch")),
+        row("CUDA", lambda node: (node.torch.cuda or "none") if node.torch.version else None),
         row("NCCL", nccl_version),
         row("driver", lambda node: node.driver.version),
         row("torch supports GPU", _support, good="yes"),
@@ -77,14 +78,14 @@ def drift(nodes: Sequence[Subject]) -> Drift:
 
 
 def _installed(node: Subject, field: str) -> str | None:
-    """What the node's own Python has says nothing about a container."""
+    """A version that the node's own Python reported; None for a container, which has another Python."""
     return None if node.spec.container else getattr(node.state.python, field, None)
 
 
 def _support(node: Subject) -> str | None:
-    if not node.gpus or "torch" not in node.torch:
+    if not node.gpus or not node.torch.version:
         return None
-    verdicts = {supports(node, gpu) if "cuda" in node.torch else False for gpu in node.gpus}
+    verdicts = {supports(node, gpu) if node.torch.cuda else False for gpu in node.gpus}
     return "no" if False in verdicts else None if None in verdicts else "yes"
 
 

@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 from ..agent import as_rank, codec
 from ..agent.facts import packages, script
+from ..agent.facts.installed_torch import TorchFacts
 from ..agent.layout import runs_in_python
 from ..agent.spec import NodeSpec, RunSpec
 from ..agent.windows import WindowsFacts, windows_facts
@@ -25,24 +26,26 @@ from .rules import skipped
 from .rules.case import Case, Subject
 from .rules.job import entry_module
 from .rules.packages import trainer_script
+from .torch_choice import Pin
 
 T = TypeVar("T")
 IMPORT_TIMEOUT = 180.0
 _DECIDES_IMPORTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
-async def import_torch(cluster: Cluster, node: NodeSpec) -> dict[str, str]:
-    """The facts of `torch_facts`, from a process of their own. A crash is an `import_error` like any other."""
+async def import_torch(cluster: Cluster, node: NodeSpec) -> TorchFacts:
+    """Import torch in a process of its own on the node, and return its facts. A crash is an `import_error`."""
     argv, env = [node.python, "-m", torch_facts.__name__], _import_settings(node.env)
     stream = cluster.agent(node.name).stream(as_rank.run, node, argv, "/", env, {}, IMPORT_TIMEOUT)
     said, ending = await last_output(stream)
     if ending.timed_out:
         raise RankdeckError(f"Importing torch took more than {IMPORT_TIMEOUT:.0f} s.")
     try:
-        return codec.loads(dict[str, str], said.partition(torch_facts.MARKER.encode())[2].partition(b"\n")[0])
+        answer = said.partition(torch_facts.MARKER.encode())[2].partition(b"\n")[0]
+        return TorchFacts.from_stored(codec.loads(dict[str, str], answer))
     except codec.Malformed:
         last_words = said.decode(errors="replace").strip()[-500:]
-        return {"import_error": f"Python ended with status {ending.status}. {last_words}".strip()}
+        return TorchFacts(import_error=f"Python ended with status {ending.status}. {last_words}".strip())
 
 
 class Gatherer:
@@ -66,7 +69,8 @@ class Gatherer:
             self.gaps.append(skipped(None, summary, "Its source is not in the project, or cannot be parsed here."))
         delivery = plan_delivery(self._cluster.config.root, spec, shipped)
         nodes = await gather_or_cancel(self._subject(spec, node, source, delivery) for node in spec.nodes)
-        return Case(spec, tuple(nodes), source, live_runs(self._cluster))
+        pin = next((Pin(each.specifier) for each in self._wanted if each.name.lower() == "torch"), Pin())
+        return Case(spec, tuple(nodes), source, live_runs(self._cluster), torch_pin=pin)
 
     async def _script(self, spec: RunSpec) -> script.Script | None:
         if not spec.command:
@@ -94,7 +98,7 @@ class Gatherer:
         answers: list[Any] = await gather_or_cancel(self._or_gap(name, *question) for question in questions.items())
         host, torch, installed, windows = answers
         state, syncs = self._cluster.nodes[name], self._cluster.config.nodes[name].sync
-        return Subject(node, state, host, torch or {}, installed, windows, syncs)
+        return Subject(node, state, host, torch or TorchFacts(), installed, windows, syncs)
 
     async def _or_gap(self, node: str, what: str, answer: Awaitable[T]) -> T | None:
         try:
@@ -109,10 +113,10 @@ class Gatherer:
         answer: T = await asyncio.shield(self._shared[key])
         return answer
 
-    async def _torch(self, node: NodeSpec) -> dict[str, str]:
+    async def _torch(self, node: NodeSpec) -> TorchFacts:
         python = self._cluster.nodes[node.name].python
         if not (node.container or (python and python.torch)):
-            return {}
+            return TorchFacts()
         key = (node.name, node.container, *_import_settings(node.env).items())
         return await self._once(key, lambda: import_torch(self._cluster, node))
 

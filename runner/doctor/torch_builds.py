@@ -69,6 +69,11 @@ class TorchBuild:
         return divmod(int(digits), 10) if digits.isdecimal() else None
 
     @property
+    def shares_nccl(self) -> bool:
+        """Whether all CUDA flavours of this release bring the same NCCL, and so can train together."""
+        return self.version.release[:2] == (2, 11)
+
+    @property
     def newest_python(self) -> int | None:
         """The minor version of Python 3; None for a release that is not listed."""
         return _series(self.version).newest_python if self.version <= RELEASES[-1] else None

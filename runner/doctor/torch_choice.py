@@ -1,4 +1,4 @@
-"""Chooses the one build of torch for all nodes. Pure."""
+"""Chooses the torch for all nodes, for both `setup` and the doctor's fixes. Pure."""
 
 import re
 from collections.abc import Sequence
@@ -89,6 +89,34 @@ def objection(build: TorchBuild, machine: Hardware) -> str | None:
     return None
 
 
+def choose_each(
+    machines: Sequence[Hardware],
+    pin: Pin,
+    installed: Sequence[TorchBuild] = (),
+    available: Sequence[TorchBuild] | None = None,
+) -> dict[str, TorchBuild]:
+    """Each node's build: the one of `choose`, or where no one build suits all, one release in several flavours."""
+    try:
+        return dict.fromkeys((machine.node for machine in machines), choose(machines, pin, installed, available))
+    except RankdeckError:
+        if mixed := _mixed_flavours(machines, pin, available):
+            return mixed
+        raise
+
+
+def _mixed_flavours(
+    machines: Sequence[Hardware], pin: Pin, available: Sequence[TorchBuild] | None
+) -> dict[str, TorchBuild]:
+    """A flavour for each node, of a release whose flavours share their NCCL. Empty where a node would have none."""
+    chosen = {}
+    for machine in machines:
+        suitable = (b for b in _ranked([machine], pin, (), available) if b.shares_nccl and not objection(b, machine))
+        if not (build := next(suitable, None)):
+            return {}
+        chosen[machine.node] = build
+    return chosen
+
+
 def choose(
     machines: Sequence[Hardware],
     pin: Pin,
@@ -120,6 +148,9 @@ def choose(
     unpinned = [build for build in _ranked(machines, Pin(), installed, available) if not objections(build)]
     if unpinned:
         fixes.append(f"{unpinned[0]} suits every node: change the pin, or add --torch {unpinned[0]}")
+    elif mixed := _mixed_flavours(machines, Pin(), available):
+        release = next(iter(mixed.values())).version
+        fixes.append(f"{release} has a flavour for every node: change the pin, or add --torch {release}")
     if others := [machine.node for machine in machines if machine.node not in against]:
         fixes.append(f"To leave out {', '.join(against)}: --nodes {','.join(others)}")
     if any("driver" in why for why in against.values()):

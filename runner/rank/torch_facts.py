@@ -1,6 +1,5 @@
 """What this Python's torch is. As a program it imports torch, asks the CUDA driver too, and prints the result."""
 
-import contextlib
 import importlib.util
 import json
 import os
@@ -14,28 +13,32 @@ MARKER = "rankdeck-torch:"
 
 
 def collect() -> dict[str, str]:
-    """Facts about the torch that is already imported. Unknown ones are left out.
+    """Facts about the torch that is already imported. `agent.facts.installed_torch` describes them.
 
     It stays away from the CUDA driver, since ranks may be forked from this process.
     """
+    facts = {"python": ".".join(map(str, sys.version_info[:3]))}
     torch: Any = sys.modules.get("torch")
+    if not torch:
+        return facts
     questions: dict[str, Callable[[], object]] = {
-        "python": lambda: ".".join(map(str, sys.version_info[:3])),
         "torch": lambda: torch.__version__,
         "cuda": lambda: torch.version.cuda,
         "hip": lambda: torch.version.hip,
         "architectures": lambda: torch.version.cuda and torch._C._cuda_getArchFlags(),
         "nccl": lambda: torch.version.cuda and ".".join(map(str, torch.cuda.nccl.version()[:3])),
         "nccl_library": lambda: torch.version.cuda and _nccl_library(),
-        "nccl_loaded": lambda: _nccl_version_of(facts["nccl_library"]),
+        "nccl_loaded": lambda: "nccl_library" in facts and _nccl_version_of(facts["nccl_library"]),
         "nccl_packages": lambda: torch.version.cuda and _nccl_packages(),
     }
-    facts: dict[str, str] = {}
+    unanswered = []
     for name, question in questions.items():
-        with contextlib.suppress(Exception):
+        try:
             if answer := question():
                 facts[name] = str(answer)
-    return facts
+        except Exception as error:
+            unanswered.append(f"Asking for `{name}` raised {type(error).__name__}: {str(error)[:200]}")
+    return {**facts, "unanswered": "\n".join(unanswered)} if unanswered else facts
 
 
 def _nccl_library() -> str | None:
@@ -44,7 +47,7 @@ def _nccl_library() -> str | None:
 
 
 def _nccl_version_of(library: str) -> str:
-    """Some releases of torch report the NCCL that they were built with, whichever one is loaded."""
+    """Ask the library for its version. Some releases of torch report the one they were built with instead."""
     import ctypes
 
     code = ctypes.c_int()

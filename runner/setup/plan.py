@@ -1,6 +1,7 @@
 """Looks at the project and the nodes, and decides what `setup` will do. It changes nothing."""
 
 import asyncio
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from pathlib import Path
 from ..agent.setup.builds import Build
 from ..agent.setup.survey import BuildTools, survey
 from ..config import Config
+from ..doctor.rules.case import comparison
 from ..doctor.torch_builds import TorchBuild
-from ..doctor.torch_choice import Hardware, choose, parse_pin, parse_version
+from ..doctor.torch_choice import Hardware, choose_each, parse_pin, parse_version
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
@@ -19,6 +21,7 @@ from .recipes import TORCH_INDEX, Method, Order, choose_method
 from .wheels import read_wheelhouse
 
 _ADDRESS = re.compile(r"file://\S+|https?://([^\s/\[\]]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[!-~]*)?")
+_OF_CUDA = ("nvidia-", "cuda-")
 _WAIT_FOR_OTHERS = 3.0
 """Nodes that are not being set up are only consulted, so a dead one is not waited for."""
 
@@ -43,11 +46,15 @@ class SetupNode:
     survey: BuildTools
     build: Build | None
     method: Method | None
+    order: Order
 
 
 @dataclass(frozen=True)
 class SetupPlan:
-    """Each of `nodes` is in a site, `skipped` or `failed`. `peers` are the same order's builds on other nodes."""
+    """Each of `nodes` is in `sites`, `skipped` or `failed`. `peers` are the same order's builds on other nodes.
+
+    A site's own order differs from `order` at most in the CUDA flavour of its torch.
+    """
 
     nodes: tuple[str, ...]
     order: Order
@@ -55,6 +62,19 @@ class SetupPlan:
     skipped: Mapping[str, str]
     failed: Mapping[str, RankdeckError]
     peers: Mapping[str, Build]
+
+    @property
+    def mixes_flavours(self) -> bool:
+        return len({site.order.torch for site in self.sites.values()}) > 1
+
+    def comparable(self, packages: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:
+        """Each node's packages, without what is meant to differ between CUDA flavours: labels and CUDA's libraries."""
+        if not self.mixes_flavours:
+            return {node: dict(held) for node, held in packages.items()}
+        return {
+            node: {name: version.partition("+")[0] for name, version in held.items() if not name.startswith(_OF_CUDA)}
+            for node, held in packages.items()
+        }
 
 
 def _reason_to_skip(config: Config, name: str) -> str | None:
@@ -84,45 +104,46 @@ async def make_plan(cluster: Cluster, options: SetupOptions) -> SetupPlan:
     surveys = {name: answer for name, answer in answers.items() if isinstance(answer, BuildTools)}
     failed = {n: error for n in nodes if n not in skipped and isinstance(error := answers[n], RankdeckError)}
     building = [name for name in nodes if name not in skipped and name not in failed]
-    torch = None
-    if needs.pin is not None and building:
-        machines = [_hardware(cluster, name) for name in building]
-        torch = choose(machines, needs.pin, _installed(cluster, surveys), wheels.torch if wheels else None)
-    order = Order(needs, torch, wheels, torch_index)
-
     accounts: dict[tuple[str, str], list[str]] = {}
     for name in building:
         machine = cluster.nodes[name].machine
         assert machine
         accounts.setdefault((machine.identity, machine.home), []).append(name)
+    torch: dict[str, TorchBuild] = {}
+    if needs.pin is not None and building:
+        machines = [_hardware(cluster, name, sharing) for sharing in accounts.values() for name in sharing]
+        torch = choose_each(machines, needs.pin, _installed(cluster, surveys), wheels.torch if wheels else None)
+    order = Order(needs, next(iter(torch.values()), None), wheels, torch_index)
     sites = {}
     for first, *others in accounts.values():
-        build = None if options.rebuild else _fitting_build(surveys[first], order)
+        own = dataclasses.replace(order, torch=torch.get(first))
+        build = None if options.rebuild else _fitting_build(surveys[first], own)
         try:
-            method = choose_method(order, first, {name: surveys[name] for name in building})
+            method = choose_method(own, first, {name: surveys[name] for name in building})
         except RankdeckError as error:
             if not build:
                 failed.update(dict.fromkeys([first, *others], error))
                 continue
             method = None
-        sites[first] = SetupNode((first, *others), surveys[first], build, method)
+        sites[first] = SetupNode((first, *others), surveys[first], build, method, own)
     idle = {name: _fitting_build(each, order) for name, each in surveys.items() if name not in nodes}
     return SetupPlan(nodes, order, sites, skipped, failed, {name: build for name, build in idle.items() if build})
 
 
 def _fitting_build(found: BuildTools, order: Order) -> Build | None:
-    """One that waits to be switched to is newer than the active one."""
+    """The node's build for `order`, if it has one. An inactive one is preferred, as it is the newer."""
     fitting = [build for build in found.builds if build.recipe == order.digest]
     return min(fitting, key=lambda build: build.name == found.active, default=None)
 
 
-def _hardware(cluster: Cluster, name: str) -> Hardware:
-    state, chosen = cluster.nodes[name], cluster.config.nodes[name].gpus
+def _hardware(cluster: Cluster, name: str, sharing: Sequence[str]) -> Hardware:
+    """The GPUs that the node's torch must suit: those of all the nodes `sharing` its environment."""
+    state, keys = cluster.nodes[name], [cluster.config.nodes[node].gpus for node in sharing]
     assert state.machine
-    if chosen == ():
+    if all(chosen == () for chosen in keys):
         return Hardware(name, architecture=state.machine.architecture)
-    gpus = tuple(gpu for gpu in state.gpus if chosen is None or gpu.index in chosen or gpu.uuid in chosen)
-    return Hardware(name, gpus, state.machine.driver, state.machine.architecture)
+    used = (gpu for gpu in state.gpus if any(key is None or gpu.index in key or gpu.uuid in key for key in keys))
+    return Hardware(name, tuple(used), state.machine.driver, state.machine.architecture)
 
 
 def _installed(cluster: Cluster, surveys: Mapping[str, BuildTools]) -> list[TorchBuild]:
@@ -139,6 +160,9 @@ def describe(plan: SetupPlan) -> list[str]:
     """What is to be installed, in words."""
     order = plan.order
     torch = f", with torch {order.torch}" if order.torch else ""
+    if plan.mixes_flavours:
+        builds = {node: str(site.order.torch) for site in plan.sites.values() for node in site.nodes}
+        torch = f", with torch {comparison(builds, ' and ')}"
     offline = f", from the wheels in {order.wheels.folder}" if order.wheels else ""
     return [f"Packages for {order.needs.source}{torch}{offline}.", *order.needs.notes]
 

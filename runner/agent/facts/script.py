@@ -132,7 +132,8 @@ def _constant(node: ast.AST) -> object:
 def _trait(node: ast.AST, unconditional: bool) -> str | None:
     if isinstance(node, ast.Call) and _name(node.func) == "init_process_group" and unconditional:
         backends = [*node.args[:1], *(word.value for word in node.keywords if word.arg == "backend")]
-        return "nccl" if "nccl" in map(_constant, backends) else None
+        named = [_constant(backend) for backend in backends]
+        return "nccl" if "nccl" in named else "gloo-group" if "gloo" in named else None
     if isinstance(node, ast.keyword):
         if node.arg == "device_map":
             fixed = all(isinstance(part, ast.Constant | ast.Dict) for part in ast.walk(node.value))

@@ -35,12 +35,14 @@ QUICK: tuple[Rule, ...] = (
 
 TORCH: tuple[Rule, ...] = (
     torch_build.importable,
+    torch_build.unanswered,
     torch_build.cpu_only,
     torch_build.driver_age,
     torch_build.architectures,
     torch_build.cuda_starts,
     torch_build.nccl_library,
-    torch_build.versions,
+    torch_build.nccl_versions,
+    torch_build.torch_versions,
     torch_build.wsl_cumem,
 )
 """Those that need the facts of an imported torch."""
@@ -51,5 +53,5 @@ def judge(case: Case, rules: Iterable[Rule]) -> list[Finding]:
 
 
 def skipped(node: str | None, summary: str, reason: str, fix: str = "") -> Finding:
-    """A check that could not run is never passed over in silence."""
+    """The finding for a check that could not run, so that it is not taken for one that passed."""
     return Finding("check-skipped", "info", node, summary, reason, fix)

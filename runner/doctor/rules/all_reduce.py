@@ -19,7 +19,7 @@ class TrialFailure:
 
 def obstacle(case: Case, findings: Sequence[Finding]) -> str | None:
     """Why no trial can run, on any backend."""
-    if without := [node.name for node in case.nodes if "torch" not in node.torch]:
+    if without := [node.name for node in case.nodes if not node.torch.version]:
         return f"There is no working torch on {', '.join(without)}."
     if any(found.id in _BREAK_INTERFACES and found.severity == "error" for found in findings):
         return "The network settings have an error, so it would only hang."
@@ -30,8 +30,10 @@ def nccl_obstacle(case: Case, findings: Sequence[Finding], busy: bool) -> str | 
     """Why nodes that all have GPUs are tried on Gloo all the same."""
     if busy or any(found.id == "orphan-holds-gpu" for found in findings):
         return "The GPUs are in use, and a trial would take some of their memory."
-    if without := [node.name for node in case.nodes if not {"nccl", "hip"} & node.torch.keys()]:
+    if without := [node.name for node in case.nodes if not (node.torch.nccl or node.torch.hip)]:
         return f"torch has no NCCL on {', '.join(without)}."
+    if any(found.id == "nccl-version-mismatch" for found in findings):
+        return "The nodes' NCCL versions differ."
     if crowded := [node.name for node in case.nodes if node.spec.nproc > len(node.gpus)]:
         return f"There are more ranks than GPUs on {', '.join(crowded)}."
     return None
@@ -53,5 +55,6 @@ def nccl_failed(case: Case, failure: TrialFailure, gloo_works: bool) -> Finding:
     elif gloo_works and behind_iommu and failure.node is None:
         cause, node, setting = "p2p-broken", behind_iommu[0], 'NCCL_P2P_DISABLE = "1"'
     fix = f"Add {setting} to the job's `env`, and run `rankdeck doctor` again."
-    fix += '\nOr train on Gloo: init_process_group("gloo").' * gloo_works
+    if gloo_works:
+        fix += '\nOr train on Gloo: init_process_group("gloo").'
     return Finding(cause, "error", node, summary, failure.evidence, fix)

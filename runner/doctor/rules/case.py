@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ...agent.facts.host import HostFacts
+from ...agent.facts.installed_torch import TorchFacts
 from ...agent.facts.script import Script
 from ...agent.readings import Driver, Gpu
 from ...agent.spec import NodeSpec, RunSpec
 from ...config.model import TRAINER_MODULE
 from ...findings import Finding, Severity
 from ...nodes.snapshot import NodeState
+from ..torch_choice import Pin
 from .command import options
 
 if TYPE_CHECKING:
@@ -31,10 +33,14 @@ class Subject:
     spec: NodeSpec
     state: NodeState
     host: HostFacts | None = None
-    torch: Mapping[str, str] = field(default_factory=dict)
+    torch: TorchFacts = field(default_factory=TorchFacts)
     packages: "Packages | None" = None
     windows: "WindowsFacts | None" = None
     syncs: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.torch, dict):
+            object.__setattr__(self, "torch", TorchFacts.from_stored(self.torch))
 
     @property
     def name(self) -> str:
@@ -59,7 +65,7 @@ class Subject:
         command = shlex.join([self.spec.python, "-m", "pip", *arguments])
         if self.spec.container:
             return f"RUN {command}    # in the Dockerfile of {self.spec.container}"
-        return command + "    # or: rankdeck setup" * or_setup
+        return f"{command}    # or: rankdeck setup" if or_setup else command
 
     def finding(self, cause: str, severity: Severity, summary: str, evidence: str, fix: str) -> Finding:
         return Finding(cause, severity, self.name, summary, evidence, fix)
@@ -69,7 +75,7 @@ class Subject:
 class Case:
     """`spec.command` is empty where there is no job. `live_runs` are the ids of the project's runs at work.
 
-    While `launching`, only what matters to this launch is said.
+    While `launching`, only what matters to this launch is said. `torch_pin` is what the requirements ask of torch.
     """
 
     spec: RunSpec
@@ -77,6 +83,7 @@ class Case:
     script: Script | None = None
     live_runs: frozenset[str] = frozenset()
     launching: bool = False
+    torch_pin: Pin = field(default_factory=Pin)
 
     def hosts(self) -> Iterator[tuple[Subject, HostFacts]]:
         return ((node, node.host) for node in self.nodes if node.host)
@@ -96,11 +103,19 @@ class Case:
     @property
     def needs_cuda(self) -> str | None:
         """What shows that the job cannot run without CUDA, if anything does."""
-        if any(re.search("backend$", name) and value == "nccl" for name, value in options(self.spec.command)):
+        if self._asks_for_backend("nccl"):
             return "The command asks for the nccl backend."
         if "nccl" in self.traits and not {"gloo", "asks-for-gpu"} & self.traits.keys():
             return f"{self.traits['nccl']} asks for the nccl backend."
         return None
+
+    @property
+    def can_do_without_nccl(self) -> bool:
+        """Whether the job asks for Gloo, or is the built-in trainer, which falls back to it."""
+        return not self.needs_cuda and (self.built_in or self._asks_for_backend("gloo") or "gloo-group" in self.traits)
+
+    def _asks_for_backend(self, backend: str) -> bool:
+        return any(name.endswith("backend") and value == backend for name, value in options(self.spec.command))
 
     @property
     def takes_any_gpu(self) -> bool:
@@ -108,7 +123,7 @@ class Case:
         return bool(self.needs_cuda) or self.built_in or "cuda" in self.traits
 
     def gpu_fault(self, fatal: object) -> Severity:
-        """A GPU that does not work is an error to the doctor, but stops only a launch for which it is `fatal`."""
+        """The severity of a GPU that does not work: an error to the doctor, and at a launch only if `fatal`."""
         return "error" if fatal or not self.launching else "warning"
 
 

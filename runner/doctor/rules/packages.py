@@ -73,7 +73,7 @@ def requirements(case: Case, wanted: Sequence[Requirement]) -> Iterator[Finding]
 def _applies(requirement: Requirement, node: Subject) -> bool:
     if not (requirement.marker and node.state.python and node.state.machine):
         return True
-    python = node.torch.get("python") or node.state.python.version or ""
+    python = node.torch.python or node.state.python.version or ""
     there = {
         "python_version": python.rpartition(".")[0],
         "python_full_version": python,

@@ -7,34 +7,22 @@ from ...agent.readings import Gpu
 from ...findings import Finding, Severity
 from .case import Case, Subject, comparison, odd_ones, release
 from .gpus import gpu_name
+from .torch_fixes import NO_COMMON_BUILD, common_builds, install, install_suitable, installed_build
 
 OLDEST_TORCH = (2, 1)
 _NCCL_REFUSES_OTHER_VERSIONS = (2, 23)
 
 
-def _install(node: Subject, requirement: str = "torch", build: str | None = None) -> str:
-    index = ("--index-url", f"https://download.pytorch.org/whl/{build}") if build else ()
-    return node.pip("install", "--force-reinstall", requirement, *index)
-
-
-def _build_for(node: Subject) -> str:
-    """The CUDA build of torch that has code for the node's GPUs and that its driver runs."""
-    capabilities = [gpu.capability for gpu in node.gpus if gpu.capability]
-    driver = node.driver.cuda or (12, 0)
-    if driver < (12, 0):
-        return "cu118"
-    if max(capabilities, default=(0, 0)) < (10, 0):
-        return "cu126"
-    return "cu130" if driver >= (13, 0) else "cu128"
-
-
 def _compiled_for(node: Subject) -> list[tuple[str, tuple[int, int]]]:
-    entries = re.findall(r"\b(sm|compute)_(\d{1,2})(\d)[a-z]?\b", node.torch.get("architectures", ""))
+    entries = re.findall(r"\b(sm|compute)_(\d{1,2})(\d)[a-z]?\b", node.torch.architectures)
     return [(kind, (int(major), int(minor))) for kind, major, minor in entries]
 
 
 def supports(node: Subject, gpu: Gpu) -> bool | None:
-    """Machine code runs on later GPUs of its generation, and PTX on all later ones. None is unknown."""
+    """Whether the node's torch has kernels for `gpu`; None where that is unknown.
+
+    Machine code runs on later GPUs of its generation, and PTX on all later ones.
+    """
     compiled, capability = _compiled_for(node), gpu.capability
     if not compiled or not capability:
         return None
@@ -43,40 +31,53 @@ def supports(node: Subject, gpu: Gpu) -> bool | None:
 
 def importable(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
-        renew = node.pip("install", "--force-reinstall", "torch", or_setup=True)
-        if error := node.torch.get("import_error"):
+        if error := node.torch.import_error:
             if re.search(r"undefined symbol: _?nccl", error):
                 summary = "torch cannot be imported, as an older libnccl is loaded in place of its own"
-                yield node.finding("nccl-library-shadowed", "error", summary, error, _unshadow(node))
+                yield node.finding("nccl-library-shadowed", "error", summary, error, _unshadow(case, node))
             else:
-                yield node.finding("torch-broken", "error", "torch cannot be imported", error, renew)
-        elif node.spec.container and case.spec.launcher == "torchrun" and set(node.torch) == {"python"}:
+                yield node.finding("torch-broken", "error", "torch cannot be imported", error, _renew(case, node))
+        elif node.spec.container and case.spec.launcher == "torchrun" and node.torch.python and not node.torch.version:
             fix = f"{node.pip('install', 'torch')}\nOr set `python` under [nodes.{node.name}] to one in it that has."
             evidence = f"{node.spec.python} in it cannot find torch."
             yield node.finding("env-not-activated", "error", f"{node.spec.container} has no torch", evidence, fix)
-        elif () < release(node.torch.get("torch")) < OLDEST_TORCH:
-            summary = f"torch {node.torch['torch']} is older than the 2.1 that rankdeck needs"
-            yield node.finding("torch-broken", "error", summary, f"Found in {node.spec.python}.", renew)
+        elif () < release(node.torch.version) < OLDEST_TORCH:
+            summary = f"torch {node.torch.version} is older than the 2.1 that rankdeck needs"
+            yield node.finding("torch-broken", "error", summary, f"Found in {node.spec.python}.", _renew(case, node))
 
 
-def _unshadow(node: Subject) -> str:
+def _renew(case: Case, node: Subject) -> str:
+    if node.gpus:
+        return install_suitable(case, node)
+    return node.pip("install", "--force-reinstall", "torch", or_setup=True)
+
+
+def unanswered(case: Case) -> Iterator[Finding]:
+    """Some facts come from private calls, which a release of torch may drop."""
+    for node in case.nodes:
+        if node.torch.unanswered:
+            summary = f"torch {node.torch.version} was not fully checked against the GPUs and the other nodes"
+            yield node.finding("check-skipped", "info", summary, node.torch.unanswered, "")
+
+
+def _unshadow(case: Case, node: Subject) -> str:
     remove = node.pip("uninstall", "-y", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
-    return f"Take other copies of libnccl off LD_LIBRARY_PATH and LD_PRELOAD. Or:\n{remove}\n{_install(node)}"
+    return f"Take other copies of libnccl off LD_LIBRARY_PATH and LD_PRELOAD. Or:\n{remove}\n{_renew(case, node)}"
 
 
 def cpu_only(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
-        version = node.torch.get("torch")
-        if not version or "hip" in node.torch:
+        version = node.torch.version
+        if not version or node.torch.hip:
             continue
-        if "cuda" not in node.torch and (node.gpus or case.needs_cuda):
+        if not node.torch.cuda and (node.gpus or case.needs_cuda):
             unused = f"{gpu_name(node.gpus[0])} would lie idle." if node.gpus else "The node has no GPU either."
             yield node.finding(
                 "cpu-only-torch",
                 "error" if case.needs_cuda else "warning",
                 f"torch {version} was built without CUDA",
                 f"{case.needs_cuda or ''} {unused}".strip(),
-                _install(node, build=_build_for(node)) if node.gpus else 'Use init_process_group("gloo").',
+                install_suitable(case, node) if node.gpus else 'Use init_process_group("gloo").',
             )
         elif case.needs_cuda and not node.spec.gpus and not node.gpus and not node.driver.error:
             fix = 'Leave the node out with --nodes, or use init_process_group("gloo") on every rank.'
@@ -84,8 +85,8 @@ def cpu_only(case: Case) -> Iterator[Finding]:
 
 
 def _driver_is_too_old(node: Subject) -> bool:
-    """Within one major version of CUDA, an older driver runs a newer build."""
-    return bool(node.driver.cuda and release(node.torch.get("cuda"))[:1] > node.driver.cuda[:1])
+    """Compares major versions of CUDA only: within one, an older driver runs a newer build."""
+    return bool(node.driver.cuda and release(node.torch.cuda)[:1] > node.driver.cuda[:1])
 
 
 def driver_age(case: Case) -> Iterator[Finding]:
@@ -95,36 +96,31 @@ def driver_age(case: Case) -> Iterator[Finding]:
             yield node.finding(
                 "driver-too-old",
                 case.gpu_fault(case.needs_cuda),
-                f"the driver is too old for this torch, which needs CUDA {node.torch['cuda']}",
+                f"the driver is too old for this torch, which needs CUDA {node.torch.cuda}",
                 f"Driver {node.driver.version} offers CUDA {offered}.",
-                f"Update the NVIDIA driver{' in Windows' * node.wsl}, or install an older build:\n"
-                + _install(node, build=_build_for(node)),
+                f"Update the NVIDIA driver{' in Windows' if node.wsl else ''}, or install another build:\n"
+                + install_suitable(case, node),
             )
 
 
 def architectures(case: Case) -> Iterator[Finding]:
-    capabilities = [gpu.capability for node in case.nodes for gpu in node.gpus if gpu.capability]
-    no_common_build = capabilities and min(capabilities) < (7, 5) and max(capabilities) >= (10, 0)
     for node in case.nodes:
         for gpu in node.gpus[: node.spec.nproc]:
             if not gpu.capability or supports(node, gpu) is not False:
                 continue
             dropped = gpu.capability < min(made for _, made in _compiled_for(node))
-            fix = _install(node, build=_build_for(node))
-            if no_common_build:
-                fix += "\nNo recent build serves all these GPUs. Keep one torch version, and check that NCCL matches."
             yield node.finding(
                 "gpu-arch-dropped" if dropped else "gpu-arch-too-new",
                 case.gpu_fault(case.takes_any_gpu and not _driver_is_too_old(node)),
-                f"{gpu_name(gpu)} is too {'old' if dropped else 'new'} for torch {node.torch.get('torch')}",
-                f"It is sm_{gpu.capability[0]}{gpu.capability[1]}; this build has {node.torch['architectures']}.",
-                fix,
+                f"{gpu_name(gpu)} is too {'old' if dropped else 'new'} for torch {node.torch.version}",
+                f"It is sm_{gpu.capability[0]}{gpu.capability[1]}; this build has {node.torch.architectures}.",
+                install_suitable(case, node),
             )
 
 
 def cuda_starts(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
-        error = node.torch.get("cuda_error")
+        error = node.torch.cuda_error
         if not error or not node.gpus or _driver_is_too_old(node) or any(gpu.error for gpu in node.gpus):
             continue
         summary = "CUDA does not start, although the driver lists the GPU"
@@ -137,46 +133,66 @@ def cuda_starts(case: Case) -> Iterator[Finding]:
             yield node.finding("cuda-broken-after-resume", "error", summary, error, reload)
 
 
-def nccl_version(node: Subject) -> str | None:
-    return node.torch.get("nccl_loaded") or node.torch.get("nccl")
+def nccl_version(node: Subject) -> str:
+    return node.torch.nccl_loaded or node.torch.nccl
 
 
 def nccl_library(case: Case) -> Iterator[Finding]:
     for node in case.nodes:
-        built, loaded = node.torch.get("nccl"), node.torch.get("nccl_loaded")
+        built, loaded = node.torch.nccl, node.torch.nccl_loaded
         if node.gpus and loaded and release(loaded) < release(built):
             summary = f"torch was built for NCCL {built}, but loads {loaded}"
-            evidence = f"It comes from {node.torch.get('nccl_library')}."
-            yield node.finding("nccl-library-shadowed", "warning", summary, evidence, _unshadow(node))
-        elif node.gpus and " " in node.torch.get("nccl_packages", ""):
+            evidence = f"It comes from {node.torch.nccl_library}."
+            yield node.finding("nccl-library-shadowed", "warning", summary, evidence, _unshadow(case, node))
+        elif node.gpus and " " in node.torch.nccl_packages:
             summary = "two NCCL packages are installed, and one has overwritten the other"
-            evidence = node.torch["nccl_packages"]
-            yield node.finding("nccl-library-shadowed", "warning", summary, evidence, _unshadow(node))
+            evidence = node.torch.nccl_packages
+            yield node.finding("nccl-library-shadowed", "warning", summary, evidence, _unshadow(case, node))
 
 
-def versions(case: Case) -> Iterator[Finding]:
-    nodes = {node.name: node for node in case.nodes if "torch" in node.torch}
-    nccl = {name: version for name, node in nodes.items() if node.gpus and (version := nccl_version(node))}
-    torch = {name: node.torch["torch"].partition("+")[0] for name, node in nodes.items()}
-    mismatched, drifted = odd_ones(nccl), odd_ones(torch)
-    for name in mismatched:
-        model = nodes[next(other for other in nccl if other not in mismatched)]
-        refused = max(map(release, nccl.values())) >= _NCCL_REFUSES_OTHER_VERSIONS
-        uses_nccl = case.takes_any_gpu and len(nccl) == len(case.nodes)
-        severity: Severity = case.gpu_fault(uses_nccl) if refused else "warning"
-        evidence = comparison({n: f"NCCL {version}, torch {nodes[n].torch['torch']}" for n, version in nccl.items()})
-        summary = f"it has NCCL {nccl[name]} and {model.name} has {nccl[model.name]}; they must be equal"
-        yield Finding("nccl-version-mismatch", severity, name, summary, evidence, _match(nodes[name], model))
-    for name in drifted if not mismatched else ():
-        model = nodes[next(other for other in torch if other not in drifted)]
-        summary = f"it has torch {torch[name]} and {model.name} has {torch[model.name]}"
-        yield Finding("version-drift", "warning", name, summary, comparison(torch), _match(nodes[name], model))
+def nccl_versions(case: Case) -> Iterator[Finding]:
+    """Blames the nodes that lack the build that suits all, even where they are the majority."""
+    nccl = _nccl_by_node(case)
+    if not (odd := odd_ones(nccl)):
+        return
+    nodes, builds = [node for node in case.nodes if node.name in nccl], common_builds(case)
+    if builds:
+        settled = {node.name: nccl[node.name] for node in nodes if installed_build(node) == builds[node.name]}
+        right = next((version for name, version in settled.items() if name not in odd_ones(settled)), None)
+        odd = [name for name, version in nccl.items() if version != right]
+    refused = max(map(release, nccl.values())) >= _NCCL_REFUSES_OTHER_VERSIONS
+    on_nccl = len(nccl) == len(case.nodes) and not case.can_do_without_nccl
+    severity: Severity = case.gpu_fault(case.takes_any_gpu) if refused and on_nccl else "warning"
+    evidence = comparison({node.name: f"NCCL {nccl[node.name]}, torch {node.torch.version}" for node in nodes})
+    consequence = "they must be equal" if on_nccl else "until they are equal, only Gloo works"
+    for node in (node for node in nodes if node.name in odd):
+        other = next(name for name in nccl if nccl[name] != nccl[node.name])
+        summary = f"it has NCCL {nccl[node.name]} and {other} has {nccl[other]}; {consequence}"
+        fix = install_suitable(case, node) if builds else NO_COMMON_BUILD
+        yield node.finding("nccl-version-mismatch", severity, summary, evidence, fix)
 
 
-def _match(node: Subject, model: Subject) -> str:
-    version, _, build = model.torch["torch"].partition("+")
-    same_kind = re.fullmatch(r"cpu|cu\d+", build) and ("cuda" in node.torch) == ("cuda" in model.torch)
-    return _install(node, f"torch=={version}", build if same_kind else None)
+def _nccl_by_node(case: Case) -> dict[str, str]:
+    return {node.name: version for node in case.nodes if node.gpus and (version := nccl_version(node))}
+
+
+def torch_versions(case: Case) -> Iterator[Finding]:
+    torch = {node.name: node.torch.version.partition("+")[0] for node in case.nodes if node.torch.version}
+    if not (odd := odd_ones(torch)) or odd_ones(_nccl_by_node(case)):
+        return
+    usual = next(version for name, version in torch.items() if name not in odd)
+    builds = common_builds(case) if any(node.gpus for node in case.nodes) else {}
+    for node in (node for node in case.nodes if node.name in torch):
+        wanted = str(builds[node.name].version) if builds else usual
+        if torch[node.name] == wanted:
+            continue
+        other = next(name for name in torch if torch[name] != torch[node.name])
+        summary = f"it has torch {torch[node.name]} and {other} has {torch[other]}"
+        if node.gpus:
+            fix = install_suitable(case, node) if builds else NO_COMMON_BUILD
+        else:
+            fix = install(node, wanted, "cpu" if node.torch.version.endswith("+cpu") else None)
+        yield node.finding("version-drift", "warning", summary, comparison(torch), fix)
 
 
 def wsl_cumem(case: Case) -> Iterator[Finding]:

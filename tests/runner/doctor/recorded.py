@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from rankdeck.runner.agent.facts.host import HostFacts, Space
+from rankdeck.runner.agent.facts.installed_torch import TorchFacts
 from rankdeck.runner.agent.facts.packages import Packages
 from rankdeck.runner.agent.facts.paths import PathFacts
 from rankdeck.runner.agent.facts.power import Power
@@ -88,7 +89,9 @@ def node(
         power=Power(logind={}, linger=True),
     )
     placed = replace(placed, **{"address": "192.0.2.10", "interface": "enp4s0", **(spec or {})})
-    return Subject(placed, state, replace(facts, **host), torch, packages or Packages(), windows)
+    return Subject(
+        placed, state, replace(facts, **host), TorchFacts.from_stored(torch), packages or Packages(), windows
+    )
 
 
 def case(*nodes, command="train.py", traits=(), required=(), launching=False, live=(), **settings):

@@ -67,6 +67,7 @@ def said(subject):
 NCCL, CUDA, LAUNCH = {"traits": ["nccl"]}, {"traits": ["cuda"]}, {"launching": True}
 STAYS_UP = {"wsl2.memory": "24GB", "general.instanceidletimeout": "-1"}
 HALF = {"general.instanceidletimeout": "-1"}
+TRAINER = "-m rankdeck.runner.train"
 RESUME = {"command": "train.py --resume last.pt"}
 DATA = {"command": "train.py --data set.txt"}
 
@@ -76,10 +77,15 @@ FAULTS = [
     ("gpu-arch-too-new error", alone(CUDA | LAUNCH, gpus=(RTX_5070_TI,), torch=CU121), "sm_120"),
     ("gpu-arch-too-new warning", alone(LAUNCH, gpus=(RTX_5070_TI,), torch=CU121), "too new"),
     ("gpu-arch-dropped error", b(gpus=(GTX_1080,)), "whl/cu126"),
-    ("gpu-arch-dropped error", b(first=node("a", gpus=(RTX_5070_TI,)), gpus=(GTX_1080,)), "No recent build"),
+    ("gpu-arch-dropped error", b(first=node("a", gpus=(RTX_5070_TI,)), gpus=(GTX_1080,)), "torch==2.11.0"),
     ("nccl-version-mismatch error", b(torch=CU121), "torch==2.8.0 --index-url"),
     ("nccl-version-mismatch error", b(CUDA | LAUNCH, torch=CU128 | {"nccl_loaded": "2.27.5"}), "2.27.5"),
     ("nccl-version-mismatch warning", b({"traits": ["gloo"]} | LAUNCH, torch=CU121), "2.20.5"),
+    ("nccl-version-mismatch warning", b(CUDA | {"command": "train.py --backend gloo"}, torch=CU121), "only Gloo"),
+    ("nccl-version-mismatch warning", b({"traits": ["cuda", "gloo-group"]} | LAUNCH, torch=CU121), "only Gloo"),
+    ("nccl-version-mismatch warning", b({"command": TRAINER} | LAUNCH, torch=CU121), "only Gloo"),
+    ("nccl-version-mismatch error", b({"command": f"{TRAINER} --backend nccl"} | LAUNCH, torch=CU121), "must be"),
+    ("check-skipped info", b(torch=CU128 | {"architectures": "", "unanswered": "AttributeError"}), "AttributeError"),
     ("nccl-library-shadowed error", b(torch={"import_error": "undefined symbol: ncclCommRegister"}), "LD_LIBRARY"),
     ("nccl-library-shadowed warning", alone(torch=CU128 | {"nccl_loaded": "2.25.1"}), "loads 2.25.1"),
     ("nccl-library-shadowed warning", b(torch=CU128 | {"nccl_packages": "nccl_cu11-2 nccl_cu12-2"}), "two"),
@@ -115,7 +121,7 @@ FAULTS = [
     ("mixed-devices warning", b(CUDA, gpus=(), driver=Driver()), "--nodes a"),
     ("bf16-unsupported warning", alone({"command": "train.py --bf16"}, gpus=(GTX_1080,), torch=CU121), "6.1"),
     ("bf16-unsupported warning", alone({"command": "train.py --dtype=bf16"}, gpus=(GTX_1080,), torch=CU121), "fp16"),
-    ("cpu-only-torch warning", b(torch=CPU), "whl/cu126"),
+    ("cpu-only-torch warning", b(torch=CPU), "whl/cu128"),
     ("cpu-only-torch error", b(NCCL, torch=CPU), "train.py:7"),
     ("cpu-only-torch error", b({"command": "train.py --backend nccl"}, torch=CPU), "The command"),
     ("quantized-device-map warning", b({"traits": ["quantised", "fixed-device-map"]}, gpus=TWO_CARDS), "LOCAL_RANK"),

@@ -5,7 +5,7 @@ from packaging.version import Version
 
 from rankdeck.runner.agent.readings import Driver, Gpu
 from rankdeck.runner.doctor.torch_builds import RELEASES, TorchBuild, builds_of
-from rankdeck.runner.doctor.torch_choice import Hardware, Pin, choose, objection, parse_pin
+from rankdeck.runner.doctor.torch_choice import Hardware, Pin, choose, choose_each, objection, parse_pin
 from rankdeck.runner.errors import RankdeckError, UsageError
 
 
@@ -90,3 +90,11 @@ def test_it_finds_a_build_exactly_when_there_is_one(cards):
     else:
         with pytest.raises(RankdeckError):
             choose(machines, Pin())
+
+
+def test_pascal_and_blackwell_get_one_release_in_two_flavours():
+    chosen = choose_each([GTX_1080, RTX_5070, RTX_4070], Pin(), [build("2.11.0+cu126")])
+    assert list(map(str, chosen.values())) == ["2.11.0+cu126", "2.11.0+cu130", "2.11.0+cu128"]
+    with pytest.raises(RankdeckError) as refusal:
+        choose_each([GTX_1080, RTX_5070], parse_pin("2.13"))
+    assert "--torch 2.11.0" in refusal.value.fix

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from rankdeck.runner.agent.facts.installed_torch import TorchFacts
 from rankdeck.runner.rank import torch_facts
 
 TORCH = """
@@ -28,9 +29,10 @@ def test_the_nccl_that_is_really_loaded_and_cudas_complaint(tmp_path):
     assert (facts["nccl"], facts["nccl_loaded"]) == ("2.27.3", "2.21.5")
     assert facts["nccl_library"] == str(tmp_path / "libnccl.so.2")
     assert "nvidia_nccl_cu12-2.27.3" in facts["nccl_packages"]
-    assert facts["cuda_error"] == "CUDA unknown error"
+    assert facts["cuda_error"] == "CUDA unknown error" and "unanswered" not in facts
 
 
-def test_a_torch_that_answers_nothing_raises_nothing(monkeypatch):
+def test_what_a_torch_cannot_answer_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", object())
-    assert list(torch_facts.collect()) == ["python"]
+    facts = TorchFacts.from_stored(torch_facts.collect())
+    assert facts.python and not facts.version and "`architectures` raised AttributeError" in facts.unanswered
