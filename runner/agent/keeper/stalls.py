@@ -10,7 +10,8 @@ WARN_AFTER = 20.0
 class Pulse:
     """`still` is seconds without output, I/O or a change of place; `idle` is seconds without using the CPU.
 
-    `waiting` means inside torch.distributed. A rank that `spins` keeps a core busy while it waits, as NCCL does.
+    `waiting` means inside torch.distributed, or held up with an NCCL collective unfinished.
+    A rank that `spins` keeps a core busy while it waits, as NCCL does.
     """
 
     rank: int
@@ -36,7 +37,7 @@ def standstill(pulses: Sequence[Pulse]) -> float:
     behind = _behind(pulses)
 
     def quiet(pulse: Pulse) -> float:
-        only_spinning = pulse.spins and pulse not in behind and (bool(behind) or pulse.waiting)
+        only_spinning = pulse.spins and (pulse.waiting or (bool(behind) and pulse not in behind))
         return pulse.still if only_spinning else min(pulse.still, pulse.idle)
 
     return min((quiet(pulse) for pulse in pulses if not pulse.exited), default=0.0)

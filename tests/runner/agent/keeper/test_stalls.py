@@ -1,4 +1,4 @@
-"""Telling a hang from quiet work. NCCL's busy waiting is tested only here, on written-out pulses."""
+"""Telling a hang from quiet work. These are written-out pulses; test_nccl_hangs.py has live ones."""
 
 from rankdeck.runner.agent.keeper.stalls import Pulse, awaited, standstill
 
@@ -25,3 +25,7 @@ def test_before_the_first_collective_the_rank_outside_torch_distributed_is_await
 def test_where_all_wait_alike_no_one_is_blamed():
     pulses = [pulse(rank, 8, idle=0, waiting=True, spins=True) for rank in range(2)]
     assert standstill(pulses) == 60 and awaited(pulses) == []
+
+
+def test_a_rank_that_is_behind_and_itself_waits_in_nccl_is_no_progress():
+    assert standstill([pulse(rank, 8 - rank, idle=0, waiting=True, spins=True) for rank in range(2)]) == 60
