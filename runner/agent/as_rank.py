@@ -24,7 +24,7 @@ def run(
     secrets: dict[str, str],
     timeout: float | None = None,
 ) -> Iterator[Output | None]:
-    """As `commands.run`. A container that does not start is a refusal; one that does is always removed."""
+    """Run `argv` and yield its output. A container that does not start raises `Refusal`; one that does is removed."""
     if not node.container:
         yield from commands.run(argv, folder, settings | secrets, node.python, timeout)
         return
@@ -56,8 +56,7 @@ def _once_started(node: NodeSpec, outputs: Iterator[Output | None]) -> Iterator[
             yield from outputs
             return
     reason = said.decode(errors="replace").strip()[-1000:] or "The engine gave no reason."
-    raise Refusal(
-        f"A container of {node.container} did not start. {reason}",
-        f"The image needs Python 3.10+ as `{node.python}`; the node's `python` key names another."
-        + " For GPUs, the node needs the NVIDIA Container Toolkit." * bool(node.gpus),
-    )
+    fix = f"The image needs Python 3.10+ as `{node.python}`; the node's `python` key names another."
+    if node.gpus:
+        fix += " For GPUs, the node needs the NVIDIA Container Toolkit."
+    raise Refusal(f"A container of {node.container} did not start. {reason}", fix)

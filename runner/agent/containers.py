@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import resource
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from .spec import NodeSpec
 
 LABEL = "rankdeck.keeper"
 ENGINES = ("docker", "podman")
+_MOST_OPEN_FILES = 1 << 20
 INSTALL_PODMAN = "sudo apt install podman    # or remove `container` from cluster.toml"
 
 
@@ -38,10 +40,13 @@ def is_inside() -> bool:
 
 def _docker_description() -> str | None:
     """The Docker daemon's system and security options; None where no daemon answers this user."""
-    return output("docker", "info", "--format", "{{.OperatingSystem}} {{.SecurityOptions}}", timeout=20)
+    answer = output("docker", "info", "--format", "{{.OperatingSystem}} {{.SecurityOptions}}", timeout=20)
+    # Docker 24 to 28.0 succeed without a daemon, and print the empty fields.
+    return None if answer == "[]" else answer
 
 
 def engine() -> str:
+    """The program that runs containers here: Docker if its daemon answers, else Podman. Raises `Unusable`."""
     description = _docker_description()
     if description and "Docker Desktop" not in description:
         return "docker"
@@ -54,8 +59,9 @@ def engine() -> str:
         )
         raise Unusable(Obstacle("desktop", message, INSTALL_PODMAN))
     if shutil.which("docker"):
-        fix = 'sudo systemctl start docker && sudo usermod -aG docker "$USER"'
-        raise Unusable(Obstacle("no daemon", "`docker info` fails for this user, and there is no Podman.", fix))
+        message = "Docker's daemon does not answer: this user is not in the docker group, or the daemon is not running."
+        fix = 'sudo usermod -aG docker "$USER" && sudo systemctl start docker    # then connect again'
+        raise Unusable(Obstacle("no daemon", message, fix))
     raise Unusable(Obstacle("no engine", "Neither docker nor podman is on the PATH of an SSH login.", INSTALL_PODMAN))
 
 
@@ -83,11 +89,15 @@ def run_command(
     """The engine's command line and environment. The `shared` folders keep their paths inside."""
     assert node.container
     for folder in shared:
-        os.makedirs(folder, exist_ok=True)
+        if not os.path.exists(folder):
+            os.makedirs(folder, exist_ok=True)
     # With the host's IPC comes its /dev/shm, which is not capped at 64 MB.
     command = [program, "run", "--rm", "-i", f"--label={LABEL}={label}", "--network=host", "--ipc=host"]
     command.append("--security-opt=label=disable")
+    command.append(f"--ulimit=nofile={_open_file_limit()}")
     if node.gpus:
+        # Before 2.26.5, NCCL's cuMem host allocation fails without SYS_NICE, and reports "out of memory".
+        settings = {"NCCL_CUMEM_HOST_ENABLE": "0", **settings}
         command.append("--gpus=all" if program == "docker" else "--device=nvidia.com/gpu=all")
     if program == "docker" and "rootless" not in (_docker_description() or ""):
         # Else outputs would belong to root, and the keeper could not signal the ranks.
@@ -98,6 +108,12 @@ def run_command(
     command += [f"--env={name}" for name in secrets]
     command += [f"--entrypoint={argv[0]}", node.container, *argv[1:]]
     return command, {**os.environ, **secrets}
+
+
+def _open_file_limit() -> int:
+    """The limit that ranks get on the host. Docker 29 would give them 1024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
 
 
 def remove(program: str, label: str) -> None:
