@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -15,16 +16,19 @@ T = TypeVar("T")
 _NEVER_ANSWERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _OUT_OF_ORDER = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _START_PATIENCE, _READ_PATIENCE = 15.0, 3.0
+_WEDGED_AFTER = 60.0
+"""A busy or waking GPU can keep a query waiting for some seconds."""
 _NO_ANSWER = "The NVIDIA driver does not answer"
 
 
 class _Call(threading.Thread, Generic[T]):
-    """A call into a wedged driver never returns, and must not take the agent with it."""
+    """Runs `work` in a thread of its own, since a call into a wedged driver never returns."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         super().__init__(daemon=True)
         self._work = work
         self.result: T | None = None
+        self.began = time.monotonic()
         self.start()
 
     def run(self) -> None:
@@ -60,13 +64,18 @@ class Gpus:
         self._call: _Call[tuple[Gpu, ...]] | None = None
 
     def read(self) -> tuple[Gpu, ...]:
+        """The GPUs' readings. While the driver is slow they are unknown, and only a long silence is an error."""
         readers = started[1] if (started := _started().result) else []
         if not readers:
             return ()
-        if not self._call or not self._call.is_alive():
+        if not self._call:
             self._call = _Call(lambda: tuple(reader.read() for reader in readers))
             self._call.join(_READ_PATIENCE)
-        return self._call.result or tuple(reader.unread() for reader in readers)
+        call = self._call
+        if not call.is_alive():
+            self._call = None
+        error = _NO_ANSWER if time.monotonic() - call.began > _WEDGED_AFTER else None
+        return call.result or tuple(reader.unread(error) for reader in readers)
 
 
 def _attempt(query: Callable[..., Any], *arguments: object) -> Any:
@@ -103,8 +112,8 @@ class GpuReader:
         value = self._query(newer, *arguments)
         return self._query(older, *arguments) if value is None else value
 
-    def unread(self) -> Gpu:
-        return Gpu(self._index, *self._fixed, error=_NO_ANSWER)
+    def unread(self, error: str | None) -> Gpu:
+        return Gpu(self._index, *self._fixed, error=error)
 
     def read(self) -> Gpu:
         if self._handle:

@@ -19,10 +19,10 @@ class Placement:
 
 
 def base_environment(node: NodeSpec) -> dict[str, str]:
-    """What holds for every attempt. It is set before torch is imported."""
+    """The variables that are the same in every attempt. They are set before torch is imported."""
     environment = {"PYTHONUNBUFFERED": "1"}
     if node.gpus is not None:
-        # The order matters only for a GPU whose UUID the driver would not give.
+        # With this order, CUDA numbers the GPUs as nvidia-smi does. `node.env` usually names them by number.
         environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(node.gpus)}
     if node.interface:
         # Gloo wants the bare name. NCCL matches prefixes unless the name follows `=`.

@@ -39,9 +39,21 @@ class Gpu:
     @property
     def throttle_reasons(self) -> tuple[str, ...]:
         """Why the GPU runs below its clocks. Being idle is no reason."""
-        return tuple(words for bits, words in _THROTTLE_WORDS.items() if (self.throttle or 0) & bits)
+        reported = self.throttle or 0
+        # Some laptops report this one all the time.
+        if self.temperature is not None and self.temperature < _COOL and (self.utilization or 0) < _IDLE:
+            reported &= ~_SOFTWARE_THERMAL
+        return tuple(words for bits, words in _THROTTLE_WORDS.items() if reported & bits)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether so little memory is free that Windows would have begun to move some into system RAM."""
+        return bool(self.memory_used and self.memory_total and self.memory_total - self.memory_used < _LAST_BYTES)
 
 
+_COOL, _IDLE = 70, 20
+_LAST_BYTES = 512 << 20
+_SOFTWARE_THERMAL = 0x20
 _THROTTLE_WORDS = {
     0x60: "heat",
     0x04: "power cap",
@@ -81,7 +93,10 @@ class Driver:
 
 @dataclass(frozen=True)
 class Machine:
-    """`identity` is equal for nodes that are one machine, and changes when that machine boots."""
+    """`identity` is equal for nodes that are one machine, and changes when that machine boots.
+
+    `rdma` is whether an InfiniBand or RoCE port is up.
+    """
 
     hostname: str
     user: str
@@ -93,6 +108,7 @@ class Machine:
     wsl: bool
     cpus: int | None
     driver: Driver
+    rdma: bool = False
 
 
 @dataclass(frozen=True)

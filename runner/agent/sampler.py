@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from . import places
 from .boot import machine_identity
+from .facts.files import text
 from .readings import Machine, Sample
 
 T = TypeVar("T")
@@ -37,7 +38,12 @@ def machine(workdir: str) -> Machine:
         wsl="microsoft" in system.release.lower(),
         cpus=os.cpu_count(),
         driver=gpus.driver(),
+        rdma=has_active_rdma_port(Path("/sys/class/infiniband")),
     )
+
+
+def has_active_rdma_port(devices: Path) -> bool:
+    return any(text(state).endswith(": ACTIVE") for state in devices.glob("*/ports/*/state"))
 
 
 def clock() -> float:
@@ -106,7 +112,7 @@ def _disk_counters() -> tuple[int, int] | None:
 
 @functools.cache
 def _is_real_disk(name: str) -> bool:
-    """What passes through a partition, LVM, LUKS, RAID or a loop device is counted again on its disk."""
+    """Whether `name` is a physical disk. Traffic through a partition, LVM, LUKS or RAID is counted again there."""
     return os.path.exists(f"/sys/block/{name}/device")
 
 

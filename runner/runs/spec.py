@@ -21,8 +21,9 @@ def new_run_id(now: float) -> str:
 def build_spec(
     config: Config, job: Job, states: Sequence[NodeState], run: str, created: float, args: Sequence[str] = ()
 ) -> RunSpec:
-    """`states` are the run's nodes in rank order, online and with their Python found."""
-    gpus = _assign_gpus(config, job, states)
+    """The spec of a new run of `job`. `states` are its nodes in rank order, online and with their Python found."""
+    gpus, transport = _assign_gpus(config, job, states), _nccl_transport(config, job, states)
+    nodes = (_node_spec(config.nodes[state.name], job, state, gpus[state.name], transport) for state in states)
     return RunSpec(
         id=run,
         project=config.name,
@@ -30,7 +31,7 @@ def build_spec(
         created=created,
         command=(*job.command, *args),
         args=tuple(args),
-        nodes=tuple(_node_spec(config.nodes[state.name], job, state, gpus[state.name]) for state in states),
+        nodes=tuple(nodes),
         launcher=job.launcher,
         port=job.port,
         stop_grace=job.stop_grace,
@@ -50,28 +51,58 @@ def with_routes(spec: RunSpec, routes: Mapping[str, tuple[str, str]]) -> RunSpec
 
 def secret_values(node: Node, job: Job, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that travel outside the spec. A `pass_env` name that is not set here is left out."""
-    written = {name: value for name, value in _settings(node, job).items() if is_secret(name)}
+    written = {name: value for name, value in _settings(node, job).items() if is_secret(name, value)}
     return written | {name: environ[name] for name in job.pass_env if name in environ}
 
 
 def _settings(node: Node, job: Job) -> dict[str, str]:
-    """A job's `env` wins over a node's."""
+    """The variables that cluster.toml sets. A job's `env` wins over a node's."""
     return {**node.env, **job.env}
 
 
-def _node_spec(node: Node, job: Job, state: NodeState, gpus: tuple[str, ...] | None) -> NodeSpec:
+def _node_spec(
+    node: Node, job: Job, state: NodeState, gpus: tuple[str, ...] | None, transport: dict[str, str]
+) -> NodeSpec:
     assert state.machine and state.python
     settings, container = _settings(node, job), job.container or node.container
+    if "CUDA_DEVICE_ORDER" not in settings:
+        settings = _visible_by_number(state, gpus) | settings
+    settings = transport | settings
+    secret_names = [name for name, value in settings.items() if is_secret(name, value)]
     return NodeSpec(
         name=node.name,
         python=(node.python or "python3") if container else state.python.path,
         workdir=state.machine.workdir,
         nproc=node.nproc or len(gpus or ()) or 1,
         gpus=gpus,
-        env={name: value for name, value in settings.items() if not is_secret(name)},
-        secret_names=tuple(dict.fromkeys([*filter(is_secret, settings), *job.pass_env])),
+        env={name: value for name, value in settings.items() if not is_secret(name, value)},
+        secret_names=tuple(dict.fromkeys([*secret_names, *job.pass_env])),
         container=container,
     )
+
+
+def _visible_by_number(state: NodeState, gpus: tuple[str, ...] | None) -> dict[str, str]:
+    """CUDA_VISIBLE_DEVICES with nvidia-smi's numbers, as Jetson's torch and parts of DeepSpeed cannot read UUIDs.
+
+    Where a GPU is lost, CUDA may number the others differently, and then the UUIDs stay.
+    """
+    numbers = {_identifier(gpu): str(gpu.index) for gpu in state.gpus}
+    if not gpus or any(gpu.error for gpu in state.gpus):
+        return {}
+    return {VISIBLE_GPUS: ",".join(numbers.get(gpu, gpu) for gpu in gpus)}
+
+
+def _nccl_transport(config: Config, job: Job, states: Sequence[NodeState]) -> dict[str, str]:
+    """Keep NCCL to sockets where only some nodes can use RDMA: each rank picks for itself, and a mix cannot connect."""
+    nodes = [config.nodes[state.name] for state in states]
+    if any("NCCL_NET" in _settings(node, job) for node in nodes):
+        return {}
+    # Containers are not given the RDMA devices.
+    has_rdma = {
+        bool(state.machine and state.machine.rdma and not (job.container or node.container))
+        for node, state in zip(nodes, states, strict=True)
+    }
+    return {"NCCL_NET": "Socket"} if len(has_rdma) > 1 else {}
 
 
 def _identifier(gpu: Gpu) -> str:
@@ -97,7 +128,7 @@ def _named_gpus(config: Config, job: Job, state: NodeState) -> tuple[str, ...] |
 
 
 def _assign_gpus(config: Config, job: Job, states: Sequence[NodeState]) -> dict[str, tuple[str, ...] | None]:
-    """Nodes on one machine get separate GPUs; where there are too few for that, they use the CPU."""
+    """Each node's GPUs. Nodes on one machine get separate ones; where there are too few, they use the CPU."""
     assigned = {state.name: _named_gpus(config, job, state) for state in states}
     machines: dict[str, list[NodeState]] = {}
     for state in states:

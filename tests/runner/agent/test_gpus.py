@@ -6,7 +6,8 @@ import pynvml
 import pytest
 
 from rankdeck.runner.agent import gpus
-from tests.lab import nvml
+from rankdeck.runner.agent.readings import Gpu
+from tests.lab import nvml, wait_until
 
 
 @pytest.fixture
@@ -62,9 +63,29 @@ def test_a_driver_that_hangs_at_the_start_is_an_error_and_no_gpus(hang, monkeypa
     assert "does not answer" in gpus.driver().error and gpus.Gpus().read() == ()
 
 
-def test_a_driver_that_hangs_later_leaves_each_gpu_named_and_unread(hang):
+def test_a_driver_that_hangs_later_leaves_each_gpu_unread_and_is_an_error_only_in_the_end(hang, monkeypatch):
     cards = gpus.Gpus()
     hang("nvmlDeviceGetMemoryInfo")
     for _ in range(2):
         (gpu,) = cards.read()
-        assert "5070 Ti" in gpu.name and gpu.utilization is None and "does not answer" in gpu.error
+        assert "5070 Ti" in gpu.name and gpu.utilization is None and gpu.error is None
+    monkeypatch.setattr(gpus, "_WEDGED_AFTER", 0.1)
+    assert "does not answer" in cards.read()[0].error
+
+
+def test_a_slow_answer_is_used_when_it_comes(driver, monkeypatch):
+    answers = threading.Semaphore(0)
+    monkeypatch.setattr(gpus, "_READ_PATIENCE", 0.01)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda _: answers.acquire() and 5000)
+    cards = gpus.Gpus()
+    assert cards.read()[0].power is None
+    answers.release()
+    wait_until(lambda: cards.read()[0].power == 5, what="the slow reading")
+
+
+@pytest.mark.parametrize(
+    ("bits", "temperature", "load", "reasons"),
+    [(0x21, 41, 0, ()), (0x20, 87, 0, ("heat",)), (0x20, 65, 99, ("heat",)), (0x40, 41, 0, ("heat",))],
+)
+def test_a_cool_idle_laptop_is_not_throttling_on_heat(bits, temperature, load, reasons):
+    assert Gpu(0, utilization=load, temperature=temperature, throttle=bits).throttle_reasons == reasons

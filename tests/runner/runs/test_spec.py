@@ -1,11 +1,12 @@
 """From config and facts to ranks, GPUs and commands."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from rankdeck.runner.agent import codec
-from rankdeck.runner.agent.layout import place
+from rankdeck.runner.agent.layout import base_environment, place
 from rankdeck.runner.agent.readings import Driver, Gpu, Machine, Python, Sample
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.errors import UsageError
@@ -13,9 +14,9 @@ from rankdeck.runner.nodes.snapshot import NodeState
 from rankdeck.runner.runs.spec import build_spec, secret_values, with_routes
 
 
-def state(name, gpus=0, machine=None):
+def state(name, gpus=0, machine=None, rdma=False):
     machine = machine or name
-    facts = Machine(name, "u", "/h", "/w", machine, "6", "x86_64", False, 4, Driver())
+    facts = Machine(name, "u", "/h", "/w", machine, "6", "x86_64", False, 4, Driver(), rdma)
     sample = Sample(tuple(Gpu(index, f"GPU-{machine}{index}", "card") for index in range(gpus)))
     return NodeState(name, True, machine=facts, python=Python("/v/bin/python", "conda"), sample=sample)
 
@@ -61,3 +62,30 @@ def test_a_spec_holds_no_secret():
     assert b"hush" not in codec.dumps(build_spec(config, config.job(), [state("a")], "id", 0))
     assert "hush" not in repr(config)
     assert secret_values(config.nodes["a"], config.job(), {"P": "hush2"}) == {"db_password": "hush1", "P": "hush2"}
+
+
+def test_ranks_get_their_gpus_by_number_unless_the_numbers_cannot_be_trusted():
+    def visible(node, settings=""):
+        return base_environment(spec(f"[nodes.a]\n{settings}", node).nodes[0])["CUDA_VISIBLE_DEVICES"]
+
+    three = state("a", 3)
+    jetson = replace(three, sample=Sample((Gpu(0, "a1b2c3d4-0000-5000-8000-000000000000", "Orin"),)))
+    one_lost = replace(three, sample=Sample((Gpu(0, error="GPU is lost"), *three.gpus[1:])))
+    assert (visible(three, "gpus = [2, 0]"), visible(jetson)) == ("2,0", "0")
+    assert visible(one_lost, "gpus = [2]") == "GPU-a2"
+    assert visible(three, 'gpus = [2]\nenv = { CUDA_DEVICE_ORDER = "FASTEST_FIRST" }') == "GPU-a2"
+
+
+@pytest.mark.parametrize(
+    ("rdma", "on_b", "expected"),
+    [
+        ((True, False), "", ["Socket", "Socket"]),
+        ((True, True), 'container = "image"', ["Socket", "Socket"]),
+        ((True, True), "", [None, None]),
+        ((False, False), "", [None, None]),
+        ((True, False), 'env = { NCCL_NET = "IB" }', [None, "IB"]),
+    ],
+)
+def test_nccl_keeps_to_sockets_where_only_some_nodes_have_rdma(rdma, on_b, expected):
+    built = spec(f"[nodes.a]\n[nodes.b]\n{on_b}", state("a", 1, rdma=rdma[0]), state("b", 1, rdma=rdma[1]))
+    assert [base_environment(node).get("NCCL_NET") for node in built.nodes] == expected
