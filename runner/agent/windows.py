@@ -1,7 +1,6 @@
 """What a WSL2 node can learn about the Windows around it. Whatever cannot be asked stays None."""
 
 import base64
-import codecs
 import contextlib
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from . import codec
+from .encoding import decode, encoding_of
 from .facts import files
 
 WSL_CREATOR = "{40E0AC32-46A5-438A-A0B2-2B479E8F2E90}"
@@ -77,7 +77,7 @@ class WslConfig:
 
 @dataclass(frozen=True)
 class WindowsFacts:
-    """`networking_mode` is the one in force: nat, mirrored, bridged, virtioproxy or none.
+    """`networking_mode` is the one in force: nat, mirrored, bridged, consomme, virtioproxy, none or wsl1.
 
     `hyperv_inbound` is Allow or Block. `firewall_products` are the active third-party ones. `drive` holds WSL's
     virtual disk. `sleep_after` is idle seconds on mains power, 0 for never. `error` says why Windows was not asked.
@@ -103,7 +103,7 @@ _answers: list[tuple[float, WindowsFacts]] = []
 
 
 def windows_facts() -> WindowsFacts:
-    """Takes seconds, as it starts PowerShell. Callers within moments of each other share one answer."""
+    """Ask Windows about itself. Starting PowerShell takes seconds, so a recent answer is used again."""
     with _asking:
         if not _answers or time.monotonic() - _answers[0][0] > _FRESH_FOR:
             facts = _gather()
@@ -112,7 +112,7 @@ def windows_facts() -> WindowsFacts:
 
 
 def networking_mode() -> str | None:
-    """Quick, and needs no Windows program. Releases of WSL before 2.0.4 have no wslinfo."""
+    """The mode that wslinfo reports, which is quick to ask. None before WSL 2.0.4, which has no wslinfo."""
     program = shutil.which("wslinfo") or "/usr/bin/wslinfo"
     return (files.output(program, "--networking-mode", timeout=5) or "").lower() or None
 
@@ -155,7 +155,7 @@ def _ask_powershell(drives: dict[str, Path]) -> WindowsFacts:
 
 
 def _with_interop() -> dict[str, str]:
-    """Windows programs start through a socket that only WSL's own terminals are told about."""
+    """Our environment plus the socket through which Windows programs start, which an SSH login is not told of."""
     sockets = [str(path) for path in sorted(Path("/run/WSL").glob("*_interop"))]
     return {**({"WSL_INTEROP": sockets[0]} if sockets else {}), **os.environ}
 
@@ -179,7 +179,7 @@ def _profile_folder(profile: str | None, drives: dict[str, Path]) -> Path | None
 
 
 def read_wslconfig(profile: Path) -> WslConfig | None:
-    """Empty where the user has no such file, and None where it cannot be read."""
+    """Read the .wslconfig in `profile`. Empty where there is none, and None where it cannot be read."""
     for name in (".wslconfig", ".wslconfig.txt", "wslconfig", "wslconfig.txt"):
         try:
             with (profile / name).open("rb") as file:
@@ -193,16 +193,12 @@ def read_wslconfig(profile: Path) -> WslConfig | None:
 
 
 def parse_wslconfig(data: bytes) -> WslConfig:
-    """Lenient, as WSL is: case does not matter, a bad line is passed over, and of two values the first counts."""
-    if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0":
-        encoding = "utf-16-le"
-    else:
-        encoding = "utf-16-be" if data.startswith((codecs.BOM_UTF16_BE, b"\0")) else "utf-8"
+    """Parse .wslconfig as WSL does: case does not matter, a bad line is skipped, and the first value counts."""
     section, settings = "", dict[str, str]()
-    for line in data.decode(encoding, "replace").removeprefix("\ufeff").splitlines():
+    for line in decode(data, "replace").splitlines():
         line = line.partition("#")[0].strip()
         if heading := re.match(r"\[\s*(\w+)\s*\]", line):
             section = heading[1]
         elif setting := re.match(r"(\w+)\s*=(.*)", line):
             settings.setdefault(f"{section}.{setting[1]}".lower(), setting[2].strip().strip('"'))
-    return WslConfig(settings, encoding)
+    return WslConfig(settings, encoding_of(data))

@@ -15,7 +15,7 @@ HARMFUL_THROTTLES = ("heat", "hardware slowdown", "power brake")
 
 
 def live_findings(node: "NodeState") -> list[Finding]:
-    """Their words hold no reading, so that a finding stays the same for as long as its cause does."""
+    """What is wrong with the node now. No text holds a reading, so a finding stays the same while its cause does."""
     if down := node.down:
         summary = f"{node.name} is down: {down.reason}"
         return [dataclasses.replace(unreachable(node.name, down, None), summary=summary)]

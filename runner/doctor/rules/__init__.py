@@ -20,6 +20,7 @@ QUICK: tuple[Rule, ...] = (
     gpus.drivers,
     gpus.lost_gpus,
     gpus.leftovers,
+    gpus.spilling,
     gpus.ranks,
     gpus.mixed_devices,
     gpus.bf16,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ...agent.readings import Gpu, GpuProcess
+from ...explain.catalogue import CAUSES
 from ...findings import Finding, Severity
 from ...text import plural, size
 from .case import Case, Subject
@@ -25,7 +26,7 @@ def drivers(case: Case) -> Iterator[Finding]:
         evidence = f"NVML says: {complaint.rstrip('.')}."
         if "mismatch" in complaint.lower():
             loaded = host.nvidia.module_version
-            evidence += f" The kernel still runs driver {loaded}." * bool(loaded)
+            evidence += f" The kernel still runs driver {loaded}." if loaded else ""
             summary = "the NVIDIA driver was updated, and its old version is still loaded"
             fix = "wsl --shutdown    # in Windows" if node.wsl else "sudo reboot"
             yield node.finding("driver-library-mismatch", severity, summary, evidence, fix)
@@ -79,8 +80,17 @@ def leftovers(case: Case) -> Iterator[Finding]:
                     yield node.finding("cuda-oom", "warning", summary, evidence, fix)
 
 
+def spilling(case: Case) -> Iterator[Finding]:
+    for node in case.nodes:
+        for gpu in node.gpus if node.wsl else ():
+            if gpu.is_full and case.live_runs:
+                summary = f"{gpu_name(gpu)} is full, so WSL2 is probably spilling into RAM"
+                evidence = f"{size(gpu.memory_used or 0)} of {size(gpu.memory_total or 0)} are in use."
+                yield node.finding("wsl-gpu-spill", "warning", summary, evidence, CAUSES["wsl-gpu-spill"].fix)
+
+
 def _is_in_the_way(process: GpuProcess, case: Case) -> bool:
-    """A desktop's own programs take a little of the GPU, and are no one's leftovers."""
+    """Whether a process is a leftover or a large user of the GPU. A desktop's own small programs are neither."""
     if process.run:
         return process.run not in case.live_runs
     trains = (process.command or "").startswith(("python", "pt_", "torchrun"))
@@ -111,7 +121,7 @@ def ranks(case: Case) -> Iterator[Finding]:
 
 
 def mixed_devices(case: Case) -> Iterator[Finding]:
-    """The built-in trainer agrees on a backend. A script that picks one for itself gets two."""
+    """Warn of a node without a GPU among nodes with one: a script may pick another backend on each."""
     with_gpu = [node.name for node in case.nodes if node.gpus]
     if not with_gpu or case.built_in or (case.script and not case.takes_any_gpu) or case.needs_cuda:
         return

@@ -15,7 +15,7 @@ _PRIVATE_BRIDGES = ("docker", "br-", "virbr", "podman")
 
 
 def interface_names(case: Case) -> Iterator[Finding]:
-    """rankdeck names each node's interface itself, but an `env` in cluster.toml wins over that."""
+    """Check the interface names that an `env` in cluster.toml sets, as they win over rankdeck's own."""
     for node, host in case.hosts():
         usable = {name: addresses for name, addresses in host.interfaces.items() if addresses}
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -53,7 +53,7 @@ def _interface_name(
 
 
 def _nccl_accepts(pattern: str, interface: str) -> bool:
-    """Names are prefixes; `=` before the list makes them exact, and `^` before that turns it round."""
+    """Whether NCCL_SOCKET_IFNAME matches. Names are prefixes, or exact after `=`; a leading `^` negates."""
     names = pattern.removeprefix("^")
     wanted = tuple(filter(None, names.removeprefix("=").split(",")))
     listed = interface in wanted if names.startswith("=") else interface.startswith(wanted)
@@ -77,7 +77,7 @@ def quorum(case: Case) -> Iterator[Finding]:
     if len(names) == 2:
         summary = f"only {names[0]} can go on alone; if it is lost, {names[1]} stops"
     else:
-        half = f", or {len(names) // 2} with {names[0]} among them" * (len(names) % 2 == 0)
+        half = f", or {len(names) // 2} with {names[0]} among them" if len(names) % 2 == 0 else ""
         summary = f"min_nodes is {least}, but going on takes {len(names) // 2 + 1} of the nodes{half}"
     evidence = "A smaller group cannot tell a dead node from a cut cable, and the job must never train twice."
     fix = "List the steadiest node first. `rankdeck restart` can go on with fewer once the run has ended."

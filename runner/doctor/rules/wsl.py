@@ -10,6 +10,11 @@ from .case import Case, Subject
 
 GIB = 1 << 30
 _RESTART = "Then run `wsl --shutdown` in Windows."
+_MODE_EFFECTS = {
+    "bridged": "works, but is deprecated",
+    "none": "leaves it without a network",
+    **dict.fromkeys(("consomme", "virtioproxy"), "gives other machines no direct way to its ranks"),
+}
 
 
 def _windows(case: Case) -> Iterator[tuple[Subject, WindowsFacts]]:
@@ -21,7 +26,7 @@ def _edit(windows: WindowsFacts, section: str, line: str) -> str:
 
 
 def _settings(windows: WindowsFacts) -> dict[str, str]:
-    """Those that WSL reads."""
+    """The settings that WSL reads: none, where the file has the wrong name."""
     return windows.wslconfig.settings if windows.wslconfig and not windows.wslconfig.misnamed else {}
 
 
@@ -40,7 +45,7 @@ def unanswered(case: Case) -> Iterator[Finding]:
 
 
 def networking(case: Case) -> Iterator[Finding]:
-    """Only a warning: whether peers get through all the same, as over a VPN, is for the probes to say."""
+    """Warn of NAT. It is no error, as only the probes can say whether peers get through, as over a VPN."""
     for node, windows in _windows(case):
         if windows.networking_mode != "nat":
             continue
@@ -67,8 +72,24 @@ def networking(case: Case) -> Iterator[Finding]:
             yield node.finding("wsl-mirrored-not-applied", "warning", summary, reason, mirror)
         elif case.spans_machines and not node.spec.interface.startswith(("tailscale", "wg", "zt", "tun")):
             summary = "WSL2 runs behind NAT, where other machines cannot reach its ranks"
-            evidence = f"`wslinfo --networking-mode` says nat. {upgrade * old}".strip()
+            evidence = f"`wslinfo --networking-mode` says nat. {upgrade if old else ''}".strip()
             yield node.finding("wsl-nat", "warning", summary, evidence, mirror)
+
+
+def other_modes(case: Case) -> Iterator[Finding]:
+    """Name a networking mode that is neither NAT nor mirrored."""
+    for node, windows in _windows(case):
+        mode = windows.networking_mode
+        evidence = f"`wslinfo --networking-mode` says {mode}."
+        if mode == "wsl1":
+            summary = "it runs in WSL 1, which has no GPU and no Linux kernel"
+            fix = "wsl --set-version DISTRIBUTION 2    # in Windows; `wsl --list` gives the name"
+            yield node.finding("wsl-network-mode", "warning", summary, evidence, fix)
+        elif mode not in (None, "nat", "mirrored") and case.spans_machines:
+            effect = _MODE_EFFECTS.get(mode or "", "rankdeck does not know")
+            summary = f"WSL2's networking mode is {mode}, which {effect}"
+            fix = _edit(windows, "wsl2", "networkingMode=mirrored")
+            yield node.finding("wsl-network-mode", "info" if mode == "bridged" else "warning", summary, evidence, fix)
 
 
 def idle_shutdown(case: Case) -> Iterator[Finding]:
@@ -124,4 +145,4 @@ def windows_sleep(case: Case) -> Iterator[Finding]:
             )
 
 
-RULES = (unanswered, networking, idle_shutdown, memory_cap, windows_drive, windows_sleep)
+RULES = (unanswered, networking, other_modes, idle_shutdown, memory_cap, windows_drive, windows_sleep)

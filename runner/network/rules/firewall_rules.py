@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from ...agent.network.facts import NetworkFacts
 from ...agent.ports import FIRST_PORT
-from ...agent.windows import WSL_CREATOR
+from ...nodes.wsl_steps import hyperv_rule
 
 _USUAL_EPHEMERAL = (32768, 60999)
 _RENDEZVOUS = (FIRST_PORT, FIRST_PORT + 199)
+_MIRRORED_WSL_PORTS = 4096
+_UNPRIVILEGED = (1024, 65535)
 Range = tuple[int, int]
 
 
 def training_ports(nodes: Sequence[NetworkFacts], port: int | None) -> tuple[Range, ...]:
     """The rendezvous ports and the ephemeral ranges of `nodes`, in order and without overlaps."""
-    ranges = [_RENDEZVOUS, *(facts.ephemeral or _USUAL_EPHEMERAL for facts in nodes)]
+    ranges = [_RENDEZVOUS, *map(_ephemeral_ports, nodes)]
     ranges += [(port, port)] if port else []
     merged: list[Range] = []
     for low, high in sorted(ranges):
@@ -23,6 +25,12 @@ def training_ports(nodes: Sequence[NetworkFacts], port: int | None) -> tuple[Ran
         else:
             merged.append((low, high))
     return tuple(merged)
+
+
+def _ephemeral_ports(facts: NetworkFacts) -> Range:
+    """Where the node's random ports can lie. Mirrored WSL2 gets a block of them, and another one at each start."""
+    low, high = facts.ephemeral or _USUAL_EPHEMERAL
+    return _UNPRIVILEGED if high - low + 1 == _MIRRORED_WSL_PORTS else (low, high)
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ def _firewalld(opening: Opening) -> list[str]:
 
 
 def _nftables(opening: Opening) -> list[str]:
-    """An accept ends only its own chain, so the rule goes first in every chain that filters this direction."""
+    """Put the rule first in every chain that filters this direction, as an accept ends only its own chain."""
     hook, side = ("output", "daddr") if opening.outbound else ("input", "saddr")
     commands = []
     for family, group in opening.families().items():
@@ -101,11 +109,10 @@ def _iptables(opening: Opening) -> list[str]:
 
 
 def windows_commands(opening: Opening) -> str:
-    """WSL's traffic passes Windows' own firewall and the Hyper-V one. Names are left out so that it can be rerun."""
+    """Open both firewalls that WSL's traffic passes: the Hyper-V one, and Windows' own."""
     peers, ports = (",".join(f"'{ip}'" for ip in opening.peers), ",".join(f"'{span}'" for span in opening.spans("-")))
-    common = "-DisplayName rankdeck -Direction Inbound -Action Allow -Protocol TCP"
     return (
-        f"New-NetFirewallHyperVRule {common} -VMCreatorId '{WSL_CREATOR}' "
-        f"-RemoteAddresses {peers} -LocalPorts {ports}\n"
-        f"New-NetFirewallRule {common} -RemoteAddress {peers} -LocalPort {ports}"
+        f"{hyperv_rule(opening.peers)}\n"
+        "New-NetFirewallRule -DisplayName rankdeck -Direction Inbound -Action Allow -Protocol TCP "
+        f"-RemoteAddress {peers} -LocalPort {ports}"
     )

@@ -1,0 +1,18 @@
+"""Messages, the catalogue and the guide give the same steps for WSL2."""
+
+from rankdeck.runner.agent.network.facts import NetworkFacts
+from rankdeck.runner.explain.catalogue import CAUSES
+from rankdeck.runner.network.rules.firewall_rules import Opening, training_ports, windows_commands
+from rankdeck.runner.nodes.wsl_steps import hyperv_rule
+
+
+def test_the_printed_rules_hold_after_wsl_takes_another_range_of_ports():
+    def printed(ephemeral):
+        return windows_commands(Opening(("192.0.2.1",), training_ports([NetworkFacts((), ephemeral=ephemeral)], None)))
+
+    assert printed((44620, 48715)) == printed((60000, 64095))
+    assert hyperv_rule(["192.0.2.1"]) in printed((44620, 48715))
+
+
+def test_the_catalogue_has_the_same_rule():
+    assert hyperv_rule(["PEER_ADDRESS"]) in CAUSES["hyperv-firewall"].fix
