@@ -35,11 +35,15 @@ def machine(workdir: str) -> Machine:
         identity=machine_identity(),
         kernel=system.release,
         architecture=system.machine,
-        wsl="microsoft" in system.release.lower(),
+        wsl=is_wsl(),
         cpus=os.cpu_count(),
         driver=gpus.driver(),
         rdma=has_active_rdma_port(Path("/sys/class/infiniband")),
     )
+
+
+def is_wsl() -> bool:
+    return "microsoft" in os.uname().release.lower()
 
 
 def has_active_rdma_port(devices: Path) -> bool:
