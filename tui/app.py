@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -20,24 +21,64 @@ from textual.worker import Worker, get_current_worker
 
 from ..runner.config import Config
 from ..runner.errors import RankdeckError
+from ..runner.findings import Finding
+from ..runner.network.port_monitor import PortMonitor
 from ..runner.nodes.cluster import Cluster
+from ..runner.runs.merged import Run
 from ..runner.text import printable
-from . import look
-from .config_watch import ConfigWatch
-from .controls import Controls
-from .deck import ScreenState
+from .actions import config_file, leave, nodes, runs
+from .actions.add_node import add_node
+from .actions.tensorboard import open_tensorboard
+from .actions.ui import ActionUi
 from .keys import ACTIONS, KeyMap
-from .screens.dialogs import Dialog, DialogPrompter, Problem
+from .render import findings, look
+from .screens.dialog import Dialog
+from .screens.dialogs import DialogPrompter, Problem
+from .screens.doctor import DoctorView
+from .screens.findings import FindingsView
+from .screens.logs import LogsView
 from .screens.main import MainView
+from .screens.network import NetworkView
+from .screens.node import NodeView
+from .screens.run import RunView
+from .screens.runs import RunsView
+from .screens.stacks import StacksView
+from .screens.ui import Selected
 from .screens.view import View
-from .work import Work, explained
+from .state.screen_state import ScreenState
+from .state.work import Work, explained
 
 T = TypeVar("T")
-V = TypeVar("V", bound=View)
 TICK = 0.1
+
+# What each name in `keys.ACTIONS` opens or starts, unless the view in sight handles it. Enter opens "node".
+VIEWS: dict[str, type[View]] = {
+    "node": NodeView,
+    "run": RunView,
+    "runs": RunsView,
+    "logs": LogsView,
+    "findings": FindingsView,
+    "stacks": StacksView,
+    "network": NetworkView,
+    "doctor": DoctorView,
+}
+HANDLERS: dict[str, Callable[[ActionUi, Selected], Coroutine[Any, Any, None]]] = {
+    "start": runs.start,
+    "stop": runs.stop,
+    "kill": functools.partial(runs.stop, now=True),
+    "restart": runs.restart,
+    "tensorboard": open_tensorboard,
+    "add": add_node,
+    "shell": nodes.open_shell,
+    "reconnect": nodes.reconnect,
+    "cancel": leave.cancel_work,
+    "quit": leave.quit_screen,
+}
 
 
 class RankdeckApp(App[None]):
+    """Views know it as `screens.ui.Ui` and actions as `actions.ui.ActionUi`, which document its methods."""
+
     TITLE = "rankdeck"
     CSS_PATH = "app.tcss"
 
@@ -47,15 +88,7 @@ class RankdeckApp(App[None]):
         """`cluster` stands in for the connections that `config` describes."""
         self._ascii = [] if look.locale_is_utf8() else [look.AsciiFilter()]
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
-        self.readonly = readonly
-        self.prompter = DialogPrompter(self)
-        self.deck = ScreenState(cluster or Cluster(config, self.prompter), self.spawn)
-        self.controls = Controls(self)
-        self.config_watch = ConfigWatch(self)
-        self.keys = KeyMap({})
-        self.works: list[Work] = []
-        self.tensorboards: dict[str, str | None] = {}
-        """The address of each run's TensorBoard; None while it starts."""
+        self.state = ScreenState(cluster or Cluster(config, DialogPrompter(self)), self.spawn, readonly)
         self._start_job = start_job
         self._connections = contextlib.AsyncExitStack()
         self._roles: dict[str, dict[str, Style]] = {}
@@ -85,23 +118,23 @@ class RankdeckApp(App[None]):
         if isinstance(screen, View):
             for name in screen.offered():
                 if name not in ("up", "down", "palette", "cancel"):
-                    text = f"{ACTIONS[name].help} ({self.keys.shown(name)})"
+                    text = f"{ACTIONS[name].help} ({self.state.keys.shown(name)})"
                     yield SystemCommand(ACTIONS[name].label, text, lambda name=name: screen.action_key(name))
         yield SystemCommand("Theme", "Choose a light or a dark theme", self.action_change_theme)
 
     async def on_load(self) -> None:
-        self._connections.enter_context(self.deck.cluster.listening(self.deck.note_change))
-        self._connections.callback(self.deck.close)
-        await self._connections.enter_async_context(self.deck.cluster)
-        self.deck.refresh()
+        self._connections.enter_context(self.state.cluster.listening(self.state.note_change))
+        self._connections.callback(self.state.close)
+        await self._connections.enter_async_context(self.state.cluster)
+        self.state.refresh()
 
     def on_mount(self) -> None:
-        self.use_keys(self.deck.cluster.config)
+        self.use_keys(self.state.cluster.config)
         self.set_interval(TICK, self.tick)
-        self.spawn("Watching cluster.toml", self.config_watch.run())
+        self.spawn("Watching cluster.toml", config_file.watch(self))
         self.spawn("Checking ports", self._check_ports())
         if self._start_job:
-            self.spawn("Start", self.controls.start(self._start_job))
+            self.spawn("Start", runs.start_job(self, self._start_job))
 
     async def on_unmount(self) -> None:
         if self.theme != self._first_theme:
@@ -110,7 +143,7 @@ class RankdeckApp(App[None]):
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key | events.MouseDown | events.MouseScrollDown | events.MouseScrollUp):
-            self.deck.pacer.key_pressed()
+            self.state.pacer.key_pressed()
         await super().on_event(event)
         if isinstance(event, events.Key):
             # Lets the key's worker open its dialog, which a key typed ahead is meant for.
@@ -118,40 +151,54 @@ class RankdeckApp(App[None]):
                 await asyncio.sleep(0)
 
     async def action_quit(self) -> None:
-        """A stop gets the time to be sent, and a cancelled launch to withdraw from its nodes."""
-        await asyncio.sleep(TICK * bool(self.works))
-        for work in self.works:
+        """Close the screen, once a stop has been sent and a cancelled launch has withdrawn from its nodes."""
+        if self.state.works:
+            await asyncio.sleep(TICK)
+        for work in self.state.works:
             work.cancel()
         for _ in range(50):
-            if self.works:
+            if self.state.works:
                 await asyncio.sleep(TICK)
         self.exit()
 
     def tick(self) -> None:
         if self._away:
             return
-        changed = self.deck.refresh()
-        for notice in self.deck.take_notices():
-            self.tell(*notice)
-            self.bell()
+        changed = self.state.refresh()
+        self._announce(*self.state.take_news())
         if view := self.view:
             view.tick(changed)
+
+    def _announce(self, ended: Sequence[Run], errors: Sequence[Finding]) -> None:
+        for run in ended:
+            failed = run.state == "failed"
+            cause = findings.sentence(run.findings[0]) if failed and run.findings else run.id
+            self.tell(f"{run.job} {run.state}", cause, "error" if failed else "information")
+            self.bell()
+        if errors:
+            self.tell(errors[0].id, findings.first_of(errors), "error")
+            self.bell()
 
     @property
     def view(self) -> View | None:
         """The view in sight, which may be under a dialog."""
         return next((screen for screen in reversed(self.screen_stack) if isinstance(screen, View)), None)
 
-    def show(self, kind: type[V]) -> V:
-        """There is one view of each kind, as building one takes longer than a key may."""
+    def act(self, name: str, selected: Selected) -> None:
+        if name in HANDLERS:
+            self.spawn(ACTIONS[name].label, HANDLERS[name](self, selected))
+        elif not VIEWS[name].NEEDS_RUN or runs.require_run(self, selected):
+            self._show(VIEWS[name], selected)
+
+    def _show(self, kind: type[View], selected: Selected) -> None:
+        """Open a view. Each kind is built once and kept, as building one takes longer than a key may."""
         if not self.is_screen_installed(kind.NAME):
             self.install_screen(kind(), kind.NAME)
         view = self.get_screen(kind.NAME, kind)
         while view in self.screen_stack:
             self.pop_screen()
-        view.enter()
+        view.enter(selected)
         self.push_screen(view)
-        return view
 
     def pop_screen(self) -> AwaitComplete:
         if isinstance(self.screen, View):
@@ -159,9 +206,9 @@ class RankdeckApp(App[None]):
         return super().pop_screen()
 
     def use_keys(self, config: Config) -> None:
-        self.keys = KeyMap(config.keys)
-        self.set_keymap(self.keys.changed)
-        for problem in self.keys.problems:
+        self.state.keys = KeyMap(config.keys)
+        self.set_keymap(self.state.keys.changed)
+        for problem in self.state.keys.problems:
             self.tell("[keys] in cluster.toml", problem, "warning")
 
     def tell(self, title: str, text: str = "", severity: SeverityLevel = "information", seconds: float = 0) -> None:
@@ -172,7 +219,7 @@ class RankdeckApp(App[None]):
         self.notify(text, title=title, severity=severity, timeout=seconds, markup=False)
 
     def copy(self, text: str, what: str) -> None:
-        """The terminal sets the clipboard (OSC 52), so this works over SSH too."""
+        # The terminal sets the clipboard (OSC 52), so this works over SSH too.
         if text:
             self.copy_to_clipboard(printable(text))
         self.tell(f"Copied the {what}" if text else f"There is no {what} to copy")
@@ -182,8 +229,6 @@ class RankdeckApp(App[None]):
         return await dialog.answer
 
     def spawn(self, title: str, work: Coroutine[Any, Any, None]) -> Worker[None]:
-        """Run `work` in the background. Its failure becomes a dialog."""
-
         async def guarded() -> None:
             try:
                 await work
@@ -195,27 +240,23 @@ class RankdeckApp(App[None]):
 
     @contextlib.contextmanager
     def working(self, title: str, subject: str = "") -> Iterator[Work]:
-        """Show the progress of the calling worker, and let the user cancel it."""
         work = Work(title, subject, worker=get_current_worker())
-        self.works.append(work)
-        self.deck.redraw_soon()
+        self.state.works.append(work)
+        self.state.redraw_soon()
         try:
             yield work
         finally:
-            self.works.remove(work)
-            self.deck.redraw_soon()
+            self.state.works.remove(work)
+            self.state.redraw_soon()
 
     async def _check_ports(self) -> None:
         # Not at once: the first picture comes first.
-        await self.deck.cluster.await_first_contact(timeout=3 + len(self.deck.nodes) / 5)
+        await self.state.cluster.await_first_contact(timeout=3 + len(self.state.nodes) / 5)
         await asyncio.sleep(TICK * 3)
-        from ..runner.network.port_monitor import PortMonitor
-
-        self.deck.ports = PortMonitor(self.deck.cluster)
-        await self.deck.ports.run()
+        self.state.ports = PortMonitor(self.state.cluster)
+        await self.state.ports.run()
 
     async def hand_over(self, argv: Sequence[str], greeting: str) -> int:
-        """Give the terminal to a program until it ends. The nodes stay connected meanwhile."""
         outcome: int | OSError = 0
         try:
             # Nothing may be drawn meanwhile, and `suspend` does not resume after an exception.
@@ -252,5 +293,5 @@ def open_screen(config: Config, *, readonly: bool = False, start_job: str | None
     app.run()
     if app.return_code:
         sys.exit(app.return_code)
-    for run in (run for run in app.deck.live_runs if run.state != "stopping"):
+    for run in (run for run in app.state.live_runs if run.state != "stopping"):
         print(printable(f"{run.job} goes on training. `rankdeck stop {run.id}` stops it."), file=sys.stderr)

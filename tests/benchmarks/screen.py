@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-from rankdeck.tui.look import DARK, role_styles
+from rankdeck.tui.render.look import DARK, role_styles
 from tests.benchmarks.figures import spread
 from tests.benchmarks.terminal import Terminal
 from tests.lab import Lab

@@ -24,5 +24,5 @@ def still(terminal, monkeypatch):
     clock = types.SimpleNamespace(time=lambda: recorded.NOW, monotonic=lambda: recorded.UPTIME)
     for view in ("view", "main", "node", "run", "runs"):
         monkeypatch.setattr(importlib.import_module(f"rankdeck.tui.screens.{view}"), "time", clock)
-    monkeypatch.setattr("rankdeck.tui.history._EPOCH", 0.0)
+    monkeypatch.setattr("rankdeck.runner.nodes.history._EPOCH", 0.0)
     monkeypatch.setattr("rankdeck.runner.network.port_monitor.PortMonitor.run", lambda _: asyncio.Event().wait())

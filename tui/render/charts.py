@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
 from ...runner.runs.progress import TrainingProgress
-from ..history import History
 from .run import speed
 from .units import GIB, figure
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from ...runner.reporting import Progress
 from ..keys import ACTIONS, KeyMap
-from ..look import locale_is_utf8
-from ..work import Work
 from .line import Line, cell, clip, length, paragraph, section
+from .look import locale_is_utf8
 from .units import meter
 
 Piece = tuple[Line, str | None]
@@ -28,14 +28,14 @@ def hints(wanted: Sequence[tuple[str, str]], keys: KeyMap, width: int) -> list[P
     return [*pieces, *last]
 
 
-def progress(work: Work, keys: KeyMap, now: float, width: int) -> list[Piece]:
+def progress(title: str, latest: Progress | None, keys: KeyMap, now: float, width: int) -> list[Piece]:
     cancel = _hint("cancel", "Cancel", keys)
-    fraction = work.progress.fraction if work.progress else None
-    line: Line = [(_PULSE[int(now * 4) % 4], "accent"), (f" {work.title}  ", "strong")]
+    fraction = latest.fraction if latest else None
+    line: Line = [(_PULSE[int(now * 4) % 4], "accent"), (f" {title}  ", "strong")]
     if fraction is not None:
         line = [*line, *meter(fraction, 10, "accent"), (f"{fraction:5.0%}  ", "")]
-    if work.progress and work.progress.text != work.title:
-        line = [*line, (work.progress.text, "")]
+    if latest and latest.text != title:
+        line = [*line, (latest.text, "")]
     room = width - length(cancel[0]) + 2
     line = clip(line, room - 2)
     return [([*line, cell("", room - length(line))], None), cancel]

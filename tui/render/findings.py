@@ -55,3 +55,8 @@ def failure(error: RankdeckError, width: int) -> list[Line]:
     for finding in error.findings:
         lines += [BLANK, *details(finding, width)]
     return [*lines, BLANK, *paragraph(error.fix, width, "accent")] if error.fix else lines
+
+
+def first_of(findings: Sequence[Finding]) -> str:
+    """The first finding as a sentence, and how many others there are."""
+    return f"{sentence(findings[0])} (and {len(findings) - 1} more)" if len(findings) > 1 else sentence(findings[0])

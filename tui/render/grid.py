@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from ...runner.agent.readings import Gpu, Sample
 from ...runner.doctor.live import HARMFUL_THROTTLES
+from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import STALE_AFTER, NodeState
 from ...runner.runs.merged import Run
 from ...runner.text import duration
-from ..history import History
 from .line import UNKNOWN, Line, Role, Span, cell, joined
 from .units import gibibytes, megabytes, meter, milliseconds, reading, sparkline
 

@@ -37,13 +37,13 @@ def run_badge(run: Run | None, others: int, launching: str | None, now: float, w
         *clip([(job, "")], width // 6),
         (" ", ""),
         run_text.badge(state),
-        (more + f" +{others}" * bool(others), "muted"),
+        (f"{more} +{others}" if others else more, "muted"),
     ]
 
 
 def header(project: str, nodes: Collection[NodeState], right: Line, readonly: bool, width: int) -> Line:
     name = clip([(project, "strong")], width // 5)
-    left: Line = [("rankdeck  ", "key"), *name, ("  read-only" * readonly, "warning")]
+    left: Line = [("rankdeck  ", "key"), *name, ("  read-only" if readonly else "", "warning")]
     totals = _totals(nodes)
     while len(totals) > 1 and length([*left, *joined(totals), *right]) + 6 > width:
         totals.pop()

@@ -40,7 +40,7 @@ def cell(text: str, width: int, role: Role = "", right: bool = False) -> Span:
     text = flat(text)
     spare = width - width_of(text)
     if spare < 0:
-        return set_cell_size(text, max(0, width - 1)) + "…" * (width > 0), role
+        return set_cell_size(text, max(0, width - 1)) + ("…" if width > 0 else ""), role
     return " " * spare + text if right else text + " " * spare, "muted" if text == UNKNOWN else role
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from ...runner.agent.network.facts import NetworkFacts
 from ...runner.agent.readings import Gpu
 from ...runner.doctor.live import HARMFUL_THROTTLES
+from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
 from ...runner.text import size
-from ..history import History
 from .grid import absence, gpu_name
 from .line import BLANK, UNKNOWN, Line, Span, cell, fields, length, paragraph, section, table
 from .units import gibibytes, per_second, reading, sparkline
@@ -47,7 +47,7 @@ def overview(node: NodeState, history: History, width: int) -> list[Line]:
             reading(gpu.utilization, "%"),
             gibibytes(gpu.memory_used, gpu.memory_total),
             reading(gpu.temperature, "°"),
-            reading(gpu.power, "") + (f"/{gpu.power_limit:.0f} W" if gpu.power_limit else " W" * bool(gpu.power)),
+            reading(gpu.power, "") + (f"/{gpu.power_limit:.0f} W" if gpu.power_limit else " W" if gpu.power else ""),
             _clocks(gpu),
         ]
         for gpu in node.gpus
@@ -77,7 +77,8 @@ def processes(node: NodeState, jobs: Mapping[str, str], width: int) -> list[Line
         for process in gpu.processes or ():
             owner: Span = ("another project's run", "muted") if process.run else ("", "")
             if process.run and process.run in jobs:
-                owner = (f"● {jobs[process.run]}" + f" rank {process.rank}" * (process.rank is not None), "good")
+                rank = "" if process.rank is None else f" rank {process.rank}"
+                owner = (f"● {jobs[process.run]}{rank}", "good")
             memory = UNKNOWN if process.memory is None else size(process.memory)
             user, command = process.user or UNKNOWN, process.command or UNKNOWN
             rows.append([str(gpu.index), str(process.pid), user, memory, owner, command])

@@ -41,7 +41,7 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
     places = [x for curve in curves for x, _ in curve]
     span = chart.span or (min(places), max(*places, min(places) + 1))
     last = height - 2
-    marked = [last, 0, *[last // 2] * (height > 6)]
+    marked = [last, 0, last // 2] if height > 6 else [last, 0]
     scale = {row: figure(float(f"{_level(row, last, (low, high)):.3g}")) for row in marked}
     margin = max(4, *map(len, scale.values())) + 1
     canvas = _Canvas(width - margin, height - 1)

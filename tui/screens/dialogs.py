@@ -1,78 +1,18 @@
 """Small windows that ask one thing, or tell of one failure."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import ClassVar, cast
 
-from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.geometry import Region
-from textual.screen import ModalScreen
-from textual.strip import Strip
 from textual.widgets import Input
 
 from ...runner.errors import RankdeckError
-from ..keys import bindings
 from ..render import findings
 from ..render.line import Line, paragraph, table
-from ..widgets.backdrop import backdrop
-from ..widgets.bars import Bar
 from ..widgets.lines import Page, Table
-from ..widgets.painted import Painted
-
-if TYPE_CHECKING:
-    from ..app import RankdeckApp
-
-T = TypeVar("T")
-
-
-class Dialog(ModalScreen[None], Generic[T]):
-    """`buttons` are a key, a label and an action. Escape answers None, as does being closed from outside."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,ctrl+c", "answer(None)", priority=True),
-        *bindings("down", "up"),
-    ]
-    app: "RankdeckApp"
-
-    def __init__(self, title: str, buttons: Sequence[tuple[str, str, str]], kind: str = "") -> None:
-        super().__init__(classes=kind)
-        self._heading, self._buttons = title, buttons
-        self.answer: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
-
-    def body(self) -> ComposeResult:
-        raise NotImplementedError
-
-    def compose(self) -> ComposeResult:
-        with Painted(id="dialog") as frame:
-            frame.set_title([(self._heading, "")])
-            yield from self.body()
-            yield (bar := Bar("buttons"))
-        bar.show([([(key, "key"), (f" {label}   ", "")], action) for key, label, action in self._buttons])
-
-    def render_lines(self, crop: Region) -> list[Strip]:
-        return backdrop(self.app)[crop.y : crop.bottom]
-
-    def on_screen_resume(self, event: events.ScreenResume) -> None:
-        # Its styles were applied a moment ago.
-        event.refresh_styles = False
-
-    def action_answer(self, answer: T | None) -> None:
-        if self.app.screen is self:
-            self.app.pop_screen()
-            self._finish(answer)
-
-    def on_unmount(self) -> None:
-        self._finish(None)
-
-    def _finish(self, answer: T | None) -> None:
-        if not self.answer.done():
-            self.answer.set_result(answer)
-
-    def action_key(self, name: str) -> None:
-        if isinstance(self.focused, Page):
-            self.focused.action_move(1 if name == "down" else -1)
+from .dialog import Dialog
+from .ui import Ui
 
 
 def text_page(write: Callable[[int], Sequence[Line]], focus: bool = True) -> Page:
@@ -88,7 +28,7 @@ class Confirm(Dialog[bool]):
     def __init__(self, title: str, text: str, verb: str, dangerous: bool = False, enter: bool = True) -> None:
         """Without `enter`, only `y` agrees: a dialog that comes unbidden must not take a stray key for a yes."""
         buttons = [("y/Enter" if enter else "y", verb, "answer(True)"), ("n/Esc", "Cancel", "answer(False)")]
-        super().__init__(title, buttons, "dangerous" * dangerous)
+        super().__init__(title, buttons, "dangerous" if dangerous else "")
         self._text, self._enter = text, enter
 
     def body(self) -> ComposeResult:
@@ -146,7 +86,7 @@ class Reading(Dialog[bool]):
 
 
 class Problem(Dialog[bool]):
-    """Answers True if the user wants to go on all the same."""
+    """Shows an error. Answers True if the user wants to go on all the same."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter,q", "answer(None)"),
@@ -157,8 +97,12 @@ class Problem(Dialog[bool]):
     def __init__(self, title: str, error: RankdeckError, forceable: bool = False) -> None:
         self.error, self._forceable = error, forceable
         self._fix = next((finding.fix for finding in error.findings if finding.fix), error.fix)
-        buttons = [("Esc", "Close", "answer(None)"), *[("c", "Copy the fix", "copy")] * bool(self._fix)]
-        super().__init__(title, buttons + [("F", "Force the launch", "force")] * forceable, "wide dangerous")
+        buttons = [("Esc", "Close", "answer(None)")]
+        if self._fix:
+            buttons.append(("c", "Copy the fix", "copy"))
+        if forceable:
+            buttons.append(("F", "Force the launch", "force"))
+        super().__init__(title, buttons, "wide dangerous")
 
     def body(self) -> ComposeResult:
         yield text_page(lambda width: findings.failure(self.error, width))
@@ -168,18 +112,18 @@ class Problem(Dialog[bool]):
             self.action_answer(True)
 
     def action_copy(self) -> None:
-        self.app.copy(self._fix, "fix")
+        cast(Ui, self.app).copy(self._fix, "fix")
 
 
 class DialogPrompter:
-    """The screen's `Prompter`."""
+    """Asks for passwords and host keys in dialogs."""
 
-    def __init__(self, app: "RankdeckApp") -> None:
-        self._app = app
+    def __init__(self, ui: Ui) -> None:
+        self._ui = ui
 
     async def secret(self, question: str) -> str | None:
-        return await self._app.ask(Ask("Log in", question, secret=True)) or None
+        return await self._ui.ask(Ask("Log in", question, secret=True)) or None
 
     async def trust(self, host: str, fingerprint: str) -> bool:
         text = f"The host key of {host} is not known yet:\n\n{fingerprint}"
-        return bool(await self._app.ask(Confirm("Trust this host?", text, "Trust it", enter=False)))
+        return bool(await self._ui.ask(Confirm("Trust this host?", text, "Trust it", enter=False)))

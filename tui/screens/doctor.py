@@ -5,15 +5,15 @@ from textual.app import ComposeResult
 from ...runner.doctor.drift import ODD_MARK
 from ...runner.doctor.examine import Examination, examine
 from ..render.line import BLANK, UNKNOWN, Line, Span, paragraph, table
+from ..state.work import Work
 from ..widgets.lines import Page
-from ..work import Work
 from .findings import FindingKeys
-from .looking import Looking
+from .loading import LoadingView
 
 _ROOMY_FROM = 50
 
 
-class DoctorView(Looking, FindingKeys):
+class DoctorView(LoadingView, FindingKeys):
     NAME = "Doctor"
     DOING = "Checking the cluster"
     KEYS = ("copy", "again", "next_pane")
@@ -31,12 +31,12 @@ class DoctorView(Looking, FindingKeys):
         super().leave()
         self._result = None
 
-    async def look(self, work: Work) -> None:
+    async def load(self, work: Work) -> None:
         self._result = None
-        cluster = self.deck.cluster
-        chosen = [node for node in cluster.config.nodes if node not in self.deck.left_out]
-        self._result = await examine(cluster, None, work.report, chosen if self.deck.left_out else None)
-        self.deck.examination, self.deck.launch_findings = self._result, []
+        cluster = self.state.cluster
+        chosen = [node for node in cluster.config.nodes if node not in self.state.left_out]
+        self._result = await examine(cluster, None, work.report, chosen if self.state.left_out else None)
+        self.state.doctor_findings, self.state.launch_findings = list(self._result.findings), []
 
     def draw(self) -> None:
         result = self._result
@@ -55,4 +55,4 @@ def _comparison(result: Examination, width: int) -> list[Line]:
     heading, *rows = result.drift.cells()
     lines = table(heading, [[(label, "muted"), *map(marked, values)] for label, *values in rows]) if rows else []
     passed = [row for text in result.passed for row in paragraph(text, width, label=("✓ ok  ", "good"))]
-    return [*passed, *[BLANK] * bool(passed and lines), *lines]
+    return [*passed, BLANK, *lines] if passed and lines else [*passed, *lines]

@@ -14,7 +14,7 @@ class FindingKeys(View):
         self.findings = FindingList()
 
     def action_copy(self) -> None:
-        self.app.copy(finding.fix if (finding := self.findings.selected) else "", "fix")
+        self.ui.copy(finding.fix if (finding := self.findings.selected) else "", "fix")
 
     def action_next_pane(self) -> None:
         self.focus_next()
@@ -29,4 +29,4 @@ class FindingsView(FindingKeys):
         yield self.findings
 
     def draw(self) -> None:
-        self.findings.show(self.deck.findings, f"None. {self.app.keys.shown('doctor')} runs the doctor.")
+        self.findings.show(self.state.findings, f"None. {self.state.keys.shown('doctor')} runs the doctor.")

@@ -17,6 +17,7 @@ from ...runner.text import plural
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt
 from .dialogs import Ask
+from .ui import Selected
 from .view import View
 
 
@@ -27,7 +28,7 @@ class LogKeys(View):
 
     def __init__(self) -> None:
         super().__init__()
-        self.lines, self.prompt = LogView(self.deck.pacer), Prompt()
+        self.lines, self.prompt = LogView(self.state.pacer), Prompt()
         self._searched = ""
 
     def leave(self) -> None:
@@ -38,7 +39,7 @@ class LogKeys(View):
 
     def follow(self) -> None:
         run = self.run
-        self.lines.attach(run, self.deck.feed(run) if run else None)
+        self.lines.attach(run, self.state.feed(run) if run else None)
 
     def action_follow(self) -> None:
         self.lines.toggle_follow()
@@ -60,7 +61,7 @@ class LogKeys(View):
         try:
             nodes, ranks = parse_sources(text, {seen.record.node for seen in self.run.reports} if self.run else ())
         except UsageError as error:
-            self.app.tell(error.message, error.fix, "warning")
+            self.ui.tell(error.message, error.fix, "warning")
         else:
             self.lines.choose(dataclasses.replace(self.lines.choice, nodes=nodes, ranks=ranks))
 
@@ -69,7 +70,7 @@ class LogKeys(View):
 
     def _search(self, text: str) -> None:
         self._searched, self.lines.marked = text, None
-        self.lines.search = re.compile(re.escape(text), re.IGNORECASE * text.islower()) if text else None
+        self.lines.search = re.compile(re.escape(text), re.IGNORECASE if text.islower() else 0) if text else None
         self.lines.repaint()
         if text:
             self.action_key("previous_match" if self.lines.top is None else "next_match")
@@ -83,60 +84,61 @@ class LogKeys(View):
     async def _match(self, direction: int) -> None:
         lines, backwards = self.lines, direction < 0
         if not lines.search:
-            self.app.tell(f"Press {self.app.keys.shown('search')} to search first")
+            self.ui.tell(f"Press {self.state.keys.shown('search')} to search first")
             return
-        end = (len(lines.store) - 1) * backwards
+        end = len(lines.store) - 1 if backwards else 0
         start = lines.marked + direction if lines.marked is not None else end if lines.top is None else lines.top
         matches = lines.search.search
         if not await self._find(matches, start, backwards) and not await self._find(matches, end, backwards):
-            self.app.tell("No line matches", self._searched, "warning")
+            self.ui.tell("No line matches", self._searched, "warning")
 
     async def action_first_error(self) -> None:
         if not await self._find(is_error_line, 0):
-            self.app.tell("No error is in these lines")
+            self.ui.tell("No error is in these lines")
 
     def _cancel_search(self) -> None:
-        for work in self.app.works:
+        for work in self.state.works:
             if work.subject == "search":
                 work.cancel()
 
     async def _find(self, matches: Callable[[str], object], start: int, backwards: bool = False) -> bool:
         store = self.lines.store
         self._cancel_search()
-        with self.app.working("Searching", "search"):
+        with self.ui.working("Searching", "search"):
             for index in store.search(matches, start, backwards):
                 if store is not self.lines.store:
                     return True
                 if index is not None:
                     self.lines.go_to(index)
                     return True
-                await self.deck.pacer.breathe()
+                await self.state.pacer.pause()
         return False
 
     async def action_save(self) -> None:
         run, store = self.run, self.lines.store
         question = Ask("Save the log", f"{plural(len(store), 'line')} to a new file:", f"{run.id}.log" if run else "")
-        if not run or not (name := await self.app.ask(question)):
+        if not run or not (name := await self.ui.ask(question)):
             return
         path, count = Path(os.path.expanduser(name)).absolute(), len(store)
         if path.exists():
             raise UsageError(f"This file exists, and is left as it is: {path}", "Save under another name.")
-        with self.app.working("Saving the log") as work, path.open("x", encoding="utf-8") as file:
+        with self.ui.working("Saving the log") as work, path.open("x", encoding="utf-8") as file:
             for index in range(count):
                 if index >= len(store):
                     break
                 entry = store[index]
                 stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
-                copies = f"  (x{entry.copies})" * (entry.copies > 1)
+                copies = f"  (x{entry.copies})" if entry.copies > 1 else ""
                 file.write(f"{stamp} {entry.node} {'-' if entry.rank is None else entry.rank}  {entry.text}{copies}\n")
                 if index % 500 == 0:
                     work.report(Progress(str(path), index / count))
-                    await self.deck.pacer.breathe()
-        self.app.tell(f"Saved {plural(count, 'line')}", str(path))
+                    await self.state.pacer.pause()
+        self.ui.tell(f"Saved {plural(count, 'line')}", str(path))
 
 
 class LogsView(LogKeys):
     NAME = "Log"
+    NEEDS_RUN = True
     KEYS = LogKeys.LOG_KEYS
     HINTS = ("back", "follow", "search", "first_error", "only", "wrap", "fold", "save", "next_match", "top")
     HIDDEN = ("network",)
@@ -144,6 +146,12 @@ class LogsView(LogKeys):
 
     def body(self) -> ComposeResult:
         yield from (self.lines, self.prompt)
+
+    def enter(self, selected: Selected) -> None:
+        super().enter(selected)
+        assert selected.run
+        self.state.watch(selected.run.id)
+        self.lines.choose(Choice(attempt=selected.attempt))
 
     def hints(self) -> Sequence[tuple[str, str]]:
         paused = self.lines.top is not None

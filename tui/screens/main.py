@@ -12,19 +12,20 @@ from ..render import findings, grid
 from ..render import run as run_text
 from ..render.charts import run_charts
 from ..render.line import Line, clip, joined, paragraph
-from ..widgets.group import Holder
+from ..widgets.holder import Holder
 from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
 from ..widgets.plots import Plots
 from ..widgets.prompt import Prompt
-from .node_keys import NodeKeys
+from .ui import Selected
+from .view import View
 
 _BORDER, _BARS = 2, 2
 _PLOTS_FROM = 30
 """The lines left for the log from which the run's plots get a share."""
 
 
-class MainView(NodeKeys):
+class MainView(View):
     NAME = "Nodes"
     KEYS = ("open", "leave_out", "shell", "reconnect", "filter", "sort")
     HINTS = (
@@ -41,7 +42,7 @@ class MainView(NodeKeys):
         self._summary, self._findings = Page("summary", "panel"), Page("findings", "panel")
         self._middle = Holder(self._summary, self._findings, id="middle")
         self._plots = Plots()
-        self._log = LogView(self.deck.pacer)
+        self._log = LogView(self.state.pacer)
         self._prompt = Prompt()
         self._summary.can_focus = self._findings.can_focus = self._log.can_focus = False
 
@@ -49,25 +50,29 @@ class MainView(NodeKeys):
     def node_name(self) -> str | None:
         return self._rows[self._grid.cursor][0] if self._rows else None
 
+    @property
+    def selected(self) -> Selected:
+        return Selected(self.run, self.node_name)
+
     def body(self) -> ComposeResult:
         yield from (self._grid, self._middle, self._plots, self._log, self._prompt)
 
     def hints(self) -> Sequence[tuple[str, str]]:
         names: Sequence[str] = self.HINTS
-        if not self.deck.cluster.config.path:
+        if not self.state.cluster.config.path:
             names = ("add", "open", "doctor", "shell", "palette")
-        elif len(self.deck.live_runs) > 1:
+        elif len(self.state.live_runs) > 1:
             names = (*names[:3], "next_run", *names[3:])
         return [(name, "Node" if name == "open" else ACTIONS[name].label) for name in names]
 
     def draw(self) -> None:
-        deck, now = self.deck, time.monotonic()
-        self._rows = rows = grid.rows(deck.nodes.values(), self._wanted, self._order, now)
+        state, now = self.state, time.monotonic()
+        self._rows = rows = grid.rows(state.nodes.values(), self._wanted, self._order, now)
         height = self._share_height(max(1, len(rows)) + 1 + _BORDER)
-        local = [node.name for node in deck.cluster.config.nodes.values() if node.local]
-        ports = deck.ports.status if deck.ports else lambda node: None
-        layout = grid.columns(deck.nodes.values(), self.app.size.width - 4)
-        drawn = grid.Grid(deck.nodes, deck.history, deck.run, deck.left_out, local, ports, now, *layout)
+        local = [node.name for node in state.cluster.config.nodes.values() if node.local]
+        ports = state.ports.status if state.ports else lambda node: None
+        layout = grid.columns(state.nodes.values(), self.app.size.width - 4)
+        drawn = grid.Grid(state.nodes, state.history, state.run, state.left_out, local, ports, now, *layout)
 
         def row(index: int) -> Line:
             return drawn.row(rows[index], leads=not index or rows[index - 1][0] != rows[index][0])
@@ -75,19 +80,19 @@ class MainView(NodeKeys):
         self._grid.show_rows(drawn.heading(), rows, row, "No node fits the filter.")
         self._grid.set_title(self._scope())
         self._summary.show(lambda width: [clip(line, width) for line in self._run_lines(width)[:height]])
-        none: Line = [(f"None. {self.app.keys.shown('doctor')} runs the doctor.", "muted")]
-        self._findings.show(lambda width: findings.digest(deck.findings, width, height) or [none])
-        more: Line = [(f"{self.app.keys.shown('findings')} shows the fixes" * bool(deck.findings), "muted")]
-        self._findings.set_title(joined([[("Findings", "")], findings.tally(deck.findings)]), more)
+        none: Line = [(f"None. {self.state.keys.shown('doctor')} runs the doctor.", "muted")]
+        self._findings.show(lambda width: findings.digest(state.findings, width, height) or [none])
+        more: Line = [(f"{self.state.keys.shown('findings')} shows the fixes" if state.findings else "", "muted")]
+        self._findings.set_title(joined([[("Findings", "")], findings.tally(state.findings)]), more)
 
     def on_screen_resume(self, event: events.ScreenResume) -> None:
         # Back from an old run's log or plots, the keys are for the present again.
-        if (run := self.deck.run) and not run.live:
-            self.deck.watch(None)
+        if (run := self.state.run) and not run.live:
+            self.state.watch(None)
 
     def follow(self) -> None:
-        run = self.deck.run
-        self._log.attach(run, self.deck.feed(run) if run else None)
+        run = self.state.run
+        self._log.attach(run, self.state.feed(run) if run else None)
         self._plots.advance()
 
     def _share_height(self, wanted: int) -> int:
@@ -100,20 +105,24 @@ class MainView(NodeKeys):
         return middle
 
     def _show_plots(self, spare: int) -> None:
-        run = self.deck.run
-        training = self.deck.feed(run).training if run and spare >= _PLOTS_FROM and not self.launching else None
+        run = self.state.run
+        training = self.state.feed(run).training if run and spare >= _PLOTS_FROM and not self.launching else None
         self._plots.styles.height = spare // 3
         self._plots.show(run_charts(training) if training and training.losses.points else [])
 
     def _scope(self) -> Line:
-        shown, total = len({name for name, _ in self._rows}), len(self.deck.nodes)
-        parts = ["Nodes", f"/{self._wanted} ({shown} of {total})" * bool(self._wanted)]
-        parts.append(f"by {self._order}" * (self._order != next(iter(grid.ORDERS))))
-        parts.append(f"{len(self.deck.left_out)} left out" * bool(self.deck.left_out))
-        return joined([(part, "")] for part in parts if part)
+        shown, total = len({name for name, _ in self._rows}), len(self.state.nodes)
+        parts = ["Nodes"]
+        if self._wanted:
+            parts.append(f"/{self._wanted} ({shown} of {total})")
+        if self._order != next(iter(grid.ORDERS)):
+            parts.append(f"by {self._order}")
+        if self.state.left_out:
+            parts.append(f"{len(self.state.left_out)} left out")
+        return joined([(part, "")] for part in parts)
 
     def _run_lines(self, width: int) -> list[Line]:
-        run, config, keys = self.deck.run, self.deck.cluster.config, self.app.keys
+        run, config, keys = self.state.run, self.state.cluster.config, self.state.keys
         if job := self.launching:
             self._summary.set_title([(job, "")])
             return [
@@ -121,7 +130,7 @@ class MainView(NodeKeys):
                 *paragraph("No rank starts until every node is ready.", width, "muted"),
             ]
         if run:
-            training = self.deck.feed(run).training
+            training = self.state.feed(run).training
             self._summary.set_title(run_text.title(run, training, time.time(), width - 3))
             return run_text.summary(run, training, time.time(), width)
         self._summary.set_title([("Run" if config.path else "No cluster.toml here", "")])
@@ -132,7 +141,7 @@ class MainView(NodeKeys):
             text = 'No job yet. Add one to cluster.toml:\n[jobs.train]\ncommand = "train.py"'
         else:
             what = next(iter(config.jobs)) if len(config.jobs) == 1 else f"one of {plural(len(config.jobs), 'job')}"
-            text = "No run yet." + f" Press {keys.shown('start')} to start {what}." * (not self.app.readonly)
+            text = "No run yet." if self.state.readonly else f"No run yet. Press {keys.shown('start')} to start {what}."
         return paragraph(text, width, "muted")
 
     def on_click(self, event: events.Click) -> None:
@@ -141,14 +150,12 @@ class MainView(NodeKeys):
             self.action_key(opens[event.widget])
 
     def action_open(self) -> None:
-        from .node import NodeView
-
-        if name := self.node_name:
-            self.app.show(NodeView).turn_to(name)
+        if self.node_name:
+            self.ui.act("node", self.selected)
 
     def action_leave_out(self) -> None:
         if name := self.node_name:
-            self.deck.left_out ^= {name}
+            self.state.left_out ^= {name}
             self.draw()
 
     def action_filter(self) -> None:

@@ -1,23 +1,19 @@
 """Every directed link between the nodes, tested from the nodes themselves."""
 
-from typing import TYPE_CHECKING
-
 from textual.app import ComposeResult
 
-from ...runner.network.check import map_network, usual_port, with_unreachable
+from ...runner.network.overview import check_all_links
 from ...runner.network.report import NetworkReport
+from ...runner.network.speed import SpeedReport
 from ..render import network
 from ..render.line import BLANK, Line, paragraph
+from ..state.work import Work
 from ..widgets.lines import Page
-from ..work import Work
 from .findings import FindingKeys
-from .looking import Looking
-
-if TYPE_CHECKING:
-    from ...runner.network.speed import SpeedReport
+from .loading import LoadingView
 
 
-class NetworkView(Looking, FindingKeys):
+class NetworkView(LoadingView, FindingKeys):
     NAME = "Network"
     DOING = "Testing the links"
     KEYS = ("again", "speed", "copy", "next_pane")
@@ -42,23 +38,15 @@ class NetworkView(Looking, FindingKeys):
             self._measuring = True
             self.action_key("again")
 
-    async def look(self, work: Work) -> None:
-        cluster, measuring, self._measuring = self.deck.cluster, self._measuring, False
-        await cluster.await_first_contact(timeout=3)
-        names, online = list(cluster.nodes), [name for name, node in cluster.nodes.items() if node.online]
-        if measuring and online:
-            from ...runner.network.speed import measure_speed
-
-            self._speed = await measure_speed(cluster, online, work.report, usual_port(cluster.config))
-            self._report = with_unreachable(cluster, self._speed.network, names)
-        else:
-            self._speed = None
-            self._report = await map_network(cluster, names)
+    async def load(self, work: Work) -> None:
+        measure, self._measuring = self._measuring, False
+        self._report, self._speed = await check_all_links(self.state.cluster, work.report, measure)
 
     def draw(self) -> None:
         report = self._report
-        count = f" · {sum(link.ok for link in report.links)}/{len(report.links)} links work" if report else ""
-        self._page.set_title([(f"Network{count * bool(report and report.links)}", "")])
+        links = report.links if report else ()
+        title = f"Network · {sum(link.ok for link in links)}/{len(links)} links work" if links else "Network"
+        self._page.set_title([(title, "")])
         self._page.show(self._lines)
         self.findings.display = bool(report and report.findings)
         self.findings.show(report.findings if report else (), "")

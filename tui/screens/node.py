@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
 
-from ...runner.agent.network.facts import NetworkFacts, network_facts
+from ...runner.agent.network.facts import NetworkFacts
+from ...runner.doctor.drift import Drift
+from ...runner.doctor.environments import compare_environment
+from ...runner.doctor.examine import NodeFacts
+from ...runner.network.overview import node_network, training_address
 from ...runner.nodes.snapshot import NodeState
 from ...runner.runs.log_selection import Choice
 from ..keys import ACTIONS
@@ -17,18 +20,14 @@ from ..render.charts import node_charts
 from ..render.grid import node_state
 from ..render.line import Line, joined, paragraph
 from ..render.units import milliseconds
+from ..state.work import Work
 from ..widgets.bars import Bar
 from ..widgets.lines import Page
 from ..widgets.plots import Plots
-from ..work import Work
 from .findings import FindingKeys
+from .loading import LoadingView
 from .logs import LogKeys
-from .looking import Looking
-from .node_keys import NodeKeys
-
-if TYPE_CHECKING:
-    from ...runner.doctor.drift import Drift
-    from ...runner.doctor.examine import NodeFacts
+from .ui import Selected
 
 TABS = ("Overview", "Processes", "Network", "Environment", "Findings", "Log")
 _TAB_KEYS = {
@@ -40,7 +39,7 @@ _TAB_KEYS = {
 _ALL_PLOTS_FROM = 46
 
 
-class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
+class NodeView(LoadingView, FindingKeys, LogKeys):
     NAME = "Node"
     DOING = "Asking the node"
     KEYS = ("next_tab", "previous_tab", "shell", "reconnect", "again", "copy", *_TAB_KEYS["Log"])
@@ -55,14 +54,16 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         self._environment: tuple[NodeFacts, Drift] | None = None
         self.findings.display = self.lines.display = False
 
-    def turn_to(self, name: str) -> None:
-        self._node, self._tab = name, TABS[0]
+    def enter(self, selected: Selected) -> None:
+        super().enter(selected)
+        assert selected.node
+        self._node, self._tab = selected.node, TABS[0]
         self._network = self._environment = None
         self._plots.clear()
 
     @property
-    def node_name(self) -> str:
-        return self._node
+    def selected(self) -> Selected:
+        return Selected(self.run, self._node)
 
     def body(self) -> ComposeResult:
         yield from (self._tabs, self._page, self._plots, self.findings, self.lines, self.prompt)
@@ -78,31 +79,29 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
         names = ("back", "next_tab", *_TAB_KEYS.get(self._tab, ()), "shell", "reconnect", "doctor")
         return [(name, ACTIONS[name].label) for name in names]
 
-    async def look(self, work: Work) -> None:
+    async def load(self, work: Work) -> None:
         if self._tab == "Network":
-            self._network = await self.deck.cluster.agent(self._node).call(network_facts)
+            self._network = await node_network(self.state.cluster, self._node)
         elif self._tab == "Environment":
-            from ...runner.doctor.environments import compare_environment
-
-            self._environment = await compare_environment(self.deck.cluster, self._node)
+            self._environment = await compare_environment(self.state.cluster, self._node)
 
     def draw(self) -> None:
-        if not (node := self.deck.nodes.get(self._node)):
+        if not (node := self.state.nodes.get(self._node)):
             self.call_later(self.action_back)
             return
-        found = [finding for finding in self.deck.findings if finding.node == node.name]
+        found = [finding for finding in self.state.findings if finding.node == node.name]
         self._show_tabs(len(found))
         plotted = self._tab == "Overview" and node.online
         self._page.display = self._tab not in ("Findings", "Log")
         self.lines.display = self._tab == "Log"
         self.findings.display = self._tab == "Findings"
-        self.findings.show(found, f"None. {self.app.keys.shown('doctor')} runs the doctor.")
+        self.findings.show(found, f"None. {self.state.keys.shown('doctor')} runs the doctor.")
         ping: Line = [(f"ping {milliseconds(node.ping)}", "muted")] if node.online and node.ping else []
         self._page.set_title(joined([[(node.name, "")], [node_state(node, time.monotonic())]]), ping)
         self._page.show(lambda width: self._text(node, width))
         rows = min(len(node.gpus) + bool(node.gpus) + 4, self.app.size.height // 3)
         self._page.styles.height = rows + 2 if plotted else "1fr"
-        charts = node_charts(node, self.deck.history[node.name]) if plotted else []
+        charts = node_charts(node, self.state.history[node.name]) if plotted else []
         self._plots.show(charts[: 8 if self.app.size.height >= _ALL_PLOTS_FROM else 4])
 
     def follow(self) -> None:
@@ -120,28 +119,24 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
 
     def _text(self, node: NodeState, width: int) -> list[Line]:
         if not node.online:
-            return node_text.why_down(node, time.monotonic(), self.app.keys.shown("reconnect"), width)
+            return node_text.why_down(node, time.monotonic(), self.state.keys.shown("reconnect"), width)
         if self._tab == "Overview":
-            return node_text.overview(node, self.deck.history[node.name], width)
+            return node_text.overview(node, self.state.history[node.name], width)
         if self._tab == "Processes":
-            return node_text.processes(node, {run.id: run.job for run in self.deck.runs}, width)
+            return node_text.processes(node, {run.id: run.job for run in self.state.runs}, width)
         if self._tab == "Network" and self._network:
-            return node_text.network(self._network, self._chosen_address(), self._links(width), width)
+            address = training_address(self._node, self.state.live_runs, self.state.links)
+            return node_text.network(self._network, address, self._links(width), width)
         if self._tab == "Environment" and self._environment:
             return node_text.environment(node, *self._environment, width)
         return paragraph(self.pending(), width, "muted")
 
-    def _chosen_address(self) -> str | None:
-        used = [seen.record.address for run in self.deck.live_runs for seen in run.current if seen.via == self._node]
-        report = self.deck.ports and self.deck.ports.report
-        return used[0] if used else report.routes.get(self._node, (None,))[0] if report else None
-
     def _links(self, width: int) -> list[Line]:
-        ports = self.deck.ports
+        ports = self.state.ports
         status = ports.status(self._node) if ports else None
         lines = network.both_ways(ports.report.links, self._node) if ports and ports.report else []
         lines += paragraph(status.detail, width, "muted" if status.ok else "error") if status else []
-        return lines or [[(f"Not tested yet. {self.app.keys.shown('network')} tests them now.", "muted")]]
+        return lines or [[(f"Not tested yet. {self.state.keys.shown('network')} tests them now.", "muted")]]
 
     def on_key(self, event: events.Key) -> None:
         """Digits choose a tab. So do the arrows, unless there is more to see at the side."""
@@ -160,7 +155,7 @@ class NodeView(NodeKeys, Looking, FindingKeys, LogKeys):
 
     def action_tab(self, number: int) -> None:
         self._tab = TABS[number % len(TABS)]
-        self.stop_looking()
+        self.stop_loading()
         self._page.rewind()
         if self._tab == "Log" and not self.lines.choice.nodes:
             self.lines.choose(Choice(nodes=frozenset([self._node])))

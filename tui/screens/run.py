@@ -13,6 +13,7 @@ from ..render.charts import run_charts
 from ..render.line import Line, clip
 from ..widgets.lines import Page
 from ..widgets.plots import Plots
+from .ui import Selected
 from .view import View
 
 _SHOWN_FINDINGS = 2
@@ -20,6 +21,7 @@ _SHOWN_FINDINGS = 2
 
 class RunView(View):
     NAME = "Run"
+    NEEDS_RUN = True
     HINTS = ("back", "stop", "restart", "logs", "findings", "stacks", "tensorboard", "runs", "next_run", "kill")
     AUTO_FOCUS = "#ranks"
 
@@ -32,14 +34,16 @@ class RunView(View):
     def body(self) -> ComposeResult:
         yield from (self._about, self._plots, self._ranks)
 
-    def enter(self) -> None:
-        super().enter()
+    def enter(self, selected: Selected) -> None:
+        super().enter(selected)
+        assert selected.run
+        self.state.watch(selected.run.id)
         self._plots.clear()
 
     def draw(self) -> None:
         if not (run := self.run):
             return
-        training = self.deck.feed(run).training
+        training = self.state.feed(run).training
         self._about.set_title(run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")])
         self._about.show(lambda width: [clip(line, width) for line in _about(run, training, width)])
         self._about.styles.height = len(_about(run, training, 80)) + 2

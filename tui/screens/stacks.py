@@ -8,19 +8,20 @@ from textual.app import ComposeResult
 from ...runner.runs.merged import Run
 from ...runner.runs.stacks import StackGroup, stacks
 from ..render.line import BLANK, Line, paragraph
+from ..state.work import Work
 from ..widgets.lines import Page
-from ..work import Work
-from .looking import Looking
+from .loading import LoadingView
+from .ui import Selected
 
 
-class StacksView(Looking):
+class StacksView(LoadingView):
     NAME = "Stacks"
+    NEEDS_RUN = True
     DOING = "Asking the ranks"
     KEYS = ("again", "copy")
     HINTS = ("back", "again", "copy", "logs", "restart", "kill")
 
-    of: Run
-    """Set by whoever opens the view."""
+    _opened_for: Run
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,18 +30,23 @@ class StacksView(Looking):
 
     @property
     def run(self) -> Run:
-        return self.deck.run_by_id(self.of.id) or self.of
+        return self.state.run_by_id(self._opened_for.id) or self._opened_for
 
     def body(self) -> ComposeResult:
         yield self._page
+
+    def enter(self, selected: Selected) -> None:
+        super().enter(selected)
+        assert selected.run
+        self._opened_for = selected.run
 
     def leave(self) -> None:
         super().leave()
         self._groups = ()
 
-    async def look(self, work: Work) -> None:
+    async def load(self, work: Work) -> None:
         self._groups = ()
-        self._groups = await stacks(self.deck.cluster, self.run)
+        self._groups = await stacks(self.state.cluster, self.run)
 
     def draw(self) -> None:
         self._page.set_title([(f"Stacks · {self.run.job} · innermost call last", "")])
@@ -50,17 +56,17 @@ class StacksView(Looking):
         lines: list[Line] = []
         for group in self._groups:
             odd = len(group.ranks) < len(self._groups[-1].ranks)
-            title = _members(group) + " · the odd one out" * odd
+            title = f"{_members(group)} · the odd one out" if odd else _members(group)
             lines += paragraph(title, width, "warning" if odd else "key")
             lines += [*paragraph(group.stack, width, label=("  ", "")), BLANK]
         return lines
 
     def action_copy(self) -> None:
-        self.app.copy("\n\n".join(f"{_members(group)}\n{group.stack}" for group in self._groups), "text")
+        self.ui.copy("\n\n".join(f"{_members(group)}\n{group.stack}" for group in self._groups), "text")
 
 
 def _members(group: StackGroup) -> str:
     by_node = itertools.groupby(group.ranks, key=lambda member: member[1])
     places = [f"{', '.join(str(rank) for rank, _ in ranks)} on {node}" for node, ranks in by_node]
-    more = f"; … ({len(group.ranks)} in all)" * (len(places) > 8)
-    return f"Rank{'s' * (len(group.ranks) > 1)} {'; '.join(places[:8])}{more}"
+    more = f"; … ({len(group.ranks)} in all)" if len(places) > 8 else ""
+    return f"{'Ranks' if len(group.ranks) > 1 else 'Rank'} {'; '.join(places[:8])}{more}"

@@ -1,29 +1,28 @@
 """What shows around a dialog: the view's text, faint. Textual would tint each of its colours, which is slow."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import Any, cast
 
 from rich.segment import Segment
 from rich.style import Style
+from textual.app import App
 from textual.strip import Strip
 
 from ..render.line import width_of
-from .painted import Painted
-
-if TYPE_CHECKING:
-    from ..app import RankdeckApp
+from .painted import Painted, Themed
 
 
-def backdrop(app: "RankdeckApp") -> list[Strip]:
+def backdrop(app: App[Any]) -> list[Strip]:
     width, height = app.size
-    view, rows = app.view, [""] * height
+    view = next((screen for screen in reversed(app.screen_stack) if not screen.is_modal), None)
+    rows = [""] * height
     if not view:
         return [Strip.blank(width)] * height
     for widget in sorted(view.query(Painted), key=lambda widget: widget.region.x):
         if region := widget.region:
             for y, strip in zip(range(region.y, height), widget.render_lines(region.reset_offset), strict=False):
                 rows[y] += strip.text
-    style = view.rich_style + app.roles["faint"]
+    style = view.rich_style + cast(Themed, app).roles["faint"]
     return [_strip(row, width, style) for row in rows]
 
 

@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 class Brush:
-    """Holds for one size and one set of styles. `empty` is a row of the widget without text."""
+    """Draws rows for one size and one set of styles. `empty` is a row of the widget without text."""
 
     def __init__(self, widget: Widget, empty: Strip, roles: Mapping[str, Style]) -> None:
         gutter, base = widget.gutter, widget.rich_style
@@ -64,7 +64,7 @@ class Brush:
         return Strip(segments, self._width)
 
     def _merged(self, spans: Sequence[Span]) -> list[Span]:
-        """Spaces look the same in most roles, and each further piece costs time and bytes."""
+        """Join neighbouring spans that look the same, as each further piece costs time and bytes."""
         pieces: list[Span] = []
         last = None
         for given, role in spans:

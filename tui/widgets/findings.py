@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...runner.findings import Finding
 from ..render import findings
 from ..render.line import joined
-from .group import Holder
+from .holder import Holder
 from .lines import Page, Table
 
 

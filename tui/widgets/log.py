@@ -16,9 +16,9 @@ from ...runner.runs.log_selection import Choice, Selection
 from ...runner.runs.log_store import LogStore
 from ...runner.runs.merged import Run
 from ...runner.text import plural
-from ..feed import Feed, Pacer
 from ..render.line import Line, joined
 from ..render.log import MAX_NAME, Margin, describe, entry_rows
+from ..state.feed import Feed, Pacer
 from .lines import FAR, MOVES
 from .painted import Painted
 
@@ -27,7 +27,7 @@ _FLOOD_SECONDS = 0.35
 
 
 class LogView(Painted, can_focus=True):
-    """`top` is the first line in sight, or None while the view follows the end."""
+    """Shows a run's log. `top` is the first line in sight, or None while the view follows the end."""
 
     BINDINGS: ClassVar[list[BindingType]] = MOVES
 
@@ -53,7 +53,7 @@ class LogView(Painted, can_focus=True):
         return self._selection.store if self._selection else self._feed.store if self._feed else _NOTHING
 
     def attach(self, run: Run | None, feed: Feed | None) -> None:
-        """Cheap when nothing has changed, so that it can be called on every tick."""
+        """Show the log of `run`. It is called on every tick, and is cheap when nothing has changed."""
         if feed is not self._feed:
             self._feed = feed
             self.choose(self.choice)
@@ -80,7 +80,7 @@ class LogView(Painted, can_focus=True):
 
     async def _select(self, selection: Selection) -> None:
         while self._selection is selection:
-            await (self._pacer.breathe() if selection.advance() else asyncio.sleep(0.05))
+            await (self._pacer.pause() if selection.advance() else asyncio.sleep(0.05))
 
     def on_unmount(self) -> None:
         if self._selection:
@@ -140,7 +140,8 @@ class LogView(Painted, can_focus=True):
         if self.top is not None:
             parts += [[("paused", "warning")], [(f"line {first + 1:,} of {count:,}", "muted")]]
         else:
-            parts.append([("following · " * (not self._feed.complete) + plural(count, "line"), "muted")])
+            lines = plural(count, "line")
+            parts.append([(lines if self._feed.complete else f"following · {lines}", "muted")])
         return joined(parts)
 
     def go_to(self, index: int) -> None:

@@ -1,7 +1,9 @@
 """The base of every widget that draws its own lines, and repaints only those that changed."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol, cast
 
+from rich.style import Style
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
@@ -9,8 +11,13 @@ from textual.widget import Widget
 from ..render.line import BLANK, Line
 from .brush import Brush, Row
 
-if TYPE_CHECKING:
-    from ..app import RankdeckApp
+
+class Themed(Protocol):
+    """All that a widget knows of the application."""
+
+    @property
+    def roles(self) -> Mapping[str, Style]:
+        """The style of each role of `render.line`, in the present theme."""
 
 
 class Painted(Widget):
@@ -20,7 +27,6 @@ class Painted(Widget):
     """
 
     ALLOW_SELECT = False
-    app: "RankdeckApp"
 
     def __init__(self, id: str | None = None, classes: str | None = None) -> None:
         super().__init__(id=id, classes=classes)
@@ -97,6 +103,6 @@ class Painted(Widget):
             return super().render_lines(crop)
         if not self._brush:
             (empty,) = super().render_lines(Region(0, gutter.top, width, 1))
-            self._brush = Brush(self, empty, self.app.roles)
+            self._brush = Brush(self, empty, cast(Themed, self.app).roles)
         strips = self._brush.strips(self._drawn[: height - gutter.height], *self._titles)[crop.y : crop.bottom]
         return strips if crop.width == width else [strip.crop(crop.x, crop.right) for strip in strips]

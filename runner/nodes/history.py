@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import Sequence
 
-from ..runner.nodes.snapshot import NodeState
+from .snapshot import NodeState
 
 SAMPLES = 600
 NODE_READINGS = ("cpu", "memory_used", "disk_read", "disk_write", "net_down", "net_up")
@@ -14,7 +14,7 @@ _EPOCH = time.monotonic()
 
 
 class History:
-    """Oldest first. An unknown reading is NaN."""
+    """One node's recent readings, oldest first. An unknown reading is NaN."""
 
     def __init__(self) -> None:
         self._values = array("f")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from textual.worker import Worker
 
-from ..runner.errors import RankdeckError
-from ..runner.findings import Finding
-from ..runner.reporting import Progress
+from ...runner.errors import RankdeckError
+from ...runner.findings import Finding
+from ...runner.reporting import Progress
 
 
 @dataclass(eq=False)
@@ -20,6 +20,7 @@ class Work:
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     worker: Worker[None] | None = None
+    is_launch: bool = False
 
     def report(self, news: str | Progress | Finding) -> None:
         if isinstance(news, Finding):
@@ -36,7 +37,7 @@ class Work:
 
 
 def explained(error: Exception) -> RankdeckError:
-    """Any failure as something to show. The screen outlives even its own bugs, and does not hide them."""
+    """Turn any exception into an error to show, so that a bug is reported and does not close the screen."""
     if isinstance(error, RankdeckError):
         return error
     if isinstance(error, OSError):

@@ -1,6 +1,6 @@
 """The form that adds a machine to cluster.toml, as `rankdeck add` does."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -9,10 +9,11 @@ from textual.widgets import Input
 from ...runner.enrol.enrol import NewNode, add_nodes
 from ...runner.errors import RankdeckError
 from ..render.line import paragraph
-from .dialogs import Confirm, Dialog, Problem, Reading, text_page
-
-if TYPE_CHECKING:
-    from ..app import RankdeckApp
+from ..screens.dialog import Dialog
+from ..screens.dialogs import Confirm, Problem, Reading, text_page
+from ..screens.ui import Selected
+from . import config_file
+from .ui import ActionUi
 
 _ABOUT = "Name the machine as you would to ssh. It needs sshd and Python 3.10 or later. `local` is this machine."
 
@@ -37,27 +38,27 @@ class NodeForm(Dialog[tuple[str, str]]):
             self.action_answer((self._hosts.value, self._node.value.strip()))
 
 
-async def add_node(app: "RankdeckApp") -> None:
-    """After a failure the form comes back as it was filled in. It ends with the doctor's verdict."""
+async def add_node(ui: ActionUi, selected: Selected) -> None:
+    """Ask for a machine, add it, and open the doctor. After a failure the form comes back as it was filled in."""
 
     async def consent(question: str) -> bool:
-        return bool(await app.ask(Confirm("Install your key?", question, "Install it", enter=False)))
+        return bool(await ui.ask(Confirm("Install your key?", question, "Install it", enter=False)))
 
+    cluster = ui.state.cluster
     # A first cluster.toml should keep the machine that the screen has been showing.
-    answer: tuple[str, str] | None = ("" if app.deck.cluster.config.path else "local ", "")
-    while answer and (answer := await app.ask(NodeForm(*answer))):
+    answer: tuple[str, str] | None = ("" if cluster.config.path else "local ", "")
+    while answer and (answer := await ui.ask(NodeForm(*answer))):
         hosts, name = answer[0].split(), answer[1] or None
         try:
-            with app.working(f"Adding {', '.join(hosts)}") as work:
+            with ui.working(f"Adding {', '.join(hosts)}") as work:
                 request = NewNode(hosts, consent, name)
-                config = await add_nodes(app.deck.cluster, app.config_watch.path, request, work.report)
+                config = await add_nodes(cluster, config_file.path_of(cluster.config), request, work.report)
         except RankdeckError as error:
-            await app.ask(Problem("Add a node", error))
+            await ui.ask(Problem("Add a node", error))
             continue
-        await app.config_watch.adopt(config)
+        await config_file.adopt(ui, config)
         break
     else:
         return
-    if app.view:
-        app.view.action_key("doctor")
-    await app.ask(Reading("Added", lambda width: paragraph("\n".join(work.notes), width)))
+    ui.act("doctor", selected)
+    await ui.ask(Reading("Added", lambda width: paragraph("\n".join(work.notes), width)))

@@ -1,4 +1,4 @@
-"""Each view as text, small and large. After a wanted change: UPDATE_SNAPSHOTS=1 pytest tests/tui/test_snapshots.py"""
+"""Each view as text, small and large. After a wanted change: UPDATE_SNAPSHOTS=1 pytest tests/tui/screens"""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ import pytest
 from rankdeck.runner.doctor.drift import Drift, DriftRow
 from rankdeck.runner.doctor.examine import Examination, NodeFacts
 from rankdeck.runner.network.port_monitor import PortMonitor
-from rankdeck.tui.history import History
+from rankdeck.runner.nodes.history import History
 from tests.tui import recorded
 from tests.tui.driving import opened
 
@@ -82,23 +82,23 @@ async def test_views_look_as_recorded(state, size, still, monkeypatch):
     cluster = getattr(recorded, state)()
     network = recorded.network(cluster, blocked=state == "failing")
     verdict = Examination(network.findings, DRIFT, network, {}, ["all-reduce: 3 ranks summed a tensor"], "")
-    monkeypatch.setattr("rankdeck.tui.screens.network.map_network", answering(network))
+    monkeypatch.setattr("rankdeck.runner.network.overview.map_network", answering(network))
     monkeypatch.setattr("rankdeck.tui.screens.doctor.examine", answering(verdict))
     environment = answering((NodeFacts(None, {}, None), DRIFT))
-    monkeypatch.setattr("rankdeck.runner.doctor.environments.compare_environment", environment)
+    monkeypatch.setattr("rankdeck.tui.screens.node.compare_environment", environment)
     path, seen = FOLDER / f"{state}-{size[0]}x{size[1]}.txt", {}
     updating = os.environ.get("UPDATE_SNAPSHOTS")
     expected = {} if updating else stored(path)
     async with opened(cluster=cluster, size=size) as screen:
-        deck = screen.app.deck
-        await screen.until(lambda: deck.ports)
-        deck.ports = PortMonitor(cluster)
-        deck.ports.report = network
+        state = screen.app.state
+        await screen.until(lambda: state.ports)
+        state.ports = PortMonitor(cluster)
+        state.ports.report = network
         for name in recorded.NAMES:
-            deck.history[name] = History()
+            state.history[name] = History()
             for second in range(55, -1, -1):
-                deck.history[name].note(recorded.node(name, second))
-        deck.redraw_soon()
+                state.history[name].note(recorded.node(name, second))
+        state.redraw_soon()
         for view, keys, complete in TOURS[state]:
             await screen.press(*keys)
             await screen.shows(complete)

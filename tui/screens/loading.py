@@ -1,12 +1,13 @@
 """A view that has to ask the nodes before it can show anything."""
 
 from ...runner.errors import RankdeckError
-from ..work import Work
+from ..state.work import Work
+from .ui import Selected
 from .view import View
 
 
-class Looking(View):
-    """`look` runs when the view opens, and again on request. Leaving the view cancels it."""
+class LoadingView(View):
+    """`load` runs when the view opens, and again on request. Leaving the view cancels it."""
 
     DOING = ""
 
@@ -15,29 +16,29 @@ class Looking(View):
         self.work: Work | None = None
         self.failure: RankdeckError | None = None
 
-    async def look(self, work: Work) -> None:
+    async def load(self, work: Work) -> None:
         raise NotImplementedError
 
     @property
     def busy(self) -> bool:
-        return self.work in self.app.works
+        return self.work in self.state.works
 
     def pending(self) -> str:
         """Why there is nothing to show."""
         if self.failure:
             return f"{self.failure.message}\n{self.failure.fix}"
-        again = f"Cancelled. {self.app.keys.shown('again')} looks again."
+        again = f"Cancelled. {self.state.keys.shown('again')} looks again."
         return again if self.work and not self.busy else f"{self.DOING}…"
 
-    def enter(self) -> None:
-        super().enter()
+    def enter(self, selected: Selected) -> None:
+        super().enter(selected)
         self.call_later(self.action_key, "again")
 
     def leave(self) -> None:
         super().leave()
-        self.stop_looking()
+        self.stop_loading()
 
-    def stop_looking(self) -> None:
+    def stop_loading(self) -> None:
         if self.work:
             self.work.cancel()
         self.work = self.failure = None
@@ -47,7 +48,7 @@ class Looking(View):
             return
         self.failure = None
         try:
-            with self.app.working(self.DOING) as self.work:
-                await self.look(self.work)
+            with self.ui.working(self.DOING) as self.work:
+                await self.load(self.work)
         except RankdeckError as error:
             self.failure = error

@@ -1,40 +1,36 @@
 """What the views show: the cluster's latest snapshots, their history, and what the user has chosen."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from textual.notifications import SeverityLevel
 from textual.worker import Worker
 
-from ..runner.doctor.live import live_findings
-from ..runner.findings import Finding, by_urgency
-from ..runner.nodes.cluster import Cluster
-from ..runner.nodes.snapshot import NodeState
-from ..runner.runs.merged import Run, runs
+from ...runner.doctor.current import current_findings, with_earlier, with_waiting_time
+from ...runner.findings import Finding, by_urgency
+from ...runner.network.port_monitor import PortMonitor
+from ...runner.network.report import NetworkReport
+from ...runner.nodes.cluster import Cluster
+from ...runner.nodes.history import History
+from ...runner.nodes.snapshot import NodeState
+from ...runner.runs.merged import Run
+from ...runner.runs.visible import gained_logs, launched_runs
+from ..keys import KeyMap
 from .feed import Feed, Pacer
-from .history import History
-from .render.findings import sentence
-
-if TYPE_CHECKING:
-    from ..runner.doctor.examine import Examination
-    from ..runner.network.port_monitor import PortMonitor
+from .work import Work
 
 KEPT_FEEDS = 4
 READINGS_INTERVAL = 1.0
 Spawn = Callable[[str, Coroutine[Any, Any, None]], Worker[None]]
 
 
-class Notice(NamedTuple):
-    title: str
-    text: str
-    severity: SeverityLevel
-
-
 class ScreenState:
-    def __init__(self, cluster: Cluster, spawn: Spawn) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, spawn: Spawn, readonly: bool) -> None:
+        self.cluster, self.readonly = cluster, readonly
+        self.keys = KeyMap({})
+        self.works: list[Work] = []
+        self.tensorboards: dict[str, str | None] = {}
+        """The address of each run's TensorBoard; None while it starts."""
         self.nodes: dict[str, NodeState] = {}
         self.history: dict[str, History] = {}
         self.runs: list[Run] = []
@@ -43,14 +39,15 @@ class ScreenState:
         self.narrowed: set[str] = set()
         """The jobs that were last launched from here with nodes left out."""
         self.ports: PortMonitor | None = None
-        self.examination: Examination | None = None
+        self.doctor_findings: list[Finding] = []
         self.launch_findings: list[Finding] = []
         self.config_problem: Finding | None = None
         self.pacer = Pacer()
         self._spawn = spawn
         self._watched: str | None = None
         self._feeds: dict[str, tuple[Feed, Worker[None]]] = {}
-        self._notices: list[Notice] = []
+        self._ended: list[Run] = []
+        self._new_errors: list[Finding] = []
         self._told: set[tuple[str, str | None]] = set()
         self._records: list[object] = []
         self._presence: list[object] = []
@@ -68,6 +65,15 @@ class ScreenState:
     @property
     def live_runs(self) -> list[Run]:
         return [run for run in self.runs if run.live]
+
+    @property
+    def launches(self) -> list[Work]:
+        return [work for work in self.works if work.is_launch]
+
+    @property
+    def links(self) -> NetworkReport | None:
+        """The last test of the links that the screen made by itself."""
+        return self.ports.report if self.ports else None
 
     def run_by_id(self, run_id: str | None) -> Run | None:
         return next((run for run in self.runs if run.id == run_id), None)
@@ -99,7 +105,7 @@ class ScreenState:
             self._drop_feed(run_id)
 
     def refresh(self) -> bool:
-        """Whether to draw again: at once when a node or a run changes state, else once a second."""
+        """Take in the cluster's changes. Returns whether to draw: at once on a change of state, else each second."""
         changed = False
         if self._dirty:
             self._dirty = False
@@ -118,56 +124,35 @@ class ScreenState:
         self._take_findings()
         return True
 
-    def take_notices(self) -> list[Notice]:
-        notices, self._notices = self._notices, []
-        return notices
+    def take_news(self) -> tuple[list[Run], list[Finding]]:
+        """The runs that have ended and the errors that have appeared since the last call."""
+        news, self._ended, self._new_errors = (self._ended, self._new_errors), [], []
+        return news
 
     def _take_runs(self) -> None:
         before = {run.id: run for run in self.runs}
         watched = self.run
-        # One that is only being prepared may yet come to nothing.
-        self.runs = [run for run in runs(self.cluster) if any(seen.record.launched for seen in run.reports)]
+        self.runs = launched_runs(self.cluster)
         for run in self.runs:
             if run.id in before and run.over and not before[run.id].over:
-                self._announce_end(run)
+                self._ended.append(run)
             elif run.id not in before and run.live and not (watched and watched.live):
                 self._watched = None
             # A node that was away brings lines that were missed.
             read = run.id in self._feeds and self._feeds[run.id][0].complete
-            if read and _logs_in_sight(run) - _logs_in_sight(before.get(run.id, run)):
+            if read and gained_logs(before.get(run.id, run), run):
                 self._drop_feed(run.id)
         if watched and watched.live and not self._watched:
             self._watched = watched.id
 
-    def _announce_end(self, run: Run) -> None:
-        failed = run.state == "failed"
-        cause = sentence(run.findings[0]) if failed and run.findings else run.id
-        self._notices.append(Notice(f"{run.job} {run.state}", cause, "error" if failed else "information"))
-
     def _take_findings(self) -> None:
-        current = [finding for run in self.live_runs for finding in run.findings]
-        current += [self._with_cost(finding) for node in self.nodes.values() for finding in live_findings(node)]
-        current += self.ports.report.findings if self.ports and self.ports.report else ()
-        found = [*filter(None, [self.config_problem]), *(self.run.findings if self.run else ()), *current]
-        named = {(finding.id, finding.node) for finding in found}
-        earlier = [*self.launch_findings, *(self.examination.findings if self.examination else ())]
-        self.findings = by_urgency([*found, *(old for old in earlier if (old.id, old.node) not in named)])
-        errors = [finding for finding in by_urgency(current) if finding.severity == "error"]
-        if news := [finding for finding in errors if (finding.id, finding.node) not in self._told]:
-            more = f" (and {len(news) - 1} more)" if len(news) > 1 else ""
-            self._notices.append(Notice(news[0].id, sentence(news[0]) + more, "error"))
-        self._told = {(finding.id, finding.node) for finding in errors}
-
-    def _with_cost(self, finding: Finding) -> Finding:
-        """A throttling GPU, with how long the others wait if it holds them up."""
         run = self.run
-        if finding.id != "gpu-throttled" or not run or not run.live:
-            return finding
-        slow = self.feed(run).training.laggard
-        if slow and any(view.rank == slow[0] and view.node == finding.node for view in run.ranks):
-            return dataclasses.replace(finding, summary=f"{finding.summary}; others wait {slow[1]:.0%}")
-        return finding
-
-
-def _logs_in_sight(run: Run) -> set[str]:
-    return {seen.record.folder for seen in run.reports if seen.reachable and seen.record.launched}
+        current = current_findings(self.nodes.values(), self.live_runs, self.links)
+        found = [*filter(None, [self.config_problem]), *(run.findings if run else ()), *current]
+        if run and run.live:
+            slowest = self.feed(run).training.laggard
+            found = [with_waiting_time(finding, run, slowest) for finding in found]
+        self.findings = with_earlier(found, [*self.launch_findings, *self.doctor_findings])
+        errors = [finding for finding in by_urgency(current) if finding.severity == "error"]
+        self._new_errors += [finding for finding in errors if (finding.id, finding.node) not in self._told]
+        self._told = {(finding.id, finding.node) for finding in errors}

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import time
 
-from ..runner.nodes.cluster import Cluster
-from ..runner.runs.log_store import LogStore
-from ..runner.runs.logs import read_log
-from ..runner.runs.progress import TrainingProgress
+from ...runner.nodes.cluster import Cluster
+from ...runner.runs.log_store import LogStore
+from ...runner.runs.logs import read_log
+from ...runner.runs.progress import TrainingProgress
 
 _SLICE_LINES = 200
 _SLICE_SECONDS = 0.005
@@ -16,7 +16,7 @@ _BACKLOG_LINES = 100
 
 
 class Pacer:
-    """Bulk work calls `breathe` often. Textual needs many turns of the loop for one key, so it gets them all."""
+    """Pauses bulk work, which calls `pause` often, while Textual takes the many turns of the loop that a key needs."""
 
     def __init__(self) -> None:
         self._key_at = self._rested_at = 0.0
@@ -28,7 +28,7 @@ class Pacer:
     def key_pending(self) -> bool:
         return time.monotonic() - self._key_at < _KEY_SECONDS
 
-    async def breathe(self) -> None:
+    async def pause(self) -> None:
         if self.key_pending:
             await asyncio.sleep(_KEY_SECONDS)
         elif time.monotonic() - self._rested_at > _SLICE_SECONDS:
@@ -63,5 +63,5 @@ class Feed:
                     lines = batch[start : start + _SLICE_LINES]
                     self.store.add(lines)
                     self.training.skim(lines)
-                    await pacer.breathe()
+                    await pacer.pause()
         self.complete = True

@@ -1,0 +1,58 @@
+"""Picks up an edited cluster.toml. A broken one changes nothing."""
+
+import asyncio
+from pathlib import Path
+
+from ...runner.config import FILE_NAME, Config, load_config
+from ...runner.errors import RankdeckError
+from ...runner.findings import Finding
+from .ui import ActionUi
+
+INTERVAL = 0.5
+
+
+def path_of(config: Config) -> Path:
+    """Where the file is, or would be."""
+    return config.path or config.root / FILE_NAME
+
+
+async def watch(ui: ActionUi) -> None:
+    path = path_of(ui.state.cluster.config)
+    loaded = _stamp(path)
+    while True:
+        before = _stamp(path)
+        await asyncio.sleep(INTERVAL)
+        # Editors save in several steps, so wait until the file has stopped changing.
+        if loaded != before == _stamp(path):
+            loaded = before
+            await _reload(ui, path)
+
+
+async def adopt(ui: ActionUi, config: Config) -> None:
+    """Use `config` from now on."""
+    ui.state.config_problem = None
+    ui.state.left_out &= config.nodes.keys()
+    ui.use_keys(config)
+    await ui.state.cluster.reload(config)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+async def _reload(ui: ActionUi, path: Path) -> None:
+    try:
+        config = load_config(path)
+    except RankdeckError as error:
+        summary = f"{path.name} has a mistake; its last good version stays in use"
+        ui.state.config_problem = Finding("config-invalid", "error", None, summary, error.message, error.fix)
+        ui.tell(f"{path.name} was not loaded", f"{error.message} {error.fix}", "error")
+        ui.bell()
+        return
+    if ui.state.config_problem or config != ui.state.cluster.config:
+        await adopt(ui, config)
+        ui.tell(f"{path.name} was reloaded")
