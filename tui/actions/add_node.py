@@ -6,7 +6,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
-from ...runner.enrol.enrol import NewNode, add_nodes
 from ...runner.errors import RankdeckError
 from ..render.line import paragraph
 from ..screens.dialog import Dialog
@@ -40,6 +39,8 @@ class NodeForm(Dialog[tuple[str, str]]):
 
 async def add_node(ui: ActionUi, selected: Selected) -> None:
     """Ask for a machine, add it, and open the doctor. After a failure the form comes back as it was filled in."""
+    # Imported late, as it loads asyncssh, which would delay the first picture of a cluster of local nodes.
+    from ...runner.enrol.enrol import NewNode, add_nodes
 
     async def consent(question: str) -> bool:
         return bool(await ui.ask(Confirm("Install your key?", question, "Install it", enter=False)))

@@ -90,15 +90,15 @@ async def test_views_look_as_recorded(state, size, still, monkeypatch):
     updating = os.environ.get("UPDATE_SNAPSHOTS")
     expected = {} if updating else stored(path)
     async with opened(cluster=cluster, size=size) as screen:
-        state = screen.app.state
-        await screen.until(lambda: state.ports)
-        state.ports = PortMonitor(cluster)
-        state.ports.report = network
+        known = screen.app.state
+        await screen.until(lambda: known.ports)
+        known.ports = PortMonitor(cluster)
+        known.ports.report = network
         for name in recorded.NAMES:
-            state.history[name] = History()
+            known.history[name] = History()
             for second in range(55, -1, -1):
-                state.history[name].note(recorded.node(name, second))
-        state.redraw_soon()
+                known.history[name].note(recorded.node(name, second))
+        known.redraw_soon()
         for view, keys, complete in TOURS[state]:
             await screen.press(*keys)
             await screen.shows(complete)
