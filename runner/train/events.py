@@ -45,13 +45,39 @@ def saving() -> Iterator[None]:
 
 
 class Stop:
-    """A request to stop. Until `training` is set there is nothing to save, so a signal ends the process."""
+    """Turns SIGTERM and SIGINT into a request to save and stop. Before training, they end the process at once.
+
+    By itself the trainer then exits with 0. Under a keeper that would read as success, so there the rank dies of
+    the signal. The keeper knows whether it sent that signal itself.
+    """
 
     def __init__(self) -> None:
-        self.requested = False
-        self.training = False
+        self._signal: int | None = None
+        self._training = False
+        self._has_keeper = "RANKDECK_KEEPER" in os.environ
+
+    @property
+    def requested(self) -> bool:
+        return self._signal is not None
 
     def listen(self) -> None:
+        if self._has_keeper:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        else:
+            self._catch_signals()
+
+    def begin_training(self) -> None:
+        self._training = True
+        if self._has_keeper:
+            self._catch_signals()
+
+    def end_unfinished(self) -> None:
+        """Die of the signal that cut the run short, if this rank got it and has a keeper."""
+        if self._has_keeper and self._signal is not None:
+            signal.signal(self._signal, signal.SIG_DFL)
+            signal.raise_signal(self._signal)
+
+    def _catch_signals(self) -> None:
         # Python's handlers do not run while torch waits for a peer in C++, but a thread does.
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -66,8 +92,8 @@ class Stop:
             number = os.read(reader, 1)[0]
             if number not in (signal.SIGTERM, signal.SIGINT):
                 continue
-            self.requested = True
-            if not self.training:
+            self._signal = number
+            if not self._training:
                 os._exit(0)
             if number == signal.SIGINT:
                 if interrupted:

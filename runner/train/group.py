@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from . import hardware
 from .errors import TrainError, UsageError
+from .events import warn
 from .options import Options
 
 
@@ -106,6 +107,8 @@ class RankGroup:
         ranks = [hardware.Abilities(**each) for each in self.gather(asdict(hardware.abilities(self.device)))]
         backend, precision = self.gather([options.backend, options.precision])[0]
         self.backend = hardware.choose_backend(backend, ranks)
+        if backend == "auto" and self.rank == 0 and (mismatch := hardware.nccl_mismatch(ranks)):
+            warn(f"{mismatch}, so the ranks use Gloo, which may be slower. For NCCL, install one torch build on all")
         self.precision = hardware.choose_precision(precision, ranks)
         if self.backend == "nccl" or self.size == 1:
             self.wire_device = self.device
@@ -113,9 +116,10 @@ class RankGroup:
             self._bulk = dist.new_group(backend=self.backend, timeout=timedelta(seconds=options.timeout))
             if self.backend == "nccl":
                 self._connect_nccl()
+        hardware.cap_allocator(self.device)
 
     def _connect_nccl(self) -> None:
-        """NCCL allocates at its first use, which would be in a backward pass, with torch holding all the memory."""
+        """Make NCCL allocate its buffers now. Its first use would be in a backward pass, with no memory left."""
         # It connects each algorithm only when a message's size first calls for it.
         for numbers in (1, 2**20):
             self.sum(torch.zeros(numbers, device=self.device))

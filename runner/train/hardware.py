@@ -7,9 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
+from . import main_memory
 from .errors import UsageError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# Left free beside torch's allocator: for CUDA's own libraries, and where memory is unified for the whole system.
+_SPARE_ON_A_CARD = 2**28
+_SPARE_PART_OF_UNIFIED = 0.1
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Abilities:
     gpu: bool
     nccl: bool
     bf16: bool
+    nccl_version: str = ""
 
 
 def own_device() -> torch.device:
@@ -34,14 +39,28 @@ def abilities(device: torch.device) -> Abilities:
         return Abilities(gpu=False, nccl=False, bf16=False)
     # is_bf16_supported() also counts emulation, which is slower than fp16.
     bf16 = torch.cuda.get_device_capability(device)[0] >= 8
-    return Abilities(gpu=True, nccl=torch.distributed.is_nccl_available(), bf16=bf16)
+    if not torch.distributed.is_nccl_available():
+        return Abilities(gpu=True, nccl=False, bf16=bf16)
+    return Abilities(gpu=True, nccl=True, bf16=bf16, nccl_version=".".join(map(str, torch.cuda.nccl.version())))
+
+
+def nccl_mismatch(ranks: list[Abilities]) -> str | None:
+    """Names two ranks whose NCCL versions differ. NCCL refuses any difference at all."""
+    if not all(able.nccl for able in ranks):
+        return None
+    first = ranks[0].nccl_version
+    other = next((rank for rank, able in enumerate(ranks) if able.nccl_version != first), None)
+    return None if other is None else f"rank 0 has NCCL {first} and rank {other} has {ranks[other].nccl_version}"
 
 
 def choose_backend(asked: str, ranks: list[Abilities]) -> str:
     lacking = [rank for rank, able in enumerate(ranks) if not able.nccl]
     if asked == "nccl" and lacking:
         raise UsageError(f"--backend nccl needs a GPU and NCCL, which rank {lacking[0]} lacks. Use gloo.")
-    return "gloo" if lacking or asked == "gloo" else "nccl"
+    mismatch = nccl_mismatch(ranks)
+    if asked == "nccl" and mismatch:
+        raise UsageError(f"--backend nccl needs one version, but {mismatch}. Install one torch build, or use gloo.")
+    return "gloo" if lacking or mismatch or asked == "gloo" else "nccl"
 
 
 def choose_precision(asked: str, ranks: list[Abilities]) -> str:
@@ -64,10 +83,26 @@ def first_pass_size(most: int, free: int | None, everyones: list[int | None]) ->
 
 
 def free_memory(device: torch.device) -> int | None:
+    """Bytes that tensors may still take on a GPU. None for a CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
-    return int(torch.cuda.mem_get_info(device)[0])
+    free, total = torch.cuda.mem_get_info(device)
+    if torch.cuda.get_device_properties(device).is_integrated:
+        # CUDA counts the page cache as taken, although the kernel would give it up.
+        return max(0, (main_memory.available() or free) - int(total * _SPARE_PART_OF_UNIFIED))
+    return max(0, int(free) - _SPARE_ON_A_CARD)
+
+
+def cap_allocator(device: torch.device) -> None:
+    """Make torch raise its out-of-memory error once the memory that is free now is taken.
+
+    Left alone, WSL2 would spill into main memory and crawl, and a machine with unified memory would hang.
+    """
+    if (free := free_memory(device)) is not None:
+        _, total = torch.cuda.mem_get_info(device)
+        fraction = (torch.cuda.memory_reserved(device) + free) / total
+        torch.cuda.set_per_process_memory_fraction(min(1.0, fraction), device)
 
 
 def peak_memory(device: torch.device) -> int:

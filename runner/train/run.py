@@ -43,7 +43,9 @@ def run(options: Options, stop: Stop) -> None:
             report_timing(options, task, weights, group)
             return
         with closing(OutputFolder(options.output, group)) as output:
-            Training(options, task, weights, group, output, stop).run()
+            finished = Training(options, task, weights, group, output, stop).run()
+    if not finished:
+        stop.end_unfinished()
 
 
 def load_task(options: Options, group: RankGroup) -> Task:
@@ -89,13 +91,14 @@ class Training:
             output, group, learning_settings(options, task), method, options.keep_checkpoints
         )
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Train to the last step or until a stop, and return whether it was the last step."""
         group = self._group
         done = self._resume()
         if done >= self._steps:
             group.say(f"{self._output.folder} is already trained for {done} steps; raise --max-steps to go on")
             self._export()
-            return
+            return True
         self._introduce(done)
         with closing(Metrics(self._output, group, done, self._steps)) as metrics, self._profiler(done) as profile:
             done = self._train(done, metrics, profile)
@@ -103,6 +106,7 @@ class Training:
             self._export()
         else:
             group.say(f"stopped after {done} steps; the same command resumes from there")
+        return done == self._steps
 
     def _resume(self) -> int:
         group, weights = self._group, self._weights
@@ -136,7 +140,7 @@ class Training:
     def _train(self, step: int, metrics: Metrics, profile: Callable[[], None]) -> int:
         options, sync = self._options, self._sync
         extra = {} if step else {f"initial_{name}": value for name, value in self._evaluate(0).items()}
-        self._stop.training = True
+        self._stop.begin_training()
         self._group.barrier()
         self._stepper.restart_clock()
         saved_at = time.monotonic()

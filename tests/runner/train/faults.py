@@ -104,3 +104,8 @@ def killed_while_saving(_):
 def other_first_weights(rank):
     seed = torch.manual_seed
     torch.manual_seed = lambda value: seed(value + rank)
+
+
+def unlike_nccl_versions(rank):
+    able = hardware.Abilities(gpu=False, nccl=True, bf16=False, nccl_version=("2.29.3", "2.29.7")[rank])
+    hardware.abilities = lambda _: able

@@ -1,6 +1,9 @@
 """The trainer as a rankdeck job, on hosts that have torch but not rankdeck."""
 
 import json
+import os
+import re
+import signal
 
 import pytest
 
@@ -29,7 +32,6 @@ def ranks_at_last_step(folder):
     return len(json.loads(whole_lines[-1])["ranks"]) if len(whole_lines) > 5 else 0
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_losing_the_first_node_costs_only_the_steps_since_the_checkpoint(lab, tmp_path):
     project = lab.project({"cluster.toml": CLUSTER.format(python=lab.python, flags=" ".join(map(str, FLAGS)))})
@@ -56,3 +58,24 @@ def test_losing_the_first_node_costs_only_the_steps_since_the_checkpoint(lab, tm
 
     lab.rankdeck("pull", "--nodes", "n2", check=True)
     assert list(project.rglob("metrics.jsonl"))
+
+
+@pytest.mark.timeout(600)
+def test_sigterm_from_outside_is_a_failure_and_a_stop_is_not(lab):
+    lab.project({"cluster.toml": CLUSTER.format(python=lab.python, flags=" ".join(map(str, FLAGS)))})
+    folder = lab["n2"].home / "rankdeck/resume"
+
+    def record():
+        (path,) = lab["n2"].home.rglob("record.json")
+        return json.loads(path.read_text())
+
+    lab.rankdeck("run", "--detach", "--nodes", "n1,n2", check=True, timeout=240)
+    wait_until(lambda: ranks_at_last_step(folder) == 2, timeout=200, what="training")
+    os.kill(record()["ranks"][0]["pid"], signal.SIGTERM)
+    wait_until(lambda: "resuming from" in lab.rankdeck("logs").stdout, timeout=200, what="a new attempt")
+    lab.rankdeck("stop", check=True)
+
+    assert json.loads(lab.rankdeck("runs", "--json").stdout)["runs"][0]["state"] == "stopped"
+    assert [each["summary"] for each in record()["incidents"] if each["fatal"]] == ["rank 1 was killed by SIGTERM"]
+    log = lab.rankdeck("logs").stdout
+    assert re.search(r"stopped after (\d+) steps", log)[1] == re.search(r"checkpoint of step (\d+)", log)[1]
