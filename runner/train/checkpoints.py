@@ -13,9 +13,11 @@ from .errors import TrainError, UsageError
 from .events import warn
 from .group import RankGroup
 from .output import OutputFolder, replacing, writing
-from .settings import Settings, can_resume, differences
+from .settings import Settings, can_resume, differences, differs_only_by_reading
 
 FORMAT = 1
+_READS_ALL = "rankdeck_reads_all_columns"
+"""Absent from the metadata of the first release's checkpoints."""
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -46,7 +48,7 @@ class Checkpoints:
 
     def save(self, step: int, state: Mapping[str, torch.Tensor]) -> None:
         checkpoint = Checkpoint(step, self._output.attempt, self._settings, self._method)
-        metadata = {"rankdeck_format": str(FORMAT), "rankdeck": json.dumps(asdict(checkpoint))}
+        metadata = {"rankdeck_format": str(FORMAT), _READS_ALL: "1", "rankdeck": json.dumps(asdict(checkpoint))}
         with self._group.together():
             if self._output.writes:
                 with replacing(self._path(step)) as partial, partial.open("wb") as file:
@@ -76,7 +78,7 @@ class Checkpoints:
         return 0
 
     def _describe(self, step: int) -> Checkpoint | None:
-        """What a file says of itself. It is read in full, which takes long, only before being refused."""
+        """Read a file's header, and refuse other settings. The slow checksum is only taken before refusing."""
         path = self._path(step)
         try:
             metadata = tensorfile.read_metadata(path)
@@ -95,6 +97,8 @@ class Checkpoints:
             self._set_aside(path, f"it holds step {checkpoint.step}")
             return None
         if can_resume(checkpoint.settings, self._settings):
+            return checkpoint
+        if _READS_ALL not in metadata and differs_only_by_reading(checkpoint.settings, self._settings):
             return checkpoint
         if not self._is_whole(step):
             return None
@@ -163,3 +167,8 @@ class Checkpoints:
         changed = differences(checkpoint.method, self._method, "in the checkpoint", "now")
         if changed and self._group.rank == 0:
             warn(f"{changed}, so the loss may take another course from here")
+        if self._group.rank == 0 and not can_resume(checkpoint.settings, self._settings):
+            warn(
+                f"{path} is from a rankdeck that read less of this data, so it cannot be checked that the data is the "
+                "same. Training goes on with the samples as they are read now; --show-data prints them"
+            )

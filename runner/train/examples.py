@@ -1,12 +1,13 @@
 """What a row teaches: plain text, a prompt and its completion, or a conversation."""
 
-import json
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .cells import VERDICTS, as_json, filled, is_empty, plain, says_no, says_yes, string, unpacked
 from .errors import UsageError
+from .messages import Message, is_answer, read_turns
+from .notes import Notes
 from .options import Options
 from .records import Row
 
@@ -19,13 +20,24 @@ _PAIRS = (
     ("question", "answer"),
     ("input", "output"),
 )
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+# Tried only where there is no `text` column, which would hold the same words ready to train on.
+_RARER_PAIRS = tuple(
+    (prompt, answer)
+    for prompt in ("prompt", "instruction", "question", "query", "problem", "input")
+    for answer in ("completion", "response", "output", "answer", "solution", "chosen")
+)
+_CONTEXTS = ("input", "context", "contexts", "passage", "passages", "document", "documents")
+_SYSTEMS = ("system", "system_prompt", "system_message")
+_HISTORIES = ("history", "chat_history")
+_TOOLS = ("tools", "functions")
 
 
 @dataclass(frozen=True)
 class Text:
     place: str
     text: str
+    rest: Iterable[str] = ()
+    """The later pieces of a long file."""
 
 
 @dataclass(frozen=True)
@@ -38,97 +50,149 @@ class Pair:
 @dataclass(frozen=True)
 class Chat:
     place: str
-    messages: list[dict[str, Any]]
+    messages: list[Message]
+    tools: list[Any] | None = None
 
 
 Example = Text | Pair | Chat
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower()
-
-
-def _is_missing(value: Any) -> bool:
-    """Python writes a missing cell of a pandas table as NaN."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
 class Columns:
-    """Finds the columns to learn from, by the flags or by their usual names."""
+    """Finds the columns to learn from, by the flags or by their usual names, and notes what it leaves out."""
 
-    def __init__(self, options: Options) -> None:
-        self._choices: list[tuple[str, ...]] = [*((name,) for name in _CONVERSATIONS), *_PAIRS, ("text",)]
+    def __init__(self, options: Options, notes: Notes) -> None:
+        self._notes = notes
+        self._ignored = set(map(plain, options.ignore_columns))
+        self._choices: list[tuple[str, ...]] = [
+            *((name,) for name in _CONVERSATIONS),
+            *_PAIRS,
+            ("text",),
+            *_RARER_PAIRS,
+            ("chosen",),
+        ]
         self._named = bool(options.prompt_column or options.text_column)
+        self._previous: tuple[str, ...] = ()
         if options.prompt_column and options.completion_column:
-            self._choices = [(_plain(options.prompt_column), _plain(options.completion_column))]
+            self._choices = [(plain(options.prompt_column), plain(options.completion_column))]
         elif options.text_column:
-            self._choices = [(_plain(options.text_column),)]
+            self._choices = [(plain(options.text_column),)]
 
     def _choose(self, names: Iterable[str]) -> tuple[str, ...]:
-        present = set(map(_plain, names))
+        present = set(map(plain, names)) - self._ignored
         return next((choice for choice in self._choices if present.issuperset(choice)), ())
 
     def is_header(self, cells: list[str]) -> bool:
         return bool(self._choose(cells))
 
-    def example(self, row: Row) -> Example:
-        place, columns = row
-        if isinstance(columns, str):
-            return Text(place, columns)
-        values = {_plain(name): value for name, value in columns.items() if not _is_missing(value)}
-        chosen = self._choose(values) or self._choose(columns)
+    def examples(self, rows: Iterable[Row]) -> Iterator[Example]:
+        for place, row in rows:
+            if not isinstance(row, dict):
+                yield Text(place, next(row), row)
+            elif example := self._example(place, row):
+                yield example
+
+    def _example(self, place: str, row: dict[str, Any]) -> Example | None:
+        cells = {name: value for name, value in filled(row).items() if name not in self._ignored}
+        chosen = self._previous = self._choose(cells) or self._choose(row) or self._incomplete(place, row)
         if not chosen:
-            wanted = " and ".join(self._choices[0]) if self._named else "text, messages, or prompt and completion"
-            raise UsageError(
-                f"{place}: expected {wanted}, but found {', '.join(map(repr, columns)) or 'nothing'}. "
-                "Name the columns with --text-column, or --prompt-column and --completion-column."
+            self._notes.add("an empty row is left out", place)
+            return None
+        values = [cells.pop(name, None) for name in chosen]
+        example: Example | None
+        if chosen[0] in _CONVERSATIONS or (chosen == ("chosen",) and isinstance(values[0], list)):
+            example = self._conversation(place, read_turns(place, chosen[0], values[0], self._notes), cells)
+        elif len(chosen) == 1:
+            example = self._text(place, chosen[0], values[0])
+        else:
+            example = self._pair(place, chosen, values, cells)
+        if example and not isinstance(example, Text) and self._is_marked_bad(place, cells):
+            return None
+        for name, value in cells.items() if example else ():
+            if not is_empty(value):
+                self._notes.add(f"the column {name!r} is not used", place)
+        return example
+
+    def _incomplete(self, place: str, row: dict[str, Any]) -> tuple[str, ...]:
+        """The columns of the row before, for one that lacks a part of them; none for an empty row."""
+        if all(map(is_empty, row.values())):
+            return ()
+        if filled(row).keys() & self._previous:
+            return self._previous
+        wanted = " and ".join(self._choices[0]) if self._named else "text, messages, or prompt and completion"
+        raise UsageError(
+            f"{place}: expected {wanted}, but found {', '.join(map(repr, row))}. "
+            "Name the columns with --text-column, or --prompt-column and --completion-column."
+        )
+
+    def _is_marked_bad(self, place: str, cells: dict[str, Any]) -> bool:
+        for name in VERDICTS:
+            if says_no(cells.get(name)):
+                self._notes.add(
+                    f"a row that its {name} marks as bad is left out (--ignore-columns {name} keeps it)", place
+                )
+                self._notes.read_differently = True
+                return True
+            if says_yes(cells.get(name)):
+                del cells[name]
+        return False
+
+    def _text(self, place: str, name: str, value: Any) -> Text | None:
+        if is_empty(value):
+            self._notes.add(f"a row whose {name} is empty is left out", place)
+            return None
+        return Text(place, string(place, name, value))
+
+    def _pair(self, place: str, names: tuple[str, ...], values: list[Any], cells: dict[str, Any]) -> Example | None:
+        has_context = any(not is_empty(cells.get(name)) for name in _CONTEXTS)
+        if is_empty(values[1]) or (is_empty(values[0]) and not has_context):
+            self._notes.add(f"a row whose {names[1] if is_empty(values[1]) else names[0]} is empty is left out", place)
+            return None
+        if any(isinstance(each, list) for each in values) or cells.keys() & {*_SYSTEMS, *_HISTORIES, *_TOOLS}:
+            asked, answered = (
+                read_turns(place, name, value, self._notes)
+                if isinstance(value, list)
+                else [{"role": role, "content": string(place, name, value)}]
+                for name, value, role in zip(names, values, ("user", "assistant"), strict=True)
             )
-        first, last = values.get(chosen[0]), values.get(chosen[-1])
-        if chosen[0] in _CONVERSATIONS:
-            return _chat(place, first)
-        if len(chosen) == 1:
-            return Text(place, _string(place, chosen[0], first))
-        if isinstance(first, list) and isinstance(last, list):
-            return _chat(place, first + last)
-        prompt, completion = _string(place, chosen[0], first), _string(place, chosen[1], last)
-        if chosen[0] == "instruction":
-            details = [_string(place, name, values[name]) for name in ("input", "context") if values.get(name)]
-            prompt = "\n\n".join([prompt, *details])
-        for name, text in zip(chosen, (prompt, completion), strict=True):
-            if not text.strip():
-                raise UsageError(f"{place}: {name} is empty. Fill it, or remove the row.")
-        return Pair(place, prompt, completion)
+            self._notes.read_differently |= not isinstance(values[0], list)
+            # Preference data often repeats the prompt at the start of the chosen conversation.
+            repeats = answered[-1:] != answered and asked[-1] in answered
+            return self._conversation(place, answered if repeats else asked + answered, cells)
+        prompt = "\n\n".join([string(place, names[0], values[0]), *self._contexts(place, cells, names[0])])
+        return Pair(place, prompt, string(place, names[1], values[1]))
 
+    def _contexts(self, place: str, cells: dict[str, Any], prompt_column: str = "") -> list[str]:
+        """Takes from the cells what a question refers to."""
+        texts = []
+        for name in _CONTEXTS:
+            if not is_empty(value := cells.pop(name, None)):
+                parts = value if isinstance(value, list) else [value]
+                texts += [string(place, name, each if isinstance(each, str) else as_json(each)) for each in parts]
+                self._notes.read_differently |= prompt_column != "instruction" or name not in ("input", "context")
+        return texts
 
-def _string(place: str, name: str, value: Any) -> str:
-    if _is_missing(value) or isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise UsageError(f"{place}: {name} must be text, not {json.dumps(value, default=str)[:60]}.")
-    try:
-        str(value).encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{place}: {name} holds half of a surrogate pair, which is not text.") from error
-    return str(value)
-
-
-def _chat(place: str, turns: Any) -> Chat:
-    if isinstance(turns, str):
-        # A CSV cell can only hold the list as JSON.
-        try:
-            turns = json.loads(turns)
-        except (ValueError, RecursionError):
-            turns = None
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise UsageError(f'{place}: messages must be a list like [{{"role": "user", "content": "..."}}].')
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        turn = {_plain(name): value for name, value in turn.items()}
-        role = _plain(_string(place, f"the role of message {number}", turn.get("role", turn.get("from"))))
-        content = turn.get("content", turn.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(_string(place, f"the text of message {number}", part["text"]) for part in content)
-        calls = {"tool_calls": turn["tool_calls"]} if turn.get("tool_calls") else {}
-        content = _string(place, f"the content of message {number}", content or "" if calls else content)
-        messages.append({"role": _ROLES.get(role, role), "content": content, **calls})
-    if not any(each["role"] == "assistant" and (each["content"].strip() or len(each) > 2) for each in messages):
-        raise UsageError(f"{place}: no message is an answer with the role assistant, so there is nothing to learn.")
-    return Chat(place, messages)
+    def _conversation(self, place: str, turns: list[Message], cells: dict[str, Any]) -> Chat | None:
+        """Joins the turns with the columns that belong to them, which it takes from the cells."""
+        count, notes = len(cells), self._notes
+        if turns and turns[-1]["role"] != "assistant":
+            answer = next((name for name in ("completion", "response", "output", "answer") if name in cells), None)
+            if answer and isinstance(cells[answer], str):
+                turns.append({"role": "assistant", "content": string(place, answer, cells.pop(answer))})
+        if question := next((turn for turn in turns if turn["role"] == "user"), None):
+            question["content"] = "\n\n".join([question["content"], *self._contexts(place, cells)]).removeprefix("\n\n")
+        history = [turn for name in _HISTORIES for turn in read_turns(place, name, cells.pop(name, None), notes)]
+        opening = turns[:1] if turns and turns[0]["role"] == "system" else []
+        messages = opening + history + turns[len(opening) :]
+        for name in _SYSTEMS:
+            system = {"role": "system", "content": string(place, name, cells.pop(name, None))}
+            if opening and system["content"].strip() and system != opening[0]:
+                opening[0]["content"] = f"{system['content']}\n\n{opening[0]['content']}"
+            elif system["content"].strip() and system not in messages:
+                messages.insert(0, system)
+        listed = [unpacked(cells.pop(name, None)) for name in _TOOLS]
+        tools = [tool for each in listed if not is_empty(each) for tool in (each if isinstance(each, list) else [each])]
+        notes.read_differently |= len(cells) < count
+        if not any(map(is_answer, messages)):
+            notes.add("a conversation with no answer to learn, in the role assistant, is left out", place)
+            return None
+        return Chat(place, messages, tools or None)

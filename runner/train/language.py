@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,13 @@ import torch
 
 from . import hardware, tensorfile
 from .errors import TrainError, UsageError, first_line, require
-from .events import warn
-from .examples import Columns, Example
 from .group import RankGroup
 from .options import Options, from_scratch
-from .records import named_as_held_out, read_source
-from .task import Samples, Task, hold_out
-from .tokens import synthetic_text, tokenize
+from .task import Task, hold_out
+from .text_data import TextData, print_samples
+from .tokens import synthetic_text
 
+_HUB_NAMES = {"gpt2": "openai-community/gpt2"}
 # The query and value projections, or the fused matrix that holds them, under the names that models use.
 _ATTENTION = (
     ("q_proj", "v_proj"),
@@ -32,28 +30,48 @@ _ATTENTION = (
 )
 
 
+class ModelSource:
+    """What --model names, short of its weights."""
+
+    def __init__(self, options: Options) -> None:
+        self.transformers = require("transformers", f"--model {options.model}")
+        if not sys.stderr.isatty():
+            self.transformers.logging.disable_progress_bar()
+        self.from_scratch = from_scratch(options.model, options.dataset)
+        folder = Path(options.model).expanduser()
+        self.name = str(folder) if folder.is_dir() else _HUB_NAMES.get(options.model, options.model)
+        synthetic = options.dataset == ["synthetic_text"]
+        with _loading(self.name):
+            if self.from_scratch:
+                self.config = _fresh_config(self.transformers, options)
+            else:
+                self.config = self.transformers.AutoConfig.from_pretrained(self.name)
+            self.tokenizer = None if synthetic else self.transformers.AutoTokenizer.from_pretrained(self.name)
+        self.length = _sequence_length(options, self.config, synthetic)
+
+
+def show_data(options: Options, count: int) -> None:
+    data, source = TextData(options, quiet=False), ModelSource(options)
+    print_samples(data.training(source.tokenizer, source.length), source.tokenizer, count)
+
+
 def language_task(options: Options, group: RankGroup) -> Task:
-    synthetic = options.dataset == ["synthetic_text"]
-    # Files are read before any download, so that a bad line is named at once.
-    examples = None if synthetic else _read(options, quiet=group.rank > 0)
-    transformers = require("transformers", f"--model {options.model}")
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    scratch = from_scratch(options.model, options.dataset)
-    folder = Path(options.model).expanduser()
-    name = str(folder) if folder.is_dir() else {"gpt2": "openai-community/gpt2"}.get(options.model, options.model)
-    with _loading(name):
-        config = _fresh_config(transformers, options) if scratch else transformers.AutoConfig.from_pretrained(name)
-        tokenizer = None if synthetic else transformers.AutoTokenizer.from_pretrained(name)
-    length = _sequence_length(options, config, synthetic)
-    separate: Samples | None = None
-    if examples is None:
-        samples = synthetic_text(config.get_text_config().vocab_size, length, masked=options.model == "bert")
+    data = None if options.dataset == ["synthetic_text"] else TextData(options, quiet=group.rank > 0)
+    source = ModelSource(options)
+    transformers, scratch, name, config, tokenizer = (
+        source.transformers,
+        source.from_scratch,
+        source.name,
+        source.config,
+        source.tokenizer,
+    )
+    if data is None:
+        samples = synthetic_text(config.get_text_config().vocab_size, source.length, masked=options.model == "bert")
+        train, held_out = hold_out(samples, None, options)
     else:
-        samples = tokenize(examples[0], tokenizer, length, " ".join(options.dataset), quiet=group.rank > 0)
-        if examples[1] or options.eval_dataset:
-            separate = tokenize(examples[1], tokenizer, length, "The held-out data", quiet=group.rank > 0)
-    train, held_out = hold_out(samples, separate, options)
+        train, held_out = hold_out(
+            data.training(tokenizer, source.length), data.held_out(tokenizer, source.length), options
+        )
 
     if scratch:
         kind = transformers.BertForMaskedLM if options.model == "bert" else transformers.GPT2LMHeadModel
@@ -77,18 +95,6 @@ def language_task(options: Options, group: RankGroup) -> Task:
             tokenizer.save_pretrained(final)
 
     return Task(model, identity, train, held_out, export)
-
-
-def _read(options: Options, quiet: bool) -> tuple[list[Example], list[Example]]:
-    columns = Columns(options)
-    sources = [read_source(name, options.dataset_config, columns.is_header) for name in options.dataset]
-    held = [source[1] for source in sources if len(source) > 1]
-    if options.eval_dataset:
-        held = [read_source(name, options.dataset_config, columns.is_header)[-1] for name in options.eval_dataset]
-    if not quiet and (suspects := [path for name in options.dataset for path in named_as_held_out(name)]):
-        warn(f"{suspects[0]} is trained on; to hold it out, name the files in --dataset and --eval-dataset")
-    train = [columns.example(row) for source in sources for row in source[0]]
-    return train, [columns.example(row) for row in chain(*held)]
 
 
 @contextmanager

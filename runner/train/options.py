@@ -33,6 +33,8 @@ class Options:
     text_column: str | None
     prompt_column: str | None
     completion_column: str | None
+    ignore_columns: list[str]
+    show_data: int | None
     seq_len: int | None
     image_size: int | None
     eval_dataset: list[str] | None
@@ -120,6 +122,8 @@ def _data_flags(parser: _Parser) -> None:
     add("--text-column", help="the column that holds plain text (text)")
     add("--prompt-column", help="the column that holds the prompt (prompt)")
     add("--completion-column", help="the column that holds the answer (completion)")
+    add("--ignore-columns", nargs="+", default=[], metavar="NAME", help="columns to read as if they were absent")
+    add("--show-data", type=_COUNT, metavar="N", help="print N samples as the model will see them, and exit")
     add("--seq-len", type=_COUNT, help="the most tokens in a sample (512; synthetic_text 128)")
     add("--image-size", type=_COUNT, help="side to which images are scaled (32; 224 for resnet50 on a folder)")
     add("--eval-dataset", nargs="+", help="held-out data (a part of --dataset)")
@@ -207,6 +211,10 @@ def _check(options: Options) -> None:
             "--width is for simple_cnn, and for bert and gpt2 on synthetic_text.",
         ),
         (scratch and (options.width or 64) % 64 != 0, f"--width of {model} must be a multiple of 64."),
+        (
+            options.show_data is not None and (images or dataset == ["synthetic_text"]),
+            "--show-data shows text: give a language model in --model, and its data in --dataset.",
+        ),
         (options.seq_len == 1, "--seq-len must be at least 2."),
         ((options.image_size or 4) < 4, "--image-size must be at least 4."),
         (

@@ -1,32 +1,28 @@
 """Rows from text, JSON Lines, JSON and CSV files, each with the place that an error would name."""
 
-import codecs
 import csv
-import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from . import hub
+from . import hub, textfile
 from .errors import UsageError
 
-Row = tuple[str, dict[str, Any] | str]
-"""Where it is from, and its columns or, for a text file, all its text."""
+Row = tuple[str, dict[str, Any] | Iterator[str]]
+"""Where it is from, and its columns or, for a text file, the pieces of its text."""
 
 _TEXT = ("", ".txt", ".text", ".md", ".rst")
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _HELD_OUT = {"dev", "eval", "test", "val", "valid", "validation"}
 # As a chat assistant hands data over. The groups keep the line numbers.
 _FENCED = re.compile(r"(\s*)```\w*(\n.*)```\s*", re.DOTALL)
+_NO_GAP = re.compile(r"[^\s,\ufeff]")
+# Of JSON's own words and escapes: a fault this near the end of a piece may be the cut's.
+_LONGEST_WORD = 16
 _LINES_ABOVE_HEADER = 20
 _NO_DELIMITER = "\x1f"
 
@@ -78,75 +74,103 @@ def read_file(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Ro
     suffix = path.suffix.lower()
     if suffix not in _TEXT + _JSON + _TABLES:
         raise UsageError(f"{path} is of an unknown kind. Save it as .txt, .jsonl, .json, .csv or .tsv.")
-    text = _decode(path)
-    if suffix not in _TEXT and (fenced := _FENCED.fullmatch(text)):
-        text = fenced[1] + fenced[2]
-    if not text.strip():
+    pieces = textfile.pieces(path)
+    start = list(islice(pieces, 2))
+    if len(start) == 1 and suffix not in _TEXT and (fenced := _FENCED.fullmatch(start[0])):
+        start = [fenced[1] + fenced[2]]
+    if len(start) < 2 and not "".join(start).strip():
         raise UsageError(f"{path} is empty. Fill it or leave it out.")
+    text = chain(start, pieces)
     if suffix in _JSON:
         yield from _json_rows(path, text)
     elif suffix in _TABLES:
-        yield from _table_rows(path, text, is_header)
+        yield from _table_rows(path, textfile.lines(text), is_header)
     else:
-        yield str(path), text.strip("\n")
+        yield str(path), textfile.between_words(text)
 
 
-def _decode(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = next((name for mark, name in _ENCODINGS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
-    text = re.sub(r"\r*\n|\r", "\n", text).removesuffix("\x1a")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(f"{path}, line {line}: a NUL character is not text. Remove it, or save the file as UTF-8.")
-    return text
+class _JsonReader:
+    """Moves through JSON text that arrives in pieces, and forgets what lies behind it."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self.line = 1
+        self._pieces, self._decoder = pieces, json.JSONDecoder()
+        self._text, self._at, self._column = "", 0, 0
+
+    def _advance(self, to: int) -> None:
+        passed = self._text[self._at : to]
+        self.line += passed.count("\n")
+        self._column = len(passed.rpartition("\n")[2]) + (0 if "\n" in passed else self._column)
+        self._at = to
+
+    def _read_on(self) -> bool:
+        piece = next(self._pieces, "")
+        if piece:
+            self._text, self._at = self._text[self._at :] + piece, 0
+        return bool(piece)
+
+    def peek(self) -> str:
+        """The next character that is no white space or comma, or none at the end."""
+        while not (found := _NO_GAP.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read_on():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def skip(self) -> None:
+        self._advance(self._at + 1)
+
+    def value(self, place: str) -> Any:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_WORD
+                if not (cut_off and self._read_on()):
+                    raise UsageError(f"{place}: the JSON that starts here {self._fault(error)}") from error
+            except (ValueError, RecursionError) as error:
+                raise UsageError(
+                    f"{place}: the JSON that starts here has too long a number, or is nested too deeply."
+                ) from error
+            else:
+                self._advance(end)
+                return value
+
+    def _fault(self, error: json.JSONDecodeError) -> str:
+        self._advance(error.pos)
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        return (
+            f"is not valid: {reason} at line {self.line}, column {self._column + 1}{f' ({found!r})' if found else ''}. "
+            "JSON allows no comments, single quotes or trailing commas, and a line break in text is written \\n."
+        )
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def _json_rows(path: Path, text: Iterator[str]) -> Iterator[Row]:
     """Objects one after another, on one line each or several, or in one array."""
-    decoder = json.JSONDecoder()
-    gap = re.compile(r"[\s,\ufeff]*")
-    start = len(text) - len(text.lstrip())
-    in_array = text[start] == "["
-    position, counted, line = start + in_array, 0, 1
-    while (match := gap.match(text, position)) and (position := match.end()) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        if in_array and text[position] == "]":
-            in_array, position = False, position + 1
+    reader = _JsonReader(text)
+    if in_array := reader.peek() == "[":
+        reader.skip()
+    line = reader.line
+    while character := reader.peek():
+        line = reader.line
+        if in_array and character == "]":
+            in_array = False
+            reader.skip()
             continue
         place = f"{path}, line {line}"
-        try:
-            row, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{place}: the JSON that starts here {_json_fault(error)}") from error
-        if not isinstance(row, dict):
+        row = reader.value(place)
+        if not isinstance(row, dict | None):
             raise UsageError(f'{place}: expected an object, such as {{"text": "..."}}.')
-        yield place, row
+        yield place, row or {}
     if in_array:
         raise UsageError(f"{path}, line {line}: the array is not closed. Is the file cut short?")
 
 
-def _json_fault(error: Exception) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return "has too long a number, or is nested too deeply."
-    reason = error.msg.removesuffix(" at").removesuffix(" starting")
-    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
-    return (
-        f"is not valid: {reason} at line {error.lineno}, column {error.colno}{f' ({found!r})' if found else ''}. "
-        "JSON allows no comments, single quotes or trailing commas, and a line break in text is written \\n."
-    )
-
-
 def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str] | None:
-    """Spreadsheets put titles above the header, and choose the delimiter by locale."""
-    for number, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
+    """The header's index and delimiter. Spreadsheets put titles above it, and choose the delimiter by locale."""
+    for number, line in enumerate(lines):
         for delimiter in sorted(",;\t|", key=lambda each: -line.count(each)):
             if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
                 # With one column there is nothing to divide, and spreadsheets may leave its commas unquoted.
@@ -154,9 +178,9 @@ def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tu
     return None
 
 
-def _table_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+def _table_rows(path: Path, text: Iterator[str], is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    lines = io.StringIO(text).readlines()
+    lines = list(islice(text, _LINES_ABOVE_HEADER))
     found = _find_header(lines, is_header)
     if found is None:
         raise UsageError(
@@ -168,7 +192,7 @@ def _table_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -
     header = next(csv.reader([lines[above]], delimiter=delimiter, skipinitialspace=True))
     # Only a header written as "a, b" shows that the space after a delimiter is not part of the text.
     spaced = f"{delimiter} " in lines[above]
-    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(chain(lines[above + 1 :], text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     named = [name.strip().lower() for name in header if name.strip()]
     if len(set(named)) < len(named):
         raise UsageError(f"{path}, line {above + 1}: two columns have the same name. Rename one.")

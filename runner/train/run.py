@@ -1,5 +1,6 @@
 """A run from its flags to its final model."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -31,6 +32,12 @@ _STEP_TOO_LARGE = (
 
 
 def run(options: Options, stop: Stop) -> None:
+    if options.show_data:
+        if os.environ.get("RANK", "0") == "0":
+            from .language import show_data
+
+            show_data(options, options.show_data)
+        return
     # Outside `joined`, since one rank meets this alone and must not wait for the others.
     with _must_fit(_STEP_TOO_LARGE), joined(options) as group:
         for note in without_effect(options) if not group.rank else ():

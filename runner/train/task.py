@@ -2,6 +2,7 @@
 
 import math
 import random
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,9 @@ Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 DATE_FIXED = ", at a fixed date"
 """Ends the fingerprint of samples whose chat template would have written the day's date."""
+
+READ_IN_FULL = ", read in full"
+"""In the fingerprint of samples that use parts of their rows which rankdeck's first release did not read."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def hold_out(samples: Samples, separate: Samples | None, options: Options) -> tu
         raise UsageError(f"--eval-samples {count} leaves none of the {len(samples.ids)} samples to train on.")
     held = chooser.sample(samples.ids, count)
     taken = set(held)
-    return samples.only([each for each in samples.ids if each not in taken]), samples.only(held)
+    return samples.only(array("i", (each for each in samples.ids if each not in taken))), samples.only(held)
 
 
 class Course:
@@ -75,7 +79,7 @@ class Course:
         self._options = options
         self._ids = ids
         self._epoch = -1
-        self._order: list[int] = []
+        self._order = array("i")
         self.steps = options.max_steps or math.ceil(options.epochs * len(ids) / options.global_batch_size)
 
     def batch(self, step: int) -> list[int]:
@@ -85,7 +89,7 @@ class Course:
         while len(batch) < size:
             epoch, start = divmod((step - 1) * size + len(batch), len(self._ids))
             if epoch != self._epoch:
-                self._epoch, self._order = epoch, list(self._ids)
+                self._epoch, self._order = epoch, array("i", self._ids)
                 random.Random(f"{self._options.seed} {epoch}").shuffle(self._order)
             batch += self._order[start : start + size - len(batch)]
         return batch

@@ -1,120 +1,93 @@
 """Examples as tokens, with labels only on what the model should learn to write."""
 
 import hashlib
-import json
-import re
-from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from datetime import date
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from .errors import UsageError, first_line
-from .events import warn
+from . import corpus
+from .cells import as_json
+from .chat_template import ChatTemplate
+from .corpus import Tokenized
+from .errors import UsageError
 from .examples import Chat, Example, Pair, Text
-from .task import DATE_FIXED, IGNORED, Batch, Samples
-
-PLAIN_CHAT_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
-    "{% if message.role == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:\n{% endif %}"
-)
-"""For a tokenizer that has none. It is saved with the final model."""
-
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_FIXED_DAY = date(2024, 7, 26)
-"""The one that Llama's templates fall back on."""
-
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+from .messages import REASONING
+from .notes import Notes
+from .task import DATE_FIXED, IGNORED, READ_IN_FULL, Batch, Samples
 
 _SYNTHETIC_COUNT = 8192
 _SYNTHETIC_WORDS = 512
 
 
-class Corpus:
-    """Samples of any length in flat arrays, which take five bytes a token."""
-
-    def __init__(self) -> None:
-        self._tokens = array("i")
-        self._learnt = bytearray()
-        self._starts: list[int] = []
-        self._lengths: list[int] = []
-        self._targets: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def add(self, tokens: list[int], learnt: bytes | bytearray) -> bool:
-        """Leaves out a sample with nothing to predict. Nothing predicts the first token."""
-        targets = sum(learnt[1:])
-        if targets:
-            self._starts.append(len(self._tokens))
-            self._lengths.append(len(tokens))
-            self._targets.append(targets)
-            self._tokens.extend(tokens)
-            self._learnt.extend(learnt)
-        return targets > 0
-
-    def samples(self) -> Samples:
-        tokens = torch.frombuffer(self._tokens, dtype=torch.int32)
-        learnt = torch.frombuffer(self._learnt, dtype=torch.bool)
-
-        def load(ids: list[int]) -> Batch:
-            inputs = torch.zeros(len(ids), max(self._lengths[each] for each in ids), dtype=torch.long)
-            mask, labels = torch.zeros_like(inputs), torch.full_like(inputs, IGNORED)
-            for row, each in enumerate(ids):
-                start, length = self._starts[each], self._lengths[each]
-                inputs[row, :length] = tokens[start : start + length]
-                mask[row, :length] = 1
-                following = slice(start + 1, start + length)
-                labels[row, : length - 1] = tokens[following].where(learnt[following], IGNORED)
-            return {"input_ids": inputs, "attention_mask": mask}, labels
-
-        checksum = hashlib.sha256(self._tokens)
-        checksum.update(self._learnt)
-        checksum.update(array("i", self._lengths))
-        return Samples(range(len(self)), load, checksum.hexdigest()[:16], self._lengths, self._targets)
+def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: str, notes: Notes) -> Samples:
+    cutter = _Cutter(tokenizer, length, notes)
+    samples = corpus.store(cutter.samples(examples))
+    if not samples.ids:
+        raise UsageError(f"{source} has nothing to learn from: {'; '.join(notes.lines()) or 'it holds no text'}.")
+    fingerprint = samples.fingerprint + (READ_IN_FULL if notes.read_differently else "")
+    return replace(samples, fingerprint=fingerprint + DATE_FIXED if cutter.is_dated else fingerprint)
 
 
-def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: str, quiet: bool) -> Samples:
-    corpus = Corpus()
-    stream: list[int] = []
-    cut: list[str] = []
-    dropped: list[str] = []
-    roles: dict[str, str] = {}
-    for example in examples:
-        if isinstance(example, Text):
+class _Cutter:
+    """Turns examples into samples of at most `length` tokens, each with something to predict."""
+
+    def __init__(self, tokenizer: Any, length: int, notes: Notes) -> None:
+        self._tokenizer, self._length, self._notes = tokenizer, length, notes
+        self.is_dated = False
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        template = ChatTemplate(self._tokenizer)
+        self.is_dated = template.is_dated
+        return template
+
+    def samples(self, examples: Iterable[Example]) -> Iterator[Tokenized]:
+        length = self._length
+        stream: list[int] = []
+        for example in examples:
+            if not isinstance(example, Text):
+                yield from self._answered(example)
+                continue
             # Texts run on into one another, so short ones cost no padding and long ones lose nothing.
-            stream += _closed(tokenizer, _encode(tokenizer, example.text)) if example.text.strip() else []
-            whole = len(stream) - len(stream) % length
-            for start in range(0, whole, length):
-                corpus.add(stream[start : start + length], b"\1" * length)
-            del stream[:whole]
-            continue
+            for tokens in self._text(example):
+                stream += tokens
+                whole = len(stream) - len(stream) % length
+                yield from ((stream[start : start + length], b"\1" * length) for start in range(0, whole, length))
+                del stream[:whole]
+        if len(stream) > 1:
+            yield stream, b"\1" * len(stream)
+
+    def _text(self, text: Text) -> Iterator[list[int]]:
+        tokenizer = self._tokenizer
+        tokens = _encode(tokenizer, text.text) if text.text.strip() else []
+        for piece in text.rest:
+            self._notes.read_differently = True
+            yield tokens[:-1] if tokens[-1:] == _encode(tokenizer, "a")[-1:] == [tokenizer.eos_token_id] else tokens
+            # After a word, since some tokenizers put a space before the start of a text.
+            tokens = _encode(tokenizer, f"a{piece}", special=False) if piece.startswith(" ") else []
+            tokens = tokens[len(_encode(tokenizer, "a", special=False)) :] or _encode(tokenizer, piece, special=False)
+        if tokens:
+            yield _closed(tokenizer, tokens)
+
+    def _answered(self, example: Pair | Chat) -> Iterator[Tokenized]:
+        length = self._length
         if isinstance(example, Pair):
-            tokens, learnt = _pair(tokenizer, example)
+            tokens, learnt = _pair(self._tokenizer, example)
         else:
-            tokens, learnt = _chat(tokenizer, example)
-            for message in example.messages:
-                roles.setdefault(message["role"], example.place)
-        if not corpus.add(tokens[:length], learnt[:length]):
-            dropped.append(example.place)
-        elif len(tokens) > length:
-            cut.append(example.place)
-    corpus.add(stream, b"\1" * len(stream))
-    if not corpus:
-        cause = f"every answer starts beyond --seq-len {length}. Raise it" if dropped else "it holds no text"
-        raise UsageError(f"{source} has nothing to learn from: {cause}.")
-    for places, fate in ((cut, "cut short"), (dropped, "left out, as their answers start too late")):
-        if places and not quiet:
-            warn(f"{len(places)} samples are longer than --seq-len {length} and were {fate}; the first is {places[0]}")
-    if not quiet and (odd := next((role for role in roles if role not in _USUAL_ROLES), None)) is not None:
-        warn(f"{roles[odd]}: the role {odd!r} is unknown, so it is not learnt and the chat template may leave it out")
-    samples = corpus.samples()
-    dated = roles and _TODAY.search(tokenizer.get_chat_template())
-    return replace(samples, fingerprint=samples.fingerprint + DATE_FIXED) if dated else samples
+            chat = self._template.adapt(example)
+            self._notes.read_differently |= chat != example
+            tokens, learnt = _chat(self._tokenizer, self._template, chat, self._notes)
+        # Nothing predicts the first token.
+        if not any(learnt[1:length]):
+            remark = f"a sample whose answer starts beyond --seq-len {length} is left out. Raise it to keep this"
+            self._notes.add(remark, example.place)
+            return
+        if len(tokens) > length:
+            self._notes.add(f"a sample longer than --seq-len {length} is cut short", example.place)
+        yield tokens[:length], learnt[:length]
 
 
 def _encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
@@ -140,31 +113,23 @@ def _pair(tokenizer: Any, pair: Pair) -> tuple[list[int], bytearray]:
     return tokens, bytearray(start) + b"\1" * (len(tokens) - start)
 
 
-def _template(tokenizer: Any) -> str:
-    """With today's date in it, the samples would differ between time zones, and from yesterday's checkpoint."""
-    tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT_TEMPLATE
-    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
-
-
-def _chat(tokenizer: Any, chat: Chat) -> tuple[list[int], bytearray]:
-    def render(count: int, prompting: bool = False) -> str:
-        try:
-            settings = {"chat_template": _template(tokenizer), "add_generation_prompt": prompting}
-            return str(tokenizer.apply_chat_template(chat.messages[:count], tokenize=False, **settings))
-        except Exception as error:
-            raise UsageError(f"{chat.place}: the model's chat template refuses this: {first_line(error)}") from error
-
-    text = render(len(chat.messages))
+def _chat(tokenizer: Any, template: ChatTemplate, chat: Chat, notes: Notes) -> tuple[list[int], bytearray]:
+    text = template.render(chat)
     tokens = _encode(tokenizer, text, special=False)
     learnt = bytearray(len(tokens))
     end = 0
     for index, message in enumerate(chat.messages):
         content = message["content"].strip()
         found = text.find(content, end)
-        if message["role"] != "assistant":
+        if found < 0 and message["role"] != "assistant" and content not in text and as_json(content)[1:-1] not in text:
+            notes.add(f"the model's chat template leaves out a message of the role {message['role']!r}", chat.place)
+        if any(message.get(name, "").strip() not in text for name in REASONING):
+            notes.add("the model's chat template leaves out the reasoning of an answer", chat.place)
+        if message["role"] != "assistant" or not message.get("weight", 1):
             end = found + len(content) if found >= 0 else end
             continue
-        before, through = render(index, prompting=True) if index else None, render(index + 1)
+        before = template.render(chat, index, prompting=True) if index else None
+        through = template.render(chat, index + 1)
         if before is not None and through.startswith(before) and text.startswith(through):
             start, end = len(before), len(through)
         elif found >= 0:

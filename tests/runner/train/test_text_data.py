@@ -1,15 +1,17 @@
 import contextlib
 import csv
 import json
+from pathlib import Path
 
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.train import hub
+from rankdeck.runner.train import corpus, hub, textfile
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.examples import Chat, Columns, Pair, Text
+from rankdeck.runner.train.notes import Notes
 from rankdeck.runner.train.options import parse
 from rankdeck.runner.train.records import read_source
 from rankdeck.runner.train.settings import can_resume
@@ -26,8 +28,8 @@ TURNS = [
 
 
 def read(path, *flags, split=0):
-    columns = Columns(parse(flags))
-    return [columns.example(row) for row in read_source(str(path), None, columns.is_header)[split]]
+    columns = Columns(parse(flags), Notes())
+    return list(columns.examples(read_source(str(path), None, columns.is_header)[split]))
 
 
 def read_content(tmp_path, name, content, *flags):
@@ -79,13 +81,9 @@ def test_sharegpt_is_chat(tmp_path):
         ("a.json", '```\n[{\n"text": "a" // one\n}]\n```', "line 2: .* at line 3, column 13 .'// one'"),
         ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2: expected an object"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: .* found 'body'"),
-        ("a.jsonl", '{"text": null}', "line 1: text must be text, not null"),
-        ("a.jsonl", '{"prompt": "a", "completion": NaN}', "line 1: completion must be text"),
+        ("a.jsonl", '{"text": true}', "line 1: text must be text, not true"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),
-        ("a.jsonl", '{"prompt": "a", "completion": " "}', "line 1: completion is empty"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1: no message is an answer"),
-        ("a.jsonl", '{"messages": [{"role": "assistant"}]}', "line 1: the content of message 1"),
-        ("a.json", '[{"instruction": null, "input": "", "output": "b"}]', "line 1: input is empty"),
+        ("a.jsonl", '{"messages": [{"content": "a"}]}', "line 1: message 1 has no role"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: the array is not closed"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: expected 2 cells, but found 3"),
         ("a.csv", 'text\nfine\n"open\nmore\n', "line 3: a quote is not closed"),
@@ -165,9 +163,10 @@ values = st.recursive(
 @given(st.dictionaries(keys, values, max_size=3))
 def test_any_row_gives_an_example_of_real_text_or_a_plain_error(row):
     with contextlib.suppress(UsageError):
-        example = Columns(parse([])).example(("here", row))
-        texts = [each["content"] for each in example.messages] if isinstance(example, Chat) else vars(example).values()
-        assert all(each.encode() not in (b"None", b"nan", b"True") for each in texts)
+        for example in Columns(parse([]), Notes()).examples([("here", row)]):
+            parts = example.messages if isinstance(example, Chat) else [vars(example)]
+            texts = [part.get(name, "") for part in parts for name in ("content", "text", "prompt", "completion")]
+            assert all(each.encode() not in (b"None", b"nan", b"True") for each in texts)
 
 
 fragments = [
@@ -192,9 +191,9 @@ def tokenizer(tiny_llama):
     return transformers.AutoTokenizer.from_pretrained(tiny_llama)
 
 
-def learnt(tokenizer, examples, length=200):
+def learnt(tokenizer, examples, length=200, notes=None):
     """For each sample, the text that the loss is taken on."""
-    samples = tokenize(examples, tokenizer, length, "data", quiet=False)
+    samples = tokenize(examples, tokenizer, length, "data", notes or Notes())
     _, labels = samples.load(list(samples.ids))
     assert (labels != IGNORED).sum() == samples.weight(samples.ids)
     return [tokenizer.decode(row[row != IGNORED]) for row in labels]
@@ -218,9 +217,9 @@ def test_a_template_that_rewrites_earlier_turns(tokenizer):
 def test_a_template_that_writes_todays_date_gives_the_same_samples_every_day(tokenizer):
     template = tokenizer.chat_template
     tokenizer.chat_template = "26 Jul 2024, 2024" + template
-    expected = tokenize([Chat("", TURNS)], tokenizer, 200, "data", quiet=False).fingerprint
+    expected = tokenize([Chat("", TURNS)], tokenizer, 200, "data", Notes()).fingerprint
     dated = tokenizer.chat_template = """{{ strftime_now("%d %b %Y") }}, {{ strftime_now('%Y') }}""" + template
-    assert tokenize([Chat("", TURNS)], tokenizer, 200, "data", quiet=False).fingerprint == expected + DATE_FIXED
+    assert tokenize([Chat("", TURNS)], tokenizer, 200, "data", Notes()).fingerprint == expected + DATE_FIXED
     assert tokenizer.chat_template == dated
 
 
@@ -249,17 +248,34 @@ def test_a_template_that_refuses_names_the_line(tokenizer):
         learnt(tokenizer, [Chat("a.jsonl, line 7", TURNS)])
 
 
-def test_a_mistyped_role_is_named(tokenizer, capsys):
-    learnt(tokenizer, [Chat("line 1", TURNS), Chat("line 2", [*TURNS, {"role": "asistant", "content": "Four"}])])
-    assert capsys.readouterr().err.startswith("warning: line 2: the role 'asistant' is unknown")
-
-
 def test_plain_text_is_packed(tokenizer):
     assert learnt(tokenizer, [Text("", "abcdef"), Text("", ""), Text("", "gh")], 4) == ["bcd", "f</s>g", "</s>"]
 
 
-def test_long_samples_are_cut_or_left_out_with_a_warning(tokenizer, capsys):
-    assert learnt(tokenizer, [Pair("line 1", "a", "bcdefgh"), Pair("line 2", "abcdefg", "h")], 5) == ["bcd"]
-    cut, dropped = capsys.readouterr().err.splitlines()
-    assert "cut short; the first is line 1" in cut
+def test_long_samples_are_cut_or_left_out_with_a_note(tokenizer):
+    notes = Notes()
+    assert learnt(tokenizer, [Pair("line 1", "a", "bcdefgh"), Pair("line 2", "abcdefg", "h")], 5, notes) == ["bcd"]
+    cut, dropped = notes.lines()
+    assert cut.endswith("cut short: line 1")
     assert "left out" in dropped
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+def test_samples_are_the_same_read_in_pieces_and_mapped_from_disk(tokenizer, tmp_path, monkeypatch, name):
+    rows = [{"text": f'Say yes, "é" {n}\n\ntimes 🙂 ', "rank": None} for n in range(30)]
+    content = {
+        "a.txt": "".join(row["text"] for row in rows) + "\n\n",
+        "a.jsonl": "\n".join(map(json.dumps, rows)),
+        "a.json": json.dumps(rows),
+        "a.csv": "text\n" + "".join('"' + row["text"].replace('"', '""') + '"\n' for row in rows),
+    }
+    (tmp_path / name).write_bytes(content[name].replace("\n", "\r\n").encode())
+    whole = tokenize(read(tmp_path / name), tokenizer, 20, "data", Notes())
+    monkeypatch.setattr(textfile, "PIECE", 23)
+    monkeypatch.setattr(corpus, "BLOCK_TOKENS", 100)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    mapped = tokenize(read(tmp_path / name), tokenizer, 20, "data", Notes())
+    assert mapped.fingerprint.startswith(whole.fingerprint)
+    assert mapped.load(list(mapped.ids))[1].equal(whole.load(list(whole.ids))[1])
+    assert str(tmp_path / "cache") in Path("/proc/self/maps").read_text()
+    assert not list((tmp_path / "cache").iterdir())
