@@ -18,6 +18,11 @@ def environment_folder(project: str) -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "rankdeck/envs" / project
 
 
+def inputs_folder() -> Path:
+    """The manifests of the `inputs` that were sent here, which projects may have in common."""
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "rankdeck/inputs"
+
+
 def code_folder() -> Path:
     """The cached copy of rankdeck that this process runs."""
     return Path(__file__).parents[4]

@@ -26,7 +26,8 @@ def secrets_of(config: Config, environ: Mapping[str, str]) -> set[str]:
 
 def _secret_options(command: Sequence[str]) -> set[str]:
     """The values of options such as `--hf-token`. Only the last word counts, so `--key-column` is not one."""
-    return {value for name, value in options(command) if value and is_secret(re.split("[-_.]", name)[-1], value)}
+    named = ((re.split("[-_.]", name)[-1], value) for name, value in options(command) if value)
+    return {value for word, value in named if word != "tokens" and is_secret(word, value)}
 
 
 def shown_command(command: Sequence[str], secrets: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from ..agent.sync import files, listing
 from ..agent.sync.listing import ListedFile, Listing
 from .cache import Cache
-from .project import Project, unreadable
+from .project import Tree, unreadable
 
 # Below these, reading everything is quicker than loading the cache.
 _FEW_FILES, _FEW_BYTES = 100, 1 << 20
@@ -18,7 +18,7 @@ _FEW_FILES, _FEW_BYTES = 100, 1 << 20
 class Contents:
     """The entries at `paths` of the project. `unread` are the files that `read` has to open."""
 
-    def __init__(self, project: Project, paths: Iterable[str]) -> None:
+    def __init__(self, project: Tree, paths: Iterable[str]) -> None:
         if project.errors:
             raise unreadable(project.errors[0])
         self._project = project

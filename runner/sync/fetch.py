@@ -16,12 +16,13 @@ from ..agent.sync.batches import Batch, Part
 from ..agent.sync.commit import Mover
 from ..agent.sync.intake import Intake
 from ..agent.sync.listing import ListedFile, Listing
-from ..agent.sync.outputs import Found
+from ..agent.sync.outputs import Flaw, Found
 from ..agent.sync.plan import Reason, SyncPlan
 from ..agent.sync.store import Store
 from ..agent.wire import Refusal
 from ..errors import RankdeckError
 from ..nodes.agent import Agent
+from . import unfinished
 from .cache import Cache
 
 T = TypeVar("T")
@@ -73,13 +74,13 @@ def _is_name(text: str) -> bool:
 
 
 def is_safe(path: str) -> bool:
-    """Nor may a node plant a .git or a cluster.toml here: both name programs to run."""
+    """Whether a node may write `path` here: inside the folder, and no .git or cluster.toml, which name programs."""
     parts = path.casefold().split("/")
     return _is_name(path) and files.is_plain(path) and len(parts) < _DEEPEST and files.NEVER.isdisjoint(parts)
 
 
 def stays_inside(path: str, target: str) -> bool:
-    """`..` counts only at the start of a target: after another link it could lead anywhere."""
+    """Whether a link stays in the folder. `..` may only start the target: after a link it could lead anywhere."""
     parts = [part for part in target.split("/") if part not in ("", ".")]
     climbs = parts.count("..")
     return _is_name(target) and target[0] != "/" and ".." not in parts[climbs:] and climbs <= path.count("/")
@@ -94,10 +95,11 @@ class Fetch:
     def _lie(self, what: str) -> RankdeckError:
         return RankdeckError(f"{self._agent.node} sent {what}, so nothing was fetched from it.")
 
-    async def perform(self, paths: Sequence[str]) -> Fetched:
+    async def perform(self, paths: Sequence[str], inputs: Sequence[str] = ()) -> Fetched:
+        """Fetch `paths`; without any, all that was not sent as the project or as one of `inputs`."""
         if paths:
             self.result.absent = await self._agent.call(outputs.absent, self._workdir, list(paths))
-        found = await self._find(paths)
+        found = await self._find(paths, inputs)
         if not found:
             return self.result
         entries = await self._entries(found, paths)
@@ -108,7 +110,7 @@ class Fetch:
             with self._store.lock_file("transfer") as lock:
                 if not try_lock(lock):
                     raise Refusal(f"Another pull is writing to {self.result.folder}.", "Wait for it to end.")
-                await self._transfer(entries, {path: file.modified for path, file in found.items()})
+                await self._transfer(entries, found)
         except Refusal as refusal:
             raise RankdeckError(refusal.message, refusal.fix) from None
         except OSError as error:
@@ -118,9 +120,10 @@ class Fetch:
             ) from None
         return self.result
 
-    async def _find(self, paths: Sequence[str]) -> dict[str, Found]:
+    async def _find(self, paths: Sequence[str], inputs: Sequence[str]) -> dict[str, Found]:
         found: dict[str, Found] = {}
-        async with contextlib.aclosing(self._agent.stream(outputs.find, self._workdir, list(paths))) as pages:
+        finding = self._agent.stream(outputs.find, self._workdir, list(paths), list(inputs))
+        async with contextlib.aclosing(finding) as pages:
             async for page in pages:
                 self.result.found += len(page)
                 if self.result.found > MOST_FILES:
@@ -139,7 +142,7 @@ class Fetch:
         return {path: file for path, file in found.items() if path not in folders}
 
     async def _entries(self, found: dict[str, Found], paths: Sequence[str]) -> list[ListedFile]:
-        """The node reads only the files that have changed since the last pull."""
+        """List `found` with checksums. The node reads only the files that have changed since the last pull."""
         cache = await asyncio.to_thread(Cache, "pulled", self._store.root, self._workdir, tuple(paths))
         entries = []
         for page in _pages(list(found.values())):
@@ -168,25 +171,31 @@ class Fetch:
         manifest = self._store.read_manifest().files
         return SyncPlan(self._store.root, Listing(entries, list(manifest), []), manifest, self._overwrite)
 
-    async def _transfer(self, entries: list[ListedFile], modified: dict[str, int]) -> None:
+    async def _transfer(self, entries: list[ListedFile], found: dict[str, Found]) -> None:
         intake = Intake(self._store, entries)
+        flaws: dict[str, Flaw] = {}
 
-        def prepare() -> list[Part]:
+        def prepare() -> tuple[list[Part], list[str]]:
             plan = self._plan(entries)
             self._store.sweep({write.entry.content for write in plan.writes})
             wanted = intake.shortfall(plan, "Free some space, name a PATH, or choose another folder with --to.")
-            return [(number, entries[number].path, start, entries[number].size) for number, start in wanted]
+            parts = [(number, entries[number].path, start, entries[number].size) for number, start in wanted]
+            return parts, unfinished.at_risk(plan)
 
         def finish() -> None:
             plan = self._plan(entries)
             intake.complete(plan)
-            mover = Mover(self._store, plan, modified)
+            self.result.missed |= unfinished.hold_back(self._store, plan, flaws, self._overwrite)
+            mover = Mover(self._store, plan, {path: file.modified for path, file in found.items()})
             mover.move_in("")
             self.result.written, self.result.backup = mover.written, mover.backup
             self.result.missed |= {path: _REASONS[reason] for path, reason in plan.differences.items()}
             self.result.clashes = bool(set(plan.differences.values()) - {"unsteady"})
 
-        parts = await _finishing(prepare)
+        parts, at_risk = await _finishing(prepare)
+        # Asked after the checksums were taken, so that those of a finished file are known to be of the whole of it.
+        for paths in _pages(at_risk):
+            flaws |= await self._agent.call(outputs.flaws, self._workdir, [found[path] for path in paths])
         self._gauge.expect(sum(end - start for _, _, start, end in parts))
         for page in _pages(parts):
             await self._download(page, intake)

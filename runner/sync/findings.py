@@ -2,13 +2,20 @@
 
 import collections
 import json
+import os
 import re
-from collections.abc import Mapping
+import stat
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
+from ..agent.sync import files
 from ..agent.sync.plan import Reason
 from ..agent.sync.receive import NAMED_DIFFERENCES, Differences, Status
+from ..config import Config
 from ..findings import Finding, Severity
+from ..runs.missing_input import line_to_add
 from ..text import plural, size
+from .project import Project
 
 LARGE_BYTES = 500 << 20
 LARGE_COUNT = 20_000
@@ -22,6 +29,10 @@ _REASONS: dict[Reason, str] = {
 }
 
 
+def _and_more(first: str, count: int) -> str:
+    return f"{first} (and {count - 1:,} more)" if count > 1 else first
+
+
 def _differs(node: str, severity: Severity, found: Differences, summary: str, fix: str) -> list[Finding]:
     named = list(found.named.items())[:NAMED_DIFFERENCES]
     if not named:
@@ -29,7 +40,7 @@ def _differs(node: str, severity: Severity, found: Differences, summary: str, fi
     lines = [f"{path}: {_REASONS[reason]}" for path, reason in named]
     if found.count > len(named):
         lines.append(f"and {found.count - len(named):,} more")
-    subject = named[0][0] + (f" (and {found.count - 1:,} more)" if found.count > 1 else "")
+    subject = _and_more(named[0][0], found.count)
     return [Finding("code-differs", severity, node, summary.format(subject, node), "\n".join(lines), fix)]
 
 
@@ -44,11 +55,74 @@ def left_alone(node: str, status: Status) -> list[Finding]:
     ]
 
 
+def input_left_alone(node: str, status: Status) -> list[Finding]:
+    both = Differences(status.sources.count + status.others.count, status.sources.named | status.others.named)
+    fix = f"`rankdeck sync --overwrite --nodes {node}` replaces it and keeps a backup."
+    return _differs(node, "warning", both, "The input {} differs on {} and was left alone.", fix)
+
+
 def not_synced(node: str, status: Status) -> list[Finding]:
     fix = f"Update the files on {node}, list them in the job's `exclude`, or remove `sync = false`."
     return [
         *_differs(node, "error", status.sources, "{} differs on {}, which has `sync = false`.", fix),
         *_differs(node, "warning", status.others, "{} is missing on {}, which has `sync = false`.", fix),
+    ]
+
+
+def spared(node: str, status: Status) -> list[Finding]:
+    if not status.spared:
+        return []
+    subject = _and_more(status.first_spared, status.spared)
+    return [
+        Finding(
+            "files-kept",
+            "info",
+            node,
+            f"{subject} is no longer synced, and stays on {node}.",
+            "A sync removes only what it wrote and you then deleted.",
+            f"To remove it: rankdeck exec --nodes {node} -- rm -r PATH",
+        )
+    ]
+
+
+def shared_stays_here(root: Path, shared: Iterable[str]) -> list[Finding]:
+    here = [path for path in shared if (root / path).is_file() or any((root / path).glob("*"))]
+    if not here:
+        return []
+    return [
+        Finding(
+            "shared-not-sent",
+            "info",
+            None,
+            f"This machine's {', '.join(here)} is not sent: `shared` paths are copied only between nodes.",
+            fix="To resume from it, copy it into one node's workdir with scp.",
+        )
+    ]
+
+
+def dangling_links(project: Project, config: Config) -> list[Finding]:
+    """Warn of links that work here, but lead to something that the nodes do not get."""
+    provided = [*project.shared, *(os.path.expanduser(path) for job in config.jobs.values() for path in job.inputs)]
+    dangling = {}
+    for path, status in project.found.items():
+        if stat.S_ISLNK(status.st_mode) and os.path.exists(link := f"{project.root}/{path}"):
+            target = os.path.normpath(os.path.join(files.parent(path), os.readlink(link)))
+            unsent = target.partition("/")[0] in ("", "..") or files.within(target, project.ignored)
+            if unsent and not files.within(target, provided) and not files.within(path, provided):
+                dangling[path] = os.readlink(link)
+    if not dangling:
+        return []
+    named = list(dangling)[:NAMED_DIFFERENCES]
+    subject = _and_more(named[0], len(dangling))
+    return [
+        Finding(
+            "link-dangles",
+            "warning",
+            None,
+            f"{subject} links to something that is not sent, and will dangle on a node that lacks it.",
+            "\n".join(f"{path} -> {dangling[path]}" for path in named),
+            f"To send what it points to, add to the job: {line_to_add(named)}",
+        )
     ]
 
 
@@ -64,7 +138,7 @@ def folder_in_use(node: str, workdir: str, job: str, run: str) -> Finding:
 
 
 def large_project(sizes: Mapping[str, int]) -> Finding | None:
-    """`sizes` are the files about to be read or sent."""
+    """A warning if `sizes`, the files about to be read or sent, are very big or very many."""
     total = sum(sizes.values())
     if total < LARGE_BYTES and len(sizes) < LARGE_COUNT:
         return None

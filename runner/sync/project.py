@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..agent.sync import files
 from ..config import Config
+from ..config.ignore import Patterns, read_lines
 from ..errors import RankdeckError
 from .cache import Cache, fingerprint
-from .ignore import Patterns, read_lines
 
 LEAVE_IT_OUT = "list it in .gitignore or in the job's `exclude`"
 _SENT, _KEPT, _IGNORED = "sent", "kept", "ignored"
@@ -23,16 +23,28 @@ def unreadable(error: OSError) -> RankdeckError:
     return RankdeckError(f"Cannot read {error.filename}: {error.strerror}.", f"Make it readable, or {LEAVE_IT_OUT}.")
 
 
-class Project:
-    """`found` holds files, links and the folders that hold neither. `kept` and `ignored` are as in a Listing."""
+class Tree:
+    """Files to send. `found` holds files, links and empty folders. `kept` and `ignored` are as in a Listing."""
 
-    def __init__(self, config: Config, exclude: Sequence[str]) -> None:
-        self.root, self.exclude = str(config.root), tuple(exclude)
+    def __init__(self, root: str, exclude: Sequence[str] = ()) -> None:
+        self.root, self.exclude = root, tuple(exclude)
         self.found: dict[str, os.stat_result] = {}
         self.kept: list[str] = []
         self.ignored: list[str] = []
         self.errors: list[OSError] = []
         """What could not be listed. That matters only where a node needs a copy."""
+
+
+class Project(Tree):
+    """The project's files, without any job's `shared` paths or the `inputs` that all jobs have."""
+
+    def __init__(self, config: Config, exclude: Sequence[str]) -> None:
+        super().__init__(str(config.root), exclude)
+        jobs = config.jobs.values()
+        self.shared = sorted({path for job in jobs for path in job.shared})
+        inputs = sorted({path for job in jobs for path in job.inputs})
+        self.kept += [*self.shared, *inputs]
+        self._sent_apart = {*self.shared, *(path for path in inputs if all(path in job.inputs for job in jobs))}
         self._passed_over = 0
         self._own = Patterns(exclude)
         let_in = [line for job in config.jobs.values() for line in job.exclude if line.startswith("!")]
@@ -45,7 +57,7 @@ class Project:
             for place in (os.path.realpath(path), os.path.abspath(path))
         }
         try:
-            self._walk("", (), self._own.key + self._any_job.key if exclude or let_in else "")
+            self._walk("", (), fingerprint((self._own.key, self._any_job.key)) if exclude or let_in else "")
         except OSError as error:
             raise unreadable(error) from None
         if "_verdicts" in vars(self):
@@ -69,13 +81,15 @@ class Project:
             return
         if ".gitignore" in items and items[".gitignore"].is_file():
             gitignores = (Patterns(read_lines(Path(items[".gitignore"]).read_bytes()), base), *gitignores)
-            rules_key += gitignores[0].key
+            rules_key += fingerprint(gitignores[0].key)
         names = sorted(items.keys() - files.NEVER - (_VENV_PARTS if "pyvenv.cfg" in items else set()))
         folders = {name for name in names if items[name].is_dir(follow_symlinks=False)}
         verdicts = self._judge_all(base, names, folders, gitignores, rules_key)
         before = len(self.found), self._passed_over
         for name, verdict in zip(names, verdicts, strict=True):
             path = base + name
+            if path in self._sent_apart:
+                continue
             try:
                 if verdict != _SENT or path in self._barred:
                     (self.kept if verdict == _KEPT else self.ignored).append(path)

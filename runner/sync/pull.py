@@ -12,7 +12,8 @@ from ..reporting import Progress, Report
 from ..tasks import on_each
 from .fetch import Fetch, Fetched, is_safe
 from .meter import Meter
-from .push import origin_of, uses_project_folder
+from .push import uses_project_folder
+from .transfer import origin_of
 
 DEFAULT_FOLDER = "pulled"
 
@@ -31,6 +32,7 @@ async def pull(
     """
     config, meter = cluster.config, Meter(report, "Fetching")
     wanted = [_inside_workdir(path) for path in paths]
+    inputs = [path for job in config.jobs.values() for path in job.inputs if files.is_plain(path)]
     folders = {node: Path(os.path.abspath(to or config.root / DEFAULT_FOLDER), node) for node in nodes}
     for folder in folders.values() if to else ():
         _refuse_project_code(config, folder)
@@ -40,10 +42,10 @@ async def pull(
             return None
         await cluster.await_first_contact([node])
         agent, workdir = cluster.agent(node), config.workdir(node)
-        if await agent.call(receive.is_origin, workdir, origin_of(config)):
+        if await agent.call(receive.is_origin, workdir, origin_of(config.root)):
             return None
         report(Progress(f"Looking through the files on {node}"))
-        return await Fetch(agent, workdir, folders[node], overwrite, meter).perform(wanted)
+        return await Fetch(agent, workdir, folders[node], overwrite, meter).perform(wanted, inputs)
 
     return await on_each(nodes, fetch)
 
@@ -61,7 +63,7 @@ def _inside_workdir(path: str) -> str:
 
 
 def _refuse_project_code(config: Config, folder: Path) -> None:
-    """The marker would hide that code from every later sync."""
+    """Refuse to fetch into a folder of the project's code: pull's marker would hide it from every later sync."""
     root, folder = config.root.resolve(), Path(os.path.realpath(folder))
     unmarked = folder.is_relative_to(root) and not (folder / files.OUTPUT_MARKER).exists()
     if root.is_relative_to(folder) or (unmarked and any(folder.rglob("*.py"))):

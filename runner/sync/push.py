@@ -1,30 +1,24 @@
 """Brings the project to the nodes."""
 
 import asyncio
-import contextlib
 import os
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..agent.boot import machine_identity
 from ..agent.sync import files, receive
-from ..agent.sync.receive import Origin, Status
+from ..agent.sync.inputs import Place
+from ..agent.sync.receive import Status
 from ..config import Config
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.cluster import Cluster
-from ..reporting import Progress, Report
+from ..reporting import Report
 from ..tasks import cancel, gather_or_cancel, on_each
-from ..text import plural, size
+from ..text import plural
 from . import findings
 from .contents import Contents
-from .meter import Meter
 from .project import Project
-from .send import parts_wanted, send
-
-# A listing of up to so many files goes with the first request, which saves a round trip when something changed.
-_SMALL_PROJECT = 500
+from .transfer import Transfer, origin_of
 
 
 @dataclass
@@ -80,11 +74,6 @@ async def sync_reachable(
     return sync.result
 
 
-def origin_of(config: Config) -> Origin:
-    status = config.root.stat()
-    return Origin(machine_identity(), status.st_dev, status.st_ino, status.st_ctime_ns)
-
-
 def uses_project_folder(config: Config, node: str) -> bool:
     return config.nodes[node].local and os.path.realpath(config.workdir(node)) == os.path.realpath(config.root)
 
@@ -100,50 +89,31 @@ class _Sync:
         staged_for: str | None,
     ) -> None:
         self._cluster, self._project, self._report = cluster, project, report
-        self._overwrite, self._staged_for = overwrite, staged_for
+        self._staged_for = staged_for
         self._apart = [node for node in nodes if not uses_project_folder(cluster.config, node)]
         self._receivers = {node: asyncio.Event() for node in self._apart if cluster.config.nodes[node].sync}
         self._folders: dict[tuple[str, str], tuple[str, asyncio.Task[Status]]] = {}
-        self._meter = Meter(report, "Copying")
-        self._warned_of_size = False
-        self._resumed: set[str] = set()
+        self._transfer = Transfer(project, "the project", report, overwrite, warns_of_size=True)
         self.result = SyncResult()
 
     async def __aenter__(self) -> "_Sync":
-        self._reading = [asyncio.create_task(self._read())] if self._apart else []
+        paths = self._project.found if self._receivers else filter(files.is_source, self._project.found)
+        self._reading = [asyncio.create_task(self._transfer.read(paths))] if self._apart else []
+        for finding in self._notes():
+            self._report(finding)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await cancel([*self._reading, *(task for _, task in self._folders.values())])
 
-    async def _read(self) -> Contents:
-        paths = self._project.found if self._receivers else filter(files.is_source, self._project.found)
-        contents = await asyncio.to_thread(Contents, self._project, paths)
-        await self._warn_of_size(contents.unread)
-        meter, loop = Meter(self._report, "Reading the project"), asyncio.get_running_loop()
-        meter.expect(sum(contents.unread.values()))
-        abandoned, unreported = threading.Event(), 0
-
-        def advance(count: int) -> None:
-            nonlocal unreported
-            if abandoned.is_set():
-                raise asyncio.CancelledError
-            if (unreported := unreported + count) >= 16 * files.BLOCK:
-                loop.call_soon_threadsafe(meter.advance, unreported)
-                unreported = 0
-
-        try:
-            await asyncio.to_thread(contents.read, advance)
-        finally:
-            abandoned.set()
-        return contents
-
-    async def _warn_of_size(self, sizes: dict[str, int]) -> None:
-        if sizes and not self._warned_of_size:
-            finding = await asyncio.to_thread(findings.large_project, sizes)
-            if finding and not self._warned_of_size:
-                self._warned_of_size = True
-                self._report(finding)
+    def _notes(self) -> list[Finding]:
+        """What the project has here that the nodes will lack."""
+        if not self._receivers:
+            return []
+        config = self._cluster.config
+        # A local node holds the `shared` paths, and its keeper passes them on.
+        unsent = [] if any(uses_project_folder(config, node) for node in config.nodes) else self._project.shared
+        return [*findings.shared_stays_here(config.root, unsent), *findings.dangling_links(self._project, config)]
 
     async def perform(self, node: str) -> None:
         if node not in self._apart:
@@ -176,7 +146,7 @@ class _Sync:
             self.result.outcomes[node] = f"shares its folder with {first}"
         elif receives or status.state == "same-folder":
             self.result.outcomes[node] = _outcome(status)
-            self.result.findings += findings.left_alone(node, status)
+            self.result.findings += findings.left_alone(node, status) + findings.spared(node, status)
         else:
             self.result.outcomes[node] = "gets nothing (sync = false)"
             self.result.findings += findings.not_synced(node, status)
@@ -185,50 +155,21 @@ class _Sync:
         config, packed = self._cluster.config, await asyncio.to_thread(lambda: contents.packed_sources)
         agent = self._cluster.agent(node)
         staged = contents.version if self.result.staged else None
-        return await agent.call(receive.compare, config.workdir(node), origin_of(config), staged, packed)
+        return await agent.call(receive.compare, config.workdir(node), origin_of(config.root), staged, packed)
 
     async def _update(self, node: str, contents: Contents) -> Status:
-        small = len(contents.entries) + len(self._project.kept) + len(self._project.ignored) <= _SMALL_PROJECT
-        status = await self._offer(node, contents, contents.packed if small else None)
-        if status.state == "unsure":
-            status = await self._offer(node, contents, await asyncio.to_thread(lambda: contents.packed))
-        if node in self._resumed and "unsteady" in (status.sources.named | status.others.named).values():
-            # What the earlier copy left was damaged, as by a power cut, and has now been dropped.
-            status = await self._offer(node, contents, contents.packed)
-        if status.state not in ("done", "same-folder"):
-            raise RankdeckError(f"{node} did not finish the sync.", "Try again.")
-        return status
+        warned: set[str] = set()
 
-    async def _offer(self, node: str, contents: Contents, packed: bytes | None) -> Status:
-        config, agent = self._cluster.config, self._cluster.agent(node)
-        arguments = config.workdir(node), origin_of(config), contents.version, packed, self._overwrite
-        async with contextlib.aclosing(agent.stream(receive.survey, *arguments)) as statuses:
-            async for status in statuses:
-                if status.state == "busy":
-                    self._report(Progress(f"Waiting for another sync to {node}"))
-                else:
-                    return await self._deliver(node, contents, status) if status.state == "open" else status
-        return Status("unsure")
+        def changing() -> None:
+            self._warn_of_runs(node, warned)
+            if self._staged_for:
+                self.result.staged[node] = contents.version
 
-    async def _deliver(self, node: str, contents: Contents, status: Status) -> Status:
+        place = Place(self._cluster.config.workdir(node))
         agent = self._cluster.agent(node)
-        parts = await asyncio.to_thread(parts_wanted, node, contents.entries, status)
-        sizes = {path: end - start for _, path, start, end in parts}
-        await self._warn_of_size(sizes)
-        warned = self._warn_of_runs(node, set())
-        if resumed := sum(start for _, _, start, _ in parts):
-            self._resumed.add(node)
-            self._report(f"{node}: carrying on after the {size(resumed)} that an earlier copy left")
-        self._meter.expect(sum(sizes.values()))
-        await send(agent, status.session, self._project.root, parts, self._meter.advance)
-        # A long copy leaves time for another run to start.
-        self._warn_of_runs(node, warned)
-        status = await agent.call(receive.finish, status.session, bool(self._staged_for))
-        if self._staged_for:
-            self.result.staged[node] = contents.version
-        return status
+        return await self._transfer.update(agent, place, contents, defer=bool(self._staged_for), changing=changing)
 
-    def _warn_of_runs(self, node: str, warned: set[str]) -> set[str]:
+    def _warn_of_runs(self, node: str, warned: set[str]) -> None:
         machine = self._cluster.machine(node)
         for via, record in self._cluster.records():
             seen_on = self._cluster.nodes[via].machine
@@ -237,7 +178,6 @@ class _Sync:
             if training and here and record.run != self._staged_for and record.run not in warned:
                 warned.add(record.run)
                 self._report(findings.folder_in_use(node, machine.workdir, record.job, record.run))
-        return warned
 
 
 def _outcome(status: Status) -> str:

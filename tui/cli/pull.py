@@ -65,7 +65,7 @@ def _show(node: str, result: "Fetched") -> None:
     else:
         output.data(f"{node}: {result.folder} is up to date")
     if result.backup:
-        output.note(f"  Your own versions are in {result.backup}")
+        output.note(f"  The copies that were here are in {result.backup}")
     lines = [
         *(f"{path} was not fetched: {reason}" for path, reason in result.missed.items()),
         *(f"{path} links out of the folder, to {to}; name it to fetch that" for path, to in result.links.items()),

@@ -23,8 +23,9 @@ def sync(
     ] = False,
     config: common.ConfigOption = None,
 ) -> None:
-    """Copy the project's changed files to the nodes. Every launch does this too."""
+    """Copy the project's changed files and the jobs' inputs to the nodes. Every launch does this too."""
     from ...runner.findings import by_urgency, has_error
+    from ...runner.sync.inputs import send_inputs
     from ...runner.sync.push import list_project, scope, sync_reachable
 
     common.require_writable()
@@ -33,7 +34,13 @@ def sync(
 
     async def work(cluster: "Cluster") -> "SyncResult":
         project = await list_project(settings, exclude)
-        return await sync_reachable(cluster, project, names, output.report, overwrite=overwrite)
+        result = await sync_reachable(cluster, project, names, output.report, overwrite=overwrite)
+        for each in [settings.job(job)] if job else settings.jobs.values():
+            reached = [name for name in each.nodes if name in names and name not in result.failures]
+            sent = await send_inputs(cluster, each, reached, output.report, overwrite=overwrite)
+            result.findings += sent.findings
+            result.failures |= sent.failures
+        return result
 
     result = common.connected(settings, work)
     for name in names:

@@ -24,7 +24,7 @@ def stage(store: Store, version: str, packed: bytes, overwrite: bool, accepted: 
 
 
 def commit(workdir: str, token: str) -> None:
-    """Raises Refusal where Python source could not be made the project's."""
+    """Move in the files that were staged under `token`. Raises Refusal if a Python file changed meanwhile."""
     store = Store(workdir)
     with store.changing():
         manifest = store.read_manifest()

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from ..wire import Refusal
 from .files import STORE, is_plain
 
+EVERYTHING = "."
+"""In `kept`, it means that nothing is ever removed."""
+
 
 class ListedFile(NamedTuple):
     path: str
@@ -16,7 +19,10 @@ class ListedFile(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """`kept` are paths that only this job leaves out. `ignored` ones exist, but are no part of the project."""
+    """What a node should hold. Nothing is removed at the `kept` paths, which this sync is not in charge of.
+
+    The `ignored` paths exist on the operator's machine, but are no part of the project.
+    """
 
     entries: list[ListedFile]
     kept: list[str]

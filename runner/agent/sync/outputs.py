@@ -6,14 +6,19 @@ import hashlib
 import itertools
 import os
 import stat
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
-from . import files
+from ..facts.paths import path_facts
+from . import files, inputs
 from .batches import Batch, Part, read_batches
 from .store import Known, Store
 
 PAGE = 2000
+Flaw = Literal["changing", "cut-short"]
+_QUIET_SECONDS = 1.0
 _CACHES = frozenset({".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".ipynb_checkpoints"})
 
 
@@ -30,10 +35,13 @@ class Found:
     error: str | None = None
 
 
-def find(workdir: str, paths: list[str]) -> Iterator[list[Found]]:
+def find(workdir: str, paths: list[str], input_paths: list[str]) -> Iterator[list[Found]]:
     """Everything at `paths`, which may be patterns; without any, everything that is not as sync left it."""
     store = Store(workdir)
-    found = _named(store.root, paths) if paths else _below(store.root, "", store.read_manifest().files)
+    if paths:
+        found = _named(store.root, paths)
+    else:
+        found = _below(store.root, "", store.read_manifest().files | inputs.delivered(store.root, input_paths))
     while page := list(itertools.islice(found, PAGE)):
         yield page
 
@@ -114,6 +122,39 @@ def contents(workdir: str, sizes: dict[str, int]) -> Iterator[dict[str, str] | N
             if not left:
                 digests[path] = digest.hexdigest()
     yield digests
+
+
+def flaws(workdir: str, listed: list[Found]) -> dict[str, Flaw]:
+    """Which of the `listed` files are not finished: open for writing, changed since they were listed, or cut short."""
+    root, writing = Store(workdir).root, _open_for_writing()
+
+    def is_changing(file: Found) -> bool:
+        try:
+            now = os.stat(f"{root}/{file.path}")
+        except OSError:
+            return True
+        return (now.st_dev, now.st_ino) in writing or (now.st_size, now.st_mtime_ns) != (file.size, file.modified)
+
+    # A writer that is another user's, or on another machine, shows only by going on.
+    if ages := [abs(time.time() - file.modified / 1e9) for file in listed if not is_changing(file)]:
+        time.sleep(max(0, _QUIET_SECONDS - min(ages)))
+    facts = path_facts(root, tuple(file.path for file in listed))
+    found: dict[str, Flaw] = {path: "cut-short" for path, fact in facts.items() if fact.damage}
+    for file in filter(is_changing, listed):
+        found[file.path] = "changing"
+    return found
+
+
+def _open_for_writing() -> set[tuple[int, int]]:
+    """The device and inode of each file that a visible process has open for writing."""
+    found = set()
+    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            # The link's own permissions are those that the file was opened with.
+            if os.lstat(descriptor).st_mode & stat.S_IWUSR:
+                status = os.stat(descriptor)
+                found.add((status.st_dev, status.st_ino))
+    return found
 
 
 def read(workdir: str, parts: list[Part]) -> Iterator[Batch]:

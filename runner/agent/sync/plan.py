@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from . import files
 from .files import FOLDER, LINK
-from .listing import ListedFile, Listing
+from .listing import EVERYTHING, ListedFile, Listing
 from .store import Known
 
 Reason = Literal["edited", "foreign", "in-the-way", "deleted", "unsteady", "missing"]
@@ -31,6 +31,8 @@ class SyncPlan:
         self.modes: list[ListedFile] = []
         self.removals: dict[str, str] = {}
         self.displaced: set[str] = set()
+        self.spared: list[str] = []
+        """Files that have just left the project, but stay here."""
         self.differences: dict[str, Reason] = {}
         self._root, self._overwrite = root, overwrite
         self._obstacles: dict[str, str | None] = {"": None}
@@ -42,7 +44,7 @@ class SyncPlan:
         }
         kept, ignored = set(listing.kept), set(listing.ignored)
         for path in manifest.keys() - wanted:
-            if not files.within(path, kept):
+            if EVERYTHING not in kept and not files.within(path, kept):
                 self._retire(path, files.within(path, ignored))
         for entry in listing.entries:
             self._provide(entry)
@@ -89,11 +91,13 @@ class SyncPlan:
             return None
 
     def _retire(self, path: str, ignored: bool) -> None:
+        """Decide about a file that is no longer listed. It goes only if sync wrote it and the user deleted it."""
         known = self.known[path]
         status = None if self._obstacle(files.parent(path)) else files.status_of(f"{self._root}/{path}")
-        # An adopted file that the operator still has may be the operator's very file, on a shared disk.
-        if not status or (ignored and not known.written) or (known.content == FOLDER and path in self.folders):
+        if not status or (known.content == FOLDER and path in self.folders):
             del self.known[path]
+        elif ignored or not (known.written or known.content == FOLDER):
+            self._spare(path, status, ignored)
         elif self._content(path, status) == known.content:
             self.removals[path] = files.stamp(status)
         elif not files.is_source(path):
@@ -103,6 +107,14 @@ class SyncPlan:
             self.displaced.add(path)
         else:
             self.differences[path] = "deleted"
+
+    def _spare(self, path: str, status: os.stat_result, ignored: bool) -> None:
+        """Leave a file to the node for good. An ignored one stays in the manifest, so that `pull` passes it over."""
+        known = self.known.pop(path)
+        if known.content != FOLDER and (known.written or not ignored):
+            self.spared.append(path)
+        if ignored and known.stamp == files.stamp(status):
+            self.known[path] = known._replace(written=False)
 
     def _provide(self, entry: ListedFile) -> None:
         path = entry.path
@@ -126,16 +138,25 @@ class SyncPlan:
             self._contest(entry, path, "in-the-way")
         elif known and content == known.content:
             self.writes.append(Write(entry, files.stamp(status)))
-        elif entry.content == FOLDER and os.path.isdir(f"{self._root}/{path}"):
+        elif self._links_to_same(entry, known):
             self._linked.setdefault(path, []).append(entry)
         else:
             self._contest(entry, path, "edited" if known else "foreign")
+
+    def _links_to_same(self, entry: ListedFile, known: Known | None) -> bool:
+        """Whether the node has a link of its own that leads to what `entry` holds."""
+        full = f"{self._root}/{entry.path}"
+        if entry.content == FOLDER:
+            return os.path.isdir(full)
+        if known or not (os.path.islink(full) and os.path.isfile(full) and os.access(full, os.R_OK)):
+            return False
+        return os.path.getsize(full) == entry.size and files.hash_file(full) == entry.content
 
     def _adopt(self, entry: ListedFile, status: os.stat_result, known: Known | None) -> None:
         stamp = files.stamp(status)
         if not (known and known.stamp == stamp) and not files.is_stamp_reliable(status):
             stamp = f"{status.st_size}:"
-        written = bool(known and known.written)
+        written = bool(known and known.written and known.content == entry.content)
         # A mode that was changed on the node stays until the project's changes.
         mode = known.mode if known else status.st_mode & 0o777
         if files.is_file(entry.content) and mode != entry.mode:

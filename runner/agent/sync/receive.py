@@ -5,7 +5,7 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from .. import places
@@ -20,6 +20,7 @@ from .store import Manifest, Store
 
 NAMED_DIFFERENCES = 20
 _MAKE_ROOM = "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
+_MAKE_ROOM_FOR_INPUT = "Free some space, or make that folder a link to a bigger disk."
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,22 @@ class Status:
     written: int = 0
     removed: int = 0
     backup: str = ""
+    spared: int = 0
+    first_spared: str = ""
 
 
-def _with_differences(found: dict[str, Reason], written: int = 0, removed: int = 0, backup: str = "") -> Status:
+def _with_differences(found: dict[str, Reason]) -> Status:
     def summary(paths: list[str]) -> Differences:
         return Differences(len(paths), {path: found[path] for path in sorted(paths)[:NAMED_DIFFERENCES]})
 
     sources = summary([path for path in found if files.is_source(path)])
     others = summary([path for path in found if not files.is_source(path)])
-    return Status("done", sources=sources, others=others, written=written, removed=removed, backup=backup)
+    return Status("done", sources=sources, others=others)
+
+
+def _done(plan: SyncPlan, written: int = 0, removed: int = 0, backup: str = "") -> Status:
+    status = replace(_with_differences(plan.differences), written=written, removed=removed, backup=backup)
+    return replace(status, spared=len(plan.spared), first_spared=min(plan.spared, default=""))
 
 
 class _Session:
@@ -95,13 +103,16 @@ def is_origin(workdir: str, origin: Origin) -> bool:
 
 
 def survey(
-    workdir: str, origin: Origin, version: str, packed: bytes | None, overwrite: bool
+    workdir: str, origin: Origin, version: str, packed: bytes | None, overwrite: bool, store_folder: str = ""
 ) -> Iterator[Status | None]:
-    """After `open`, the stream keeps other syncs out of the folder until `finish`, or until it is dropped."""
+    """Compare the folder with the listing, and say what is missing.
+
+    After `open`, the stream keeps other syncs out of the folder until `finish`, or until it is dropped.
+    """
     if is_origin(workdir, origin):
         yield Status("same-folder")
         return
-    store = Store(workdir)
+    store = Store(workdir, store_folder)
     store.create()
     with store.lock_file("transfer") as lock:
         while not try_lock(lock):
@@ -137,11 +148,13 @@ def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -
     if not plan.changes:
         if (updated := Manifest(plan.known, version, plan.whole)) != manifest:
             store.write_manifest(updated)
-        return _with_differences(plan.differences), None
-    wanted = session.intake.shortfall(plan, _MAKE_ROOM)
+        return _done(plan), None
+    wanted = session.intake.shortfall(
+        plan, _MAKE_ROOM_FOR_INPUT if listing.EVERYTHING in session.listing.kept else _MAKE_ROOM
+    )
     if plan.known != manifest.files:
-        # What was adopted need not be read again.
-        store.write_manifest(Manifest(plan.known))
+        # What was adopted need not be read again. What is spared stays as it was, for `finish` to report.
+        store.write_manifest(Manifest(plan.known | {path: manifest.files[path] for path in plan.spared}))
     return Status("open", os.urandom(8).hex(), wanted), session
 
 
@@ -189,10 +202,10 @@ def finish(session: str, defer: bool) -> Status:
             current.intake.complete(plan)
             if defer:
                 commit.stage(store, current.version, current.packed, current.overwrite, list(plan.differences))
-                return _with_differences(plan.differences, len(plan.writes), len(plan.removals))
+                return _done(plan, written=len(plan.writes), removed=len(plan.removals))
             mover = commit.Mover(store, plan)
             mover.move_in(current.version)
-            return _with_differences(plan.differences, mover.written, mover.removed, mover.backup)
+            return _done(plan, written=mover.written, removed=mover.removed, backup=mover.backup)
     finally:
         current.over.set()
 

@@ -35,9 +35,11 @@ class Manifest(NamedTuple):
 
 
 class Store:
-    def __init__(self, workdir: str) -> None:
+    """The bookkeeping for the files in `workdir`. An input's lies in a `folder` elsewhere."""
+
+    def __init__(self, workdir: str, folder: str = "") -> None:
         self.root = str(places.expand(workdir))
-        self.folder = f"{self.root}/{STORE}"
+        self.folder = folder or f"{self.root}/{STORE}"
         self.objects = f"{self.folder}/objects"
         self.stages = f"{self.folder}/staged"
 

@@ -12,9 +12,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankdeck.runner.config import Config, Job, Node
+from rankdeck.runner.config.ignore import Patterns, read_lines
 from rankdeck.runner.sync.contents import Contents
 from rankdeck.runner.sync.findings import large_project
-from rankdeck.runner.sync.ignore import Patterns, read_lines
 from rankdeck.runner.sync.project import Project
 from rankdeck.runner.sync.push import scope
 
@@ -39,6 +39,7 @@ def listed(site, exclude=(), **options):
 @example(["*.o", "/*", "!/src/"], [])
 @example(["lib/", "*.py"], ["!lib/"])
 @example(["src/**", "!src/a.py"], [])
+@example(["*.o", "!src/", "!lib"], [])
 def test_gitignore_means_what_it_means_to_git(top, nested):
     with tempfile.TemporaryDirectory() as folder:
         texts = dict.fromkeys(TREE, "") | {".gitignore": "\n".join(top), "src/.gitignore": "\n".join(nested)}
@@ -98,7 +99,7 @@ def test_an_unchanged_project_is_listed_without_pathspec(unconnected):
     unconnected.project.write({".gitignore": "*.log", "a.log": ""})
     script = (
         "import pathlib, sys; from rankdeck.runner.config import Config;"
-        "from rankdeck.runner.nodes.sync.project import Project;"
+        "from rankdeck.runner.sync.project import Project;"
         "print(*Project(Config('t', pathlib.Path(sys.argv[1]), None, {}), ()).paths, 'pathspec' in sys.modules)"
     )
     outputs = [subprocess.check_output([sys.executable, "-c", script, unconnected.project.path]) for _ in "12"]

@@ -88,6 +88,40 @@ async def test_a_log_may_grow_but_a_rewritten_file_is_left_out(site):
     assert (site.pulled / "log").read_text() == "line\n"
 
 
+@pytest.mark.parametrize(("name", "mode"), [("last.pt", "wb"), ("weights", "wb"), ("weights", "r+b")])
+async def test_a_file_that_is_being_rewritten_never_replaces_a_whole_copy(site, name, mode):
+    site.node.write({name: BIG[:100_000]})
+    os.utime(site.node / name, (1e9, 1e9))
+    await site.pull()
+    with (site.node / name).open(mode, buffering=0) as saving:
+        saving.write(b"new" * 1000)
+        assert (await site.pull(overwrite=True)).missed == {name: "the node is still writing it; pull again"}
+        assert (site.pulled / name).read_bytes() == BIG[:100_000]
+        saving.write(BIG[:100_000])
+    assert (await site.pull()).missed == {}
+    assert site.pulled.read() == site.node.read()
+
+
+async def test_a_save_that_a_crash_cut_short_costs_no_whole_copy(site):
+    whole = {"last.pt": b"PK\x03\x04" + bytes(5000) + b"PK\x05\x06", "state.pkl": BIG[: 2 << 20]}
+    site.node.write(whole)
+    await site.pull()
+    site.node.write({name: data[:1000] for name, data in whole.items()})
+    result = await site.pull()
+    assert "cut short" in result.missed["last.pt"]
+    assert (site.pulled / "last.pt").read_bytes() == whole["last.pt"]
+    assert (site.pulled / result.backup / "state.pkl").read_bytes() == whole["state.pkl"]
+
+
+async def test_an_open_log_comes_as_far_as_it_was_written(site):
+    site.node.path.mkdir()
+    with (site.node / "progress.txt").open("wb", buffering=0) as log:
+        for text in ("1", "11"):
+            log.write(b"1")
+            assert (await site.pull()).missed == {}
+            assert site.pulled.read() == {"progress.txt": text}
+
+
 async def test_bad_paths_and_destinations_are_refused(site):
     for path in ("..", "/etc", "a/../../b", "", "~/x", ".git/config"):
         with pytest.raises(UsageError):
@@ -108,7 +142,7 @@ class Liar:
         self._found, self._pieces = list(found), pieces
         self._checksum = checksum or hashlib.sha256(b"evil").hexdigest()
 
-    async def stream(self, function, workdir, argument):
+    async def stream(self, function, workdir, argument, *rest):
         if function is outputs.find:
             yield self._found
         elif function is outputs.contents:

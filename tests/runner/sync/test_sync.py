@@ -10,6 +10,7 @@ import pytest
 
 from rankdeck.runner.config import Job, Node
 from rankdeck.runner.errors import RankdeckError
+from rankdeck.runner.findings import Finding
 from rankdeck.runner.nodes.agent import Agent
 
 
@@ -91,8 +92,10 @@ async def test_only_own_unmodified_files_are_removed(site):
     shutil.rmtree(site.project.path)
     site.project.path.mkdir()
     result = await site.sync()
-    assert site.node.read() == {"out/model.pt": "weights", "notes": "mine", "edited.py": "mine"}
-    assert told(result) == [("error", "edited.py: changed on the node, and no longer in the project")]
+    assert site.node.read() == {"pkg/adopted.py": "1", "out/model.pt": "weights", "notes": "mine", "edited.py": "mine"}
+    differs, kept = result.findings
+    assert differs.evidence == "edited.py: changed on the node, and no longer in the project"
+    assert kept.summary == "pkg/adopted.py is no longer synced, and stays on a."
 
 
 async def test_what_another_job_needs_stays(unconnected):
@@ -102,16 +105,57 @@ async def test_what_another_job_needs_stays(unconnected):
     await site.sync(["!data/"])
     site.project.write({".gitignore": "data/\n.env"})
     await site.sync(["docs/"])
-    assert site.node.read().keys() == {".gitignore", "data/x", "docs/a.md"}
+    assert site.node.read().keys() == {".gitignore", "data/x", "docs/a.md", ".env"}
 
 
-async def test_a_file_that_was_only_adopted_outlives_being_ignored(site):
-    site.project.write({"data.csv": "1"})
-    site.node.write({"data.csv": "1"})
+async def test_an_ignored_file_stays_on_the_node_for_good_and_is_named_once(site):
+    site.project.write({"data/sent": "1", "data/adopted": "2"})
+    site.node.write({"data/adopted": "2"})
     await site.sync()
-    site.project.write({".gitignore": "*.csv"})
+    site.project.write({".gitignore": "data/"})
+    assert [finding.id for finding in (await site.sync()).findings] == ["files-kept"]
+    site.project.write({"a.py": ""})
+    assert told(await site.sync()) == []
+    await site.pull()
+    assert "data/sent" not in site.pulled.read()
+    shutil.rmtree(site.project / "data")
     await site.sync()
-    assert "data.csv" in site.node.read()
+    assert {"data/sent", "data/adopted"} <= site.node.read().keys()
+
+
+async def test_a_result_that_the_node_wrote_over_syncs_file_is_not_syncs(site):
+    site.project.write({"result": "draft"})
+    await site.sync()
+    for folder in (site.node, site.project):
+        folder.write({"result": "final"})
+    await site.sync()
+    (site.project / "result").unlink()
+    await site.sync()
+    assert site.node.read() == {"result": "final"}
+
+
+async def test_shared_paths_are_neither_sent_nor_overwritten_nor_removed(unconnected):
+    site = unconnected
+    await site.connect()
+    site.project.write({"out/a": "1", "out/b": "1", "last.pt": "1"})
+    await site.sync()
+    await site.connect(jobs=[Job("t", (), ("a",), shared=("out", "last.pt")), Job("other", (), ("a",))])
+    site.project.write({"out/a": "2", "out/new": "2"})
+    for name in ("out/b", "last.pt"):
+        (site.project / name).unlink()
+    await site.sync(overwrite=True)
+    assert site.node.read() == {"out/a": "1", "out/b": "1", "last.pt": "1"}
+    (note,) = [news for news in site.reports if isinstance(news, Finding)]
+    assert note.summary.startswith("This machine's out is not sent")
+
+
+async def test_links_that_will_dangle_are_named(site):
+    site.project.write({".gitignore": "big/", "big/x": "", "src/a.py": ""})
+    for name, target in {"far": site.outside.path, "src/up": "../big/x", "near": "src", "broken": "/no/such"}.items():
+        (site.project / name).symlink_to(target)
+    await site.sync()
+    (warning,) = [news for news in site.reports if isinstance(news, Finding)]
+    assert warning.fix.endswith('inputs = ["far", "src/up"]')
 
 
 async def test_the_nodes_own_versions_are_named_and_backed_up(site):

@@ -1,4 +1,4 @@
-"""The patterns of one .gitignore, or of a job's `exclude`."""
+"""Matches paths against one .gitignore, or a job's `exclude`, as git does."""
 
 import functools
 import os
@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..config.encoding import encoding_of
-from .cache import fingerprint
+from ..agent.encoding import encoding_of
 
 _NOTHING = "(?!)"
 
@@ -31,15 +30,18 @@ def read_lines(data: bytes) -> list[str]:
 
 def _regex(pattern: str) -> re.Pattern[str]:
     # Imported late: the verdicts on an unchanged project come from the cache.
-    from pathspec import GitIgnoreSpec
+    from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
 
-    compiled = [item.regex for item in GitIgnoreSpec.from_lines([f"/{pattern}"]).patterns]
-    source = compiled[0].pattern if compiled and compiled[0] else _NOTHING
-    return re.compile(re.sub(r"\(\?P<\w+>", "(?:", source), re.DOTALL)
+    source, _ = GitIgnoreBasicPattern.pattern_to_regex(f"/{pattern}")
+    return re.compile(source or _NOTHING, re.DOTALL)
 
 
 def _rule(line: str) -> _Rule | None:
-    """pathspec also matches what lies below a match, which git does not do once a folder is let back in."""
+    """Parse one line; None if it can match nothing.
+
+    A pathspec pattern also matches everything below a match, so `!src/` would let `src/a.o` in again after `*.o`.
+    Git judges each name by itself. So the last part of the pattern, and its depth, are checked as well.
+    """
     pattern = re.sub(r"(?<!\\) +$", "", line).removeprefix("!")
     folders_only = pattern.endswith("/")
     anchored = "/" in pattern.removesuffix("/")
@@ -61,7 +63,7 @@ class Patterns:
 
     def __init__(self, lines: Iterable[str], base: str = "") -> None:
         self._lines, self._base = [line for line in lines if line], base
-        self.key = fingerprint((base, self._lines))
+        self.key = ascii((base, self._lines))
 
     @functools.cached_property
     def _rules(self) -> list[_Rule]:

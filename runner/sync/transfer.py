@@ -1,0 +1,120 @@
+"""Copies one tree of files, the project or an input, to any number of nodes."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ..agent.boot import machine_identity
+from ..agent.sync import files, receive
+from ..agent.sync.inputs import Place
+from ..agent.sync.receive import Origin, Status
+from ..errors import RankdeckError
+from ..nodes.agent import Agent
+from ..reporting import Progress, Report
+from ..text import size
+from . import findings
+from .contents import Contents
+from .meter import Meter
+from .project import Tree
+from .send import parts_wanted, send
+
+# A listing of up to so many files goes with the first request, which saves a round trip when something changed.
+_SMALL_TREE = 500
+
+
+def origin_of(folder: Path | str) -> Origin:
+    status = os.stat(folder)
+    return Origin(machine_identity(), status.st_dev, status.st_ino, status.st_ctime_ns)
+
+
+class Transfer:
+    """`label` names the tree in progress lines."""
+
+    def __init__(self, tree: Tree, label: str, report: Report, overwrite: bool, warns_of_size: bool = False) -> None:
+        self._tree, self._label, self._report, self._overwrite = tree, label, report, overwrite
+        self._meter = Meter(report, f"Copying {label}")
+        self._warns_of_size = warns_of_size
+        self._resumed: set[str] = set()
+
+    async def read(self, paths: Iterable[str]) -> Contents:
+        """Take the checksums of `paths`, with progress."""
+        contents = await asyncio.to_thread(Contents, self._tree, paths)
+        await self._warn_of_size(contents.unread)
+        meter, loop = Meter(self._report, f"Reading {self._label}"), asyncio.get_running_loop()
+        meter.expect(sum(contents.unread.values()))
+        abandoned, unreported = threading.Event(), 0
+
+        def advance(count: int) -> None:
+            nonlocal unreported
+            if abandoned.is_set():
+                raise asyncio.CancelledError
+            if (unreported := unreported + count) >= 16 * files.BLOCK:
+                loop.call_soon_threadsafe(meter.advance, unreported)
+                unreported = 0
+
+        try:
+            await asyncio.to_thread(contents.read, advance)
+        finally:
+            abandoned.set()
+        return contents
+
+    async def update(
+        self,
+        agent: Agent,
+        place: Place,
+        contents: Contents,
+        *,
+        defer: bool = False,
+        changing: Callable[[], None] = lambda: None,
+    ) -> Status:
+        """Bring `place` on one node up to date. With `defer`, the files are only staged.
+
+        If anything is to change there, `changing` is called before the copy, and again after it.
+        """
+
+        async def offer(packed: bytes | None) -> Status:
+            arguments = place.root, origin_of(self._tree.root), contents.version, packed, self._overwrite, place.store
+            async with contextlib.aclosing(agent.stream(receive.survey, *arguments)) as statuses:
+                async for status in statuses:
+                    if status.state == "busy":
+                        self._report(Progress(f"Waiting for another sync to {agent.node}"))
+                    elif status.state == "open":
+                        await self._send(agent, contents, status, changing)
+                        return await agent.call(receive.finish, status.session, defer)
+                    else:
+                        return status
+            return Status("unsure")
+
+        small = len(contents.entries) + len(self._tree.kept) + len(self._tree.ignored) <= _SMALL_TREE
+        status = await offer(contents.packed if small else None)
+        if status.state == "unsure":
+            status = await offer(await asyncio.to_thread(lambda: contents.packed))
+        if agent.node in self._resumed and "unsteady" in (status.sources.named | status.others.named).values():
+            # What the earlier copy left was damaged, as by a power cut, and has now been dropped.
+            status = await offer(contents.packed)
+        if status.state not in ("done", "same-folder"):
+            raise RankdeckError(f"{agent.node} did not finish the sync.", "Try again.")
+        return status
+
+    async def _send(self, agent: Agent, contents: Contents, status: Status, changing: Callable[[], None]) -> None:
+        parts = await asyncio.to_thread(parts_wanted, agent.node, contents.entries, status)
+        sizes = {path: end - start for _, path, start, end in parts}
+        await self._warn_of_size(sizes)
+        changing()
+        if resumed := sum(start for _, _, start, _ in parts):
+            self._resumed.add(agent.node)
+            self._report(f"{agent.node}: carrying on after the {size(resumed)} that an earlier copy left")
+        self._meter.expect(sum(sizes.values()))
+        await send(agent, status.session, self._tree.root, parts, self._meter.advance)
+        changing()
+
+    async def _warn_of_size(self, sizes: dict[str, int]) -> None:
+        if sizes and self._warns_of_size:
+            finding = await asyncio.to_thread(findings.large_project, sizes)
+            # Another node's copy may have warned meanwhile.
+            if finding and self._warns_of_size:
+                self._warns_of_size = False
+                self._report(finding)
