@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..agent.facts import host
+from ..agent.facts.installed_torch import TorchFacts
 from ..agent.facts.paths import PathFacts, path_facts
 from ..agent.facts.script import Script, module_files, read_script
 from ..agent.spec import NodeSpec, RunSpec
@@ -83,7 +84,9 @@ def _case(
 ) -> Case:
     states, settings = cluster.nodes, cluster.config.nodes
     nodes = tuple(
-        Subject(node, states[name], hosts.get(name), torch.get(name, {}), syncs=settings[name].sync)
+        Subject(
+            node, states[name], hosts.get(name), TorchFacts.from_stored(torch.get(name, {})), syncs=settings[name].sync
+        )
         for name, node in zip(spec.names, spec.nodes, strict=True)
     )
     return Case(spec, nodes, own_script(cluster, spec, follow=False), live_runs(cluster), launching=True)

@@ -82,7 +82,7 @@ def test_gpus_are_found_without_nvidia_smi_on_path(make_lab):
     script = "import subprocess; subprocess.run('nvidia-smi', check=True)"
     lab.project({"train.py": script, "cluster.toml": cluster_toml(lab, plain_job(), NO_TORCH)})
     assert faults(doctor(lab)) == {}
-    assert "sees GPU-" in run_detached(lab)[1]
+    assert "sees 0" in run_detached(lab)[1]
 
 
 def test_an_error_blocks_the_launch_until_it_is_forced(make_lab):
