@@ -18,7 +18,10 @@ _COPY = re.compile(r"code-([0-9a-f]{16})(\.removing)?")
 
 @functools.cache
 def tend_in_background() -> None:
-    """Again and again, as where nodes share a home folder, only its time shows them a copy that a long run uses."""
+    """Touch our code folder hourly, and remove unused ones.
+
+    Machines that share this home folder cannot see our processes, so only its mtime stops them deleting it.
+    """
 
     def repeat() -> None:
         time.sleep(_FIRST_PAUSE)

@@ -1,9 +1,10 @@
 """What an operator asks of the keepers on this node."""
 
+import contextlib
+import dataclasses
 import fcntl
 import os
 import shutil
-import socket
 import subprocess
 import threading
 import time
@@ -14,8 +15,9 @@ from . import codec, places, ports, watch
 from .boot import boot_identity
 from .environment import module_command
 from .record import Record, folder_name
+from .requests import ControlRequest, Invitation
 from .spec import RunSpec
-from .store import RunFolder, control_address, runs_folder
+from .store import RunFolder, runs_folder
 from .wire import Refusal
 
 ANSWER_TIMEOUT = 15.0
@@ -32,14 +34,52 @@ def already_running(job: str, run: str) -> Refusal:
 def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iterator[int | None]:
     """Start a keeper and yield its port. Unless it has had the Go by then, it ends when this stream does."""
     folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
-    lock = _claim(folder, spec, node)
+    with _start(folder, _claim(folder, spec, node), Invitation(spec, key), secrets, port=0) as port:
+        yield port
+        while True:
+            time.sleep(0.05)
+            yield None
+
+
+def invite(project: str, name: str) -> Invitation:
+    """Ask a live keeper for what a node needs to come back into its run."""
+    try:
+        invitation: Invitation = codec.decode(
+            Invitation, _ask(RunFolder.named(project, name), ControlRequest("invite"))
+        )
+    except codec.Malformed:
+        raise Refusal("An earlier release started this run.") from None
+    return invitation
+
+
+def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: float) -> None:
+    """Start a keeper in place of one that died. It keeps that one's votes, and joins as a cut-off node would."""
+    spec = invitation.spec
+    folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
+    if (lock := folder.reopen()) is None:
+        return
+    try:
+        record = folder.read()
+        if not record or not record.abandoned:
+            raise Refusal(f"{node} has left the run.")
+        folder.write(
+            dataclasses.replace(record, phase="waiting", boot=boot_identity(), updated=max(now, record.updated)),
+            durable=True,
+        )
+    except BaseException:
+        os.close(lock)
+        raise
+    with _start(folder, lock, invitation, secrets, port=spec.node(node).keeper_port):
+        introduce(spec, node, now)
+
+
+@contextlib.contextmanager
+def _start(folder: RunFolder, lock: int, invitation: Invitation, secrets: dict[str, str], port: int) -> Iterator[int]:
+    """Start a keeper that inherits `lock`, and give its port. Leaving the block tells it that the operator has left."""
     try:
         # Made here, so that the operator need not wait for the keeper to start.
-        with ports.listen(0) as peers, socket.socket(socket.AF_UNIX) as commands:
-            # Through the lock, which has the same number in the keeper: asyncio looks the name up there.
-            commands.bind(control_address(lock))
-            commands.listen()
-            folder.pipes.mkdir(mode=0o700)
+        with ports.listen(port) as peers, folder.listen(lock) as commands:
+            folder.pipes.mkdir(mode=0o700, exist_ok=True)
             folder.log.touch(mode=0o600)
             folder.crash_log.touch(mode=0o600)
             port, descriptors = peers.getsockname()[1], [lock, peers.fileno(), commands.fileno()]
@@ -54,20 +94,18 @@ def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iter
                     start_new_session=True,
                 )
     except OSError:
-        shutil.rmtree(folder.path, ignore_errors=True)
+        if not invitation.first_attempt:
+            shutil.rmtree(folder.path, ignore_errors=True)
         raise
     finally:
         os.close(lock)
     threading.Thread(target=keeper.wait, daemon=True).start()
     assert keeper.stdin
     with keeper.stdin:
-        keeper.stdin.write(codec.dumps((spec, key, secrets)) + b"\n")
+        keeper.stdin.write(codec.dumps((invitation, secrets)) + b"\n")
         keeper.stdin.flush()
         watch.wake()
         yield port
-        while True:
-            time.sleep(0.05)
-            yield None
 
 
 def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
@@ -77,7 +115,7 @@ def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
         with open(runs.parent / "lock", "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as project:
             fcntl.flock(project, fcntl.LOCK_EX)
             for other in (RunFolder(path) for path in runs.iterdir()):
-                record = other.read() if other.is_alive() else None
+                record = (other.read() or _live_record(other)) if other.is_alive() else None
                 if record and record.job == spec.job and record.run != spec.id and record.phase != "ended":
                     raise already_running(spec.job, record.run)
             return folder.create(_first_record(spec, node))
@@ -89,10 +127,25 @@ def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
         raise Refusal(f"The run's records cannot be written in {runs}: {error.strerror}.", fix) from None
 
 
+def _live_record(folder: RunFolder) -> Record | None:
+    """The record from its keeper's memory, for when the one on disk is damaged."""
+    with contextlib.suppress(Refusal, codec.Malformed):
+        record: Record = codec.decode(Record, _ask(folder, ControlRequest("watch")))
+        return record
+    return None
+
+
 def _first_record(spec: RunSpec, name: str) -> Record:
     node = spec.node(name)
     return Record(
-        *(spec.id, spec.generation, name, spec.job, spec.created, spec.names, spec.command, spec.args),
+        run=spec.id,
+        generation=spec.generation,
+        node=name,
+        job=spec.job,
+        created=spec.created,
+        nodes=spec.names,
+        command=spec.command,
+        args=spec.args,
         chosen=spec.chosen,
         min_nodes=spec.min_nodes,
         workdir=node.workdir,
@@ -106,30 +159,36 @@ def _first_record(spec: RunSpec, name: str) -> Record:
     )
 
 
-def _ask(folder: RunFolder, **request: object) -> Any:
+def _ask(folder: RunFolder, request: ControlRequest) -> Any:
     try:
-        with folder.connect(ANSWER_TIMEOUT, **request) as connection, connection.makefile("rb") as answers:
-            return codec.parse(answers.readline())
+        with folder.connect(ANSWER_TIMEOUT, request) as connection, connection.makefile("rb") as answers:
+            answer = codec.parse(answers.readline())
     except (OSError, codec.Malformed):
         raise Refusal("The run's keeper does not answer.") from None
+    if answer is False:
+        raise Refusal(f"The run's keeper does not know the request `{request.do}`.", "`rankdeck restart` renews it.")
+    return answer
 
 
 def introduce(spec: RunSpec, node: str, now: float) -> None:
     """Give a keeper the spec with everyone's address, and the operator's time."""
-    _ask(RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node)), do="introduce", spec=spec, now=now)
+    _ask(
+        RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node)),
+        ControlRequest("introduce", spec=spec, now=now),
+    )
 
 
 def stage(project: str, name: str, token: str) -> None:
     """Name the staged files that the keeper moves in once the attempt before has ended."""
-    _ask(RunFolder.named(project, name), do="stage", token=token)
+    _ask(RunFolder.named(project, name), ControlRequest("stage", token=token))
 
 
 def go(project: str, name: str, first_attempt: int) -> None:
-    _ask(RunFolder.named(project, name), do="go", first_attempt=first_attempt)
+    _ask(RunFolder.named(project, name), ControlRequest("go", first_attempt=first_attempt))
 
 
 def stacks(project: str, name: str) -> list[tuple[int, str]]:
-    answer: list[tuple[int, str]] = _ask(RunFolder.named(project, name), do="stacks")
+    answer: list[tuple[int, str]] = _ask(RunFolder.named(project, name), ControlRequest("stacks"))
     return answer
 
 
@@ -137,7 +196,7 @@ def stop(project: str, name: str, grace: float | None, wait: float, superseded: 
     """Stop the run, and wait up to `wait` seconds until nothing is left of it here."""
     folder = RunFolder.named(project, name)
     try:
-        _ask(folder, do="stop", grace=grace, superseded=superseded)
+        _ask(folder, ControlRequest("stop", grace=grace, superseded=superseded))
     except Refusal:
         if not _ends(folder, 2):
             from .keeper import remains

@@ -20,18 +20,19 @@ def read(project: str, name: str, offset: int, follow: bool) -> Iterator[tuple[b
     """Whole lines from `offset` on, and whether they reach the present end. `follow` lasts until the keeper ends."""
     folder = RunFolder.named(project, name)
     reported_end = False
-    with folder.log.open("rb", buffering=0) as log:
-        while True:
-            growing = follow and folder.is_alive() and folder.pipes.exists()
+    while True:
+        growing = follow and folder.is_alive() and folder.pipes.exists()
+        # Opened anew each time: a keeper writes its log again if that is deleted.
+        with folder.log.open("rb", buffering=0) as log:
             log.seek(offset)
             chunk = log.read(_CHUNK)
-            at_end = len(chunk) < _CHUNK
-            # A full chunk without a newline is damage; skip over it.
-            lines = chunk[: chunk.rfind(b"\n") + 1] or (b"" if at_end else chunk)
-            offset += len(lines)
-            yield (lines, at_end) if lines or not reported_end else None
-            reported_end = at_end
-            if at_end and not growing:
-                return
-            if at_end:
-                time.sleep(0.05)
+        at_end = len(chunk) < _CHUNK
+        # A full chunk without a newline is damage; skip over it.
+        lines = chunk[: chunk.rfind(b"\n") + 1] or (b"" if at_end else chunk)
+        offset += len(lines)
+        yield (lines, at_end) if lines or not reported_end else None
+        reported_end = at_end
+        if at_end and not growing:
+            return
+        if at_end:
+            time.sleep(0.05)

@@ -13,6 +13,8 @@ from typing import Literal
 from .codec import Malformed
 from .spec import FORMAT
 
+UNKNOWN_JOB = "?"
+"""The job of a record that stands in for a damaged one."""
 _END_OF_TIME = 1e11
 
 Outcome = Literal["succeeded", "failed", "stopped", "unknown"]
@@ -125,6 +127,7 @@ class Record:
     incidents: tuple[Incident, ...] = ()
     alerts: tuple[Incident, ...] = ()
     notices: tuple[Notice, ...] = ()
+    attempts_left: int = 0
     hears: tuple[str, ...] = ()
     torch: dict[str, str] | None = None
     updated: float = 0.0
@@ -132,7 +135,7 @@ class Record:
     format: int = FORMAT
 
     def __post_init__(self) -> None:
-        """The operator relies on these, whatever a node sends."""
+        """Refuse what the operator cannot work with, whatever a node sends."""
         times = [self.created, *(time or 0 for attempt in self.attempts for time in (attempt.started, attempt.ended))]
         if not all(0 <= time < _END_OF_TIME for time in times):
             raise Malformed("a time is out of range")
@@ -146,10 +149,15 @@ class Record:
         return folder_name(self.run, self.generation, self.node)
 
     @property
+    def abandoned(self) -> bool:
+        """Whether the keeper died while the run went on, so that a new one could take its place."""
+        return self.launched and self.phase == "ended" and not self.outcome
+
+    @property
     def attempt(self) -> int:
         return self.attempts[-1].number if self.attempts else 0
 
 
 def folder_name(run: str, generation: int, node: str) -> str:
-    """Run ids begin with the time, so these names sort from old to new."""
+    """The name of a keeper's folder. Run ids begin with the time, so these names sort from old to new."""
     return f"{run}.{generation}.{node}"

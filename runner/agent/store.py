@@ -3,13 +3,15 @@
 import contextlib
 import fcntl
 import os
+import re
 import socket
 import time
 from pathlib import Path
 
 from . import codec, places
 from .locks import try_lock
-from .record import Record
+from .record import UNKNOWN_JOB, Notice, Record
+from .requests import ControlRequest
 
 RECORD_ROOM = 128 << 10
 """A live record is padded to this size and rewritten in place, so that a full disk cannot refuse it."""
@@ -19,7 +21,7 @@ def runs_folder(project: str) -> Path:
     return places.state_folder(project) / "runs"
 
 
-def control_address(folder: int) -> str:
+def _control_address(folder: int) -> str:
     """The control socket's name through a descriptor of its folder: a socket's path may have only 107 bytes."""
     return f"/proc/self/fd/{folder}/control"
 
@@ -54,6 +56,22 @@ class RunFolder:
             raise
         return lock
 
+    def reopen(self) -> int | None:
+        """Lock the folder of a dead keeper for its successor, as `create` does. None where a keeper has it."""
+        lock = os.open(self.path, os.O_RDONLY)
+        # A watcher holds it for an instant at each look.
+        for _ in range(20):
+            if try_lock(lock):
+                return lock
+            time.sleep(0.01)
+        os.close(lock)
+        return None
+
+    def listen(self, lock: int) -> socket.socket:
+        """Make the control socket, named through `lock`, which must stay open: asyncio looks the name up."""
+        (self.path / "control").unlink(missing_ok=True)
+        return socket.create_server(_control_address(lock), family=socket.AF_UNIX)
+
     def is_alive(self) -> bool:
         try:
             probe = os.open(self.path, os.O_RDONLY)
@@ -65,9 +83,12 @@ class RunFolder:
             os.close(probe)
 
     def write(self, record: Record, durable: bool = False) -> None:
+        self._replace(codec.dumps(record), durable)
+
+    def _replace(self, content: bytes, durable: bool) -> None:
         """Replace the record atomically. The old file becomes the spare, so no block is ever freed."""
         with open(self._spare, "r+b", opener=_private) as file:
-            file.write(codec.dumps(record).ljust(RECORD_ROOM))
+            file.write(content.ljust(RECORD_ROOM))
             file.truncate()
             if durable:
                 os.fsync(file.fileno())
@@ -84,12 +105,17 @@ class RunFolder:
 
     def seal(self, record: Record) -> None:
         """Write the last record, and give back the room that was held for it."""
-        self.write(record, durable=True)
-        os.truncate(self._record, len(codec.dumps(record)))
+        fields = codec.parse(codec.dumps(record))
+        # The keeper that died may have been of a later release, with fields that this one does not know.
+        with contextlib.suppress(OSError, codec.Malformed, TypeError):
+            fields = {**codec.parse(self._record.read_bytes()), **fields}
+        content = codec.dumps(fields)
+        self._replace(content, durable=True)
+        os.truncate(self._record, len(content))
         self._spare.unlink(missing_ok=True)
 
     def read(self) -> Record | None:
-        """None where there is no record, or none that this release understands."""
+        """The record; None where it is missing or damaged."""
         for _ in range(3):
             try:
                 return codec.loads(Record, self._record.read_bytes())
@@ -100,12 +126,43 @@ class RunFolder:
                 time.sleep(0.005)
         return None
 
-    def connect(self, timeout: float, **request: object) -> socket.socket:
+    def salvage(self) -> Record | None:
+        """A stand-in for a damaged record, from the folder's name, so that the log can still be read."""
+        name = re.fullmatch(r"([^.]+)\.(\d{1,9})\.(.+)", self.path.name)
+        try:
+            status = self.log.stat()
+        except OSError:
+            return None
+        if not name or not status.st_size:
+            return None
+        run, generation, node = name.groups()
+        damage = Notice(
+            "record-damaged",
+            node,
+            f"the run's record on {node} cannot be read, so how it ended there is not known",
+            detail=str(self._record),
+            fix=f"Its output is still there: rankdeck logs {run}",
+        )
+        return Record(
+            run=run,
+            generation=int(generation),
+            node=node,
+            job=UNKNOWN_JOB,
+            created=max(0, status.st_mtime),
+            nodes=(node,),
+            command=(),
+            phase="ended",
+            launched=True,
+            outcome="unknown",
+            notices=(damage,),
+        )
+
+    def connect(self, timeout: float, request: ControlRequest) -> socket.socket:
         """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
         folder, connection = os.open(self.path, os.O_PATH), socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(timeout)
-            connection.connect(control_address(folder))
+            connection.connect(_control_address(folder))
             connection.sendall(codec.dumps(request) + b"\n")
         except OSError:
             connection.close()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from . import codec
 from .record import Record
+from .requests import ControlRequest
 from .store import RunFolder, runs_folder
 
 _BATCH = 100
@@ -19,7 +20,7 @@ _wakers: set[socket.socket] = set()
 
 @dataclasses.dataclass(frozen=True)
 class RecordChanges:
-    """`complete` is False while more of the same change follows."""
+    """Records that are new or have changed. `complete` is False while more of the same change follows."""
 
     records: tuple[Record, ...] = ()
     removed: tuple[str, ...] = ()
@@ -33,10 +34,10 @@ def wake() -> None:
             waker.send(b".")
 
 
-def records(project: str, history: int | None) -> Iterator[RecordChanges | None]:
-    """All live runs and the last `history` ended ones; after that, every change."""
+def records(project: str, history: int | None, known: tuple[str, ...] = ()) -> Iterator[RecordChanges | None]:
+    """All live runs, those `known` from an earlier connection and the last `history` others; then every change."""
     with contextlib.closing(_Watcher(project)) as watcher:
-        yield from _batches(watcher.first_look(history)) or [RecordChanges()]
+        yield from _batches(watcher.first_look(history, known)) or [RecordChanges()]
         while True:
             yield from _batches(watcher.changes())
             yield None
@@ -53,6 +54,7 @@ class _Watcher:
     def __init__(self, project: str) -> None:
         self._runs = runs_folder(project)
         self._ended: set[str] = set()
+        self._abandoned: set[str] = set()
         self._live: dict[str, Record] = {}
         self._feeds: dict[str, bytearray] = {}
         self._listed: set[str] = set()
@@ -70,10 +72,10 @@ class _Watcher:
             key.fileobj.close()
         self._selector.close()
 
-    def first_look(self, history: int | None) -> dict[str, Record | None]:
+    def first_look(self, history: int | None, known: tuple[str, ...]) -> dict[str, Record | None]:
         names = self._list()
         runs = sorted({name.partition(".")[0] for name in names}, reverse=True)
-        wanted = set(runs[:history])
+        wanted = {*runs[:history], *known}
         wanted.update(name.partition(".")[0] for name in names if RunFolder(self._runs / name).is_alive())
         self._ended = {name for name in names if name.partition(".")[0] not in wanted}
         return self._scan()
@@ -104,25 +106,30 @@ class _Watcher:
         names = self._list()
         changes: dict[str, Record | None] = dict.fromkeys(self._ended - names)
         self._ended &= names
+        revived = {name for name in self._abandoned if RunFolder(self._runs / name).is_alive()}
+        self._ended -= revived
+        self._abandoned &= self._ended
         for name in (names | self._live.keys()) - self._ended - self._feeds.keys():
             folder = RunFolder(self._runs / name)
             alive, record = folder.is_alive(), folder.read()
             # Asked again, as a keeper may have been made between the two.
-            if record and (alive or folder.is_alive()):
+            if alive or folder.is_alive():
                 self._subscribe(name, folder)
-                if name not in self._live:
+                if record and name not in self._live:
                     changes[name] = self._live[name] = dataclasses.replace(record, alive=True)
-            elif record:
+            elif record := record or folder.salvage():
                 self._live.pop(name, None)
-                changes[name] = record if record.phase == "ended" else _abandoned(folder, record)
+                changes[name] = record = record if record.phase == "ended" else _close(folder, record)
                 self._ended.add(name)
+                if record and record.abandoned:
+                    self._abandoned.add(name)
             elif self._live.pop(name, None):
                 changes[name] = None
         return changes
 
     def _subscribe(self, name: str, folder: RunFolder) -> None:
         with contextlib.suppress(OSError):
-            self._selector.register(folder.connect(1, do="watch"), selectors.EVENT_READ, name)
+            self._selector.register(folder.connect(1, ControlRequest("watch")), selectors.EVENT_READ, name)
             self._feeds[name] = bytearray()
 
     def _hear(self, name: str, feed: socket.socket) -> Record | None:
@@ -140,7 +147,7 @@ class _Watcher:
         return None
 
 
-def _abandoned(folder: RunFolder, record: Record) -> Record | None:
+def _close(folder: RunFolder, record: Record) -> Record | None:
     # Imported late: this is rare, and the agent should start quickly.
     from .keeper.remains import close_abandoned
 

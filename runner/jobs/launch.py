@@ -117,7 +117,7 @@ class _Launch:
 
     async def _prepare(self, streams: contextlib.AsyncExitStack, previous: Run | None) -> dict[str, str]:
         self._report(Progress("Preparing the nodes"))
-        # Of two operators, the one who gets the first node in this order gets them all.
+        # Claim the alphabetically first node before the rest, so that two launches cannot each hold half the nodes.
         first, *others = sorted(self._spec.names)
         await self._start_keeper(streams, first)
         for result in (await on_each(others, lambda node: self._start_keeper(streams, node))).values():
@@ -137,6 +137,7 @@ class _Launch:
         await gather_or_cancel([syncing, checking])
         self._judge(syncing.result().findings)
         records = await self._await_ready()
+        self._judge([root_cause.notice_finding(notice) for record in records.values() for notice in record.notices])
         facts = {node: record.torch for node, record in records.items() if record.torch}
         self._judge(preflight.torch_checks(self._cluster, self._spec, facts))
         return syncing.result().staged
@@ -208,7 +209,7 @@ class _Launch:
         return run.attempt + 1
 
     async def _go(self, first_attempt: int, staged: dict[str, str], previous: Run | None) -> None:
-        """Any one keeper that gets the Go passes it on. The keepers end their predecessors themselves."""
+        """Send the Go. Any one keeper that gets it passes it on, and the keepers end their predecessors themselves."""
         project, names = self._spec.project, self._spec.names
 
         async def stage(node: str) -> None:

@@ -4,10 +4,11 @@ import asyncio
 import collections
 import contextlib
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from typing import NamedTuple
 
 from ..agent import logfile
+from ..agent.record import Record
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
@@ -17,10 +18,11 @@ from .merged import ReportedRecord, run_by_id
 
 # About 200 lines, which are parsed between two of the screen's key presses.
 _PIECE_BYTES = 16 << 10
+_RETRY_PATIENCE = 8.0
 
 
 class LogLine(NamedTuple):
-    """`rank` is None for the launcher's and the keeper's lines. `text` is safe for a terminal.
+    """One line of output. `rank` is None for the launcher's and the keeper's lines. `text` is safe for a terminal.
 
     A `transient` line is a progress bar or an unfinished line: the rank's next line takes its place.
     """
@@ -55,7 +57,9 @@ class _Source:
         self.lines: collections.deque[LogLine] = collections.deque()
         self.room = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
-        self.caught_up = self.complete = False
+        self.caught_up = False
+        self.read_as_of: Record | None = None
+        """The record at the time of the last read that reached the end. A newer one may mean more lines."""
         self._offset = 0
         self._wake = wake
 
@@ -70,13 +74,13 @@ class _Source:
             async with contextlib.aclosing(chunks):
                 async for data, at_end in chunks:
                     await self._take(data, at_end, seen.record.node)
-            self.complete = True
+            self.read_as_of = seen.record
         except NodeDown:
             # By then the node shows as offline, and is not asked again until it is back.
             await asyncio.sleep(0.1)
         except RankdeckError as error:
             self.lines.append(LogLine(seen.record.updated, seen.record.node, 0, None, printable(error.message)))
-            self.complete = True
+            self.read_as_of = seen.record
         finally:
             self._wake.set()
 
@@ -98,6 +102,7 @@ async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> Async
     """Batches of lines from the first on, in bounded memory. With `follow`, until the run is over."""
     wake = asyncio.Event()
     sources: dict[str, _Source] = collections.defaultdict(lambda: _Source(wake))
+    retried: set[str] = set()
     try:
         with cluster.listening(wake.set):
             while run := run_by_id(cluster, run_id):
@@ -105,18 +110,33 @@ async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> Async
                 for seen in run.reports:
                     if seen.reachable and seen.record.launched:
                         source = sources[seen.record.folder]
-                        if not source.complete and not source.reading:
+                        if not source.reading and (
+                            not source.read_as_of or (follow and source.read_as_of != seen.record)
+                        ):
                             source.task = asyncio.create_task(source.read(cluster, seen, follow))
                 if batch := _take_in_order(list(sources.values())):
                     yield batch
                 elif not any(source.reading for source in sources.values()) and (run.over or not follow):
-                    return
+                    if not follow or not await _try_again(cluster, run.unseen, retried):
+                        return
                 else:
                     await wake.wait()
                     # Gathers the lines of several nodes into one batch.
                     await asyncio.sleep(0.02 * (follow and all(source.caught_up for source in sources.values())))
     finally:
         await cancel(source.task for source in sources.values() if source.task)
+
+
+async def _try_again(cluster: Cluster, unseen: Iterable[str], retried: set[str]) -> bool:
+    """Dial once more the nodes whose last lines are missing. False where there is no such node left to try."""
+    before = {name: cluster.nodes[name].down for name in unseen if name in cluster.nodes and name not in retried}
+    retried.update(before)
+    for name in before:
+        cluster.retry(name)
+    await cluster.until(
+        lambda: all(cluster.nodes[name].down is not down for name, down in before.items()), _RETRY_PATIENCE
+    )
+    return bool(before)
 
 
 def _take_in_order(sources: list[_Source]) -> list[LogLine]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ..agent.record import Outcome, RankPhase, Record
+from ..agent.record import UNKNOWN_JOB, Outcome, RankPhase, Record
 from ..agent.spec import is_quorum
 from ..config.model import suggestion
 from ..errors import RankdeckError, UsageError
@@ -36,7 +36,7 @@ class ReportedRecord:
 
 @dataclass(frozen=True)
 class RankView:
-    """`phase` is None while the rank's node is out of sight."""
+    """One rank of the latest attempt. `phase` is None while the rank's node is out of sight."""
 
     rank: int
     node: str
@@ -47,7 +47,10 @@ class RankView:
 
 @dataclass(frozen=True)
 class AttemptView:
-    """`outcome` is None while it lasts, or where its end was not seen. `findings` say why it failed."""
+    """One attempt, from all votes for it.
+
+    `outcome` is None while it lasts, or where its end was not seen. `findings` say why it failed.
+    """
 
     number: int
     members: tuple[str, ...]
@@ -59,7 +62,7 @@ class AttemptView:
 
 @dataclass(frozen=True)
 class Run:
-    """`reports` cover all generations of keepers; `current` those of the one that trains, or last did.
+    """One run. `reports` cover all generations of keepers; `current` those of the one that trains, or last did.
 
     `unseen` are the nodes whose part is neither in sight nor known to be over.
     """
@@ -191,8 +194,10 @@ async def locate_run(cluster: "Cluster", name: str | None) -> Run:
 
 def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Run:
     """One run from the records of its keepers. `online` are the nodes that have reported all their live ones."""
-    generation = max(reports, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
-    current = tuple(seen for seen in reports if seen.record.generation == generation)
+    # A stand-in for a damaged record speaks for the run only where there is nothing else.
+    whole = [seen for seen in reports if seen.record.job != UNKNOWN_JOB] or reports
+    generation = max(whole, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
+    current = tuple(seen for seen in whole if seen.record.generation == generation)
     first = current[0].record
     accounted = {seen.record.node for seen in current if seen.reachable or seen.record.phase == "ended"}
     if not any(seen.live for seen in reports):
@@ -219,8 +224,19 @@ def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Ru
     ]
     ordered_ranks = tuple(sorted(ranks, key=lambda view: view.rank))
     return Run(
-        *(first.run, first.job, first.created, state, attempt, first.nodes, attempts, ordered_ranks),
-        *(tuple(findings), unseen, restarting, current, tuple(reports)),
+        id=first.run,
+        job=first.job,
+        created=first.created,
+        state=state,
+        attempt=attempt,
+        nodes=first.nodes,
+        attempts=attempts,
+        ranks=ordered_ranks,
+        findings=tuple(findings),
+        unseen=unseen,
+        restarting=restarting,
+        current=current,
+        reports=tuple(reports),
     )
 
 
@@ -242,7 +258,7 @@ def _state(current: Sequence[ReportedRecord], unseen: Sequence[str]) -> State:
             return "running"
         if outcome:
             return "stopping"
-        return "unknown" if phases == {"cut-off"} else "starting"
+        return "unknown" if phases == {"cut-off"} and could_train(unseen, records[0]) else "starting"
     if outcome in ("succeeded", "failed"):
         return outcome
     return "unknown" if could_train(unseen, records[0]) or "unknown" in outcomes else outcome or "failed"
@@ -250,7 +266,8 @@ def _state(current: Sequence[ReportedRecord], unseen: Sequence[str]) -> State:
 
 def _attempts(records: Sequence[Record], generation: int) -> tuple[AttemptView, ...]:
     views = []
-    for number in sorted({attempt.number for record in records for attempt in record.attempts}):
+    numbers = sorted({attempt.number for record in records for attempt in record.attempts})
+    for number in numbers:
         votes = [(record, vote) for record in records for vote in record.attempts if vote.number == number]
         voter, vote = max(votes, key=lambda item: (item[0].generation, bool(item[1].ranks)))
         outcomes = {vote.outcome for _, vote in votes}
@@ -263,7 +280,9 @@ def _attempts(records: Sequence[Record], generation: int) -> tuple[AttemptView, 
                 vote.members,
                 min(vote.started for _, vote in votes),
                 max((vote.ended for _, vote in votes if vote.ended), default=None),
-                "restarted" if outcome == "stopped" and voter.generation < generation else outcome,
+                "restarted"
+                if outcome == "stopped" and (voter.generation < generation or number < numbers[-1])
+                else outcome,
                 tuple(root_cause.attempt_findings(number, records)) if failed else (),
             )
         )

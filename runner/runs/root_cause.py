@@ -12,6 +12,7 @@ _ABSENCES = ("rebooted", "keeper-died", "slept")
 _NOTICES = ("log-truncated", "code-changed", "on-finish", "repeats")
 GENERIC_READINGS = ("rank-failed", "rank-killed", "peer-lost")
 _RESTART_ADVICE = "`restarts` and `min_nodes` in the job let a run go on by itself."
+_WAITING_ADVICE = "The run waits up to a day for {node}. If it rebooted, open the screen or run `rankdeck restart`."
 _STALL_ADVICE = "`rankdeck stacks` shows where each rank is. `stall_timeout` in the job makes this a failure."
 _IDS_AND_FIXES = {
     "exception": ("rank-failed", "Mend the error above, then start the job again."),
@@ -22,7 +23,7 @@ _IDS_AND_FIXES = {
     "silent": ("node-lost", "Check the power and network of {node}. The run waits `node_timeout` for it."),
     "lost": ("node-lost", "Check the power and network of {node}. " + _RESTART_ADVICE),
     "slept": ("machine-suspended", "Keep {node} awake: plug it in, and turn off sleep on idle and on a closed lid."),
-    "rebooted": ("node-rebooted", "`rankdeck restart` brings {node} back into the run."),
+    "rebooted": ("node-rebooted", "An open screen, or `rankdeck restart`, brings {node} back into the run."),
     "keeper-died": ("keeper-died", "Find what killed it on {node}. `rankdeck restart` brings the node back."),
     "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),
     "stalled": ("rank-stalled", _STALL_ADVICE),
@@ -41,8 +42,7 @@ def run_findings(
     last = max(failures, default=0)
     incidents = _incidents(records)
     findings = list(failures.get(last) or attempt_findings(last, records)) if state == "failed" else []
-    alerts = _credible([alert for record in live for alert in record.alerts], records[0].nodes)
-    findings += [_finding(alert, "error" if alert.kind == "silent" else "warning") for alert in alerts]
+    findings += _alert_findings(live, records[0].nodes)
     for number, found in sorted(failures.items(), reverse=True):
         if found and not (state in ("failed", "stopping") and number == last):
             summary = f"attempt {number}: {found[0].summary}"
@@ -53,7 +53,39 @@ def run_findings(
         if incident.kind in _NOTICES or (incident.kind in _ABSENCES and (notice.id, notice.node) not in told):
             findings.append(notice)
     findings += [notice_finding(notice) for record in records for notice in record.notices]
-    return list(dict.fromkeys(findings))
+    return list(dict.fromkeys(_without_stale_advice(finding, records) for finding in findings))
+
+
+def _alert_findings(live: Sequence[Record], nodes: Sequence[str]) -> list[Finding]:
+    """What is wrong right now."""
+    in_sight = {record.node for record in live}
+    # A node that is cut off complains first. Its word against nodes in sight counts only once they complain too.
+    complaining = {record.node for record in live if any(alert.witnesses for alert in record.alerts)}
+    alerts = [
+        alert
+        for record in live
+        for alert in record.alerts
+        if not alert.witnesses or is_quorum(alert.witnesses, nodes) or alert.node not in in_sight - complaining
+    ]
+    findings = []
+    for alert in _credible(alerts, nodes):
+        finding = _finding(alert, "error" if alert.kind == "silent" else "warning")
+        if alert.kind == "lost" and all(record.phase == "cut-off" for record in live):
+            finding = dataclasses.replace(finding, fix=_WAITING_ADVICE.format(node=alert.node))
+        findings.append(finding)
+    return findings
+
+
+def _without_stale_advice(finding: Finding, records: Sequence[Record]) -> Finding:
+    """Drop the advice to bring back a node whose newest keeper did not die, or whose run is over."""
+    if finding.id not in ("node-rebooted", "keeper-died"):
+        return finding
+    own = max((record for record in records if record.node == finding.node), key=lambda r: r.generation, default=None)
+    if own and not own.abandoned:
+        return dataclasses.replace(finding, fix=f"Nothing is to be done: {finding.node} came back into the run.")
+    if not any(record.alive and not record.outcome for record in records):
+        return dataclasses.replace(finding, fix=f"{finding.node} is up again, and the next run can use it.")
+    return finding
 
 
 def notice_finding(notice: Notice) -> Finding:
@@ -83,6 +115,9 @@ def attempt_findings(number: int, records: Sequence[Record]) -> list[Finding]:
         return []
     root = ranked[0]
     findings = _root_findings(root, absences.get(root.node))
+    if root.witnesses and any(item.witnesses[:1] == (root.node,) for item in heard):
+        fix = f"{root.node} kept running and lost its peers too, so look at the network or a firewall between them."
+        findings[0] = dataclasses.replace(findings[0], fix=fix)
     for incident in causes:
         if incident is not root and incident.fatal:
             findings.append(_finding(incident, "error" if incident.kind == "lost" else "warning"))
@@ -96,7 +131,7 @@ def attempt_findings(number: int, records: Sequence[Record]) -> list[Finding]:
 
 
 def _incidents(records: Iterable[Record]) -> list[Incident]:
-    """In order of time. A peer's shortened copy gives way to the reporter's own."""
+    """All records' incidents in order of time. A peer's shortened copy gives way to the reporter's own."""
     fullest: dict[Incident, Incident] = {}
     for incident in (incident for record in records for incident in record.incidents):
         key = dataclasses.replace(incident, detail="")
@@ -106,11 +141,16 @@ def _incidents(records: Iterable[Record]) -> list[Incident]:
 
 
 def _credible(incidents: Sequence[Incident], nodes: Sequence[str]) -> list[Incident]:
-    """Both sides of a split network blame each other. Believe the stronger side, and name each node once."""
+    """Keep the stronger side's word where the sides of a split network blame each other, and name each node once."""
 
     def weight(incident: Incident) -> tuple[bool, int]:
         return is_quorum(incident.witnesses, nodes), len(incident.witnesses)
 
+    # A node that has lost its own address is no witness against the others.
+    at_fault = {item.node for item in incidents if item.kind in ("lost", "silent") and not item.witnesses}
+    incidents = [
+        item for item in incidents if not (item.witnesses and at_fault.intersection([item.node, item.witnesses[0]]))
+    ]
     best = max((weight(incident) for incident in incidents if incident.witnesses), default=None)
     kept: dict[object, Incident] = {}
     for incident in incidents:

@@ -107,7 +107,7 @@ class _News:
         for node in set(self._unseen) - set(unseen):
             output.note(f"{node} is in sight again.")
         self._unseen = unseen
-        # While an attempt is being ended its cause is not settled yet.
+        # While an attempt is being ended its cause is not known yet.
         if not any(seen.live and seen.record.phase == "ending" for seen in run.current):
             topics = {(finding.id, finding.node, finding.summary) for finding in self.told}
             for finding in run.findings:
@@ -128,6 +128,8 @@ def _conclude(run: Run, told: set[Finding]) -> int:
             f"{', '.join(run.unseen) or 'Others'} may be training on; `rankdeck attach` looks again."
         )
         return 1
+    if run.unseen:
+        output.note(f"The last lines of {', '.join(run.unseen)} are missing; `rankdeck logs` has them once it is back.")
     took = f" after {duration(run.ended - run.created)}" if run.ended else ""
     attempts = f" and {plural(run.attempt, 'attempt')}" if took and run.attempt > 1 else ""
     output.note(f"{run.job} ({run.id}) {run.state}{took}{attempts}.")

@@ -23,8 +23,12 @@ def stop(
 
     async def work(cluster: "Cluster", found: "Run") -> None:
         from ...runner.jobs import stop as stopping
+        from ...runner.runs.merged import runs
 
         await stopping.stop(cluster, found, output.report, now)
         output.note(f"{found.job} ({found.id}) {f'had already {found.state}' if found.over else 'is stopped'}.")
+        for other in runs(cluster):
+            if other.live and other.id != found.id:
+                output.note(f"{other.job} ({other.id}) trains on; `rankdeck stop {other.job}` stops it.")
 
     common.with_run(common.load(config), run, work)

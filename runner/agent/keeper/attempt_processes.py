@@ -53,13 +53,14 @@ class AttemptProcesses:
     def ready(self) -> bool:
         return not self._awaited
 
-    def prepare(self) -> None:
+    async def prepare(self) -> None:
+        """Start the launcher."""
         context = self._context
         try:
             output = Pipe(context.folder.pipes / "launcher.out", self._printed)
             self._pipes = [output, EventPipe(context.folder.pipes / "launcher.events", self._hear)]
             self._scratch = tempfile.mkdtemp(prefix="rankdeck-")
-            argv, environment = self._command()
+            argv, environment = await context.children.in_thread(self._command)
             with output.path.open("wb") as sink:
                 self._launcher = context.children.start(
                     argv,
@@ -115,7 +116,7 @@ class AttemptProcesses:
         self._order("daemon", command=command)
 
     def _order(self, kind: str, **details: object) -> None:
-        """Each kind is sent once."""
+        """Send an order to the launcher, each kind only once."""
         if kind not in self._ordered and self._launcher and self._launcher.stdin:
             self._ordered.add(kind)
             with contextlib.suppress(OSError):
@@ -156,6 +157,12 @@ class AttemptProcesses:
         if not self._signalled:
             self._context.failed(failure)
 
+    def restore_pipes(self) -> None:
+        for pipe in self._pipes:
+            pipe.restore()
+        for rank in self.ranks:
+            rank.restore_pipes()
+
     def hurry(self, grace: float) -> None:
         self._deadline = min(self._deadline, uptime() + grace)
 
@@ -180,7 +187,7 @@ class AttemptProcesses:
             processes.send(remaining, signal.SIGKILL)
             await asyncio.sleep(0.02)
         if self._engine:
-            await asyncio.to_thread(containers.remove, self._engine, str(self._context.folder.path))
+            await self._context.children.in_thread(containers.remove, self._engine, str(self._context.folder.path))
         self._tidy()
 
     async def _while(self, condition: Callable[[], object]) -> None:

@@ -34,7 +34,7 @@ class Attempts:
         ended: Callable[[AttemptProcesses], None],
     ) -> None:
         self.spec = spec
-        self.phase: Phase = "preparing"
+        self.phase: Phase = "waiting" if consensus.state.first_attempt else "preparing"
         self.current: AttemptProcesses | None = None
         self.staged: str | None = None
         self.grace = spec.stop_grace
@@ -46,16 +46,17 @@ class Attempts:
         self._quick_failures = 0
 
     def nudge(self) -> None:
-        """Something has changed that the next move may depend on."""
+        """Look again at what the next move waits for."""
         self._progress.set()
 
     async def run(self) -> None:
-        """Returns when the run is over and nothing of it is left here."""
-        consensus, first = self._consensus, True
+        """Make attempts until the run is over and nothing of it is left here."""
+        consensus = self._consensus
+        first = not consensus.state.first_attempt
         while await self._until(lambda: not consensus.cut_off):
             self.current = current = AttemptProcesses(self._context, self.spec)
-            current.prepare()
             try:
+                await current.prepare()
                 if await (self._await_go(current) if first else self._back_off(current)):
                     await self._train(current)
             finally:
@@ -67,7 +68,7 @@ class Attempts:
         self._context.changed()
 
     async def _until(self, condition: Callable[[], object]) -> bool:
-        """False if the run is over first."""
+        """Wait for `condition`. False if the run is over first."""
         while not self._consensus.state.outcome and not condition():
             self._progress.clear()
             await self._progress.wait()
@@ -158,8 +159,10 @@ class Attempts:
         state = self._consensus.state
         if state.first_attempt:
             self._enter("ending")
-        failed = state.verdict == "failed" and state.outcome != "stopped"
-        await current.end(min(self.grace, FAILURE_GRACE) if failed else self.grace, REPORTING_TIME * failed)
+        if state.verdict == "failed" and state.outcome != "stopped" and not state.regrouping:
+            await current.end(min(self.grace, FAILURE_GRACE), REPORTING_TIME)
+        else:
+            await current.end(self.grace, reporting_time=0)
         if self._port:
             self._port.release()
         self._ended(current)

@@ -6,12 +6,12 @@ _PAUSE = 5.0
 
 
 def uptime() -> float:
-    """For time-outs. Unlike `time.monotonic`, it counts time asleep."""
+    """Seconds since boot, for time-outs. Unlike `time.monotonic`, it counts time asleep."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class RunClock:
-    """Never behind any time that it has been told, so an effect is always later than its cause."""
+    """Wall time that jumps forward to the latest peer timestamp, so that all nodes' incidents sort in causal order."""
 
     def __init__(self, start: float) -> None:
         self._offset = start - uptime()
@@ -24,7 +24,7 @@ class RunClock:
         self._offset = max(self._offset, told - uptime())
 
     def pause(self) -> str | None:
-        """Call often. Says so if this machine has stood still since the last call."""
+        """Words for how this machine has stood still since the last call, if it has. Call it often."""
         before, self._checked = self._checked, (uptime(), time.monotonic())
         passed, awake = self._checked[0] - before[0], self._checked[1] - before[1]
         if passed - awake > 1:

@@ -23,13 +23,14 @@ SILENCE = 3.0
 PREPARE_LIMIT = 600.0
 """Seconds that a node may take to end its ranks and have torch imported again."""
 CUT_OFF_LIMIT = 24 * 3600.0
-"""Seconds for which a keeper waits, without ranks, for nodes that may be training on without it."""
+"""Seconds for which a keeper waits, without ranks, for nodes that it cannot go on without."""
 
 
 @dataclasses.dataclass(frozen=True)
 class PeerState:
-    """`attempt` and `members` are the last vote, and `verdict` how that attempt went as seen from here.
+    """What a keeper tells its peers of itself.
 
+    `attempt` and `members` are the last vote, and `verdict` how that attempt went as seen from here.
     `first_attempt` is 0 until the Go. `port` is the rendezvous port, offered by the attempt's first member.
     """
 
@@ -44,6 +45,8 @@ class PeerState:
     outcome: Outcome | None = None
     announced: bool = False
     """Whether some keeper has taken it upon itself to run `on_finish`."""
+    regrouping: bool = False
+    """Whether the attempt is being ended on purpose, to take in a node that has come back."""
 
     @property
     def in_attempt(self) -> bool:
@@ -54,7 +57,10 @@ class PeerState:
 
 
 class Consensus:
-    """Feed it what happens and call `advance`. Store `state` before sending it; train while `port` is set."""
+    """One keeper's decisions.
+
+    Feed it what happens and call `advance`. Store `state` before sending it; train while `port` is set.
+    """
 
     def __init__(self, spec: RunSpec, node: str, now: float) -> None:
         self.state = PeerState(node)
@@ -66,20 +72,36 @@ class Consensus:
         self.announces: bool | None = None
         """Whether this is the keeper that runs `on_finish`; None until that is decided."""
         self._spec, self._nodes, self._now = spec, spec.names, now
+        self._refusing: set[str] = set()
         self._gone: set[str] = set()
-        self._since = now
+        self._since = self._hopeful_at = now
 
     def hear(self, state: PeerState, now: float) -> None:
-        """`state` must be newer than the last one from that peer."""
+        """Take in a peer's state, which must be newer than its last."""
         # After a long sleep, what waited in the socket must not hide that time ran out.
         if now - self._now > SILENCE:
             self.advance(now)
         self.peers[state.node], self.last_heard[state.node] = state, now
-        self._gone.discard(state.node)
+        self._refusing.discard(state.node)
 
     def refused(self, node: str) -> None:
-        """The peer's machine answers, but its keeper is no more."""
-        self._gone.add(node)
+        """Note a refused dial. The keeper counts as gone only once it is silent too: a firewall also refuses."""
+        self._refusing.add(node)
+
+    def resume(self, attempt: int, members: tuple[str, ...], first_attempt: int) -> None:
+        """Go on from the last vote of this node's earlier keeper, which died."""
+        self._set(attempt=attempt, members=members, verdict="failed")
+        self.go(first_attempt)
+
+    def saved(self) -> None:
+        """The ranks have finished a save, so a new attempt costs little. End this one if a node waits to join."""
+        mine = self.state
+        if not self.port or mine.verdict or not self.attempts_left:
+            return
+        waiting = [node for node in mine.hears if node not in mine.members and self._of(node).ready]
+        if any(self._linked_to_all(node, mine.members) for node in waiting):
+            self._set(regrouping=True)
+            self.report("failed")
 
     def go(self, first_attempt: int) -> None:
         if not self.state.first_attempt and not self.state.outcome:
@@ -88,14 +110,14 @@ class Consensus:
             self.last_heard = dict.fromkeys(self.last_heard, self._now)
 
     def set_ready(self, ready: bool) -> None:
-        """Ready means no ranks here, and a launcher that waits."""
+        """Say whether this node could start an attempt: it has no ranks, and its launcher waits."""
         self._set(ready=ready and not self.state.in_attempt)
 
     def offer_port(self, port: int) -> None:
         self._set(port=port)
 
     def report(self, verdict: Literal["succeeded", "failed"]) -> None:
-        """How the ranks on this node ended."""
+        """Say how the ranks on this node ended."""
         if self.state.in_attempt:
             self._set(verdict=verdict)
             self._since = self._now
@@ -105,7 +127,7 @@ class Consensus:
             self._set(outcome=outcome, ready=False)
 
     def supersede(self) -> None:
-        """A restart ends this generation of keepers, but not the run: there is nothing to announce."""
+        """Skip `on_finish`: a restart ends this generation of keepers, but not the run."""
         self._set(announced=True)
 
     @property
@@ -117,8 +139,9 @@ class Consensus:
         self._now = now
         quiet = {node: now - heard for node, heard in self.last_heard.items()}
         silence = min(SILENCE, self._spec.node_timeout)
+        self._gone = {node for node in self._refusing if quiet[node] >= silence}
         self.lost = {node for node in quiet if quiet[node] >= self._spec.node_timeout} | self._gone
-        self._set(hears=tuple(n for n in quiet if n in self.peers and quiet[n] < silence and n not in self._gone))
+        self._set(hears=tuple(n for n in quiet if n in self.peers and quiet[n] < silence))
         self._follow_peers()
         if self.state.in_attempt:
             self._judge_attempt()
@@ -128,7 +151,7 @@ class Consensus:
             self._choose_announcer()
         if not self.state.in_attempt:
             self.port = None
-        elif not self.port and all(self._of(member).voted_like(self.state) for member in self.state.members):
+        elif not self.port and self._all_voted():
             self.port = self._of(self.state.members[0]).port or None
 
     def _set(self, **changes: Any) -> None:
@@ -140,6 +163,20 @@ class Consensus:
 
     def _finished(self, node: str) -> bool:
         return bool(self._of(node).outcome)
+
+    @property
+    def attempts_left(self) -> int:
+        return max(0, self._last_attempt - self.state.attempt)
+
+    @property
+    def _last_attempt(self) -> int:
+        return self.state.first_attempt + self._spec.restarts
+
+    def _all_voted(self) -> bool:
+        return all(self._of(member).voted_like(self.state) for member in self.state.members)
+
+    def _linked_to_all(self, node: str, others: Collection[str]) -> bool:
+        return all(node in self._of(other).hears and other in self._of(node).hears for other in others)
 
     def _viable(self, group: Collection[str]) -> bool:
         return len(group) >= self._spec.min_nodes and is_quorum(group, self._nodes)
@@ -166,14 +203,17 @@ class Consensus:
                 return True
             return member.verdict == "failed" if member.voted_like(mine) else member.attempt >= mine.attempt
 
-        never_started = not self.port and self._now - self._since > self._spec.node_timeout + SILENCE * 2
+        if any(member.regrouping and member.voted_like(mine) for member in members):
+            self._set(regrouping=True)
+        # Once all have voted, the start may take as long as copying the shared files does.
+        never_started = not self._all_voted() and self._now - self._since > self._spec.node_timeout + SILENCE * 2
         if not pending:
             self.conclude("succeeded")
         elif never_started or any(map(spoils, pending)):
             self.report("failed")
 
     def _seek_next_attempt(self) -> None:
-        me, last_allowed = self.state.node, self.state.first_attempt + self._spec.restarts
+        me, last_allowed = self.state.node, self._last_attempt
         if self.state.attempt >= last_allowed:
             self.conclude("failed")
             return
@@ -187,13 +227,17 @@ class Consensus:
             return
         remaining = {node for node in self._nodes if not self._finished(node)}
         waited = self._now - self._since
-        self.cut_off = not self._viable(remaining - self.lost)
+        was_cut_off, self.cut_off = self.cut_off, not self._viable(remaining - self.lost)
         if self.cut_off:
-            in_the_same_plight = {peer.node for peer in heard if not self._well_connected(peer.node)}
-            others_may_train = self._viable(remaining - self._gone - in_the_same_plight - {me})
-            if not others_may_train or waited > CUT_OFF_LIMIT:
+            # Keepers that are gone may have been rebooted. Where a quorum is, it may also have ended the run.
+            if not was_cut_off or not is_quorum(self._gone | (set(self._nodes) - remaining), self._nodes):
+                self._hopeful_at = self._now
+            hopeless = not self._viable(remaining) or self._now - self._hopeful_at > self._spec.node_timeout
+            if hopeless or waited > CUT_OFF_LIMIT:
                 self.conclude("failed")
             return
+        if was_cut_off:
+            self._since, waited = self._now, 0
         group = self._group([peer.node for peer in heard])
         # A node that is merely silent gets its `node_timeout` before the others go without it.
         complete = remaining - self.lost <= set(group) or waited >= self._spec.node_timeout
@@ -205,22 +249,18 @@ class Consensus:
 
     def _group(self, heard: Collection[str]) -> tuple[str, ...]:
         """This node and others that all hear each other, in the run's order. The first of them proposes."""
-
-        def linked(one: str, other: str) -> bool:
-            return one in self._of(other).hears and other in self._of(one).hears
-
         group = [self.state.node]
         for node in self._nodes:
-            if node in heard and self._well_connected(node) and all(linked(node, member) for member in group):
+            if node in heard and self._well_connected(node) and self._linked_to_all(node, group):
                 group.append(node)
         return tuple(sorted(group, key=self._nodes.index))
 
     def _vote(self, attempt: int, members: tuple[str, ...]) -> None:
-        self._set(attempt=attempt, members=members, verdict=None, port=0, ready=False)
+        self._set(attempt=attempt, members=members, verdict=None, port=0, ready=False, regrouping=False)
         self._since, self.port = self._now, None
 
     def _choose_announcer(self) -> None:
-        """The first node of a quorum that knows the outcome. With no such quorum, nobody."""
+        """Decide who runs `on_finish`: the first node of a quorum that knows the outcome, else nobody."""
         if any(peer.announced for peer in self.peers.values()):
             self._set(announced=True)
         if self.announces is not None or not all(map(self._finished, self.state.hears)):

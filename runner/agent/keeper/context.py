@@ -28,7 +28,7 @@ class Failure:
 class KeeperContext:
     """`changed` has the keeper look at everything anew.
 
-    `notify` shows a warning, and `retract` takes one back by id.
+    `saved` tells it that the ranks have finished a save. `notify` shows a warning, and `retract` takes one back by id.
     """
 
     folder: RunFolder
@@ -40,5 +40,6 @@ class KeeperContext:
     children: Children
     failed: Callable[[Failure], None]
     changed: Callable[[], None]
+    saved: Callable[[], None]
     notify: Callable[[Notice], None]
     retract: Callable[[str], None]

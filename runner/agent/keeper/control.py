@@ -2,45 +2,44 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
 
 from .. import codec
-from ..spec import RunSpec
+from ..requests import ControlRequest
 from .keeper import Keeper
 
 
-@dataclass(frozen=True)
-class ControlRequest:
-    """Later releases must go on sending `watch`, `stop` and `stacks` as they are: old keepers outlive upgrades."""
-
-    do: str
-    spec: RunSpec | None = None
-    now: float = 0.0
-    token: str | None = None
-    first_attempt: int = 1
-    grace: float | None = None
-    superseded: bool = False
-
-
 async def serve(keeper: Keeper, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Answer one request. One that this keeper does not know is answered `false`."""
     with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-        request = codec.loads(ControlRequest, await reader.readline())
-        answer: object = True
-        if request.do == "watch":
-            keeper.journal.watch(writer)
-            await reader.read()
-            return
-        if request.do == "introduce" and request.spec:
-            keeper.introduce(request.spec, request.now)
-        elif request.do == "stage":
-            keeper.attempts.staged = request.token
-        elif request.do == "go":
-            keeper.go(request.first_attempt)
-        elif request.do == "stop":
-            keeper.stop(request.grace, request.superseded)
-        elif request.do == "stacks":
-            ranks = keeper.attempts.current.ranks if keeper.attempts.current else []
-            stacks = await asyncio.gather(*(rank.stack() for rank in ranks))
-            answer = [(rank.state.rank, stack) for rank, stack in zip(ranks, stacks, strict=True)]
+        try:
+            request = codec.loads(ControlRequest, await reader.readline())
+        except codec.Malformed:
+            answer: object = False
+        else:
+            if request.do == "watch":
+                keeper.journal.watch(writer)
+                await reader.read()
+                return
+            answer = await _carry_out(keeper, request)
         writer.write(codec.dumps(answer) + b"\n")
         await writer.drain()
+
+
+async def _carry_out(keeper: Keeper, request: ControlRequest) -> object:
+    if request.do == "stacks":
+        ranks = keeper.attempts.current.ranks if keeper.attempts.current else []
+        stacks = await asyncio.gather(*(rank.stack() for rank in ranks))
+        return [(rank.state.rank, stack) for rank, stack in zip(ranks, stacks, strict=True)]
+    if request.do == "invite":
+        return keeper.invitation()
+    if request.do == "introduce" and request.spec:
+        keeper.introduce(request.spec, request.now)
+    elif request.do == "stage":
+        keeper.attempts.staged = request.token
+    elif request.do == "go":
+        keeper.go(request.first_attempt)
+    elif request.do == "stop":
+        keeper.stop(request.grace, request.superseded)
+    else:
+        return False
+    return True

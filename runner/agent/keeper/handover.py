@@ -11,6 +11,7 @@ from ..environment import process_environment
 from ..layout import base_environment
 from ..readings import RUN_MARKER
 from ..record import Record, folder_name
+from ..requests import ControlRequest
 from ..spec import NodeSpec, RunSpec
 from ..store import RunFolder
 from . import causes, processes
@@ -25,7 +26,7 @@ async def end_predecessors(folder: RunFolder, spec: RunSpec) -> None:
     earlier = [RunFolder(path) for path in folder.path.parent.iterdir() if path.name.startswith(names)]
     for other in earlier:
         with contextlib.suppress(OSError):
-            other.connect(1, do="stop", grace=None, superseded=True).close()
+            other.connect(1, ControlRequest("stop", superseded=True)).close()
     for other in earlier:
         while other.is_alive() and (record := other.read()) and record.phase != "ended":
             await asyncio.sleep(0.01)

@@ -1,6 +1,8 @@
 """Notices what no process reports: a peer gone quiet, a frozen rank, a run that stands still."""
 
 import dataclasses
+import errno
+import socket
 from collections.abc import Mapping, Sequence
 
 from ..record import Incident, IncidentKind
@@ -15,15 +17,17 @@ class HealthMonitor:
     def __init__(self, spec: RunSpec, consensus: Consensus, clock: RunClock) -> None:
         self._spec, self._consensus, self._clock = spec, consensus, clock
         self._me = consensus.state.node
+        self._missing_address, self._addressed_at = "", uptime()
         self._began: dict[object, float] = {}
 
     def look(self, ranks: Sequence[RankWatch], pulses: Mapping[str, Sequence[stalls.Pulse]]) -> list[Incident]:
         """What is wrong right now. Those that are `fatal` have lasted too long."""
-        alerts = self._absent_peers() + self._frozen(ranks)
-        if any(alert.witnesses for alert in alerts):
+        absences = self._lost_address() or self._absent_peers()
+        alerts = absences + self._frozen(ranks)
+        if absences:
             # Waiting for a silent node is `node_timeout`'s business, not `stall_timeout`'s.
             for rank in ranks:
-                rank.stir()
+                rank.reset_stillness()
         elif ranks and not alerts:
             alerts = self._standstill(ranks, pulses)
         # An alert keeps the time at which it first showed, so that the record does not change with every look.
@@ -40,10 +44,32 @@ class HealthMonitor:
             kind, node, self._consensus.state.attempt, self._clock.now() - lasted, text, rank, detail, fatal
         )
 
+    def has_address(self, address: str) -> bool:
+        """Whether this machine still has the address that its ranks train on."""
+        self._missing_address = ""
+        try:
+            family, kind, _, _, place = socket.getaddrinfo(address, 0, flags=socket.AI_NUMERICHOST)[0]
+            with socket.socket(family, kind) as probe:
+                probe.bind(place)
+        except OSError as error:
+            if error.errno == errno.EADDRNOTAVAIL:
+                self._missing_address = address
+                return False
+        self._addressed_at = uptime()
+        return True
+
+    def _lost_address(self) -> list[Incident]:
+        if not self._missing_address:
+            return []
+        lasted = uptime() - self._addressed_at
+        lost = lasted >= self._spec.node_timeout or bool(self._consensus.lost)
+        text = f"{self._me} no longer has the address {self._missing_address}, which the run trains on"
+        return [dataclasses.replace(self._alert("lost" if lost else "silent", self._me, lasted, text), fatal=lost)]
+
     def _absent_peers(self) -> list[Incident]:
         consensus, state = self._consensus, self._consensus.state
         alerts = []
-        for node in state.members or self._spec.names:
+        for node in self._spec.names if consensus.cut_off else state.members or self._spec.names:
             peer = consensus.peers.get(node)
             done = peer and (peer.outcome or (peer.voted_like(state) and peer.verdict == "succeeded"))
             if node == self._me or node in state.hears or done:

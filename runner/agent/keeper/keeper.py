@@ -6,7 +6,8 @@ import shutil
 import socket
 from collections.abc import Mapping
 
-from ..record import Incident, IncidentKind, Outcome, Record
+from ..record import Incident, IncidentKind, Record
+from ..requests import Invitation
 from ..spec import RunSpec
 from ..store import RunFolder
 from . import causes, handover, processes
@@ -27,10 +28,14 @@ _SHARED_DETAIL = 3000
 
 
 class Keeper:
-    def __init__(self, folder: RunFolder, record: Record, spec: RunSpec, key: str, secrets: Mapping[str, str]) -> None:
-        self.clock = RunClock(spec.created)
+    def __init__(self, folder: RunFolder, record: Record, invitation: Invitation, secrets: Mapping[str, str]) -> None:
+        spec, self._key = invitation.spec, invitation.key
+        self.clock = RunClock(record.updated)
         self.journal = Journal(folder, record, self.clock)
         self.consensus = Consensus(spec, record.node, uptime())
+        if invitation.first_attempt:
+            members = record.attempts[-1].members if record.attempts else ()
+            self.consensus.resume(record.attempt, members, invitation.first_attempt)
         self._log = LogWriter(folder.log, self.clock.now, lambda text: self._notice("log-truncated", text))
         self._context = KeeperContext(
             folder=folder,
@@ -42,13 +47,15 @@ class Keeper:
             children=processes.Children(),
             failed=self._failed,
             changed=self.changed,
+            saved=self._saved,
             notify=self.journal.notify,
             retract=self.journal.retract,
         )
         self.attempts = Attempts(self._context, spec, self.consensus, self._notice, self._attempt_ended)
-        self._peers = Peers(Signer(key, self.consensus.last_heard), self._hear, self._refused)
+        self._peers = Peers(Signer(self._key, self.consensus.last_heard), self._hear, self._refused)
         self._health = HealthMonitor(spec, self.consensus, self.clock)
-        self._sent = Heartbeat(0, 0, self.consensus.state)
+        # Numbered from the time, so that a keeper that replaces a dead one is not taken for a replay.
+        self._sent = Heartbeat(int(record.updated * 1000), 0, self.consensus.state)
         self._interval = min(0.5 if len(spec.nodes) <= 16 else 1.0, spec.node_timeout / 4)
         self._pulses: dict[str, tuple[Pulse, ...]] = {}
         self._first_incident: Incident | None = None
@@ -84,6 +91,9 @@ class Keeper:
         self._peers.dial(node for node in spec.nodes if node is not me)
         self._step(beat=True)
 
+    def invitation(self) -> Invitation:
+        return Invitation(self.attempts.spec, self._key, self.consensus.state.first_attempt)
+
     def go(self, first_attempt: int) -> None:
         self.consensus.go(first_attempt)
         self._step()
@@ -97,6 +107,14 @@ class Keeper:
             if self.attempts.current:
                 self.attempts.current.hurry(grace)
         self._step()
+
+    def restore_files(self) -> None:
+        """Write the log, the record and the pipes again, after the run's folder was deleted."""
+        self._log.restore()
+        self._context.folder.pipes.mkdir(mode=0o700, exist_ok=True)
+        if self.attempts.current:
+            self.attempts.current.restore_pipes()
+        self._context.folder.write(self.journal.record)
 
     def changed(self) -> None:
         """Take a step soon. Many changes at once cost one step."""
@@ -134,13 +152,19 @@ class Keeper:
         self.consensus.refused(node)
         self.changed()
 
+    def _saved(self) -> None:
+        self.consensus.saved()
+        if self.consensus.state.regrouping:
+            self._log.note("saved; starting a new attempt, to take in a node that has come back")
+        self.changed()
+
     def _notice(self, kind: IncidentKind, text: str) -> None:
         self.journal.add(Incident(kind, self._context.node, self.consensus.state.attempt, self.clock.now(), text))
         self.changed()
 
     def _failed(self, failure: Failure) -> None:
         state = self.consensus.state
-        if state.outcome == "stopped":
+        if state.outcome == "stopped" or (state.regrouping and self.journal.is_open(state.attempt)):
             return
         time = self.clock.now() - max(0, uptime() - (failure.at or uptime()))
         self._record(
@@ -171,14 +195,14 @@ class Keeper:
             consensus.report("succeeded")
         consensus.advance(uptime())
         if consensus.state.first_attempt and not self._ended:
-            self._look_out()
+            self._check_health()
             consensus.advance(uptime())
         self._update_record()
         self._send(beat)
         self.attempts.nudge()
         self._stepped.set()
 
-    def _look_out(self) -> None:
+    def _check_health(self) -> None:
         state, current = self.consensus.state, self.attempts.current
         training = current.ranks if current and self.attempts.phase == "running" else []
         alerts = self._health.look(training, self._pulses)
@@ -187,7 +211,7 @@ class Keeper:
             return
         for alert in alerts:
             # What was merely amiss when the attempt failed may be why it did.
-            incident = dataclasses.replace(alert, kind="lost") if alert.witnesses else alert
+            incident = dataclasses.replace(alert, kind="lost") if alert.kind == "silent" else alert
             key = incident.attempt, incident.kind, incident.node, incident.fatal
             if (alert.fatal or state.verdict == "failed") and key not in self._recorded_alerts:
                 self._recorded_alerts.add(key)
@@ -198,9 +222,9 @@ class Keeper:
     def _attempt_ended(self, current: AttemptProcesses) -> None:
         state = self.consensus.state
         if self.journal.is_open(state.attempt):
-            outcome: Outcome | None = (
-                "failed" if state.verdict == "failed" and state.outcome != "succeeded" else state.outcome
-            )
+            outcome = state.outcome
+            if state.verdict == "failed" and outcome != "succeeded":
+                outcome = "stopped" if state.regrouping else "failed"
             ranks = tuple(rank.state for rank in current.ranks)
             self.journal.update_attempt(ended=self.clock.now(), outcome=outcome, ranks=ranks)
             quick = uptime() - self.attempts.started_at < QUICK_FAILURE
@@ -221,6 +245,7 @@ class Keeper:
         elif phase == "waiting" and self.consensus.cut_off:
             phase = "cut-off"
         journal.update(phase=phase, launched=bool(state.first_attempt), outcome=state.outcome, hears=state.hears)
+        journal.update(attempts_left=self.consensus.attempts_left)
         if self._ended:
             journal.update(alerts=())
         elif current and current.torch:
@@ -229,6 +254,9 @@ class Keeper:
 
     def _send(self, beat: bool) -> None:
         state, current, sent = self.consensus.state, self.attempts.current, self._sent
+        # A node whose address has changed is of no use to its peers' ranks, so they must take it for lost.
+        if not self._health.has_address(self.attempts.spec.node(state.node).address):
+            return
         daemons = {state.members[host]: command for host, command in current.daemons.items()} if current else {}
         if beat or (state, daemons, self._first_incident) != (sent.state, sent.daemons, sent.incident):
             pulses = tuple(rank.pulse() for rank in current.ranks) if current else ()

@@ -14,11 +14,12 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import cache, codec
-from ..spec import RunSpec
+from .. import cache, codec, places
+from ..locks import try_lock
+from ..requests import Invitation
 from ..store import RunFolder
 from . import control, guard, processes
-from .keeper import Keeper
+from .keeper import TICK, Keeper
 
 GO_PATIENCE = 2.0
 """Seconds to wait for a peer to pass on the Go, after the operator has vanished."""
@@ -28,7 +29,7 @@ _MOST_FILES = 1 << 20
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     lock, peers, commands = map(int, sys.argv[2:])
-    spec, key, secrets = codec.decode(tuple[RunSpec, str, dict[str, str]], codec.parse(sys.stdin.buffer.readline()))
+    invitation, secrets = codec.decode(tuple[Invitation, dict[str, str]], codec.parse(sys.stdin.buffer.readline()))
     gc.enable()
     guard.split_off(folder, close=[peers, commands])
     os.set_inheritable(lock, False)
@@ -37,16 +38,16 @@ def main() -> None:
     # Loader workers pass tensors as descriptors, and run out at the usual soft limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
-    asyncio.run(_keep(folder, spec, key, secrets, socket.socket(fileno=peers), socket.socket(fileno=commands)))
+    asyncio.run(_keep(folder, invitation, secrets, socket.socket(fileno=peers), socket.socket(fileno=commands)))
 
 
 async def _keep(
-    folder: RunFolder, spec: RunSpec, key: str, secrets: dict[str, str], peers: socket.socket, commands: socket.socket
+    folder: RunFolder, invitation: Invitation, secrets: dict[str, str], peers: socket.socket, commands: socket.socket
 ) -> NoReturn:
     loop, record = asyncio.get_running_loop(), folder.read()
     assert record
     loop.set_exception_handler(_crash)
-    keeper = Keeper(folder, record, spec, key, secrets)
+    keeper = Keeper(folder, record, invitation, secrets)
 
     def abandon() -> None:
         if not keeper.consensus.state.first_attempt:
@@ -57,9 +58,11 @@ async def _keep(
         loop.call_later(GO_PATIENCE, abandon)
 
     loop.add_reader(0, operator_left)
-    await asyncio.start_unix_server(functools.partial(control.serve, keeper), sock=commands, limit=1 << 24)
+    await _take_commands(keeper, commands)
+    restoring = processes.background(_restore_if_deleted(keeper, folder))
     loop.add_signal_handler(signal.SIGHUP, lambda: None)
     await keeper.run(peers)
+    restoring.cancel()
     if keeper.journal.record.launched:
         with contextlib.suppress(OSError):
             (folder.path / "control").unlink()
@@ -69,8 +72,26 @@ async def _keep(
     os._exit(0)
 
 
+async def _take_commands(keeper: Keeper, commands: socket.socket) -> None:
+    await asyncio.start_unix_server(functools.partial(control.serve, keeper), sock=commands, limit=1 << 24)
+
+
+async def _restore_if_deleted(keeper: Keeper, folder: RunFolder) -> None:
+    """Put the run's folder back: without it the run could be neither seen nor stopped, and a second could start."""
+    while True:
+        await asyncio.sleep(TICK)
+        if keeper.journal.record.phase != "ended" and not (folder.path / "control").exists():
+            with contextlib.suppress(OSError):
+                places.make_private(folder.path)
+                # Held for as long as this process lives. Where only the contents went, the first lock still holds.
+                lock = os.open(folder.path, os.O_RDONLY)
+                try_lock(lock)
+                keeper.restore_files()
+                await _take_commands(keeper, folder.listen(lock))
+
+
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A keeper that has lost a task cannot be trusted; its guard ends the ranks and records why."""
+    """Exit at once: a keeper that has lost a task cannot be trusted. Its guard ends the ranks and records why."""
     error = context.get("exception")
     if error and not isinstance(error, OSError):
         traceback.print_exception(error)

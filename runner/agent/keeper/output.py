@@ -1,6 +1,7 @@
 """Writes the keeper's log: splits what ranks print into lines, and outlasts a full disk."""
 
 import collections
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -69,19 +70,33 @@ def _pieces(text: bytes) -> list[bytes]:
     return [*pieces, text]
 
 
+def _open(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+
+
 class LogWriter:
-    """`truncated` is told, once, why lines are being dropped."""
+    """Appends to the log. `truncated` is told, once, why lines are being dropped."""
 
     def __init__(self, path: Path, clock: Callable[[], float], truncated: Callable[[str], None]) -> None:
         self.attempt = 0
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._path, self._file = path, _open(path)
         self._clock, self._truncated = clock, truncated
         self._backlog = bytearray()
         self._accepted = self._dropped = 0
         self._problem = ""
 
+    def restore(self) -> None:
+        """Write the log anew if it was deleted, from the descriptor that still holds it."""
+        if self._path.exists():
+            return
+        deleted, self._file, copied = self._file, _open(self._path), 0
+        with contextlib.suppress(OSError):
+            while sent := os.write(self._file, os.pread(deleted, 1 << 20, copied)):
+                copied += sent
+        os.close(deleted)
+
     def note(self, text: str) -> None:
-        """A line of the keeper's own."""
+        """Log a line of the keeper's own."""
         self.add(None, [(FINISHED, f"rankdeck: {line}".encode(errors="replace")) for line in text.splitlines()])
 
     def add(self, rank: int | None, lines: list[Line]) -> None:

@@ -1,10 +1,14 @@
-"""Signed heartbeats between a run's keepers. Each dials every other, as ranks do."""
+"""Signed heartbeats between a run's keepers.
+
+Each dials every other, as ranks do. After the Go, heartbeats go both ways on every connection: a firewall that is
+turned on mid-run lets such connections live, as it does the ranks' own.
+"""
 
 import asyncio
 import contextlib
 import hmac
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
 from .. import codec
@@ -15,16 +19,23 @@ from .processes import background
 from .stalls import Pulse
 
 MAX_HEARTBEAT = 1 << 20
+OTHER_BUSINESS = b"COPY"
 _SIGNATURE = 32
 _MAX_STRANGERS = 32
 _DIAL_TIMEOUT = 1.5
 _REDIAL = 0.25
 _UNACKNOWLEDGED_MS = 3000
+_BROKEN = (OSError, EOFError, codec.Malformed)
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """`incident` is the sender's first in its attempt. `daemons` are mpirun's commands for other nodes."""
+    """A keeper's whole state.
+
+    `incident` is the sender's first in its attempt, and `daemons` are mpirun's commands for other nodes.
+    """
 
     sequence: int
     time: float
@@ -35,11 +46,11 @@ class Heartbeat:
 
 
 class Signer:
-    """Signs heartbeats, and lets through only those that are signed for this run and new."""
+    """Signs heartbeats, and lets through only those that a peer has signed for this run."""
 
     def __init__(self, key: str, peers: Iterable[str]) -> None:
         self._key = key.encode()
-        self._latest = dict.fromkeys(peers, 0)
+        self._peers = set(peers)
 
     def sign(self, heartbeat: Heartbeat) -> bytes:
         body = codec.dumps(heartbeat)
@@ -50,23 +61,38 @@ class Signer:
         if not hmac.compare_digest(signature, hmac.digest(self._key, body, "sha256")):
             return None
         heartbeat = codec.loads(Heartbeat, body)
-        if heartbeat.sequence <= self._latest.get(heartbeat.state.node, heartbeat.sequence):
-            return None
-        self._latest[heartbeat.state.node] = heartbeat.sequence
-        return heartbeat
+        return heartbeat if heartbeat.state.node in self._peers else None
+
+
+async def connect(node: NodeSpec) -> Connection:
+    """Dial the keeper of `node`. ConnectionRefusedError means that its machine answers, but no keeper listens."""
+    try:
+        return await asyncio.wait_for(asyncio.open_connection(node.address, node.keeper_port), _DIAL_TIMEOUT)
+    except asyncio.TimeoutError:
+        raise TimeoutError(f"{node.name} does not answer") from None
 
 
 class Peers:
-    def __init__(self, seal: Signer, heard: Callable[[Heartbeat], None], refused: Callable[[str], None]) -> None:
-        self._signer, self._heard, self._refused = seal, heard, refused
+    """Keeps a connection to each peer. `other` takes over a connection that opens with `OTHER_BUSINESS`."""
+
+    def __init__(
+        self,
+        signer: Signer,
+        heard: Callable[[Heartbeat], None],
+        refused: Callable[[str], None],
+        other: Callable[[asyncio.StreamReader, asyncio.StreamWriter, Callable[[], None]], Awaitable[None]]
+        | None = None,
+    ) -> None:
+        self._signer, self._heard, self._refused, self._other = signer, heard, refused, other
         self._outgoing: dict[str, asyncio.StreamWriter] = {}
         self._incoming: dict[str, asyncio.StreamWriter] = {}
         self._strangers: list[asyncio.StreamWriter] = []
+        self._latest: dict[str, int] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._frame = b""
 
     async def listen(self, listener: socket.socket) -> None:
-        self._server = await asyncio.start_server(self._receive, sock=listener)
+        self._server = await asyncio.start_server(self._accept, sock=listener)
 
     def dial(self, nodes: Iterable[NodeSpec]) -> None:
         self._tasks = self._tasks or [background(self._stay_connected(node)) for node in nodes]
@@ -74,7 +100,9 @@ class Peers:
     def send(self, heartbeat: Heartbeat) -> None:
         message = self._signer.sign(heartbeat)
         self._frame = len(message).to_bytes(4, "big") + message
-        for writer in self._outgoing.values():
+        # Before the Go, being heard must prove that this node's own dials get through.
+        answered = self._incoming.values() if heartbeat.state.first_attempt else ()
+        for writer in (*self._outgoing.values(), *answered):
             # The next heartbeat says it all again, so none is queued behind a blocked one.
             if not writer.is_closing() and not writer.transport.get_write_buffer_size():
                 writer.write(self._frame)
@@ -82,39 +110,57 @@ class Peers:
     async def _stay_connected(self, node: NodeSpec) -> None:
         while True:
             try:
-                dialling = asyncio.open_connection(node.address, node.keeper_port)
-                reader, writer = await asyncio.wait_for(dialling, _DIAL_TIMEOUT)
-            except ConnectionRefusedError:
-                # Its last words may still be on their way over the other connection.
+                reader, writer = await connect(node)
+            except OSError as error:
                 await asyncio.sleep(_REDIAL)
-                self._refused(node.name)
-                continue
-            except (OSError, asyncio.TimeoutError):
-                await asyncio.sleep(_REDIAL)
+                if isinstance(error, ConnectionRefusedError):
+                    self._refused(node.name)
                 continue
             self._outgoing[node.name] = writer
-            with contextlib.closing(writer), contextlib.suppress(OSError):
-                # TCP backs off for minutes; a new connection notices a mended link at once.
-                connection = writer.get_extra_info("socket")
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+            with contextlib.closing(writer), contextlib.suppress(*_BROKEN):
+                _give_up_soon(writer)
                 writer.write(self._frame)
-                await reader.read(1)
+                while heartbeat := await self._read(reader, await reader.readexactly(4)):
+                    self._take(heartbeat)
             del self._outgoing[node.name]
             await asyncio.sleep(0.02)
 
-    async def _receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def forget_stranger() -> None:
+            if writer in self._strangers:
+                self._strangers.remove(writer)
+
         self._strangers.append(writer)
-        if len(self._strangers) > _MAX_STRANGERS + len(self._tasks):
+        if len(self._strangers) > _MAX_STRANGERS + 2 * len(self._tasks):
             self._strangers.pop(0).close()
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, codec.Malformed):
-            while (size := int.from_bytes(await reader.readexactly(4), "big")) <= MAX_HEARTBEAT:
-                if not (heartbeat := self._signer.open(await reader.readexactly(size))):
-                    break
-                if writer in self._strangers:
-                    self._strangers.remove(writer)
-                    if replaced := self._incoming.get(heartbeat.state.node):
+        with contextlib.closing(writer), contextlib.suppress(*_BROKEN):
+            header = await reader.readexactly(4)
+            if header == OTHER_BUSINESS and self._other:
+                await self._other(reader, writer, forget_stranger)
+                header = b""
+            while header and (heartbeat := await self._read(reader, header)):
+                node = heartbeat.state.node
+                # The latest may have come over the other connection first. An older one may be a replay.
+                if writer in self._strangers and heartbeat.sequence >= self._latest.get(node, 0):
+                    forget_stranger()
+                    _give_up_soon(writer)
+                    if replaced := self._incoming.get(node):
                         replaced.close()
-                    self._incoming[heartbeat.state.node] = writer
-                self._heard(heartbeat)
-        if writer in self._strangers:
-            self._strangers.remove(writer)
+                    self._incoming[node] = writer
+                self._take(heartbeat)
+                header = await reader.readexactly(4)
+        forget_stranger()
+
+    async def _read(self, reader: asyncio.StreamReader, header: bytes) -> Heartbeat | None:
+        size = int.from_bytes(header, "big")
+        return self._signer.open(await reader.readexactly(size)) if size <= MAX_HEARTBEAT else None
+
+    def _take(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.sequence > self._latest.get(heartbeat.state.node, 0):
+            self._latest[heartbeat.state.node] = heartbeat.sequence
+            self._heard(heartbeat)
+
+
+def _give_up_soon(writer: asyncio.StreamWriter) -> None:
+    """Drop a connection that stalls: TCP backs off for minutes, and a new one notices a mended link at once."""
+    writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)

@@ -16,25 +16,32 @@ _CAPACITY = 1 << 20
 class Pipe:
     def __init__(self, path: Path, received: Callable[[bytes], None]) -> None:
         self.path, self._received = path, received
+        self._descriptors: list[int] = []
+        self.restore()
+
+    def restore(self) -> None:
+        """Make the pipe under its name. Writers that hold a deleted one open are still heard."""
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(path, 0o600)
+            os.mkfifo(self.path, 0o600)
         # Open for writing too, so that it stays open as writers come and go.
-        self._descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-        asyncio.get_running_loop().add_reader(self._descriptor, self.drain)
+        self._descriptors.append(descriptor := os.open(self.path, os.O_RDWR | os.O_NONBLOCK))
+        asyncio.get_running_loop().add_reader(descriptor, self.drain)
 
     def enlarge(self) -> None:
-        """So that a busy keeper does not hold up a rank that prints."""
+        """Give the pipe more room, so that a busy keeper does not hold up a rank that prints."""
         with contextlib.suppress(OSError):
-            fcntl.fcntl(self._descriptor, fcntl.F_SETPIPE_SZ, _CAPACITY)
+            fcntl.fcntl(self._descriptors[-1], fcntl.F_SETPIPE_SZ, _CAPACITY)
 
     def drain(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._received(os.read(self._descriptor, _CAPACITY))
+        for descriptor in self._descriptors:
+            with contextlib.suppress(BlockingIOError):
+                self._received(os.read(descriptor, _CAPACITY))
 
     def close(self) -> None:
         self.drain()
-        asyncio.get_running_loop().remove_reader(self._descriptor)
-        os.close(self._descriptor)
+        while self._descriptors:
+            asyncio.get_running_loop().remove_reader(descriptor := self._descriptors.pop())
+            os.close(descriptor)
 
 
 class EventPipe(Pipe):

@@ -13,19 +13,20 @@ import subprocess
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from ..readings import RUN_MARKER
 
+T = TypeVar("T")
 _PR_SET_CHILD_SUBREAPER = 36
 # For a process that ends while it is read, psutil may let the system's own error through.
 _UNREADABLE = (psutil.Error, OSError)
 
 
 def adopt_orphans() -> None:
-    """Whatever is started below this process stays below it, even if it leaves its session."""
+    """Become the parent of every orphan below this process, even of one that has left its session."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -47,7 +48,17 @@ class Children:
 
     def __init__(self) -> None:
         self._watched: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
+        self._threads = 0
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    async def in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        """Run `work`, which starts programs and waits for them, without holding up the heartbeats."""
+        self._threads += 1
+        try:
+            return await asyncio.to_thread(work, *arguments)
+        finally:
+            self._threads -= 1
+            self._reap()
 
     def start(self, argv: Sequence[str], exited: Callable[[int], None], **options: Any) -> subprocess.Popen[bytes]:
         child = subprocess.Popen(argv, start_new_session=True, **options)
@@ -55,12 +66,14 @@ class Children:
         return child
 
     def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if watched := self._watched.pop(ended[0], None):
-                    child, exited = watched
-                    child.returncode = os.waitstatus_to_exitcode(ended[1])
-                    exited(child.returncode)
+        # A thread's own children are left to it: one that is reaped here would seem to have succeeded.
+        for pid in list(self._watched) if self._threads else [-1]:
+            with contextlib.suppress(ChildProcessError):
+                while (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    if watched := self._watched.pop(ended[0], None):
+                        child, exited = watched
+                        child.returncode = os.waitstatus_to_exitcode(ended[1])
+                        exited(child.returncode)
 
 
 def find(pid: int) -> psutil.Process | None:
@@ -71,7 +84,7 @@ def find(pid: int) -> psutil.Process | None:
 
 
 def everyone() -> Iterable[psutil.Process]:
-    """Unlike `psutil.process_iter`, it remembers no process from the last call, whose pid may have been reused."""
+    """All processes. Unlike `psutil.process_iter`, it remembers none from the last call, as pids are reused."""
     return filter(None, map(find, psutil.pids()))
 
 
@@ -103,7 +116,7 @@ def below(root: psutil.Process) -> list[psutil.Process]:
 
 
 def _readable_below(root: psutil.Process) -> list[psutil.Process]:
-    """The slower way: psutil gives up at the first process that it may not read, as under `hidepid=1`."""
+    """Descendants, found by hand: psutil gives up at the first process that it may not read, as under `hidepid=1`."""
     children: dict[int, list[psutil.Process]] = {}
     for process in everyone():
         with contextlib.suppress(*_UNREADABLE):

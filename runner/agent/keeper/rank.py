@@ -55,6 +55,7 @@ class RankWatch:
         self._pulse = Pulse(rank, context.node, place="not yet started by its launcher")
         self._lines, self._stack = LineSplitter(), bytearray()
         self._activity: Activity | None = None
+        self._measuring: asyncio.Task[None] | None = None
         self._moved = self._computed = self._measured = uptime()
         self._saving = self._reported = False
         self._stack_signal = 0
@@ -68,6 +69,10 @@ class RankWatch:
             Pipe(pipes / f"{local_rank}.stack", self._stack.extend),
             self._output,
         ]
+
+    def restore_pipes(self) -> None:
+        for pipe in self._pipes:
+            pipe.restore()
 
     def close(self) -> None:
         for pipe in self._pipes:
@@ -84,12 +89,11 @@ class RankWatch:
         still, idle = round(now - self._moved, 1), round(now - self._computed, 1)
         return dataclasses.replace(self._pulse, still=still, idle=idle, frozen=frozen, exited=exited)
 
-    def stir(self) -> None:
-        """Start counting its stillness afresh."""
+    def reset_stillness(self) -> None:
         self._moved = uptime()
 
     def check(self) -> None:
-        """Call a few times a second."""
+        """Look at the process, and log its unfinished line. Call it a few times a second."""
         self._context.log.add(self.state.rank, self._lines.unfinished())
         now = uptime()
         if not self.process or not self._activity or self.state.phase == "exited":
@@ -106,10 +110,15 @@ class RankWatch:
             self._measured = now
             self._memory_kills = [self._memory_kills[1], out_of_memory_kills()]
             # A rank that visibly moves need not be measured.
-            if now - self._moved > _MEASURE_EVERY:
-                computed, transferred = self._activity.read(now)
-                self._computed = now if computed else self._computed
-                self._moved = now if transferred else self._moved
+            if now - self._moved > _MEASURE_EVERY and (not self._measuring or self._measuring.done()):
+                self._measuring = processes.background(self._measure(self._activity, now))
+
+    async def _measure(self, activity: Activity, now: float) -> None:
+        computed, transferred = await self._context.children.in_thread(activity.read, now)
+        if computed:
+            self._computed = now
+        if transferred:
+            self._moved = max(self._moved, now)
 
     async def stack(self) -> str:
         if not self.process or not self.running:
@@ -151,6 +160,8 @@ class RankWatch:
             self._greet(event)
         elif event.event == "saving":
             self._saving = event.active
+            if not event.active:
+                self._context.saved()
             self.check()
         elif event.event == "exception":
             self._fail("exception", f"raised {event.message}", event.traceback)
@@ -196,13 +207,16 @@ class RankWatch:
             self._context.failed(Failure(kind, summary, detail[-MAX_DETAIL:], self.state.rank, self._told_at))
 
     def terminate(self, whole_group: bool) -> None:
-        """A script alone gets the signal: were its loader workers to die first, it could not save."""
+        """Send SIGTERM.
+
+        A script gets it without its children: were its loader workers to die first, it could not save.
+        """
         if self.process and self.running:
             family = processes.below(self.process) if whole_group else []
             processes.send([self.process, *family], signal.SIGTERM, signal.SIGCONT)
 
 
 def _short(path: str) -> str:
-    """Without the folders that differ from node to node."""
+    """`path` without the folders that differ from node to node."""
     inside = re.split(r"(?:site|dist)-packages/|/lib/python3[\d.]*/|/ranks/", path)
     return inside[-1] if len(inside) > 1 else os.path.basename(path)

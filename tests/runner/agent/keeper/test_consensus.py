@@ -73,6 +73,12 @@ class World:
         """`dead` is a machine that refuses connections; `off` is one that says nothing."""
         self.keepers[name].state, self.keepers[name].training = state, None
 
+    def revive(self, name):
+        old, self.keepers[name] = self.keepers[name], Keeper(self.spec, name)
+        self.keepers[name].votes = old.votes
+        self.keepers[name].machine = machine = Consensus(self.spec, name, self.now)
+        machine.resume(old.machine.state.attempt, old.machine.state.members, 1)
+
     def run(self, seconds, tick=TICK):
         for _ in range(int(seconds / tick)):
             self.now += tick
@@ -101,7 +107,7 @@ class World:
         while self.mail and self.mail[0][0] <= self.now:
             _, number, name, state = heapq.heappop(self.mail)
             keeper = self.keepers[name]
-            # The seal lets only newer heartbeats through.
+            # Only newer heartbeats are heard.
             if keeper.state == "up" and number > keeper.latest.get(state.node, 0):
                 keeper.latest[state.node] = number
                 keeper.machine.hear(state, self.now)
@@ -138,7 +144,8 @@ class World:
         chance = self.chance
         keeper = self.keepers[chance.choice(self.names)]
         kind = chance.choices(
-            ["crash", "split", "one-way", "heal", "die", "sleep", "wake", "stop"], [6, 5, 3, 5, 1, 2, 3, 0.5]
+            ["crash", "split", "one-way", "heal", "die", "sleep", "wake", "stop", "save", "revive"],
+            [6, 5, 3, 5, 2, 2, 3, 0.5, 4, 4],
         )[0]
         if kind == "crash" and keeper.training and keeper.state == "up":
             keeper.machine.report("failed")
@@ -154,6 +161,10 @@ class World:
             keeper.state = "asleep"
         elif kind == "wake" and keeper.state == "asleep":
             keeper.state = "up"
+        elif kind == "save" and keeper.state == "up":
+            keeper.machine.saved()
+        elif kind == "revive" and keeper.state in ("dead", "off") and not keeper.machine.state.outcome:
+            self.revive(keeper.name)
         elif kind == "stop" and keeper.state == "up":
             keeper.machine.conclude("stopped")
 
@@ -234,12 +245,48 @@ def test_of_two_only_the_first_goes_on_alone():
     assert world.keepers["n2"].machine.cut_off
 
 
-def test_without_min_nodes_a_lost_node_ends_the_run_on_both_sides_and_one_announces_it():
-    world = training(3, 3)
+def test_without_restarts_a_lost_node_ends_the_run_on_both_sides_and_one_announces_it():
+    world = training(3, 3, restarts=0)
     world.isolate("n1")
     world.run(TIMEOUT + 8)
     assert set(world.outcomes().values()) == {"failed"}
     assert [name for name, keeper in world.keepers.items() if keeper.machine.announces] == ["n2"]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("away", ["n1", "n2"])
+def test_with_restarts_and_no_min_nodes_the_run_waits_out_a_long_outage(monkeypatch, count, away):
+    monkeypatch.setattr(consensus, "PREPARE_LIMIT", 10)
+    world = training(count, count)
+    world.isolate(away)
+    world.run(TIMEOUT * 20)
+    assert not world.groups() and set(world.outcomes().values()) == {None}
+    world.cut.clear()
+    world.run(8)
+    assert world.groups() == {(2, tuple(world.names)): world.names}
+
+
+def test_a_refused_dial_costs_nothing_while_the_peer_is_heard():
+    world = training(2, 2, restarts=0)
+    for _ in range(20):
+        world.keepers["n1"].machine.refused("n2")
+        world.keepers["n1"].machine.advance(world.now)
+        world.run(0.5)
+    assert list(world.groups()) == [(1, ("n1", "n2"))]
+
+
+@pytest.mark.parametrize(("restarts", "expected"), [(3, (3, ("n1", "n2", "n3"))), (1, (2, ("n1", "n2")))])
+def test_a_save_lets_a_revived_node_in_if_an_attempt_is_left(restarts, expected):
+    world = training(3, 2, restarts)
+    world.kill("n3", "dead")
+    world.run(12)
+    world.keepers["n1"].machine.saved()
+    world.revive("n3")
+    world.run(8)
+    assert list(world.groups()) == [(2, ("n1", "n2"))], "nothing ends an attempt between saves"
+    world.keepers["n1"].machine.saved()
+    world.run(8)
+    assert list(world.groups()) == [expected]
 
 
 def test_time_asleep_counts_before_old_heartbeats_do():

@@ -15,14 +15,13 @@ def beat(sequence, node="b", key="key"):
     return Signer(key, []).sign(Heartbeat(sequence, 0, PeerState(node, outcome="stopped")))
 
 
-def test_forged_replayed_late_and_reflected_heartbeats_are_ignored():
-    seal = Signer("key", ["b"])
-    messages = [beat(1, key="another run"), beat(2), beat(2), beat(1), beat(3, node="a"), beat(3)]
-    assert [bool(seal.open(message)) for message in messages] == [False, True, False, False, False, True]
+def test_forged_and_reflected_heartbeats_are_ignored():
+    messages = [beat(1, key="another run"), beat(2), beat(3, node="a")]
+    assert [bool(Signer("key", ["b"]).open(message)) for message in messages] == [False, True, False]
 
 
 @given(st.integers(0, len(beat(1)) - 1), st.integers(1, 255))
-def test_any_changed_byte_breaks_the_seal(position, flip):
+def test_any_changed_byte_breaks_the_signature(position, flip):
     message = bytearray(beat(1))
     message[position] ^= flip
     assert Signer("key", ["b"]).open(bytes(message)) is None
@@ -51,5 +50,6 @@ async def test_strangers_are_hung_up_on_and_do_not_crowd_out_a_peer():
         assert await idlers[0].read() == b""
         await dial(framed(beat(5)))
         assert (await heard.get()).sequence == 5
-        assert await (await dial(framed(beat(5)))).read() == b""
+        await dial(b"".join(framed(beat(sequence)) for sequence in (5, 4, 6)))
+        assert (await heard.get()).sequence == 6, "replayed and late ones are passed over"
     assert heard.empty()
