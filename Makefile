@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest
 # Many tests mostly wait for a time-out, so this pays even on two cores.
 PARALLEL := --numprocesses 3 --dist worksteal
 
-.PHONY: demo test test-quick test-all test-newest pins lint bench stress fuzz pictures system-packages
+.PHONY: demo test test-quick test-all test-gpu test-newest pins lint bench stress fuzz pictures system-packages
 
 demo: $(VENV)/demo.done  ## A real two-node job on this machine, under the screen
 	$(BIN)/rankdeck demo
@@ -20,6 +20,9 @@ test-quick: $(VENV)/quick.done  ## About a minute: the tests that need neither t
 
 test-all: $(VENV)/dev.done system-packages  ## Also the slow ones
 	$(PYTEST) $(PARALLEL)
+
+test-gpu: $(VENV)/dev.done  ## Under five minutes on a machine with an NVIDIA GPU; skips without one
+	$(PYTEST) tests/gpu -o python_files='gpu_*.py'
 
 test-newest:  ## `make test` in a new environment, with the newest release of everything but torch
 	rm -rf build/newest && mkdir -p build

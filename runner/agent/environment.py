@@ -26,7 +26,7 @@ def process_environment(python: str, settings: Mapping[str, str]) -> dict[str, s
 def module_command(module: str, *arguments: str) -> list[str]:
     """A command line that calls `main` of one of the agent's modules, in this Python with this path."""
     # Without site-packages' start-up hooks; sys.path is given in full.
-    program = f"import gc, sys; gc.disable(); sys.path[:] = {sys.path!r}; "
+    program = f"import sys; sys.path[:] = {sys.path!r}; "
     program += f"from {__package__}.{module} import main; main()"
     return [sys.executable, "-I", "-S", "-c", program, *arguments]
 

@@ -115,7 +115,7 @@ def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
         with open(runs.parent / "lock", "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as project:
             fcntl.flock(project, fcntl.LOCK_EX)
             for other in (RunFolder(path) for path in runs.iterdir()):
-                record = (other.read() or _live_record(other)) if other.is_alive() else None
+                record = (other.read() or other.ask_record()) if other.is_alive() else None
                 if record and record.job == spec.job and record.run != spec.id and record.phase != "ended":
                     raise already_running(spec.job, record.run)
             return folder.create(_first_record(spec, node))
@@ -125,14 +125,6 @@ def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
         shutil.rmtree(folder.path, ignore_errors=True)
         fix = "Free some space there, or point XDG_STATE_HOME at a writable folder in the node's login."
         raise Refusal(f"The run's records cannot be written in {runs}: {error.strerror}.", fix) from None
-
-
-def _live_record(folder: RunFolder) -> Record | None:
-    """The record from its keeper's memory, for when the one on disk is damaged."""
-    with contextlib.suppress(Refusal, codec.Malformed):
-        record: Record = codec.decode(Record, _ask(folder, ControlRequest("watch")))
-        return record
-    return None
 
 
 def _first_record(spec: RunSpec, name: str) -> Record:

@@ -6,7 +6,6 @@ every second or so, None if it has nothing to say, since that is when it can be 
 
 import contextlib
 import functools
-import gc
 import importlib
 import os
 import threading
@@ -44,8 +43,9 @@ class Server:
 
     def serve(self) -> None:
         threading.Thread(target=self._read, daemon=True).start()
-        while not self._closed.wait(5) and time.monotonic() - self._last_heard < SILENCE_LIMIT:
-            gc.enable()
+        while time.monotonic() - self._last_heard < SILENCE_LIMIT:
+            if self._closed.wait(5):
+                break
         running = [(thread, stream) for thread, stream in list(self._running.values()) if not stream.only_reads]
         for _, stream in running:
             stream.cancel()

@@ -126,6 +126,14 @@ class RunFolder:
                 time.sleep(0.005)
         return None
 
+    def ask_record(self) -> Record | None:
+        """The record from its live keeper's memory, for when the one on disk is damaged."""
+        try:
+            with self.connect(1, ControlRequest("watch")) as connection, connection.makefile("rb") as answers:
+                return codec.loads(Record, answers.readline())
+        except (OSError, codec.Malformed):
+            return None
+
     def salvage(self) -> Record | None:
         """A stand-in for a damaged record, from the folder's name, so that the log can still be read."""
         name = re.fullmatch(r"([^.]+)\.(\d{1,9})\.(.+)", self.path.name)

@@ -115,7 +115,7 @@ class _Watcher:
             # Asked again, as a keeper may have been made between the two.
             if alive or folder.is_alive():
                 self._subscribe(name, folder)
-                if record and name not in self._live:
+                if name not in self._live and (record := record or folder.ask_record()):
                     changes[name] = self._live[name] = dataclasses.replace(record, alive=True)
             elif record := record or folder.salvage():
                 self._live.pop(name, None)

@@ -15,6 +15,7 @@ import sys
 import threading
 from typing import Any
 
+from .compiler import avoid_missing_compiler
 from .events import pipe_path, tell
 
 SHIM = f"{__package__}.shim"
@@ -27,6 +28,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_read_orders, args=(keeper, orders), daemon=True).start()
     library = sys.path[0]
+    avoid_missing_compiler()
     tell(events, "ready", torch=_import_torchrun() if launcher == "torchrun" else None)
     while (order := orders.get())["do"] == "check":
         problem = _network_problem(order["address"], order["peers"])

@@ -20,6 +20,7 @@ from .health import HealthMonitor
 from .journal import Journal
 from .output import LogWriter
 from .peers import Heartbeat, Peers, Signer
+from .spill import warn_of_spills
 from .stalls import Pulse
 
 TICK = 0.25
@@ -67,7 +68,9 @@ class Keeper:
     async def run(self, listener: socket.socket) -> None:
         await self._peers.listen(listener)
         ticking = processes.background(self._tick())
+        spills = processes.background(warn_of_spills(self._context, self.attempts.spec.node(self._context.node).gpus))
         await self.attempts.run()
+        spills.cancel()
         launched = self.journal.record.launched
         while launched and self.consensus.announces is None:
             await self._next_step()

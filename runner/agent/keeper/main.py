@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import os
 import resource
 import shutil
@@ -30,7 +29,6 @@ def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     lock, peers, commands = map(int, sys.argv[2:])
     invitation, secrets = codec.decode(tuple[Invitation, dict[str, str]], codec.parse(sys.stdin.buffer.readline()))
-    gc.enable()
     guard.split_off(folder, close=[peers, commands])
     os.set_inheritable(lock, False)
     processes.adopt_orphans()
