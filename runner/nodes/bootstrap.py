@@ -21,20 +21,13 @@ _USUAL_PYTHONS = (
     '"$HOME"/*conda*/bin/python "$HOME"/*forge*/bin/python /opt/*conda*/bin/python '
     '"$HOME"/*conda*/envs/*/bin/python "$HOME"/.pyenv/versions/3*/bin/python'
 )
-_REACH_WSL = (
-    "Run sshd inside WSL2, on a port of its own. In the WSL2 terminal:\n"
-    "  sudo apt install openssh-server\n"
-    "  echo 'Port 2222' | sudo tee /etc/ssh/sshd_config.d/port.conf && sudo service ssh restart\n"
-    "Set networkingMode=mirrored under [wsl2] in %USERPROFILE%\\.wslconfig and run `wsl --shutdown`.\n"
-    'Then write host = "LINUX_USER@ADDRESS:2222" in cluster.toml.'
-)
 
 
 def _script(node: Node) -> bytes:
     pythons = [shlex.quote(sys.executable)] if node.local else [_USUAL_PYTHONS]
     if node.python:
-        in_home = node.python.startswith("~/")
-        pythons.append('"$HOME"/' * in_home + shlex.quote(node.python.removeprefix("~/")))
+        home = '"$HOME"/' if node.python.startswith("~/") else ""
+        pythons.append(home + shlex.quote(node.python.removeprefix("~/")))
     # One compound command, so that sh has read all of it before Python takes over standard input.
     return f"""{{
         for python in {" ".join(pythons)}; do
@@ -50,7 +43,10 @@ def _script(node: Node) -> bytes:
 
 async def start_agent(link: Link, node: Node) -> Agent:
     if link.is_windows:
-        raise NodeDown("Windows", f"{node.target} is Windows' own sshd, not WSL2's.", _REACH_WSL)
+        # Imported late, as it loads psutil.
+        from .wsl_steps import reach_wsl
+
+        raise NodeDown("Windows", f"{node.target} is Windows' own sshd, not WSL2's.", reach_wsl())
     channel = await link.shell()
     try:
         channel.write(_script(node))
@@ -81,8 +77,10 @@ async def _handshake(channel: Channel, reader: Reader) -> None:
             raise NodeDown("no Python", "The node has no Python 3.10 or newer.", fix)
         if "need" not in message:
             raise NodeDown("no Python", str(message.get("error")), str(message.get("fix")))
-        wants_code = message["need"] == "code"
-        archive = bundle.code_archive() if wants_code else bundle.psutil_archive(str(message.get("platform")))
+        if message["need"] == "code":
+            archive = bundle.code_archive()
+        else:
+            archive = await asyncio.to_thread(bundle.psutil_archive, str(message.get("platform")))
         channel.write(len(archive).to_bytes(4, "big") + archive)
         timeout = START_TIMEOUT if archive else PIP_TIMEOUT
     raise NodeDown("lost", "The agent kept asking for its code.")

@@ -5,11 +5,17 @@ import hashlib
 import importlib.util
 import io
 import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 RUNNER = Path(__file__).parents[1]
+_fetching = threading.Lock()
 
 
 def _origin(module: str) -> Path:
@@ -20,7 +26,7 @@ def _origin(module: str) -> Path:
 
 @functools.cache
 def _code() -> dict[str, bytes]:
-    """Two path entries: `agent` for the agent and the keeper, and `ranks` for the training Python."""
+    """The files to ship, in two folders: `agent` for the agent and the keeper, `ranks` for the training Python."""
     files = {"agent/pynvml.py": _origin("pynvml").read_bytes()}
     for entry, packages in (("agent", ["agent"]), ("ranks", ["rank", "train"])):
         files[f"{entry}/rankdeck/__init__.py"] = files[f"{entry}/rankdeck/runner/__init__.py"] = b""
@@ -52,13 +58,41 @@ def code_archive() -> bytes:
     return _archive(_code())
 
 
-@functools.cache
 def psutil_archive(platform: str) -> bytes:
-    """This machine's psutil where it will load on `platform`; else nothing, and the node asks pip."""
+    """psutil for a node of `platform`: this machine's own if it fits, else a wheel that pip fetches here.
+
+    Empty if there is neither, and the node then asks its own pip. It blocks, so call it in a thread.
+    """
+    # The nodes of one platform wait for one download.
+    with _fetching:
+        return _own_psutil(platform) or _fetched_psutil(platform)
+
+
+@functools.cache
+def _own_psutil(platform: str) -> bytes:
     system, folder = os.uname(), _origin("psutil").parent
     portable = "CS_GNU_LIBC_VERSION" in os.confstr_names and any(folder.glob("*.abi3.so"))
-    if not portable or platform != f"{system.sysname}-{system.machine}-glibc":
+    return _psutil_in(folder) if portable and platform == f"{system.sysname}-{system.machine}-glibc" else b""
+
+
+@functools.cache
+def _fetched_psutil(platform: str) -> bytes:
+    if not (linux := re.fullmatch(r"Linux-(\w+)-(\w+)", platform)):
         return b""
+    machine, libc = linux.groups()
+    tag = f"manylinux2014_{machine}" if libc == "glibc" else f"musllinux_1_2_{machine}"
+    with tempfile.TemporaryDirectory() as folder:
+        pip = [sys.executable, "-m", "pip", "install", "--target", folder, "--no-compile", "--retries=1"]
+        # An abi3 wheel loads in every later Python.
+        wheel = ["--only-binary=:all:", f"--platform={tag}", "--python-version=3.10", "--abi=abi3", "psutil>=6"]
+        try:
+            subprocess.run([*pip, *wheel], check=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=45)
+        except (OSError, subprocess.SubprocessError):
+            return b""
+        return _psutil_in(Path(folder, "psutil"))
+
+
+def _psutil_in(folder: Path) -> bytes:
     paths = [*folder.glob("*.py"), *folder.glob("*.so")]
     return _archive({f"psutil/{path.name}": path.read_bytes() for path in paths})
 

@@ -9,10 +9,9 @@ from ..agent.readings import Machine, Python
 from ..agent.record import Record
 from ..config import Config, Node
 from ..errors import RankdeckError
-from ..tasks import cancel
 from .agent import Agent
-from .link import Link, Prompter
-from .local import LocalLink
+from .link import Link, NodeDown, Prompter
+from .local import LocalLink, can_be_a_node
 from .session import Session, SessionSettings
 from .snapshot import NodeState
 
@@ -47,7 +46,7 @@ class Cluster:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await cancel(session.task for session in self._sessions.values())
+        await asyncio.gather(*(session.close() for session in self._sessions.values()))
         if self._dialer and self._owns_dialer:
             self._dialer.close()
         # Transports close on the loop's next turn.
@@ -64,7 +63,7 @@ class Cluster:
             else:
                 self._sessions[name] = Session(settings, self._connect, self._notify, self._history)
         self._notify()
-        await cancel(session.task for session in previous.values())
+        await asyncio.gather(*(session.close() for session in previous.values()))
 
     @property
     def dialer(self) -> "SshDialer":
@@ -76,7 +75,16 @@ class Cluster:
         return self._dialer
 
     async def _connect(self, node: Node) -> Link:
-        return LocalLink() if node.local else await self.dialer.connect(node.target, node.identity_file)
+        if not node.local:
+            return await self.dialer.connect(node.target, node.identity_file)
+        if not can_be_a_node():
+            message = f"{node.name} is this machine, which does not run Linux and so cannot be a node."
+            raise NodeDown(
+                "not Linux",
+                message,
+                "It can control Linux and WSL2 machines: name only those, in cluster.toml or to `rankdeck init`.",
+            )
+        return LocalLink()
 
     @property
     def nodes(self) -> dict[str, NodeState]:
@@ -95,7 +103,7 @@ class Cluster:
         return self._sessions[node]
 
     def agent(self, node: str) -> Agent:
-        """Raises NodeDown, with the reason, unless the node is online."""
+        """The node's agent. Raises NodeDown, with the reason, unless the node is online."""
         return self._session(node).agent
 
     def link(self, node: str) -> Link:
@@ -109,7 +117,7 @@ class Cluster:
         return session.state.machine
 
     async def python(self, node: str, refresh: bool = False) -> Python:
-        """The node's training Python. It is looked for once a connection, or again with `refresh`."""
+        """Look for the node's training Python. A search that is under way is shared, except with `refresh`."""
         return await self._session(node).python(refresh)
 
     def retry(self, node: str) -> None:
@@ -146,5 +154,11 @@ class Cluster:
 
     async def await_first_contact(self, nodes: Iterable[str] | None = None, timeout: float | None = None) -> None:
         """Wait until each of `nodes`, or all, is either online or known to be down."""
-        sessions = [self._session(name) for name in (self._sessions if nodes is None else nodes)]
-        await self.until(lambda: not any(session.state.connecting for session in sessions), timeout)
+        names = None if nodes is None else {self._session(name).state.name for name in nodes}
+
+        def connecting() -> bool:
+            # Looked up each time, as an edited config replaces sessions meanwhile.
+            states = (session.state for session in self._sessions.values())
+            return any(state.connecting and (names is None or state.name in names) for state in states)
+
+        await self.until(lambda: not connecting(), timeout)

@@ -5,7 +5,17 @@ from typing import Literal, Protocol
 from ..errors import RankdeckError
 
 DownReason = Literal[
-    "name", "refused", "time-out", "no route", "login", "host key", "ssh config", "no Python", "Windows", "lost"
+    "name",
+    "refused",
+    "time-out",
+    "no route",
+    "login",
+    "host key",
+    "ssh config",
+    "no Python",
+    "Windows",
+    "not Linux",
+    "lost",
 ]
 
 

@@ -3,9 +3,15 @@
 import asyncio
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from typing import IO
+
+
+def can_be_a_node() -> bool:
+    """Whether the agent can run on this machine. The operator's side also runs on macOS."""
+    return sys.platform == "linux"
 
 
 class LocalChannel:

@@ -36,6 +36,16 @@ class SessionSettings:
     workdir: str
 
 
+def _as_node_down(error: Exception) -> NodeDown:
+    if isinstance(error, NodeDown):
+        return error
+    if isinstance(error, RankdeckError):
+        return NodeDown("lost", error.message, error.fix)
+    if isinstance(error, OSError):
+        return NodeDown("lost", f"This machine could not keep up the connection: {error}.")
+    return NodeDown("lost", f"Connecting failed with {error!r}.", "This is a bug in rankdeck; please report it.")
+
+
 class Session:
     def __init__(
         self,
@@ -54,7 +64,7 @@ class Session:
         self._connect, self._changed, self._history = connect, changed, history
         self._wake = asyncio.Event()
         self._arrived: set[str] = set()
-        self.task = asyncio.create_task(self._stay_connected())
+        self._task = asyncio.create_task(self._stay_connected())
 
     @property
     def agent(self) -> Agent:
@@ -65,7 +75,8 @@ class Session:
 
     async def python(self, refresh: bool = False) -> Python:
         settings = self.settings
-        if refresh or self._python is None:
+        # No answer is kept, as `setup` or pip in another terminal may have changed it.
+        if refresh or self._python is None or self._python.done():
             search = self.agent.call(pythons.training_python, settings.node.python, settings.workdir, settings.project)
             self._python = asyncio.create_task(search)
             # Where every waiter was cancelled, the failure has no one else to receive it.
@@ -78,6 +89,11 @@ class Session:
     def retry(self) -> None:
         self._wake.set()
 
+    async def close(self) -> None:
+        # Before Python 3.12, `wait_for` drops a cancellation that comes just as its work ends.
+        while self._task.cancel():
+            await asyncio.wait([self._task], timeout=1)
+
     def _update(self, **changes: Any) -> None:
         self.state = dataclasses.replace(self.state, **changes)
         self._changed()
@@ -88,12 +104,12 @@ class Session:
             began = time.monotonic()
             try:
                 await self._serve()
-            except RankdeckError as error:
-                reason = error.reason if isinstance(error, NodeDown) else "lost"
+            except Exception as error:
+                failure = _as_node_down(error)
                 if self.state.online and time.monotonic() - began > LAST_RETRY:
                     delay = FIRST_RETRY
-                wait = LOGIN_RETRY if reason in ("login", "host key") else delay * random.uniform(0.8, 1.2)
-                down = Down(reason, error.message, error.fix, time.monotonic() + wait)
+                wait = LOGIN_RETRY if failure.reason in ("login", "host key") else delay * random.uniform(0.8, 1.2)
+                down = Down(failure.reason, failure.message, failure.fix, time.monotonic() + wait)
                 self._update(online=False, down=down, ping=None)
                 self._wake.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -106,13 +122,13 @@ class Session:
             self._agent, self._python, self._arrived = agent, None, set()
             try:
                 await gather_or_cancel([self._sample(agent), self._watch_runs(agent), self._ping(agent)])
-            except RankdeckError as error:
+            except Exception as error:
                 # So that calls in flight fail with the reason.
-                agent.close(error if isinstance(error, NodeDown) else NodeDown("lost", error.message, error.fix))
+                agent.close(_as_node_down(error))
                 raise
 
     def _arrive(self, part: str, **changes: Any) -> None:
-        """A node is online once its first sample and its runs are both known."""
+        """Note that `part` has been received. A node is online once its first sample and its runs are both known."""
         self._arrived.add(part)
         if len(self._arrived) == 2:
             changes.update(online=True, down=None)

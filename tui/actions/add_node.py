@@ -7,6 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from ...runner.errors import RankdeckError
+from ...runner.nodes.local import can_be_a_node
 from ..render.line import paragraph
 from ..screens.dialog import Dialog
 from ..screens.dialogs import Confirm, Problem, Reading, text_page
@@ -47,7 +48,7 @@ async def add_node(ui: ActionUi, selected: Selected) -> None:
 
     cluster = ui.state.cluster
     # A first cluster.toml should keep the machine that the screen has been showing.
-    answer: tuple[str, str] | None = ("" if cluster.config.path else "local ", "")
+    answer: tuple[str, str] | None = ("local " if not cluster.config.path and can_be_a_node() else "", "")
     while answer and (answer := await ui.ask(NodeForm(*answer))):
         hosts, name = answer[0].split(), answer[1] or None
         try:

@@ -61,6 +61,8 @@ def register_commands() -> None:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("rankdeck does not run on Windows itself: run it inside WSL2. `wsl --install` sets that up.")
     # Imports make no garbage. Collecting through them, and again at exit, is a seventh of the CPU time of `status`.
     gc.disable()
     register_commands()

@@ -21,9 +21,15 @@ def demo(
 ) -> None:
     """Train a small model on two nodes that are both this machine. Needs no config."""
     from ...runner.enrol.demo import demo_project, find_torch, forget_training
+    from ...runner.nodes.local import can_be_a_node
     from .foreground import launch
 
     common.require_writable()
+    if not can_be_a_node():
+        raise RankdeckError(
+            "The demo trains on this machine, and only Linux and WSL2 machines can be nodes.",
+            "Run it on one of those, or control them from here: `rankdeck init HOST...`.",
+        )
     on_screen, python = common.has_terminal(), find_torch()
     config = demo_project(python, _STEPS_ON_SCREEN if on_screen else _STEPS_PRINTED)
     if not python:

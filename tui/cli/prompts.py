@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import termios
 
 from ...runner.text import printable
@@ -18,7 +19,7 @@ class TerminalPrompter:
 
 
 def terminal_prompter() -> TerminalPrompter | None:
-    """None where there is no one to ask."""
+    """A prompter for the controlling terminal, or None without one."""
     try:
         os.close(os.open("/dev/tty", os.O_RDWR))
     except OSError:
@@ -28,7 +29,6 @@ def terminal_prompter() -> TerminalPrompter | None:
 
 async def ask(question: str, hidden: bool = False) -> str:
     """One line from the terminal. Other nodes go on connecting meanwhile, and Ctrl-C still works."""
-    loop, typed = asyncio.get_running_loop(), asyncio.Event()
     with output.asking(), open("/dev/tty", "r+b", buffering=0) as terminal:
         settings = termios.tcgetattr(terminal)
         try:
@@ -36,9 +36,9 @@ async def ask(question: str, hidden: bool = False) -> str:
                 quiet = [*settings[:3], settings[3] & ~termios.ECHO | termios.ECHONL, *settings[4:]]
                 termios.tcsetattr(terminal, termios.TCSANOW, quiet)
             terminal.write(printable(question).encode())
-            loop.add_reader(terminal, typed.set)
-            await typed.wait()
+            # Polled, as the event loop of macOS (kqueue) cannot watch /dev/tty.
+            while not select.select([terminal], [], [], 0)[0]:
+                await asyncio.sleep(0.03)
             return (terminal.read(4096) or b"").decode(errors="replace").rstrip("\r\n")
         finally:
-            loop.remove_reader(terminal)
             termios.tcsetattr(terminal, termios.TCSANOW, settings)
