@@ -133,6 +133,8 @@ class RankdeckApp(App[None]):
         self.set_interval(TICK, self.tick)
         self.spawn("Watching cluster.toml", config_file.watch(self))
         self.spawn("Checking ports", self._check_ports())
+        if not self.state.readonly:
+            self.spawn("Bringing nodes back", nodes.rejoin_rebooted(self))
         if self._start_job:
             self.spawn("Start", runs.start_job(self, self._start_job))
 

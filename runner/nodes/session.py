@@ -142,7 +142,9 @@ class Session:
 
     async def _watch_runs(self, agent: Agent) -> None:
         known: dict[str, Record] = {}
-        async for news in agent.stream(watch.records, self.settings.project, self._history):
+        # A run that ended while the connection was down must be reported, however short the history.
+        followed = tuple({record.run for record in self.records.values()})
+        async for news in agent.stream(watch.records, self.settings.project, self._history, followed):
             known.update((record.folder, record) for record in news.records)
             for folder in news.removed:
                 known.pop(folder, None)

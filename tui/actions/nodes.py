@@ -1,7 +1,11 @@
-"""The keys that act on one node."""
+"""What the screen does to one node: a shell, reconnecting, and taking it back into its run."""
 
 from ...runner.errors import RankdeckError
+from ...runner.findings import Finding
+from ...runner.jobs.rejoin import rejoin_rebooted_nodes
 from ...runner.jobs.shell import shell_argv
+from ...runner.reporting import Progress
+from ..render.findings import sentence
 from ..screens.ui import Selected
 from .ui import ActionUi
 
@@ -20,3 +24,15 @@ async def reconnect(ui: ActionUi, selected: Selected) -> None:
     if name := selected.node:
         ui.state.cluster.retry(name)
         ui.tell(f"{name} is online" if ui.state.nodes[name].online else f"Connecting to {name}")
+
+
+async def rejoin_rebooted(ui: ActionUi) -> None:
+    """Take rebooted nodes back into their runs, for as long as the screen is open."""
+
+    def report(news: str | Progress | Finding) -> None:
+        if isinstance(news, Finding):
+            ui.tell(sentence(news), news.fix, "warning")
+        elif isinstance(news, str):
+            ui.tell(news)
+
+    await rejoin_rebooted_nodes(ui.state.cluster, report)
