@@ -87,6 +87,19 @@ async def test_a_refused_launch_can_be_forced_and_quitting_leaves_the_run(make_l
     assert not ranks(lab)
 
 
+async def test_an_open_screen_brings_a_rebooted_node_back(make_lab):
+    lab = make_lab(2)
+    script = "import time\nprint('alive')\ntime.sleep(600)\n"
+    path = project(lab, {"train.py": script}, 'launcher = "env"\nrestarts = 3\nnode_timeout = 3\n', ["n1", "n2"])
+    async with operating(lab, path) as screen:
+        await screen.press("s")
+        await screen.shows("n2 1  alive")
+        lab["n2"].power_off()
+        lab["n2"].power_on()
+        await screen.tells("n2 is back")
+        await screen.shows("train ● running", "attempt 2")
+
+
 async def test_a_node_is_added_with_its_host_key_and_a_password(make_lab):
     lab = make_lab(2)
     path = project(lab, {"train.py": ""}, nodes=["n1"])
