@@ -77,7 +77,10 @@ HANDLERS: dict[str, Callable[[ActionUi, Selected], Coroutine[Any, Any, None]]] =
 
 
 class RankdeckApp(App[None]):
-    """Views know it as `screens.ui.Ui` and actions as `actions.ui.ActionUi`, which document its methods."""
+    """The application.
+
+    Views know it as `screens.ui.Ui` and actions as `actions.ui.ActionUi`, which document its methods.
+    """
 
     TITLE = "rankdeck"
     CSS_PATH = "app.tcss"
@@ -85,7 +88,7 @@ class RankdeckApp(App[None]):
     def __init__(
         self, config: Config, *, readonly: bool = False, start_job: str | None = None, cluster: Cluster | None = None
     ) -> None:
-        """`cluster` stands in for the connections that `config` describes."""
+        """Show the nodes of `config`. Tests pass a `cluster` to stand in for real connections."""
         self._ascii = [] if look.locale_is_utf8() else [look.AsciiFilter()]
         super().__init__(ansi_color=True if os.environ.get("NO_COLOR") else None)
         self.state = ScreenState(cluster or Cluster(config, DialogPrompter(self)), self.spawn, readonly)

@@ -12,7 +12,7 @@ from ..runner.config.model import suggestion
 
 @dataclass(frozen=True)
 class Action:
-    """`changes` marks what `--readonly` forbids."""
+    """One thing that a key can do. `changes` marks what `--readonly` forbids."""
 
     key: str
     label: str
@@ -81,7 +81,7 @@ _SHOWN = {"escape": "Esc", "pageup": "PgUp", "pagedown": "PgDn"}
 
 
 def bindings(*names: str) -> list[BindingType]:
-    """With priority, a key takes effect before the next one is routed, so typing ahead works."""
+    """Textual's bindings for these actions. They have priority, so that keys typed ahead act in order."""
     return [Binding(ACTIONS[name].key, f"key('{name}')", id=name, priority=True) for name in names]
 
 

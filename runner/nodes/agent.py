@@ -50,7 +50,10 @@ def _result_type(function: Callable[..., object]) -> Any:
 
 
 class Agent:
-    """Calls raise NodeDown when the connection ends, and RankdeckError when the node refuses."""
+    """A node's running agent.
+
+    Calls raise NodeDown when the connection ends, and RankdeckError when the node refuses.
+    """
 
     def __init__(self, node: str, channel: Channel, reader: Reader) -> None:
         self.node = node

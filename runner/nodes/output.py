@@ -9,7 +9,7 @@ _KEPT = 1 << 16
 
 
 async def last_output(stream: AsyncGenerator[Output, None]) -> tuple[bytes, Output]:
-    """The end of it, and the item that tells how the program ended."""
+    """The end of a program's output, and the item that tells how it ended."""
     said, last = b"", Output()
     async with contextlib.aclosing(stream):
         async for last in stream:

@@ -10,7 +10,7 @@ STALE_AFTER = 3.0
 
 @dataclass(frozen=True)
 class Down:
-    """`retry_at` is on `time.monotonic`, and None where trying again needs the user."""
+    """Why a node is down. `retry_at` is on `time.monotonic`, and None where trying again needs the user."""
 
     reason: DownReason
     message: str
@@ -20,7 +20,7 @@ class Down:
 
 @dataclass(frozen=True)
 class NodeState:
-    """A node that is neither online nor down is connecting for the first time.
+    """One node's state. A node that is neither online nor down is connecting for the first time.
 
     One that went down keeps its last readings; `sampled_at`, on `time.monotonic`, gives their age.
     """

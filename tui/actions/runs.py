@@ -85,7 +85,7 @@ async def stop(ui: ActionUi, selected: Selected, now: bool = False) -> None:
 
 
 def _chosen(ui: ActionUi, job: Job) -> tuple[str, ...] | None:
-    """The job's nodes without those that the user has left out, or None if that is all of them."""
+    """The job's nodes without those that the user has left out. None if none is left out."""
     nodes = tuple(node for node in job.nodes if node not in ui.state.left_out)
     if not nodes:
         key = ui.state.keys.shown("leave_out")

@@ -80,7 +80,7 @@ def asking() -> Iterator[None]:
 
 
 def as_json(value: object) -> None:
-    """`value` may hold dataclasses."""
+    """Print `value`, which may hold dataclasses, as JSON."""
     import dataclasses
     import json
 

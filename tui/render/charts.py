@@ -14,7 +14,7 @@ _SPANS = (60, 120, 240, 600)
 
 
 class Series(NamedTuple):
-    """From left to right. An unknown y is NaN."""
+    """One curve's points, from left to right. An unknown y is NaN."""
 
     xs: Sequence[float]
     ys: Sequence[float]
@@ -22,7 +22,10 @@ class Series(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """`top` fixes the scale from zero; `span` the x axis. Each y is shown in `unit`s. `empty` says why none is."""
+    """What one plot shows.
+
+    `top` fixes the scale from zero; `span` the x axis. Each y is shown in `unit`s. `empty` says why none is.
+    """
 
     title: str
     curves: Sequence[Series]
@@ -52,7 +55,7 @@ def _ago(seconds: float) -> str:
 
 
 def node_charts(node: NodeState, history: History) -> list[Chart]:
-    """Four of its GPUs, if it has any, then four of the machine."""
+    """A node's charts: four for its GPUs, if it has any, then four for the machine."""
     ages = history.ages(node.sampled_at)
     span = next((span for span in _SPANS if ages and span >= ages[0]), _SPANS[-1])
     times = [-age for age in ages]

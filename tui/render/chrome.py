@@ -20,7 +20,7 @@ def _hint(name: str, label: str, keys: KeyMap) -> Piece:
 
 
 def hints(wanted: Sequence[tuple[str, str]], keys: KeyMap, width: int) -> list[Piece]:
-    """As many of `wanted` as fit before help and quit."""
+    """The key hints at the foot: as many of `wanted` as fit before help and quit."""
     last = [_hint(name, ACTIONS[name].label, keys) for name in ("help", "quit")]
     pieces = [_hint(name, label, keys) for name, label in wanted]
     while pieces and sum(length(line) for line, _ in (*pieces, *last)) > width + 3:
@@ -55,7 +55,7 @@ def _in_columns(names: Sequence[str], keys: KeyMap, width: int) -> list[Line]:
 
 
 def key_list(view: str, own: Sequence[str], shared: Sequence[str], keys: KeyMap, width: int, height: int) -> list[Line]:
-    """The shared keys lose their descriptions where that saves scrolling."""
+    """The help dialog's list of keys. The shared keys lose their descriptions where that saves scrolling."""
     lines = section(view, _described(own, keys, width)) if own else []
     roomy = len(lines) + len(shared) + 4 <= height
     lines += section("Everywhere", (_described if roomy else _in_columns)(shared, keys, width))

@@ -22,7 +22,7 @@ def headline(finding: Finding) -> Line:
 
 
 def digest(findings: Sequence[Finding], width: int, height: int) -> list[Line]:
-    """As many as fit. The first is the likeliest cause, so it may take the others' room."""
+    """As many findings as fit. The first is the likeliest cause, so it may take the others' room."""
     lines: list[Line] = []
     for position, finding in enumerate(findings[:height]):
         label = (_MARKS[finding.severity], _ROLES[finding.severity])

@@ -129,7 +129,7 @@ class Grid:
         return joined(([title] for title in titles), " " * self.gap)
 
     def row(self, key: RowKey, leads: bool) -> Line:
-        """The node's own columns are filled only in the row that `leads` its GPUs."""
+        """One GPU's row. The node's own columns are filled only in the row that `leads` its GPUs."""
         node, position = self.nodes[key[0]], key[1]
         cells: dict[str, Span | Line] = {"NODE": (node.name, "strong" if leads else "faint")}
         if node.name in self.left_out:

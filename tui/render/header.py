@@ -26,7 +26,10 @@ def _totals(nodes: Collection[NodeState]) -> list[Line]:
 
 
 def run_badge(run: Run | None, others: int, launching: str | None, now: float, width: int) -> Line:
-    """`others` counts the runs that train beside `run`. A job that is `launching` takes its place."""
+    """The run's part of the header.
+
+    `others` counts the runs that train beside `run`. A job that is `launching` takes its place.
+    """
     if launching:
         job, state, more = launching, "starting", ""
     elif run:

@@ -23,7 +23,7 @@ _MAYBE_WIDE = re.compile("[^ -~°·µ×–…↑↓✓✗─-◐⠀-⣿]")
 
 
 def width_of(text: str) -> int:
-    """In cells. Rich is slow over a long text that holds even one arrow."""
+    """The width of `text` in terminal cells. Rich's own count is slow for a long text with even one arrow."""
     return cell_len(text) if _MAYBE_WIDE.search(text) else len(text)
 
 

@@ -31,7 +31,7 @@ def _link(link: PairLink | None, brief: bool = False) -> Span:
 
 
 def matrix(report: NetworkReport, width: int) -> list[Line]:
-    """From the row's node to the column's. A large cluster gets one character a link."""
+    """A table of links, from the row's node to the column's. A large cluster gets one character a link."""
     nodes, links = list(report.routes), {(link.source, link.target): link for link in report.links}
     if len(nodes) <= _WORDED_UP_TO:
         brief = 17 * len(nodes) + 12 > width

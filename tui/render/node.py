@@ -71,7 +71,7 @@ def overview(node: NodeState, history: History, width: int) -> list[Line]:
 
 
 def processes(node: NodeState, jobs: Mapping[str, str], width: int) -> list[Line]:
-    """`jobs` names the job of each of the project's runs."""
+    """The processes on each of the node's GPUs. `jobs` names the job of each of the project's runs."""
     rows: list[list[str | Span]] = []
     for gpu in node.gpus:
         for process in gpu.processes or ():

@@ -16,7 +16,7 @@ _Range = tuple[float, float]
 
 
 def framed(chart: Chart, inside: list[Line], width: int, height: int) -> list[Line]:
-    """`inside` is two lines lower and four columns narrower."""
+    """Put a titled border around a plot. `inside` is two lines lower and four columns narrower."""
     legend = joined(([(f"─ {label}", _role(at))] for at, label in enumerate(chart.labels)), " ")
     rows = [*inside, *[[cell("", width - 4)]] * height][: height - 2]
     return [
@@ -58,7 +58,7 @@ def _role(position: int) -> Role:
 
 
 def _points(curve: Series, chart: Chart, most: int) -> list[tuple[float, float]]:
-    """The known points. More than the dots across would only cost time, so some may be left out, never the last."""
+    """The points to draw: the known ones, thinned to about the plot's width, and always the last."""
     step = -1 - len(curve.ys) * len(chart.curves) // (4 * most)
     first, last = chart.span or (-math.inf, math.inf)
     pairs = zip(curve.xs[::step], curve.ys[::step], strict=False)

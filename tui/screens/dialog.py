@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 class Dialog(ModalScreen[None], Generic[T]):
-    """`buttons` are a key, a label and an action. Escape answers None, as does being closed from outside."""
+    """A window that waits for an answer.
+
+    `buttons` are a key, a label and an action. Escape answers None, as does being closed from outside.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,ctrl+c", "answer(None)", priority=True),

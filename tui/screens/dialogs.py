@@ -26,7 +26,10 @@ class Confirm(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y,Y", "answer(True)"), Binding("n,N,q", "answer(False)")]
 
     def __init__(self, title: str, text: str, verb: str, dangerous: bool = False, enter: bool = True) -> None:
-        """Without `enter`, only `y` agrees: a dialog that comes unbidden must not take a stray key for a yes."""
+        """A yes-or-no question.
+
+        Without `enter`, only `y` agrees: a dialog that comes unbidden must not take a stray key for a yes.
+        """
         buttons = [("y/Enter" if enter else "y", verb, "answer(True)"), ("n/Esc", "Cancel", "answer(False)")]
         super().__init__(title, buttons, "dangerous" if dangerous else "")
         self._text, self._enter = text, enter

@@ -23,7 +23,7 @@ from .ui import Selected, Ui
 
 
 class View(Screen[None]):
-    """A subclass lists its own `KEYS`, and fills `body` and `draw`.
+    """One page of the screen. A subclass lists its own `KEYS`, and fills `body` and `draw`.
 
     A key calls the view's `action_NAME`. Where there is none, the application opens the view or starts the action.
     `HINTS` are the keys at the foot, most useful first.

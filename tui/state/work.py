@@ -12,7 +12,10 @@ from ...runner.reporting import Progress
 
 @dataclass(eq=False)
 class Work:
-    """`subject` is what it acts on, such as a job's name. `report` is the runner's `Report`."""
+    """One piece of work in progress.
+
+    `subject` is what it acts on, such as a job's name. `report` is the runner's `Report`.
+    """
 
     title: str
     subject: str = ""

@@ -95,7 +95,7 @@ class Table(Page):
         self._rows: dict[int, Line] = {}
 
     def show_rows(self, heading: Line, keys: Sequence[Hashable], row: Callable[[int], Line], empty: str = "") -> None:
-        """`row` is called only for the rows in sight."""
+        """Replace the table's rows. `row` is called only for the rows in sight."""
         selected = self._keys[self.cursor] if self._keys else None
         self._heading, self._keys, self._row, self._rows = heading, keys, row, {}
         self._empty = [(empty, "muted")]

@@ -92,7 +92,7 @@ class LogView(Painted, can_focus=True):
         return entry_rows(entry, self._margin, self.area.width, wrap=self.wrap, shift=shift, search=self.search)
 
     def last_top(self) -> int:
-        """The first line in sight when the end is."""
+        """The index of the top line when the view is scrolled to the end."""
         index, room = len(self.store), self.area.height
         if not self.wrap:
             return max(0, index - room)

@@ -21,7 +21,9 @@ class Themed(Protocol):
 
 
 class Painted(Widget):
-    """Subclasses give `visible_lines`, and call `repaint` when those may have changed.
+    """A widget that draws lines of text.
+
+    Subclasses give `visible_lines`, and call `repaint` when those may have changed.
 
     `area` is the room for text. Textual's own way to draw lines and borders is much slower.
     """
@@ -85,7 +87,7 @@ class Painted(Widget):
             self.reflow()
 
     def reflow(self) -> None:
-        """`area` has changed."""
+        """Lay the text out again. Called when `area` has changed."""
         self.repaint()
 
     def notify_style_update(self) -> None:

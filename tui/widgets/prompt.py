@@ -9,7 +9,7 @@ from textual.widgets import Input
 
 
 class Prompt(Input):
-    """Hidden until it is opened. Escape answers with an empty text."""
+    """A one-line input. Hidden until it is opened. Escape answers with an empty text."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "abandon")]
 
@@ -21,7 +21,7 @@ class Prompt(Input):
         self._previous: Widget | None = None
 
     def open(self, hint: str, value: str, answer: Callable[[str], None], live: bool = False) -> None:
-        """With `live`, `answer` hears of every letter."""
+        """Show the prompt. `answer` is called on Enter or, with `live`, after every letter."""
         self._answer, self._live, self._previous = answer, live, self.screen.focused
         self.placeholder, self.value = hint, value
         self.disabled, self.display = False, True

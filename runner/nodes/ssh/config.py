@@ -95,7 +95,7 @@ def _directives_for(host: str, path: str, folder: str, depth: int = 0) -> Iterat
 
 
 def read_options(host: str, paths: list[str]) -> Options:
-    """The first value of each keyword wins, as in ssh."""
+    """The options that apply to a host. The first value of each keyword wins, as in ssh."""
     options: Options = {}
     for path in paths:
         for keyword, arguments in _directives_for(host, path, os.path.dirname(path)):

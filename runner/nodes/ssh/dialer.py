@@ -49,13 +49,16 @@ def _is_usable(opening: "asyncio.Task[tuple[SSHClientConnection, Login]]") -> bo
 
 
 def _is_bad_certificate(failure: NodeDown, login: Login) -> bool:
-    """Expired, for another name or by another authority. ssh then judges the plain key, and asyncssh does not."""
+    """Whether the host's certificate was refused.
+
+    Expired, for another name or by another authority. ssh then judges the plain key, and asyncssh does not.
+    """
     was_certified = bool(login.trust.authorities) and login.new_host_key is None
     return failure.reason == "host key" and was_certified and "is revoked" not in failure.message
 
 
 class SshDialer:
-    """With no prompter it never asks: it fails, and names the fix."""
+    """Opens SSH links. With no prompter it never asks: it fails, and names the fix."""
 
     def __init__(self, prompter: Prompter | None) -> None:
         self._questions = Questions(prompter)
@@ -67,7 +70,7 @@ class SshDialer:
         self._used_password: dict[str, bool] = {}
 
     async def connect(self, host: str, identity_file: str | None = None) -> Link:
-        """Raises NodeDown."""
+        """Log in to `host`. Raises NodeDown."""
         try:
             target = parse_target(host)
         except ValueError as error:
@@ -147,7 +150,7 @@ class SshDialer:
                 raise
 
     async def _recover(self, failure: NodeDown, login: Login) -> None:
-        """Returns if another attempt is worth making."""
+        """Ask the user what may mend `failure`, and return if another try is worthwhile. Else raise it."""
         if failure.reason == "host key" and login.new_host_key and not login.trust.is_known:
             await self._ask_to_trust(login, login.new_host_key)
         elif login.deadline.is_waiting_for_user and failure.reason == "lost":

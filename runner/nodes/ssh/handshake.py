@@ -94,7 +94,7 @@ def _explain(error: Exception, login: Login, complaint: str) -> NodeDown:
 
 
 def _explain_jump(error: asyncssh.ChannelOpenError, settings: Settings) -> NodeDown:
-    """A jump host passes on only the text of its own error."""
+    """Explain a jump host's failure to connect, of which it passes on only a line of text."""
     if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED:
         message = f"The jump host does not allow connections to {settings.place}."
         return NodeDown("refused", message, "Its sshd_config needs AllowTcpForwarding yes.")

@@ -104,7 +104,7 @@ async def agent_pairs(agent: asyncssh.SSHAgentClient) -> list[SSHKeyPair]:
     except (ValueError, asyncio.TimeoutError):
         return []
     for pair in pairs:
-        # sshd refuses the old name, and asyncssh tries the new one only while another key is left.
+        # sshd refuses the old name, and asyncssh 2.24 tries the new one only while another key is left.
         if pair.algorithm == b"ssh-rsa-cert-v01@openssh.com":
             pair.algorithm = b"rsa-sha2-256-cert-v01@openssh.com"
     return pairs

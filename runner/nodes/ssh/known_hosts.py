@@ -70,7 +70,10 @@ class HostTrust:
 
     @property
     def algorithms(self) -> list[str]:
-        """Known types come first, or a server that prefers another would seem to have changed its key."""
+        """The host key types to ask for.
+
+        Known types come first, or a server that prefers another would seem to have changed its key.
+        """
         known = {algorithm.decode() for key in self.keys for algorithm in key.sig_algorithms}
         plain = sorted(_KEY_ALGORITHMS, key=lambda algorithm: algorithm not in known)
         certified = [f"{algorithm}-cert-v01@openssh.com" for algorithm in plain] if self.authorities else []
@@ -121,7 +124,7 @@ class KnownHosts:
         return trust
 
     def add(self, settings: Settings, key: SSHKey) -> None:
-        """Where the key cannot be saved, it is trusted until rankdeck ends."""
+        """Save a new host key. Where the key cannot be saved, it is trusted until rankdeck ends."""
         trust = self.look_up(settings)
         if trust.is_known:
             # Another node on the same machine was first.

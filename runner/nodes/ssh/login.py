@@ -23,7 +23,7 @@ _PASSWORD_PROMPT = re.compile(r"(\S+'s |\(\S+\) )?password( for \S+)?", re.IGNOR
 
 class Login(asyncssh.SSHClient):
     def __init__(self, settings: Settings, trust: HostTrust, questions: Questions, route: Hashable) -> None:
-        """`route` tells apart machines that have the same address behind different jump hosts."""
+        """Prepare one login. `route` tells apart machines that have the same address behind different jump hosts."""
         self.settings = settings
         self.trust = trust
         self.deadline = Deadline(settings.timeout)

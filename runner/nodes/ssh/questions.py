@@ -29,7 +29,10 @@ class Questions:
         return self._prompter is not None
 
     def ask(self, topic: Hashable, dialogue: Callable[[Prompter], Awaitable[T]]) -> Awaitable[T | None]:
-        """The question stays open if a connection that waits for it is lost."""
+        """The answer for `topic`, asking if there is none.
+
+        The question stays open if a connection that waits for it is lost.
+        """
         if topic not in self._answers:
             self._answers[topic] = asyncio.ensure_future(self._in_turn(dialogue))
         return asyncio.shield(self._answers[topic])

@@ -89,7 +89,7 @@ def _seconds(text: str) -> float:
 
 
 def build_settings(target: Target, options: Options, identity_file: str | None = None) -> Settings:
-    """Raises ValueError for a value that ssh would reject too."""
+    """Turn ssh_config's options into settings. Raises ValueError for a value that ssh would reject too."""
 
     def value(keyword: str) -> str | None:
         text = options.get(keyword, ["none"])[0]
