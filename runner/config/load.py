@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+from ..agent.spec import Launcher
 from ..agent.sync.files import within
 from ..errors import UsageError
-from . import values
+from . import identity, values
 from .encoding import read_text
 from .model import TRAINER_MODULE, Config, Job, Node, Tunnel, suggestion
 from .values import Invalid
@@ -61,7 +62,7 @@ JOB_KEYS: Readers = {
     "env": values.environment,
     "pass_env": values.variables,
     "port": values.whole(1024, 65535),
-    "launcher": values.one_of(values.LAUNCHERS),
+    "launcher": values.one_of(get_args(Launcher)),
     "container": values.image,
     "exclude": values.texts,
     "stop_grace": values.seconds(0),
@@ -166,8 +167,9 @@ def _config(document: Mapping[str, object], path: Path) -> Config:
         raise Invalid(f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects.")
     jobs = {name: _job(name, own, nodes) for name, own in _entries("jobs", top.get("jobs", {}), JOB_KEYS).items()}
     root = path.parent.resolve()
-    name = top.get("name", root.name or "rankdeck")
-    return Config(name, root, path, nodes, jobs, keys=top.get("keys", {}), tunnel=top.get("tunnel"))
+    name = top.get("name") or identity.default_name(root)
+    renamed = "name" not in top and name != (root.name or "rankdeck")
+    return Config(name, root, path, nodes, jobs, keys=top.get("keys", {}), tunnel=top.get("tunnel"), renamed=renamed)
 
 
 def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ..agent.spec import Launcher
 from ..errors import UsageError
 
 TRAINER_MODULE = "rankdeck.runner.train"
-HUB = "hf:"
-"""Starts an input that lies in the Hugging Face cache."""
 Tunnel = Literal["auto", "always", "never"]
 _PASSWORD_NAME = re.compile(r"SECRET|PASS(WORD|WD|PHRASE)|(^|_|PG|SSH|DB)PASS($|_)|_PWD?$")
 _TOKEN_NAME = re.compile(r"TOKEN(?!I[SZ])|KEY|(^|_)AUTH$")
@@ -70,7 +69,7 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     pass_env: tuple[str, ...] = ()
     port: int | None = None
-    launcher: str = "torchrun"
+    launcher: Launcher = "torchrun"
     container: str | None = None
     exclude: tuple[str, ...] = ()
     stop_grace: float = 10
@@ -85,7 +84,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Config:
-    """`root` is the project folder. `path` is None for a cluster that no file describes."""
+    """`root` is the project folder. `path` is None for a cluster that no file describes.
+
+    `renamed` says that the file has no `name`, and that the folder had this one before it was renamed.
+    `joins` is the user's word that whatever has this name on the nodes is this project.
+    """
 
     name: str
     root: Path
@@ -94,6 +97,8 @@ class Config:
     jobs: Mapping[str, Job] = field(default_factory=dict)
     keys: Mapping[str, str] = field(default_factory=dict)
     tunnel: Tunnel | None = None
+    renamed: bool = False
+    joins: bool = False
 
     def workdir(self, node: str) -> str:
         """The project's folder on `node`. The node expands `~`."""

@@ -6,11 +6,10 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 
-from ..agent.sync.files import NEVER, ancestors
-from .model import HUB, suggestion
+from ..agent.sync.files import HUB, NEVER, ancestors
+from .model import suggestion
 from .target import parse_target
 
-LAUNCHERS = ("torchrun", "env", "mpirun")
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\t\n\r\f\b]|\\\\")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")

@@ -13,6 +13,7 @@ from ..agent.facts.installed_torch import TorchFacts
 from ..agent.facts.paths import PathFacts, path_facts
 from ..agent.facts.script import Script, module_files, read_script
 from ..agent.spec import NodeSpec, RunSpec
+from ..agent.sync.files import within
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency
@@ -26,6 +27,7 @@ from . import rules
 from .rules.case import Case, Subject
 from .rules.command import named_paths
 from .rules.job import entry_file, entry_module, needed_programs
+from .unsent import unsent_files
 
 ANSWER_TIMEOUT = 20.0
 """A path on a dead network mount blocks for ever."""
@@ -41,11 +43,19 @@ class Checked:
 
 @dataclass(frozen=True)
 class Delivery:
-    """What sync is about to do. `paths` are those of the command that it brings; for `gone`, see `host.Question`."""
+    """What sync is about to do. `paths` are those of the command that it brings; for `gone`, see `host.Question`.
+
+    The keepers see to the `shared` paths. The `unsent` ones are here, and the script may need them.
+    """
 
     files: frozenset[str] = frozenset()
     paths: Mapping[str, PathFacts] = field(default_factory=dict)
     gone: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
+    unsent: tuple[str, ...] = ()
+
+    def covers(self, path: str) -> bool:
+        return path in self.paths or within(posixpath.normpath(path), self.shared)
 
     def brings(self, module: str, python_path: str) -> bool:
         folders = ["", "src", *python_path.split(":")]
@@ -54,8 +64,10 @@ class Delivery:
 
 
 async def quick_checks(cluster: Cluster, job: Job, spec: RunSpec, shipped: frozenset[str], restarting: bool) -> Checked:
-    """`shipped` are the project's files, which sync may not have delivered yet."""
-    delivery = plan_delivery(cluster.config.root, spec, shipped)
+    """Check the network and the machines. `shipped` are the project's files, which may still be on their way."""
+    root = cluster.config.root
+    unsent = await asyncio.to_thread(unsent_files, cluster.config, job, spec, shipped)
+    delivery = dataclasses.replace(plan_delivery(root, spec, shipped, job), unsent=tuple(unsent))
     probing = asyncio.ensure_future(check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting))
     asking = asyncio.ensure_future(
         on_each(spec.names, lambda name: ask_host(cluster, spec, spec.node(name), delivery, thorough=False))
@@ -71,11 +83,16 @@ async def quick_checks(cluster: Cluster, job: Job, spec: RunSpec, shipped: froze
         else:
             hosts[name] = answer
     case = _case(cluster, with_routes(spec, network.routes), hosts, {})
-    return Checked(network.routes, by_urgency(findings + rules.judge(case, rules.QUICK)))
+    findings += rules.judge(case, rules.QUICK)
+    for path, finding in unsent.items():
+        if lacking := [name for name in hosts if cluster.config.nodes[name].sync and path not in hosts[name].paths]:
+            findings = [other for other in findings if other.summary != f"{path} is not on this node"]
+            findings.append(dataclasses.replace(finding, evidence=f"It is not on {', '.join(lacking)}."))
+    return Checked(network.routes, by_urgency(findings))
 
 
 def torch_checks(cluster: Cluster, spec: RunSpec, facts: Mapping[str, dict[str, str]]) -> list[Finding]:
-    """`facts` come from the torchrun that waits on each node."""
+    """Check torch on every node, from the `facts` that the torchrun waiting there has reported."""
     return rules.judge(_case(cluster, spec, {}, facts), rules.TORCH)
 
 
@@ -111,7 +128,7 @@ async def ask_host(
 ) -> host.HostFacts:
     """The node's facts as they will be once it is synced."""
     if not cluster.config.nodes[node.name].sync:
-        delivery = Delivery()
+        delivery = Delivery(shared=delivery.shared)
     module = entry_module(spec)
     if module and (node.container or delivery.brings(module, node.env.get("PYTHONPATH", ""))):
         module = None
@@ -120,7 +137,7 @@ async def ask_host(
         python=node.python,
         # A container's PATH says nothing about where its host has the engine.
         env={name: node.env[name] for name in ("PATH", "PYTHONPATH") if name in node.env and not node.container},
-        paths=tuple(path for path in _paths(spec) if path not in delivery.paths),
+        paths=tuple(path for path in (*_paths(spec), *delivery.unsent) if not delivery.covers(path)),
         programs=tuple(program for group in needed_programs(spec, node) for program in group),
         module=module,
         gone=delivery.gone,
@@ -138,12 +155,14 @@ def _paths(spec: RunSpec) -> list[str]:
     return [*filter(None, [entry_file(spec)]), *(named.path for named in named_paths(spec.command))]
 
 
-def plan_delivery(root: Path, spec: RunSpec, shipped: frozenset[str]) -> Delivery:
+def plan_delivery(root: Path, spec: RunSpec, shipped: frozenset[str], job: Job | None = None) -> Delivery:
+    shared, inputs = (job.shared, job.inputs) if job else ((), ())
     module, script = entry_module(spec), entry_file(spec)
     entries = module_files(module) if module else filter(None, [script])
-    sent = tuple(path for path in _paths(spec) if _holds(shipped, posixpath.normpath(path)))
+    plain = {path: posixpath.normpath(path) for path in _paths(spec)}
+    sent = tuple(path for path in plain if _holds(shipped, plain[path]) or within(plain[path], inputs))
     gone = tuple(path for path in entries if not os.path.exists(root / path))
-    return Delivery(shipped, path_facts(str(root), sent), gone)
+    return Delivery(shipped, path_facts(str(root), sent), gone, shared)
 
 
 def _holds(files: frozenset[str], path: str) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..agent.sync import files, inputs
-from ..agent.sync.inputs import CACHE_VARIABLES, HUB, Base, Place
+from ..agent.sync.files import HUB
+from ..agent.sync.inputs import CACHE_VARIABLES, Base, Place
 from ..agent.sync.listing import EVERYTHING
 from ..agent.sync.receive import Differences, Status
 from ..config import Job

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from ..agent.sync import files, receive
 from ..agent.sync.inputs import Place
 from ..agent.sync.receive import Status
-from ..config import Config
+from ..config import Config, identity, load_config
 from ..errors import RankdeckError
 from ..findings import Finding
+from ..nodes import ownership
 from ..nodes.cluster import Cluster
 from ..reporting import Report
 from ..tasks import cancel, gather_or_cancel, on_each
@@ -97,6 +98,7 @@ class _Sync:
         self.result = SyncResult()
 
     async def __aenter__(self) -> "_Sync":
+        self._marks = await self._identify()
         paths = self._project.found if self._receivers else filter(files.is_source, self._project.found)
         self._reading = [asyncio.create_task(self._transfer.read(paths))] if self._apart else []
         for finding in self._notes():
@@ -105,6 +107,22 @@ class _Sync:
 
     async def __aexit__(self, *exception: object) -> None:
         await cancel([*self._reading, *(task for _, task in self._folders.values())])
+
+    async def _identify(self) -> list[str]:
+        """Note in the project's folder who it is, and return the marks for the nodes to keep."""
+        config = self._cluster.config
+        if not ownership.is_on_disk(config):
+            return []
+        # Read anew, as the screen may have written the name since it read the file.
+        if config.renamed and config.path and load_config(config.path).renamed:
+            try:
+                identity.write_name(config.path, config.name)
+            except OSError as error:
+                fix = f'The folder was renamed. To keep its runs, put name = "{config.name}" at the top of that file.'
+                raise RankdeckError(f"Cannot write {config.path}: {error.strerror}.", fix) from None
+            self._report(f'The folder was renamed. To keep its runs, {config.path} now has name = "{config.name}".')
+        identity.remember(config.root)
+        return await asyncio.to_thread(identity.marks, config)
 
     def _notes(self) -> list[Finding]:
         """What the project has here that the nodes will lack."""
@@ -116,12 +134,14 @@ class _Sync:
         return [*findings.shared_stays_here(config.root, unsent), *findings.dangling_links(self._project, config)]
 
     async def perform(self, node: str) -> None:
-        if node not in self._apart:
-            self.result.outcomes[node] = _outcome(Status("same-folder"))
-            return
         try:
             await self._cluster.await_first_contact([node])
-            self._cluster.agent(node)
+            agent = self._cluster.agent(node)
+            if self._marks:
+                await ownership.claim(agent, self._cluster.config, self._marks)
+            if node not in self._apart:
+                self.result.outcomes[node] = _outcome(Status("same-folder"))
+                return
             contents = await asyncio.shield(self._reading[0])
             if node not in self._receivers:
                 # It may share a disk with a node that does receive.

@@ -1,5 +1,6 @@
 """`rankdeck sync`."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,6 +22,9 @@ def sync(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Also replace files changed on a node, keeping a backup there.")
     ] = False,
+    same_project: Annotated[
+        bool, typer.Option("--same-project", help="Say that the project of this name on the nodes is this one.")
+    ] = False,
     config: common.ConfigOption = None,
 ) -> None:
     """Copy the project's changed files and the jobs' inputs to the nodes. Every launch does this too."""
@@ -29,7 +33,7 @@ def sync(
     from ...runner.sync.push import list_project, scope, sync_reachable
 
     common.require_writable()
-    settings = common.load(config)
+    settings = dataclasses.replace(common.load(config), joins=same_project)
     names, exclude = scope(settings, job, common.split_nodes(nodes))
 
     async def work(cluster: "Cluster") -> "SyncResult":

@@ -11,6 +11,8 @@ NEVER = frozenset({".git", "__pycache__", "cluster.toml", STORE})
 LINK = "->"
 """A link's content is this and its target. A regular file's is its SHA-256."""
 FOLDER = "/"
+HUB = "hf:"
+"""Starts an input that lies in the Hugging Face cache."""
 BLOCK = 1 << 20
 # The coarsest clock of any file system is FAT's.
 _SETTLED_NS = 2_000_000_000

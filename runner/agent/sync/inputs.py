@@ -12,8 +12,6 @@ from . import files
 from .receive import Origin, is_origin
 from .store import Known, Store
 
-HUB = "hf:"
-"""Starts an input that lies in the Hugging Face cache."""
 CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME")
 Base = Literal["workdir", "hub", "datasets"]
 """Where a relative path starts: the project's folder, or one of Hugging Face's two caches."""
@@ -84,7 +82,7 @@ def for_container(inputs: Iterable[str], workdir: str, env: Mapping[str, str]) -
     """The paths to mount and the variables to set, for a container to see `inputs` where its node has them."""
     mounts, settings = [], {}
     for name in inputs:
-        if name.startswith(HUB):
+        if name.startswith(files.HUB):
             settings["HF_HUB_CACHE"] = resolve("hub", "", workdir, env)
             settings["HF_DATASETS_CACHE"] = resolve("datasets", "", workdir, env)
         elif os.path.exists(path := os.path.normpath(resolve("workdir", name, workdir, env))):

@@ -22,7 +22,7 @@ def test_there_and_back_while_a_node_is_down(lab):
     assert "n3 is unreachable" in result.stderr
     assert "error code-differs on n2: train.py" in result.stderr
     assert set(os.listdir(lab["n1"].home / "rankdeck/project")) == {".rankdeck", "train.py", odd}
-    assert not (project / ".rankdeck").exists()
+    assert not (project / ".rankdeck/manifest.json").exists()
 
     result = lab.rankdeck("pull", "--nodes", "n1,n2,op", check=True)
     assert result.stdout.splitlines() == [
