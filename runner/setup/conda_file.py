@@ -1,18 +1,28 @@
-"""Reads environment.yml. torch is taken out of conda's hands, which would pick a different build on each node."""
+"""Reads environment.yml and `conda list`. torch is left to pip, as conda picks a different build on each node."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.encoding import read_text
+from ..config.requirements import RequirementList, add_lines
 from ..config.yaml_text import parse_yaml
 from ..errors import UsageError
-from .requirements import RequirementList, add_lines
 
 _SPEC = re.compile(r"(?:\S+::)?(\w[\w.-]*)\s*(.*)")
 _FROM_PIP = {"pytorch": "torch", "pytorch-gpu": "torch", "pytorch-cpu": "torch"}
 _FROM_PIP |= {name: name for name in ("torchvision", "torchaudio")}
 _PART_OF_TORCH = ("pytorch-cuda", "cpuonly", "pytorch-mutex", "libtorch", "torchtriton")
+# What an export lists beside conda's torch. The wheel brings its own.
+_CUDA_LIBRARY = re.compile(
+    r"cuda-(cudart|cupti|libraries|nvrtc|nvtx|opencl|runtime)|lib(cublas|cufft|cufile|curand|cusolver|cusparse|npp|nvj\w+)"
+)
+# A line of `conda list`: with --export, with --explicit, and plain.
+_LISTED = (
+    re.compile(r"(?P<name>\w[\w.-]*)=(?P<version>\d[\w.*+!]*)(?:=(?P<build>\S+))?"),
+    re.compile(r"(?P<channel>\w+://\S+)/[\w-]+/(?P<name>\S+)-(?P<version>[^-]+)-[^-]+\.(?:conda|tar\.bz2)(?:#\S*)?"),
+    re.compile(r"(?P<name>\w[\w.-]*)\s+(?P<version>\d\S*)\s+(?P<build>\w\S*)(?:\s+(?P<channel>\S+))?"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +37,31 @@ class CondaFile:
     notes: tuple[str, ...]
 
 
+def read_conda_list(path: Path) -> CondaFile | None:
+    """What `conda list` wrote, in any of its forms. None if the file is something else."""
+    lines = [line.strip() for line in read_text(path).split("\n") if line.strip()[:1] not in ("", "#", "@")]
+    found = [next((match for form in _LISTED if (match := form.fullmatch(line))), None) for line in lines]
+    packages = [match.groupdict() for match in found if match]
+    # With no build anywhere, `numpy=2.1` is a slip in a file for pip.
+    if None in found or not any(each.get("build") or each.get("channel") for each in packages):
+        return None
+    from_pip = [each for each in packages if each.get("build") == "pypi_0"]
+    own = [each for each in packages if each.get("build") != "pypi_0"]
+    dependencies = [
+        *(f"{each['name']}={each['version']}" for each in own),
+        {"pip": [f"{each['name']}=={each['version']}" for each in from_pip]},
+    ]
+    channels = list(dict.fromkeys(filter(None, (each.get("channel") for each in own))))
+    conda = _from_document({"dependencies": dependencies, "channels": channels}, path)
+    note = f"{path.name} was written by `conda list`, so conda builds it, with its versions but not its build strings."
+    return replace(conda, notes=(note, *conda.notes))
+
+
 def read_conda_file(path: Path) -> CondaFile:
-    document = parse_yaml(read_text(path), str(path))
+    return _from_document(parse_yaml(read_text(path), str(path)), path)
+
+
+def _from_document(document: object, path: Path) -> CondaFile:
     if not isinstance(document, dict) or not isinstance(document.get("dependencies"), list):
         raise UsageError(
             f"{path} has no list of `dependencies`.", "Write them as conda does:\n  dependencies:\n  - numpy"
@@ -56,6 +89,8 @@ def read_conda_file(path: Path) -> CondaFile:
             flavour = f"cu{cuda[1]}{cuda[2]}"
         (moved if name in _FROM_PIP or name in _PART_OF_TORCH else specs).append(parts[0])
     if moved:
+        moved += filter(_CUDA_LIBRARY.match, specs)
+        specs = [spec for spec in specs if spec not in moved]
         notes.append(f"torch comes from PyTorch's wheels, in place of conda's {', '.join(moved)}.")
     if document.get("variables"):
         notes.append(f"The `variables` of {path.name} are not set. Put them in `env` in cluster.toml.")

@@ -86,8 +86,8 @@ class _Setup:
         self._report(Progress(" | ".join(f"{name}: {doing[:room]}" for name, doing in self._doing.items())))
 
     async def _build(self, node: str, pins: Sequence[str] = ()) -> None:
-        """With `pins`, the node's new build is changed to hold those versions."""
-        config, order, method = self._cluster.config, self._plan.order, self._plan.sites[node].method
+        """Builds the node's environment. With `pins`, it changes the new build to hold those versions."""
+        config, order, method = self._cluster.config, self._plan.sites[node].order, self._plan.sites[node].method
         assert method
         began, agent = time.monotonic(), self._cluster.agent(node)
         recipe = recipe_for(order, method, config.workdir(node), config.nodes[node].env)
@@ -138,17 +138,18 @@ class _Setup:
         return {node: build.packages for node, build in {**self._builds, **self._plan.peers}.items()}
 
     async def _level(self) -> None:
-        """Nodes resolve differently when their Pythons differ, or when they were set up on different days."""
+        """Brings all nodes to the oldest version of each package. Other Pythons, or other days, resolve differently."""
         needs = self._plan.order.needs
         if needs.conda or needs.pin is None:
             return
-        differing = differences(self._packages())
+        packages = self._plan.comparable(self._packages())
+        differing = differences(packages)
         wanted = {name: version for name, held in differing.items() if (version := oldest(list(held.values())))}
         ahead = {
             node: names
-            for node, build in self._builds.items()
+            for node in self._builds
             if self._plan.sites[node].method
-            and (names := [name for name, version in wanted.items() if build.packages.get(name, version) != version])
+            and (names := [name for name, version in wanted.items() if packages[node].get(name, version) != version])
         }
         for node, names in ahead.items():
             self._report(f"{node}: matching the other nodes' {', '.join(names)}")
@@ -193,7 +194,7 @@ class _Setup:
         # Only the label-less name of a peer's torch is known, and its recipe has the same build.
         for node in plan.peers:
             packages[node] = {name: version for name, version in packages[node].items() if name != "torch"}
-        return Result(outcomes, list(dict.fromkeys(self._failed.values())), differences(packages))
+        return Result(outcomes, list(dict.fromkeys(self._failed.values())), differences(plan.comparable(packages)))
 
     def _remark(self, build: Build, path: str) -> str:
         if self._plan.order.needs.has_trainer and not SpecifierSet(TRAINER_PYTHON).contains(build.python):

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.metadata
 import re
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,25 +10,22 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from ..config import Config
-from ..config.encoding import read_text
 from ..config.model import TRAINER_MODULE
+from ..config.requirements import RequirementList, add_lines, parse_requirement, read_requirements
 from ..doctor.torch_choice import FLAVOUR, Pin
 from ..errors import UsageError
-from .conda_file import CondaFile, read_conda_file
-from .requirements import RequirementList, add_lines, parse_requirement, read_requirements
+from .conda_file import CondaFile, read_conda_file, read_conda_list
+from .extensions import extension_notes
+from .frozen_paths import mend_frozen_paths
+from .package_files import is_package_file, read_package
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-FILES = ("requirements.txt", "pyproject.toml", "environment.yml", "environment.yaml")
+FILES = ("requirements.txt", "pyproject.toml", "environment.yml", "environment.yaml", "setup.py", "setup.cfg")
 TRAINER_PYTHON = ">=3.11"
 _NEED_TRAINER_PYTHON = ("transformers", "peft")
 _FAMILY = ("torch", "torchvision", "torchaudio")
 # Other projects copy the /whl/cu121 layout for their own wheels, and those indexes must stay.
 _TORCH_INDEX = re.compile(r"(?:--(?:extra-)?index-url[\s=]|-i\s*)\S*torch\S*/whl/([\w./]+?)/?$")
-_THE_PROJECT = re.compile(r"((-e|--editable)[\s=]*)?\./?(\[.*\])?")
+_THE_PROJECT = re.compile(r"((-e|--editable)[\s=]*)?\./?(?:\[(?P<extras>.*)\])?")
 # What `pip freeze` lists beside torch. They belong to one build, and another brings its own.
 _TORCH_LIBRARY = re.compile(
     r"triton|cuda-(toolkit|bindings)|nvidia-(cublas|cuda|cudnn|cufft|cufile|curand|cusolver|cusparse|nccl|nv).*"
@@ -38,7 +34,7 @@ _TORCH_LIBRARY = re.compile(
 
 @dataclass(frozen=True)
 class Needs:
-    """`pin` is None where the project's file settles torch in a way that cannot be checked."""
+    """What every node must have. `pin` is None where the project's own choice of torch cannot be checked."""
 
     source: str
     listing: RequirementList
@@ -50,58 +46,62 @@ class Needs:
 
 
 def find_needs(config: Config, file: Path | None = None, override: Pin | None = None) -> Needs:
-    """`override` replaces what the project says of torch's version."""
+    """Reads `file`, or else the first of FILES that lists anything. `override` replaces the project's torch."""
     candidates = [file] if file else [path for name in FILES if (path := config.root / name).is_file()]
     needs = next(filter(None, map(_read, candidates)), None)
     if file and not needs:
         raise UsageError(f"{file} lists no dependencies.", "Name them as `dependencies` under [project].")
     trainers = [job.command for job in config.jobs.values() if job.command[:2] == ("-m", TRAINER_MODULE)]
-    if needs and any(map(_THE_PROJECT.fullmatch, needs.listing.requirements)) and needs.source != "pyproject.toml":
-        needs = _with_own_torch(needs, config.root / "pyproject.toml")
+    if needs:
+        needs = _with_notes(needs, mend_frozen_paths(needs.listing, config.root))
+        needs = _with_own_torch(needs, config.root)
     if not needs or trainers:
         needs = _with_trainer(needs, trainers)
     if not _is_locked(needs.listing):
         needs.listing.requirements.append("torch")
+        needs = _with_notes(needs, extension_notes(needs.listing.requirements))
     return _with_pin(needs, override)
 
 
+def _with_notes(needs: Needs, notes: list[str]) -> Needs:
+    return dataclasses.replace(needs, notes=(*needs.notes, *notes))
+
+
 def _read(path: Path) -> Needs | None:
-    if path.suffix.lower() == ".toml":
-        return _read_pyproject(path)
-    if path.suffix.lower() in (".yml", ".yaml"):
-        conda = read_conda_file(path)
+    if is_package_file(path):
+        return _read_package(path)
+    if conda := read_conda_file(path) if path.suffix.lower() in (".yml", ".yaml") else read_conda_list(path):
         return Needs(path.name, conda.listing, SpecifierSet(conda.python or ""), conda, notes=conda.notes)
     listing = read_requirements(path)
     return Needs(path.name, listing, notes=() if listing.requirements else (f"{path.name} lists no package.",))
 
 
-def _read_pyproject(path: Path) -> Needs | None:
-    """None for one that only configures tools."""
-    listing = RequirementList()
-    try:
-        document = tomllib.loads(read_text(path))
-        project, tools = document.get("project", {}), document.get("tool", {})
-        dependencies = project.get("dependencies", [])
-        if not isinstance(dependencies, list):
-            raise TypeError("`dependencies` must be a list")
-        add_lines(listing, dependencies, path)
-        python = SpecifierSet(project.get("requires-python", ""))
-        is_computed = "dependencies" in project.get("dynamic", ()) or ("poetry" in tools and not project)
-        has_sources = "sources" in tools.get("uv", {})
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} cannot be read: {error}.", "Correct it, or name another file with --from.") from None
-    # A package under src/ cannot be imported from the project's folder until it is installed.
-    if is_computed or (project and "build-system" in document and (path.parent / "src").is_dir()):
-        add_lines(listing, ["-e ."], path)
-    notes = (f"[tool.uv.sources] in {path.name} is not read.",) if has_sources else ()
-    return Needs(path.name, listing, python, notes=notes) if listing.requirements else None
+def _read_package(path: Path) -> Needs | None:
+    """The project's dependencies, with its extras for training. None for a file that only configures tools."""
+    package, listing = read_package(path), RequirementList()
+    lines, used = package.with_extras(package.training_extras())
+    add_lines(listing, [*lines, "-e ."] if package.must_install else lines, path)
+    notes = [f"With these extras or groups of {path.name}: {', '.join(used)}."] if used else []
+    if others := [name for name in package.extras if name not in used]:
+        notes.append(f"Left out of {path.name}: {', '.join(others)}. To choose, list `-e .[NAME]` in requirements.txt.")
+    if not listing.requirements and not others:
+        return None
+    # A file with nothing but optional lists yields to one that lists what is needed.
+    if not listing.requirements and any((path.parent / name).is_file() for name in FILES if name != path.name):
+        return None
+    return Needs(path.name, listing, package.python, notes=(*notes, *package.notes))
 
 
-def _with_own_torch(needs: Needs, pyproject: Path) -> Needs:
-    """`-e .` brings the project's own dependencies, and so its pin of torch."""
-    if pyproject.is_file() and (own := _read_pyproject(pyproject)):
-        needs.listing.requirements += [line for line in own.listing.requirements if _name(line) in _FAMILY]
-        return dataclasses.replace(needs, python=needs.python & own.python)
+def _with_own_torch(needs: Needs, root: Path) -> Needs:
+    """Adds the project's own pin of torch, where `-e .` would bring that along with its other dependencies."""
+    if not (itself := next(filter(None, map(_THE_PROJECT.fullmatch, needs.listing.requirements)), None)):
+        return needs
+    for path in (root / name for name in FILES if name != needs.source):
+        if is_package_file(path) and path.is_file():
+            package, own = read_package(path), RequirementList()
+            add_lines(own, package.with_extras(re.findall(r"[\w.-]+", itself["extras"] or ""))[0], path)
+            needs.listing.requirements += [line for line in own.requirements if _name(line) in _FAMILY]
+            needs = dataclasses.replace(needs, python=needs.python & package.python)
     return needs
 
 
@@ -111,14 +111,15 @@ def _name(line: str) -> str:
 
 def _with_trainer(needs: Needs | None, commands: list[tuple[str, ...]]) -> Needs:
     text = "\n".join(" ".join(command) for command in commands)
-    extras = ["train", *["quant"] * ("--load-in-4bit" in text)]
+    extras = ["train", "quant"] if "--load-in-4bit" in text else ["train"]
     uses_transformers = set(re.findall(r"--model[ =](\S+)", text)) - {"simple_cnn"}
     lines = ["numpy"]
     for requirement in map(Requirement, importlib.metadata.requires("rankdeck") or ()):
         marker = requirement.marker
         if marker and "extra" in str(marker) and any(marker.evaluate({"extra": extra}) for extra in extras):
             is_optional = requirement.name in _NEED_TRAINER_PYTHON and not uses_transformers
-            lines.append(f"{requirement.name}{requirement.specifier}" + "; python_version >= '3.11'" * is_optional)
+            line = f"{requirement.name}{requirement.specifier}"
+            lines.append(f"{line}; python_version >= '3.11'" if is_optional else line)
     source = f"{needs.source} and the built-in trainer" if needs else "the built-in trainer"
     needs = needs or Needs("", RequirementList())
     if _is_locked(needs.listing):
@@ -130,7 +131,7 @@ def _with_trainer(needs: Needs | None, commands: list[tuple[str, ...]]) -> Needs
 
 
 def _is_locked(listing: RequirementList) -> bool:
-    """With hashes, pip takes no requirement or constraint that lacks one."""
+    """Whether it has hashes: pip then takes no requirement or constraint that lacks one."""
     return any("--hash" in line for line in listing.requirements)
 
 
@@ -164,7 +165,9 @@ def _with_pin(needs: Needs, override: Pin | None) -> Needs:
         list(filter(None, map(kept, listing.constraints))),
         listing.uses_project,
     )
-    return dataclasses.replace(needs, listing=freed, pin=pin)
+    libraries = [_name(line) for line in listing.requirements if _name(line) and not kept(line)]
+    notes = [f"Left out, as each build of torch brings its own: {', '.join(libraries)}."] if libraries else []
+    return _with_notes(dataclasses.replace(needs, listing=freed, pin=pin), notes)
 
 
 def _applies(requirement: Requirement) -> bool:

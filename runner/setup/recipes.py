@@ -1,4 +1,4 @@
-"""The project's needs and a node's survey in, that node's recipe out. Pure."""
+"""Works out a node's recipe from the project's needs and the node's survey. It contacts nothing."""
 
 import hashlib
 import re
@@ -12,6 +12,7 @@ from ..agent.setup.survey import BuildTools, Interpreter
 from ..doctor.torch_builds import TorchBuild
 from ..doctor.torch_choice import parse_version
 from ..errors import RankdeckError
+from .extensions import extension_name, needs_cuda
 from .needs import TRAINER_PYTHON, Needs
 from .wheels import Wheelhouse
 
@@ -32,7 +33,7 @@ class Order:
 
     @property
     def digest(self) -> str:
-        """Equal where an environment need not be built again."""
+        """A hash of the order. An environment that has the same one need not be built again."""
         needs, conda = self.needs, self.needs.conda
         parts = (
             sorted(needs.listing.requirements),
@@ -73,7 +74,7 @@ def _fitting(order: Order, survey: BuildTools) -> list[Interpreter]:
 
 
 def choose_method(order: Order, node: str, surveys: Mapping[str, BuildTools]) -> Method:
-    """Of the Pythons that fit, the version that most nodes have, since equal Pythons get equal packages."""
+    """Picks the tool, and the fitting Python that most nodes have, since equal Pythons get equal packages."""
     survey, needs = surveys[node], order.needs
     fetchable = next((f"3.{minor}" for minor in _PYTHONS_TO_FETCH if _may_be(order.pythons, minor)), None)
     if needs.conda and not survey.conda:
@@ -96,7 +97,7 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, BuildTools]) ->
         return Method("conda", survey.conda, fetchable)
     present = ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"
     askers = ", ".join(
-        [needs.source, *[f"torch {order.torch}"] * bool(order.torch), *["the wheels"] * bool(order.wheels)]
+        filter(None, [needs.source, order.torch and f"torch {order.torch}", order.wheels and "the wheels"])
     )
     if not fetchable:
         raise RankdeckError(f"No Python suits all of {askers}: {order.pythons}.", "Loosen a pin, or use --torch.")
@@ -111,15 +112,26 @@ def _may_be(allowed: SpecifierSet, minor: int) -> bool:
     return any(f"3.{minor}.{patch}" in allowed for patch in range(30))
 
 
+def pip_lines(order: Order) -> list[str]:
+    """The project's lines, without indexes for an offline install, and without CUDA code for a CPU build of torch."""
+    is_cpu = order.torch is not None and order.torch.flavour == "cpu"
+    lines = [line for line in order.needs.listing.requirements if not (is_cpu and needs_cuda(line))]
+    return [line for line in lines if not (order.wheels and _INDEX_OPTION.match(line))]
+
+
 def recipe_for(order: Order, method: Method, workdir: str, env: Mapping[str, str]) -> Recipe:
     listing, torch = order.needs.listing, order.torch
-    requirements = [line for line in listing.requirements if not (order.wheels and _INDEX_OPTION.match(line))]
+    requirements = pip_lines(order)
+    # pip checks hashes only for a list that is whole, and wheels are built already.
+    is_locked = any("--hash" in line for line in requirements)
+    extensions = [] if is_locked or order.wheels else list(filter(extension_name, requirements))
     return Recipe(
         digest=order.digest,
         tool=method.tool,
         program=method.program,
         python=method.python,
-        requirements=tuple(requirements),
+        requirements=tuple(line for line in requirements if line not in extensions),
+        extensions=tuple(extensions),
         constraints=(*listing.constraints, *([torch.requirement] if torch else [])),
         conda_arguments=_conda_arguments(order.needs, method.python) if method.tool == "conda" else (),
         torch_index=f"{order.torch_index.rstrip('/')}/{torch.flavour}" if torch else None,
@@ -134,7 +146,9 @@ def _conda_arguments(needs: Needs, python: str) -> tuple[str, ...]:
     options = [f"--channel={channel}" for channel in channels if channel != "nodefaults"]
     is_pinned = conda and conda.python and conda.python.startswith("==")
     specs = [*(conda.specs if conda else ()), *([] if is_pinned else [f"python={python}"]), "pip"]
-    return (*options, *["--override-channels"] * ("nodefaults" in channels), *dict.fromkeys(specs))
+    if "nodefaults" in channels:
+        options.append("--override-channels")
+    return (*options, *dict.fromkeys(specs))
 
 
 def differences(packages: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:

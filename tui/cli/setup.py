@@ -19,7 +19,9 @@ def setup(
     nodes: common.NodesOption = None,
     file: Annotated[
         Path | None,
-        typer.Option("--from", metavar="FILE", help="Else requirements.txt, pyproject.toml or environment.yml."),
+        typer.Option(
+            "--from", metavar="FILE", help="Else requirements.txt, pyproject.toml, environment.yml or setup.py."
+        ),
     ] = None,
     torch: Annotated[
         str | None,
@@ -53,9 +55,12 @@ def setup(
 
 def _show_plan(plan: "SetupPlan") -> bool:
     from ...runner.setup import describe, intention
+    from ...runner.setup.recipes import pip_lines
+    from ...runner.text import redact
 
     for line in describe(plan):
         output.data(line)
+    output.data(redact(f"pip gets: {', '.join(pip_lines(plan.order))}", ()))
     for node in plan.nodes:
         output.data(f"{node}: {intention(plan, node)}")
     for error in dict.fromkeys(plan.failed.values()):

@@ -23,22 +23,26 @@ Tool = Literal["uv", "venv", "conda"]
 _SHOWN_LINES = 12
 _TRY_TORCH = "import importlib.util as u; u.find_spec('torch') and __import__('torch')"
 _PIP_COMMAND = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
+_BUILD_WANTS_TORCH = re.compile(r"No module named 'torch'|(?i:torch (?:is required|must be installed))")
+_EDITABLE = re.compile(r"-e|--editable")
+# What the builds of such packages commonly import besides torch.
+_BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja", "psutil")
 _FIXES = {
     "No space left": "Free some space in the home folder; a CUDA build of torch takes about 8 GB to install.",
     "name resolution|Name or service|dns error|NewConnectionError|Network is unreachable|resolve host": (
         "The node cannot reach the package index. Set HTTPS_PROXY in its `env`, or install with --wheels DIR."
     ),
-    "/feedstock_root/|/croot/|/conda-bld/": (
-        "`pip freeze` wrote conda's build folders into the file. Write it again with `pip list --format=freeze`."
-    ),
+    "CUDA_HOME|nvcc": "A package compiles CUDA code. Install the CUDA toolkit there, or list a wheel of it.",
     "ResolutionImpossible|conflicting dependencies": "If another torch would end the conflict, name it with --torch.",
 }
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`program` is uv, conda or the Python that makes the venv. `python` is a path or a version, for uv.
+    """How to build one environment.
 
+    `program` is uv, conda or the Python that makes the venv. `python` is a path or a version, for uv.
+    `extensions` are requirements that import torch as they build, and so come last.
     With `wheels`, a folder on the node, no index is asked. Paths in `requirements` start at `workdir`.
     """
 
@@ -48,6 +52,7 @@ class Recipe:
     python: str
     requirements: tuple[str, ...]
     constraints: tuple[str, ...] = ()
+    extensions: tuple[str, ...] = ()
     conda_arguments: tuple[str, ...] = ()
     torch_index: str | None = None
     wheels: str | None = None
@@ -65,7 +70,7 @@ class Step:
 
 
 def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = None) -> Iterator[Step | None]:
-    """`pip` is an archive for an environment that gets none. `amend` names a waiting build to change in place."""
+    """Builds an environment, or changes the waiting build `amend`. `pip` is an archive for one that gets no pip."""
     builds.check_link(project)
     parent = builds.builds_folder(project)
     with builds.lock_file(project) as lock:
@@ -91,6 +96,13 @@ def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = No
     yield Step("built", build=finished)
 
 
+def _anchored(option: str, workdir: str | None) -> str:
+    """A --find-links folder in full, as uv would look for it beside our copy of the list. Others stay as they are."""
+    if workdir and (folder := re.fullmatch(r"(?:-f|--find-links)[\s=]*([^:$]+)", option)):
+        return f"--find-links {Path(workdir, folder[1]).expanduser().absolute().as_uri()}"
+    return option
+
+
 def _answers(url: str, env: dict[str, str]) -> bool:
     # Behind a proxy, or with a login in the address, only the installer can tell.
     if (
@@ -113,7 +125,7 @@ class _Installer:
     def __init__(self, recipe: Recipe, folder: Path, scratch: Path, log: Path) -> None:
         self._recipe, self._folder, self._scratch, self._log = recipe, folder, scratch, log
         self._python = str(folder / "bin/python")
-        self._advice = ""
+        self._advice = self._said = ""
         log.write_bytes(b"")
 
     def create(self, pip: bytes) -> Iterator[Step | None]:
@@ -122,8 +134,15 @@ class _Installer:
             f"making the environment with {Path(recipe.program).name if recipe.tool != 'venv' else 'venv'}", True
         )
         arguments = {
-            "uv": ["venv", "--no-project", *["--offline"] * bool(recipe.wheels), "--python", recipe.python, folder],
-            "venv": ["-I", "-m", "venv", *["--without-pip"] * bool(pip), folder],
+            "uv": [
+                "venv",
+                "--no-project",
+                *(["--offline"] if recipe.wheels else []),
+                "--python",
+                recipe.python,
+                folder,
+            ],
+            "venv": ["-I", "-m", "venv", *(["--without-pip"] if pip else []), folder],
             "conda": ["create", "--yes", "--prefix", folder, *recipe.conda_arguments],
         }
         yield from self._run("Making the environment", [recipe.program, *arguments[recipe.tool]])
@@ -149,16 +168,35 @@ class _Installer:
             sources = [f"--extra-index-url {recipe.torch_index}"]
         elif recipe.torch_index:
             self._advice = f"{recipe.torch_index} did not answer. Name a mirror with --torch-index, or use --wheels."
-        for flag, lines in (("-r", [*sources, *recipe.requirements]), ("-c", list(recipe.constraints))):
-            if lines:
-                listing = self._scratch / f"list{flag}.txt"
-                listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
-                argv += [flag, str(listing)]
+        options = [line for line in recipe.requirements if line.startswith("-") and not _EDITABLE.match(line)]
+        sources += [_anchored(line, recipe.workdir) for line in options]
+        wanted = [line for line in recipe.requirements if line not in options]
+        last = list(recipe.extensions)
         yield Step("installing packages", True)
-        yield from self._run("Installing the packages", argv)
+        try:
+            yield from self._install(argv, [*sources, *wanted, *(_BUILD_TOOLS if last else ())])
+        except Refusal:
+            if not _BUILD_WANTS_TORCH.search(self._said):
+                raise
+            # Which package it was is not said in any fixed form, so all are built in the environment itself.
+            yield Step("a package needs torch in order to build; installing torch first", True)
+            torch = [line for line in wanted if re.match(r"torch(?![\w.-])", line)] or ["torch"]
+            yield from self._install(argv, [*sources, *torch, *_BUILD_TOOLS])
+            last = [*wanted, *last]
+        if last:
+            yield Step("building against torch", True)
+            yield from self._install([*argv, "--no-build-isolation"], [*sources, *last])
         self._advice = "This build of torch does not run there. Name another with --torch."
         yield Step("importing torch")
         yield from self._run("Importing torch", [self._python, "-I", "-c", _TRY_TORCH])
+
+    def _install(self, argv: list[str], requirements: list[str]) -> Iterator[Step | None]:
+        for flag, lines in (("-r", requirements), ("-c", list(self._recipe.constraints))):
+            if lines:
+                listing = self._scratch / f"list{flag}.txt"
+                listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
+                argv = [*argv, flag, str(listing)]
+        yield from self._run("Installing the packages", argv)
 
     def _run(self, what: str, argv: list[str]) -> Iterator[Step | None]:
         recipe = self._recipe
@@ -186,8 +224,8 @@ class _Installer:
                     tail.extend(lines)
                 yield Step(lines[-1].strip()) if lines else None
         if status != 0:
-            said = "\n".join(tail)
-            fixes = [fix for signs, fix in _FIXES.items() if re.search(signs, said)][:1]
+            self._said = "\n".join(tail)
+            fixes = [fix for signs, fix in _FIXES.items() if re.search(signs, self._said)][:1]
             raise Refusal(
                 "\n  ".join([f"{what} failed:", *list(tail)[-_SHOWN_LINES:]]),
                 "\n".join(filter(None, [*fixes, self._advice, f"The whole output is in {self._log} there."])),

@@ -5,11 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...config.model import is_secret
 from ...errors import UsageError
 from . import shell
 from .model import Imported
 from .shell import UNKNOWN, ShellCommand, Word
-from .variables import PLACEHOLDERS, holds_secret
+from .variables import PLACEHOLDERS
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=")
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
@@ -37,7 +38,7 @@ class Context:
 
     def known(self) -> dict[str, Sequence[str]]:
         """A secret is never filled in anywhere."""
-        usable = {name: value for name, value in self.variables.items() if not holds_secret(name, " ".join(value))}
+        usable = {name: value for name, value in self.variables.items() if not is_secret(name, " ".join(value))}
         return {"HOME": ["~"], "PWD": ["."], **usable}
 
 

@@ -23,14 +23,6 @@ _DROPPED = {
     ),
     r"PATH": "rankdeck puts the training Python's folder on it",
 }
-_SWITCH = re.compile(r"true|false|[0-9]{1,5}", re.IGNORECASE)
-_LOGIN_IN_URL = re.compile(r"://[^/\s]*:[^/\s]*@")
-
-
-def holds_secret(name: str, value: str) -> bool:
-    """TOKENIZER_PATH and MAX_TOKENS=512 are none, and a proxy's address can be one."""
-    is_setting = bool(_SWITCH.fullmatch(value)) and not re.search("PASSWORD|SECRET", name.upper())
-    return (is_secret(name.upper().replace("TOKENIZER", "")) and not is_setting) or bool(_LOGIN_IN_URL.search(value))
 
 
 def take_variables(environments: Sequence[Mapping[str, str]], imported: Imported) -> list[dict[str, Any]]:
@@ -53,7 +45,7 @@ def _sorted_out(environment: Mapping[str, str], node: dict[str, Any], imported: 
         value = re.sub(rf"^{itself}:|:{itself}", "", written)
         if why := next((why for names, why in _DROPPED.items() if re.fullmatch(names, name)), None):
             imported.drop(name, why)
-        elif holds_secret(name, value):
+        elif is_secret(name, value):
             if name not in (names := imported.job.setdefault("pass_env", [])):
                 names.append(name)
             imported.note(f"{name} is a secret, so only its name is kept, in `pass_env`. Export it before a run.")

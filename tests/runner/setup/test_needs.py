@@ -1,5 +1,8 @@
+"""The files in these tests are model-written."""
+
 import contextlib
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -12,7 +15,8 @@ from rankdeck.runner.doctor.torch_builds import TorchBuild
 from rankdeck.runner.doctor.torch_choice import Hardware, choose, parse_pin
 from rankdeck.runner.errors import RankdeckError, UsageError
 from rankdeck.runner.setup.needs import FILES, find_needs
-from rankdeck.runner.setup.recipes import Method, Order, choose_method, recipe_for
+from rankdeck.runner.setup.recipes import Method, Order, choose_method, pip_lines, recipe_for
+from tests.inputs import each_input
 
 TRAINER = "-m rankdeck.runner.train"
 CONDA = """\
@@ -129,6 +133,124 @@ def test_environment_yml(needs_of):
         choose_method(order, "a", {"a": BuildTools(uv="/uv")})
 
 
+@each_input("requirements-")
+def test_a_stored_list(needs_of, text, case):
+    needs = needs_of({case["save_as"]: text})
+    seen = {"build": chosen(needs), "says": " ".join([needs.source, *needs.notes])}
+    seen["pip_has"] = seen["pip_lacks"] = "\n".join(needs.listing.requirements)
+    for key, pattern in case["expect"]["any_of"].items():
+        assert bool(re.search(pattern, seen[key])) == (key != "pip_lacks"), key
+
+
+POETRY = """
+[tool.poetry]
+name = "lab"
+[tool.poetry.dependencies]
+python = "^3.10"
+torch = [{version = "~2.4", source = "gpu", platform = "linux"}, {version = "2.1.0", platform = "darwin"}]
+peft = {version = "^0.12.1", extras = ["dev"]}
+rich = "*"
+tomli = {version = ">= 2, < 3", python = "<3.11"}
+tool = {git = "git@example.org:me/tool.git", tag = "v1"}
+wandb = {version = "0.18.*", optional = true}
+gradio = {version = "^4", optional = true}
+[tool.poetry.extras]
+training = ["wandb"]
+demo = ["gradio"]
+[tool.poetry.group.dev.dependencies]
+pytest = "^8"
+[[tool.poetry.source]]
+name = "gpu"
+url = "https://download.pytorch.org/whl/cu121"
+"""
+
+
+def test_poetry(needs_of):
+    needs = needs_of({"pyproject.toml": POETRY})
+    assert (chosen(needs), needs.python) == ("2.4.1+cu121", ">=3.10,<4")
+    assert needs.listing.requirements == [
+        "torch",
+        "peft[dev]>=0.12.1,<0.13",
+        "rich",
+        "tomli>=2,<3 ; python_version < '3.11'",
+        "tool @ git+ssh://git@example.org/me/tool.git@v1",
+        "wandb==0.18.*",
+    ]
+    assert "Left out of pyproject.toml: dev, demo." in needs.notes[1]
+    assert "-e ." in needs_of({"pyproject.toml": POETRY, "lab/__init__.py": ""}).listing.requirements
+
+
+def test_extras_and_groups_for_training_are_taken_and_the_others_named(needs_of):
+    text = """[project]\nname = "My_Lab"
+    optional-dependencies = {fine_tune = ["my-lab[gpu]", "trl"], gpu = ["torch==2.6.0"], docs = ["torch==2.5.1"]}
+    [dependency-groups]\ntraining = ["wandb", {include-group = "plots"}]\nplots = ["matplotlib"]"""
+    needs = needs_of({"pyproject.toml": text})
+    assert (needs.listing.requirements, chosen(needs)) == (["torch", "trl", "wandb", "matplotlib"], "2.6.0+cpu")
+    assert "fine_tune, gpu, training, plots" in needs.notes[0] and ": docs." in needs.notes[1]
+    assert chosen(needs_of({"pyproject.toml": text, "requirements.txt": "-e .[docs]"})) == "2.5.1+cpu"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"setup.py": "BASE = ['torch==2.6.0']\nsetuptools.setup(version=find(), install_requires=BASE + ['rich'])"},
+        {"setup.py": "T = ['rich']\nsetup(install_requires='torch==2.6.0', extras_require={'train': T})"},
+        {"setup.py": "setup()", "setup.cfg": "[options]\ninstall_requires =\n  torch==2.6.0\n  rich"},
+        {"pyproject.toml": "[tool.ruff]", "setup.py": "setup(install_requires=('torch==2.6.0', 'rich'))"},
+    ],
+)
+def test_setuptools_projects(needs_of, files):
+    needs = needs_of(files)
+    assert (needs.listing.requirements, chosen(needs)) == (["torch", "rich"], "2.6.0+cpu")
+    assert chosen(needs_of({**files, "requirements.txt": "-e ."})) == "2.6.0+cpu"
+
+
+@pytest.mark.parametrize(
+    "text", ["setup(install_requires=read())", "r = ['a']\nr.append('b')\nsetup(install_requires=r)", "setup(**meta)"]
+)
+def test_requirements_that_setup_py_computes_are_left_to_pip(needs_of, text):
+    needs = needs_of({"setup.py": text})
+    assert needs.listing.requirements == ["-e .", "torch"] and "computes its requirements" in needs.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "numpy=1.26.4=py311_0\npytorch=2.3.1=py3.11_0\nlibcublas=12.1.0=0\npeft=0.12.0=pypi_0",
+        "# Name  Version  Build  Channel\nnumpy  1.26.4  py311_0\npytorch  2.3.1  py3.11_0  pytorch",
+        "@EXPLICIT\nhttps://example.org/c/linux-64/numpy-1.26.4-py311_0.conda\n"
+        "https://example.org/c/linux-64/pytorch-2.3.1-py3.11_0.tar.bz2#00",
+    ],
+)
+def test_every_form_of_conda_list(needs_of, text):
+    needs = needs_of({"requirements.txt": text})
+    assert (needs.conda.specs, chosen(needs)) == (("numpy=1.26.4",), "2.3.1+cpu")
+    assert ("peft==0.12.0" in needs.listing.requirements) == ("peft" in text)
+
+
+def test_the_paths_that_pip_freeze_writes(needs_of, tmp_path):
+    lines = {
+        "torch @ file:///opt/conda/conda-bld/pytorch_1700000000000/work": "torch",
+        "idna @ file:///C:/b/abs_1/croot/idna_1700000000000/work": "idna",
+        "numpy @ file:///croot/numpy_1700000000000/work/dist/numpy-1.26.4-cp311-linux.whl#sha256=00": "numpy==1.26.4",
+        f"lab @ file://{tmp_path}/tools": "./tools",
+        "mine @ file:///opt/mine": "mine @ file:///opt/mine",
+        "mkl-fft @ file:///croot/mkl_fft_1700000000000/work": None,
+    }
+    needs = needs_of({"requirements.txt": "\n".join(lines)})
+    assert needs.listing.requirements == list(filter(None, lines.values())) and needs.listing.uses_project
+    for note, names in zip(needs.notes, ("torch, idna, numpy", "mkl-fft", "mine"), strict=True):
+        assert f": {names}." in note
+
+
+def test_extensions_are_built_last_and_cuda_code_not_for_a_cpu(needs_of):
+    git = "git+https://example.org/me/detectron2.git@v0.6"
+    needs = needs_of({"requirements.txt": f"flash_attn>=2\n{git}\nrich"})
+    recipe = recipe_for(Order(needs, TorchBuild.of(Version("2.6.0+cu126"))), Method("uv", "uv", "3.12"), "~", {})
+    assert (recipe.requirements, recipe.extensions) == (("rich", "torch"), ("flash_attn>=2", git))
+    assert pip_lines(Order(needs, TorchBuild.of(Version("2.6.0+cpu")))) == [git, "rich", "torch"]
+
+
 def test_the_trainer_asks_for_python_3_11_only_with_a_language_model(needs_of):
     old = BuildTools((Interpreter("/old", "3.10.12"),))
     assert choose_method(Order(needs_of({}, TRAINER), None), "a", {"a": old}).python == "/old"
@@ -159,6 +281,10 @@ def test_nodes_take_the_python_that_they_share_and_torch_supports(needs_of):
         ("pyproject.toml", "[project]\ndependencies = 'numpy'", "must be a list"),
         ("environment.yml", "dependencies:\n\t- numpy", "line 2"),
         ("environment.yml", "name: x", "no list"),
+        ("requirements.txt", "numpy=2.1", "not a requirement"),
+        ("setup.py", "setup(", "cannot be read"),
+        ("setup.cfg", "install_requires", "cannot be read"),
+        ("pyproject.toml", "[tool.poetry.dependencies]\ntorch = 2", "cannot be read"),
     ],
 )
 def test_refusals(needs_of, name, text, complaint):

@@ -69,6 +69,7 @@ def test_builds_with_uv_or_a_python_without_pip_and_is_idempotent(make_lab):
 
     planned = succeed(lab, *OFFLINE, "--dry-run")
     assert "n1: would build with uv" in planned.stdout and "n2: would build with venv" in planned.stdout
+    assert "pip gets: tiny, torch" in planned.stdout
     assert not any((host.home / ".local/share/rankdeck").exists() for host in lab.hosts)
 
     first = succeed(lab, *OFFLINE)
@@ -80,6 +81,36 @@ def test_builds_with_uv_or_a_python_without_pip_and_is_idempotent(make_lab):
     before = [builds(host) for host in lab.hosts]
     assert states(succeed(lab, "setup")) == {"n1": "up to date", "n2": "up to date"}
     assert [builds(host) for host in lab.hosts] == before
+
+
+BACKEND = """
+import shutil
+import torch
+
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    shutil.copy("{0}-1.0-py3-none-any.whl", folder)
+    return "{0}-1.0-py3-none-any.whl"
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "uv"), [("unheard_of", True), ("mmcv", True), pytest.param("unheard_of", False, marks=pytest.mark.slow)]
+)
+def test_a_package_that_imports_torch_as_it_builds(make_lab, name, uv):
+    lab = make_lab(1)
+    files = {
+        "requirements.txt": f"--no-index\n-f index\n./{name}\ntiny\n",
+        f"{name}/pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+        f"{name}/backend.py": BACKEND.format(name),
+    }
+    project = lab.project({})
+    index = shutil.move(prepare(lab, files=files, uv=uv), project / "index")
+    make_wheel(project / name, name, "1.0")
+    for tool in ("setuptools", "wheel", "packaging", "ninja", "psutil"):
+        make_wheel(Path(index), tool, "99")
+    done = succeed(lab, "setup", "--torch-index", "file:///none")
+    assert ("installing torch first" in done.stderr) == (name == "unheard_of")
+    assert (version(lab["n1"], name), version(lab["n1"], "tiny")) == ("1.0", "1.0")
 
 
 def test_one_failure_undoes_nothing_and_a_later_node_gets_the_same_versions(make_lab):

@@ -9,8 +9,8 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from ..config.encoding import read_text
 from ..errors import UsageError
+from .encoding import read_text
 
 _INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")
 _PLACE_OPTION = re.compile(r"(?:-e|--editable|-f|--find-links)[\s=]*(.+)")
@@ -21,15 +21,22 @@ _WHEEL = re.compile(r"(?:\S*/)?([A-Za-z0-9][\w.]*)-[^\s/]+\.whl(?:[#;]\S*)?(?:\s
 
 @dataclass
 class RequirementList:
-    """Lines for pip. Those that `uses_project` files hold paths, relative to the project's folder."""
+    """Lines for pip. `uses_project` says that some hold paths, which start at the project's folder."""
 
     requirements: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     uses_project: bool = False
 
+    def packages(self) -> list[Requirement]:
+        """The requirements that name a package."""
+        return list(filter(None, map(parse_requirement, self.requirements)))
+
 
 def parse_requirement(line: str) -> Requirement | None:
-    """With its name normalised. None for an option, and for a path or an address other than a wheel's."""
+    """The package that a line asks for, with its name normalised.
+
+    None for an option, and for a path or an address other than a wheel's.
+    """
     wheel = _WHEEL.match(line)
     try:
         requirement = Requirement(wheel[1] if wheel else re.split(r"\s--", line)[0])
@@ -49,7 +56,7 @@ def read_requirements(path: Path) -> RequirementList:
 def add_lines(
     listing: RequirementList, lines: Iterable[str], path: Path, constrain: bool = False, above: tuple[Path, ...] = ()
 ) -> None:
-    """`path` is the file that holds `lines`, and `above` those that include it."""
+    """Adds `lines` and the files that they include. `path` holds the lines, and the files `above` include it."""
     for line in _logical(lines):
         if (include := _INCLUDE.fullmatch(line)) and not _URL.match(include[2]):
             named = include[2].strip("'\"").removeprefix("file:").replace("\0", "")

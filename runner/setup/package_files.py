@@ -1,0 +1,197 @@
+"""What a project declares as a package, in pyproject.toml, setup.py or setup.cfg. None of its code is run."""
+
+import ast
+import configparser
+import re
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from ..config.encoding import read_text
+from ..config.requirements import parse_requirement
+from ..errors import UsageError
+from . import poetry
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_FOR_TRAINING = re.compile(r"(.*-)?((pre)?train(ing|er)?|fine-?tun(e|ing))(-.*)?")
+_MALFORMED = (ValueError, TypeError, AttributeError, KeyError, RecursionError, SyntaxError, configparser.Error)
+
+
+@dataclass
+class Package:
+    """`extras` hold dependency groups too. With `must_install`, the project itself is installed, as editable."""
+
+    name: str = ""
+    required: list[str] = field(default_factory=list)
+    extras: dict[str, list[str]] = field(default_factory=dict)
+    python: SpecifierSet = field(default_factory=SpecifierSet)
+    must_install: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def training_extras(self) -> list[str]:
+        return [name for name in self.extras if _FOR_TRAINING.fullmatch(canonicalize_name(name))]
+
+    def with_extras(self, names: Collection[str]) -> tuple[list[str], list[str]]:
+        """The lines for pip, and all extras that they come from: one extra can ask for another, as `project[other]`."""
+        known = {canonicalize_name(name): name for name in self.extras}
+        lines, used = list[str](), list[str]()
+
+        def add(entries: list[str], extras: Collection[str] = ()) -> None:
+            for line in entries:
+                if (own := parse_requirement(line)) and own.name == canonicalize_name(self.name or "project"):
+                    add([], sorted(own.extras))
+                else:
+                    lines.append(line)
+            for extra in (known.get(canonicalize_name(name)) for name in extras):
+                if extra and extra not in used:
+                    used.append(extra)
+                    add(self.extras[extra])
+
+        add(self.required, names)
+        return lines, used
+
+
+def is_package_file(path: Path) -> bool:
+    return path.suffix.lower() in (".toml", ".py", ".cfg")
+
+
+def read_package(path: Path) -> Package:
+    read = {".toml": _from_pyproject, ".py": _from_setup_py, ".cfg": _from_setup_cfg}[path.suffix.lower()]
+    try:
+        return read(path)
+    except _MALFORMED as error:
+        raise UsageError(f"{path} cannot be read: {error}.", "Correct it, or name another file with --from.") from None
+
+
+def _texts(value: object, key: str) -> list[str]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise TypeError(f"`{key}` must be a list of texts")
+    return list(value)
+
+
+def _has_src(path: Path) -> bool:
+    """Whether the package is under src/, from where it cannot be imported until it is installed."""
+    return (path.parent / "src").is_dir()
+
+
+def _from_pyproject(path: Path) -> Package:
+    document = tomllib.loads(read_text(path))
+    project, tools = document.get("project", {}), document.get("tool", {})
+    package = Package(
+        name=str(project.get("name", "")),
+        required=_texts(project.get("dependencies", []), "dependencies"),
+        extras={name: _texts(lines, name) for name, lines in project.get("optional-dependencies", {}).items()},
+        python=SpecifierSet(project.get("requires-python", "")),
+        must_install=bool(project) and "build-system" in document and _has_src(path),
+    )
+    for name, entries in document.get("dependency-groups", {}).items():
+        itself = package.name or "project"
+        group = [f"{itself}[{each['include-group']}]" if isinstance(each, dict) else each for each in entries]
+        package.extras.setdefault(name, []).extend(_texts(group, name))
+    if "poetry" in tools:
+        _add_poetry(package, tools["poetry"], path)
+    elif "dependencies" in project.get("dynamic", ()):
+        files = tools.get("setuptools", {}).get("dynamic", {}).get("dependencies", {}).get("file", [])
+        package.required += [f"-r {file}" for file in ([files] if isinstance(files, str) else files)]
+        package.must_install = True
+    if "sources" in tools.get("uv", {}):
+        package.notes.append(f"[tool.uv.sources] in {path.name} is not read.")
+    for lock in ("poetry.lock", "uv.lock", "pdm.lock"):
+        if (path.parent / lock).is_file():
+            package.notes.append(f"{lock} is not read. For its exact versions, export it as requirements.txt.")
+    return package
+
+
+def _add_poetry(package: Package, table: dict[str, Any], path: Path) -> None:
+    dependencies = table.get("dependencies", {})
+    optional = {name for name, entry in dependencies.items() if isinstance(entry, dict) and entry.get("optional")}
+    package.name = package.name or str(table.get("name", ""))
+    package.python &= poetry.specifier(dependencies.get("python", ""))
+    package.required += poetry.lines({name: dependencies[name] for name in dependencies if name not in optional}, table)
+    groups = {name: group.get("dependencies", {}) for name, group in table.get("group", {}).items()}
+    for extra, names in table.get("extras", {}).items():
+        groups[extra] = groups.get(extra, {}) | {name: dependencies.get(name, "*") for name in _texts(names, extra)}
+    for name, group in groups.items():
+        package.extras.setdefault(name, []).extend(poetry.lines(group, table))
+    has_code = _has_src(path) or "packages" in table or (path.parent / package.name.replace("-", "_")).is_dir()
+    package.must_install |= bool(package.name) and has_code and table.get("package-mode", True)
+
+
+def _from_setup_py(path: Path) -> Package:
+    tree = ast.parse(read_text(path), path.name)
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("setup")]
+    given = {keyword.arg: keyword.value for call in calls for keyword in call.keywords}
+    config = path.with_name("setup.cfg")
+    package = _from_setup_cfg(config) if config.is_file() else Package()
+    values = {key: _constant(node, tree) for key, node in given.items()}
+    package.name = str(values.get("name") or package.name)
+    package.required += _requirements(values.get("install_requires"))
+    package.extras |= {name: _requirements(lines) for name, lines in (values.get("extras_require") or {}).items()}
+    package.python &= values.get("python_requires") or ""
+    package.must_install |= bool(calls) and (_has_src(path) or "ext_modules" in given)
+    # None is the key of `**arguments`.
+    if any(values.get(key, "") is None for key in ("install_requires", None)):
+        package.must_install = True
+        package.notes.append(
+            f"{path.name} computes its requirements, so pip reads them on each node. If it pins torch, give --torch."
+        )
+    if values.get("extras_require", "") is None:
+        package.notes.append(f"{path.name} computes its extras, so they are left out.")
+    return package
+
+
+def _constant(node: ast.expr, tree: ast.Module) -> Any:
+    """The value of a literal, of a sum of them, or of a variable that is set once to one. None for all else."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        left, right = _constant(node.left, tree), _constant(node.right, tree)
+        return None if left is None or right is None else left + right
+    if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
+        values = [_constant(value, tree) for value in node.values]
+        keys = [key.value for key in node.keys if isinstance(key, ast.Constant)]
+        return None if None in values else dict(zip(keys, values, strict=True))
+    if isinstance(node, ast.Name):
+        settings = list(_settings_of(node.id, tree))
+        return _constant(settings[0], tree) if len(settings) == 1 and settings[0] else None
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        return None
+
+
+def _settings_of(variable: str, tree: ast.Module) -> Iterator[ast.expr | None]:
+    """Each value that is assigned to it, and None for each other change, such as an `append`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            for target in (each for each in map(ast.unparse, targets) if each.partition("[")[0] == variable):
+                yield node.value if target == variable and not isinstance(node, ast.AugAssign) else None
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == variable:
+            yield None
+
+
+def _requirements(value: object) -> list[str]:
+    """setuptools takes a list, or one text with a requirement on each line."""
+    lines = value.splitlines() if isinstance(value, str) else _texts(value or [], "install_requires")
+    return [re.sub(r"^file:\s*", "-r ", line.strip()) for line in lines if line.strip()]
+
+
+def _from_setup_cfg(path: Path) -> Package:
+    config = configparser.ConfigParser(interpolation=None)
+    config.read_string(read_text(path), path.name)
+    extras = config["options.extras_require"] if config.has_section("options.extras_require") else dict[str, str]()
+    return Package(
+        name=config.get("metadata", "name", fallback=""),
+        required=_requirements(config.get("options", "install_requires", fallback="")),
+        extras={name: _requirements(lines) for name, lines in extras.items()},
+        python=SpecifierSet(config.get("options", "python_requires", fallback="")),
+        must_install=config.has_section("options") and _has_src(path),
+    )
