@@ -34,29 +34,40 @@ def launch(order: dict[str, Any], settings: dict[str, Any], shim: list[str], dae
     if placement["node_rank"]:
         command = daemon()
         # It carries the first node's interface, and a remote shell that is not here and is never used.
-        for name, value in (("oob_tcp_if_include", interface), ("plm_rsh_agent", "/bin/false")):
+        for name, value in (("(?:oob_tcp|prte)_if_include", interface), ("plm_[rs]sh_agent", "/bin/false")):
             command = re.sub(rf'({name}"? +)\S+', rf"\g<1>{shlex.quote(value)}", command)
         return subprocess.call(["sh", "-c", command])
     remote_shell = os.path.join(scratch, "remote-shell")
     with open(remote_shell, "w", opener=lambda path, flags: os.open(path, flags, 0o700)) as script:
         script.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"\n')
-    parameters = {
-        "plm": "rsh",
-        "plm_rsh_agent": remote_shell,
-        "plm_rsh_no_tree_spawn": "1",
-        "plm_rsh_assume_same_shell": "1",
-        "routed": "direct",
-        "if_base_do_not_resolve": "1",
-        "orte_leave_session_attached": "1",
-        "oob_tcp_if_include": interface,
-    }
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", SHELL="/bin/sh")
     flags = placement["argv"][: placement["argv"].index("--bind-to") + 2]
-    flags += [word for name, value in parameters.items() for word in ("--mca", name, value)]
     try:
+        flags += _daemon_flags(remote_shell, interface)
         return subprocess.call([*flags, "--wdir", "/", "/bin/sh", "-c", 'eval exec "$RANKDECK_START"'])
     except FileNotFoundError:
         sys.exit("mpirun is not on this node's PATH. Install Open MPI: sudo apt install openmpi-bin")
+
+
+def _daemon_flags(remote_shell: str, interface: str) -> list[str]:
+    """Have mpirun start every daemon itself, through `remote_shell`, and keep them in the foreground.
+
+    Open MPI 5 replaced its runtime, and with it the name of each setting.
+    """
+    version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, errors="replace").stdout
+    if re.search(r"\) [1-4]\.", version):
+        option, shell = "--mca", "rsh"
+        parameters = {"routed": "direct", "if_base_do_not_resolve": "1", "oob_tcp_if_include": interface}
+    else:
+        option, shell = "--prtemca", "ssh"
+        parameters = {"prte_if_include": interface}
+    parameters |= {
+        "plm": shell,
+        f"plm_{shell}_agent": remote_shell,
+        f"plm_{shell}_no_tree_spawn": "1",
+        f"plm_{shell}_assume_same_shell": "1",
+    }
+    return ["--leave-session-attached", *(word for pair in parameters.items() for word in (option, *pair))]
 
 
 if __name__ == "__main__":
