@@ -9,6 +9,7 @@ from ..agent.readings import Machine, Python
 from ..agent.record import Record
 from ..config import Config, Node
 from ..errors import RankdeckError
+from . import ownership
 from .agent import Agent
 from .link import Link, NodeDown, Prompter
 from .local import LocalLink, can_be_a_node
@@ -61,7 +62,7 @@ class Cluster:
             if name in previous and previous[name].settings == settings:
                 self._sessions[name] = previous.pop(name)
             else:
-                self._sessions[name] = Session(settings, self._connect, self._notify, self._history)
+                self._sessions[name] = Session(settings, self._connect, self._notify, self._history, self._admit)
         self._notify()
         await asyncio.gather(*(session.close() for session in previous.values()))
 
@@ -73,6 +74,9 @@ class Cluster:
 
             self._dialer = SshDialer(self._prompter)
         return self._dialer
+
+    async def _admit(self, agent: Agent) -> None:
+        await ownership.check(agent, self.config)
 
     async def _connect(self, node: Node) -> Link:
         if not node.local:

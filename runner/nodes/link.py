@@ -11,6 +11,7 @@ DownReason = Literal[
     "no route",
     "login",
     "host key",
+    "name taken",
     "ssh config",
     "no Python",
     "Windows",

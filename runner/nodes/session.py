@@ -53,6 +53,7 @@ class Session:
         connect: Callable[[Node], Awaitable[Link]],
         changed: Callable[[], None],
         history: int | None,
+        admit: Callable[[Agent], Awaitable[None]],
     ) -> None:
         self.settings = settings
         self.state = NodeState(settings.node.name)
@@ -62,6 +63,7 @@ class Session:
         self._agent: Agent | None = None
         self._python: asyncio.Task[Python] | None = None
         self._connect, self._changed, self._history = connect, changed, history
+        self._admit = admit
         self._wake = asyncio.Event()
         self._arrived: set[str] = set()
         self._task = asyncio.create_task(self._stay_connected())
@@ -141,6 +143,7 @@ class Session:
         raise NodeDown("lost", "The agent stopped sending samples.")
 
     async def _watch_runs(self, agent: Agent) -> None:
+        await self._admit(agent)
         known: dict[str, Record] = {}
         # A run that ended while the connection was down must be reported, however short the history.
         followed = tuple({record.run for record in self.records.values()})
