@@ -94,7 +94,9 @@ def run_command(
     # With the host's IPC comes its /dev/shm, which is not capped at 64 MB.
     command = [program, "run", "--rm", "-i", f"--label={LABEL}={label}", "--network=host", "--ipc=host"]
     command.append("--security-opt=label=disable")
-    command.append(f"--ulimit=nofile={_open_file_limit()}")
+    if program == "docker":
+        # Podman's own limit is high, and this option would discard the limits in its containers.conf.
+        command.append(f"--ulimit=nofile={_open_file_limit()}")
     if node.gpus:
         # Before 2.26.5, NCCL's cuMem host allocation fails without SYS_NICE, and reports "out of memory".
         settings = {"NCCL_CUMEM_HOST_ENABLE": "0", **settings}
