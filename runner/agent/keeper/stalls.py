@@ -27,9 +27,13 @@ class Pulse:
 
 
 def _behind(pulses: Sequence[Pulse]) -> list[Pulse]:
-    """The ranks that have entered fewer collectives than some other."""
+    """The ranks that have entered fewer collectives than some other.
+
+    Gloo counts `send` and `recv` too, so a rank that itself waits is behind only where every rank waits.
+    """
     counts = [pulse.collectives for pulse in pulses if pulse.collectives is not None]
-    return [pulse for pulse in pulses if pulse.collectives is not None and pulse.collectives < max(counts)]
+    fewer = [pulse for pulse in pulses if pulse.collectives is not None and pulse.collectives < max(counts)]
+    return fewer if all(pulse.waiting for pulse in pulses) else [pulse for pulse in fewer if not pulse.waiting]
 
 
 def standstill(pulses: Sequence[Pulse]) -> float:

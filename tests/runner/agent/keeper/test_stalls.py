@@ -29,3 +29,9 @@ def test_where_all_wait_alike_no_one_is_blamed():
 
 def test_a_rank_that_is_behind_and_itself_waits_in_nccl_is_no_progress():
     assert standstill([pulse(rank, 8 - rank, idle=0, waiting=True, spins=True) for rank in range(2)]) == 60
+
+
+def test_a_count_raised_by_earlier_sends_neither_hides_work_nor_shifts_the_blame():
+    waits = pulse(1, 8, idle=0, waiting=True, spins=True)
+    assert standstill([pulse(0, 20, idle=0, spins=True), waits]) == 0
+    assert [suspect.rank for suspect in awaited([pulse(0, 20, spins=True), waits])] == [0]
