@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -220,6 +221,18 @@ async def test_a_damaged_manifest_loses_nothing_and_a_newer_one_is_refused(site)
     site.node.write({".rankdeck/manifest.json": '{"format": 2}'})
     with pytest.raises(RankdeckError, match="newer rankdeck"):
         await site.sync()
+
+
+async def test_the_manifest_of_the_first_release_is_read_whole(site):
+    """Commit bb23669 stored it after adopting data/own.txt and writing the rest."""
+    manifest = (Path(__file__).parents[2] / "data/sync-v1/manifest.json").read_bytes()
+    site.node.write({"train.py": "print(1)\n", "gone.py": "print(2)\n", "data/own.txt": "adopted\n"})
+    site.node.write({".rankdeck/manifest.json": manifest})
+    (site.node / "empty").mkdir()
+    (site.node / "link").symlink_to("train.py")
+    site.project.write({"train.py": "print(3)\n"})
+    assert (await site.sync()).outcomes == {"a": "1 file updated, 2 files removed"}
+    assert site.node.read() == {"train.py": "print(3)\n", "data/own.txt": "adopted\n"}
 
 
 async def test_a_node_with_sync_off_gets_nothing_but_is_compared(unconnected):
