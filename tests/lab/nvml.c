@@ -27,6 +27,7 @@ static const struct Profile {
     {"laptop", "NVIDIA GeForce RTX 4070 Laptop GPU", "570.133.07", 12080, 1, 8, 8, 9, 115, 87, LAPTOP},
     /* An RTX 3070 Ti. Driver 555 gives WSL a name that is not UTF-8. */
     {"wsl2", "\xf8\x95\xa0\x81\x8e\xf8\x91\x80\x81\x89", "555.85", 12050, 1, 8, 8, 6, 290, 70, WSL},
+    {"pascal", "NVIDIA GeForce GTX 1080", "570.133.07", 12080, 1, 8, 6, 1, 180, 72, 0},
     {"server", "NVIDIA A100-SXM4-80GB", "570.133.20", 12080, 8, 80, 8, 0, 400, 58, 0},
 }, *profile;
 

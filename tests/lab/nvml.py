@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-PROFILES = ("desktop", "laptop", "wsl2", "failing-driver", "server")
+PROFILES = ("desktop", "laptop", "wsl2", "failing-driver", "server", "pascal")
 
 
 @functools.cache
