@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..agent.sync import files
 from ..config import Config, Job
 from ..config.ignore import Patterns, read_lines
 from ..findings import Finding, Severity
+from .merged import Run
 
 _NOT_FOUND = re.compile(r"No such file or directory|FileNotFoundError|does not exist|not found", re.IGNORECASE)
 _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'":,()]+)""")
@@ -17,6 +18,17 @@ _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'":,()]+)""")
 
 def line_to_add(paths: Iterable[str]) -> str:
     return f"inputs = {json.dumps(list(dict.fromkeys(paths)), ensure_ascii=False)}"
+
+
+def with_cause(config: Config, run: Run, findings: Sequence[Finding]) -> list[Finding]:
+    """The `findings` of a failed run, led by the unsent file if one of them shows that the script missed one."""
+    workdirs = {seen.record.node: seen.record.workdir for seen in run.reports}
+    for finding in findings:
+        for line in finding.evidence.splitlines():
+            if cause := from_log_line(config, run.job, finding.node, workdirs.get(finding.node or "", ""), line):
+                # That one's advice to sync would not help.
+                return [cause, *(other for other in findings if other.id != "path-missing-on-worker")]
+    return list(findings)
 
 
 def from_log_line(config: Config, job: str, node: str | None, workdir: str, line: str) -> Finding | None:
