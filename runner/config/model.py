@@ -31,7 +31,7 @@ def is_secret(name: str, value: str = "") -> bool:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """How to mend a misspelt `word`: the nearest choice, else all of them."""
+    """How to correct a misspelt `word`: the nearest choice, else all of them."""
     choices = list(choices)
     near = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean `{near[0]}`?" if near else f"Choose from: {', '.join(choices)}."

@@ -70,6 +70,8 @@ def path(value: object) -> str:
         )
     if re.match(r"~[^/]*$|~[^/]+ ", written) and written != "~":
         raise Invalid("has no slash after the ~", f'Did you mean "~/{written[1:]}"?')
+    if re.search("[\u00a0\u200b\ufeff]", written):
+        raise Invalid("holds a non-breaking or invisible space", "Type the value again.")
     if not written.isprintable():
         raise Invalid(
             "holds a control character; in double quotes a backslash starts an escape, such as \\t or \\n",

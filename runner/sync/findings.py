@@ -2,20 +2,15 @@
 
 import collections
 import json
-import os
 import re
-import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..agent.sync import files
 from ..agent.sync.plan import Reason
 from ..agent.sync.receive import NAMED_DIFFERENCES, Differences, Status
-from ..config import Config
 from ..findings import Finding, Severity
 from ..runs.missing_input import line_to_add
 from ..text import plural, size
-from .project import Project
 
 LARGE_BYTES = 500 << 20
 LARGE_COUNT = 20_000
@@ -100,16 +95,8 @@ def shared_stays_here(root: Path, shared: Iterable[str]) -> list[Finding]:
     ]
 
 
-def dangling_links(project: Project, config: Config) -> list[Finding]:
-    """Warn of links that work here, but lead to something that the nodes do not get."""
-    provided = [*project.shared, *(os.path.expanduser(path) for job in config.jobs.values() for path in job.inputs)]
-    dangling = {}
-    for path, status in project.found.items():
-        if stat.S_ISLNK(status.st_mode) and os.path.exists(link := f"{project.root}/{path}"):
-            target = os.path.normpath(os.path.join(files.parent(path), os.readlink(link)))
-            unsent = target.partition("/")[0] in ("", "..") or files.within(target, project.ignored)
-            if unsent and not files.within(target, provided) and not files.within(path, provided):
-                dangling[path] = os.readlink(link)
+def dangling_links(node: str, dangling: Mapping[str, str]) -> list[Finding]:
+    """`dangling` gives each link's target."""
     if not dangling:
         return []
     named = list(dangling)[:NAMED_DIFFERENCES]
@@ -118,8 +105,8 @@ def dangling_links(project: Project, config: Config) -> list[Finding]:
         Finding(
             "link-dangles",
             "warning",
-            None,
-            f"{subject} links to something that is not sent, and will dangle on a node that lacks it.",
+            node,
+            f"{subject} links to something that is not sent, and that {node} lacks.",
             "\n".join(f"{path} -> {dangling[path]}" for path in named),
             f"To send what it points to, add to the job: {line_to_add(named)}",
         )

@@ -45,6 +45,7 @@ class Project(Tree):
         inputs = sorted({path for job in jobs for path in job.inputs})
         self.kept += [*self.shared, *inputs]
         self._sent_apart = {*self.shared, *(path for path in inputs if all(path in job.inputs for job in jobs))}
+        self._provided = {*self.shared, *map(os.path.expanduser, inputs)}
         self._passed_over = 0
         self._own = Patterns(exclude)
         let_in = [line for job in config.jobs.values() for line in job.exclude if line.startswith("!")]
@@ -67,6 +68,18 @@ class Project(Tree):
     def paths(self) -> frozenset[str]:
         """Every file and link that the nodes get."""
         return frozenset(path for path, status in self.found.items() if not stat.S_ISDIR(status.st_mode))
+
+    @functools.cached_property
+    def outward_links(self) -> dict[str, str]:
+        """The links that work here but lead to something that is not sent, each with its target from the root."""
+        links, ignored = {}, set(self.ignored)
+        for path, status in self.found.items():
+            if stat.S_ISLNK(status.st_mode) and os.path.exists(link := f"{self.root}/{path}"):
+                target = os.path.normpath(os.path.join(files.parent(path), os.readlink(link)))
+                unsent = target.partition("/")[0] in ("", "..") or files.within(target, ignored)
+                if unsent and not files.within(target, self._provided) and not files.within(path, self._provided):
+                    links[path] = target
+        return links
 
     @functools.cached_property
     def _verdicts(self) -> Cache:
@@ -120,7 +133,7 @@ class Project(Tree):
         ).split()
 
     def _judge(self, path: str, is_folder: bool, gitignores: tuple[Patterns, ...]) -> str:
-        """The job's `exclude` has the last word, then the nearest .gitignore."""
+        """Whether `path` is sent, kept or ignored. The job's `exclude` decides first, then the nearest .gitignore."""
         if (excluded := self._own.ignores(path, is_folder)) is False:
             return _SENT
         opinions = (patterns.ignores(path, is_folder) for patterns in (self._any_job, *gitignores))

@@ -101,8 +101,11 @@ class _Sync:
         self._marks = await self._identify()
         paths = self._project.found if self._receivers else filter(files.is_source, self._project.found)
         self._reading = [asyncio.create_task(self._transfer.read(paths))] if self._apart else []
-        for finding in self._notes():
-            self._report(finding)
+        config = self._cluster.config
+        # A local node holds the `shared` paths, and its keeper passes them on.
+        if self._receivers and not any(uses_project_folder(config, node) for node in config.nodes):
+            for finding in findings.shared_stays_here(config.root, self._project.shared):
+                self._report(finding)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -124,15 +127,6 @@ class _Sync:
         identity.remember(config.root)
         return await asyncio.to_thread(identity.marks, config)
 
-    def _notes(self) -> list[Finding]:
-        """What the project has here that the nodes will lack."""
-        if not self._receivers:
-            return []
-        config = self._cluster.config
-        # A local node holds the `shared` paths, and its keeper passes them on.
-        unsent = [] if any(uses_project_folder(config, node) for node in config.nodes) else self._project.shared
-        return [*findings.shared_stays_here(config.root, unsent), *findings.dangling_links(self._project, config)]
-
     async def perform(self, node: str) -> None:
         try:
             await self._cluster.await_first_contact([node])
@@ -152,7 +146,7 @@ class _Sync:
                 self._receivers[node].set()
 
     async def _serve(self, node: str, contents: Contents) -> None:
-        """Of the nodes that share a folder, the first does the work for all."""
+        """Update or compare one node's folder. Of the nodes that share one, the first does the work for all."""
         machine, receives = self._cluster.machine(node), node in self._receivers
         folder = machine.identity, machine.workdir
         if folder not in self._folders:
@@ -167,9 +161,17 @@ class _Sync:
         elif receives or status.state == "same-folder":
             self.result.outcomes[node] = _outcome(status)
             self.result.findings += findings.left_alone(node, status) + findings.spared(node, status)
+            await self._check_links(node)
         else:
             self.result.outcomes[node] = "gets nothing (sync = false)"
             self.result.findings += findings.not_synced(node, status)
+
+    async def _check_links(self, node: str) -> None:
+        if links := await asyncio.to_thread(lambda: self._project.outward_links):
+            workdir = self._cluster.config.workdir(node)
+            absent = set(await self._cluster.agent(node).call(receive.missing, workdir, list(links.values())))
+            dangling = {link: target for link, target in links.items() if target in absent}
+            self.result.findings += findings.dangling_links(node, dangling)
 
     async def _compare(self, node: str, contents: Contents) -> Status:
         config, packed = self._cluster.config, await asyncio.to_thread(lambda: contents.packed_sources)

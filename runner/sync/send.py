@@ -18,7 +18,7 @@ IN_FLIGHT = 3
 
 
 def parts_wanted(node: str, entries: Sequence[ListedFile], status: receive.Status) -> list[Part]:
-    """A node can ask only for regular files of the listing."""
+    """The parts that a node asked for, checked to be regular files of the listing."""
     for number, start in status.wanted:
         if not (0 <= number < len(entries) and is_file(entries[number].content) and 0 <= start <= entries[number].size):
             raise RankdeckError(f"{node} asked for a file that is not in the project.")
@@ -26,7 +26,7 @@ def parts_wanted(node: str, entries: Sequence[ListedFile], status: receive.Statu
 
 
 async def send(agent: Agent, session: str, root: str, parts: Sequence[Part], advance: Callable[[int], None]) -> None:
-    """`advance` hears of the bytes that the node has stored."""
+    """Send `parts`, calling `advance` with the number of bytes each time that the node has stored some."""
 
     async def deliver(number: int, batch: Batch) -> None:
         await agent.call(receive.receive, session, number, batch)

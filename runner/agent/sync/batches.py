@@ -21,12 +21,12 @@ class Batch:
 
 
 def keep_buffers() -> None:
-    """glibc hands large buffers back to the system after every message, until it has seen a still larger one freed."""
+    """Make glibc reuse message buffers. It returns each to the system until it has seen a larger one freed."""
     bytes(16 * BATCH_BYTES)
 
 
 def read_batches(root: str, parts: Iterable[Part]) -> Iterator[Batch]:
-    """A file that has shrunk or gone is left incomplete, which the receiver notices."""
+    """Read `parts` into batches. A file that has shrunk or gone is left incomplete, which the receiver notices."""
     keep_buffers()
     pieces: list[tuple[int, int]] = []
     blocks: list[bytes] = []

@@ -108,14 +108,14 @@ class Mover:
                     os.rmdir(cache)
 
     def _prune(self) -> None:
-        """An empty folder left behind would still import, as a namespace package."""
+        """Remove the folders that have become empty. They would still import, as namespace packages."""
         emptied = {folder for path in self._plan.removals for folder in (path, *files.ancestors(path))}
         for folder in sorted(emptied - self._plan.folders, reverse=True):
             with contextlib.suppress(OSError):
                 os.rmdir(self._full(folder))
 
     def _make_folder(self, folder: str) -> bool:
-        """False where something else has taken its place."""
+        """Create `folder` and its parents. False if a file or link is in the way."""
         if folder not in self._made and self._make_folder(files.parent(folder)):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self._full(folder))

@@ -15,7 +15,7 @@ HUB = "hf:"
 """Starts an input that lies in the Hugging Face cache."""
 BLOCK = 1 << 20
 # The coarsest clock of any file system is FAT's.
-_SETTLED_NS = 2_000_000_000
+_CLOCK_TICK_NS = 2_000_000_000
 
 
 def is_source(path: str) -> bool:
@@ -32,13 +32,13 @@ def is_environment(names: Collection[str]) -> bool:
 
 
 def stamp(status: os.stat_result) -> str:
-    """Changes whenever the file does, also where a tool puts the modification time back."""
+    """A text that changes whenever the file does, even if a tool puts the modification time back."""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def is_stamp_reliable(status: os.stat_result) -> bool:
-    """A second write within one tick of the clock leaves the stamp as it is, so a fresh stamp proves nothing."""
-    return abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
+    """Whether the file is old enough that a write would change its stamp. Two in one clock tick look the same."""
+    return abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK_NS
 
 
 def measure(path: str, advance: Callable[[int], None] | None = None) -> tuple[str, int]:

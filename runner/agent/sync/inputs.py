@@ -54,8 +54,10 @@ def locate(base: Base, path: str, workdir: str, env: dict[str, str], is_folder: 
 
 
 def _place(target: str, is_folder: bool) -> Place:
-    """The store lies outside the input, where no data loader trips over it, but on its disk, so that files can be
-    renamed into place."""
+    """Choose the root and the store for the input at `target`.
+
+    The store lies outside the input, where no data loader trips over it, but on its disk, so that files can be renamed.
+    """
     root = Path(os.path.realpath(target if is_folder else os.path.dirname(target)))
     key = hashlib.sha256(os.fsencode(root if is_folder else root / os.path.basename(target))).hexdigest()[:32]
     existing, usual = places.nearest_existing(root), places.inputs_folder()

@@ -51,7 +51,7 @@ class Intake:
         raise Refusal(f"There is no room in {store.root}: {lack}. Nothing was copied.", remedy)
 
     def take(self, batch: Batch) -> None:
-        """A file that turns out not to be what was listed is dropped, and `complete` notices."""
+        """Store a batch. A file whose checksum turns out wrong is dropped, and `complete` notices."""
         rest = memoryview(batch.data)
         for number, length in batch.pieces:
             self._append(number, rest[:length])

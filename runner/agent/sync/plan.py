@@ -16,14 +16,17 @@ its place, changed here and gone there, changed there during the copy, or just n
 
 
 class Write(NamedTuple):
-    """`replaces` is the stamp of sync's own file at that path, if there is one."""
+    """A file to put in place. `replaces` is the stamp of sync's own file at that path, if there is one."""
 
     entry: ListedFile
     replaces: str | None
 
 
 class SyncPlan:
-    """`known` is the manifest as it stands before the steps. With `overwrite`, what is in the way is `displaced`."""
+    """The steps that would make a folder match a listing.
+
+    `known` is the manifest before the steps. What is `displaced` goes to the backups first.
+    """
 
     def __init__(self, root: str, listing: Listing, manifest: dict[str, Known], overwrite: bool) -> None:
         self.known = dict(manifest)

@@ -229,3 +229,8 @@ def compare(workdir: str, origin: Origin, staged: str | None, packed: bytes) -> 
     differing = _with_differences({path: why for path, why in found.items() if why != "missing"})
     missing = _with_differences({path: why for path, why in found.items() if why == "missing"})
     return Status("done", sources=differing.sources, others=missing.sources)
+
+
+def missing(workdir: str, paths: list[str]) -> list[str]:
+    """Those of `paths`, which are absolute or start in the workdir, that this node lacks."""
+    return [path for path in paths if not os.path.exists(places.expand(workdir) / path)]

@@ -62,13 +62,13 @@ class Store:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        """Held while the manifest is compared with the workdir or either changes; never during a transfer."""
+        """Lock the manifest and the workdir, to compare or change them. Never held during a transfer."""
         with self.lock_file("manifest") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def read_manifest(self) -> Manifest:
-        """A lost or damaged manifest reads as empty: identical files are then adopted, and others left alone."""
+        """The manifest; empty if it is lost or damaged. Identical files are then adopted, and others left alone."""
         try:
             with open(f"{self.folder}/manifest.json", "rb") as file:
                 stored = json.load(file)

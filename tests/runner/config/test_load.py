@@ -106,6 +106,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
         ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\npass_env = ["T=hush"]', "pass_env", "letters"),
         ('tunnel = "allways"\n[nodes.a]', "`tunnel`", "Did you mean `always`?"),
         ("tunnel = true\n[nodes.a]", "`tunnel`", "auto, always, never"),
+        (JOB + 'inputs = ["my\u00a0data"]', "non-breaking", "Type the value again"),
         (JOB + 'shared = "out"', "jobs.t.shared", '["one", "two"]'),
         *((JOB + f'shared = ["{path}"]', "outside", "inside") for path in ("/out", "~/out", "../out", "a/../b")),
         *((JOB + f'shared = ["{path}"]', "too wide", "inside it") for path in (".", "./", "a/..")),

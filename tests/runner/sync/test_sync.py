@@ -152,11 +152,11 @@ async def test_shared_paths_are_neither_sent_nor_overwritten_nor_removed(unconne
 
 async def test_links_that_will_dangle_are_named(site):
     site.project.write({".gitignore": "big/", "big/x": "", "src/a.py": ""})
-    for name, target in {"far": site.outside.path, "src/up": "../big/x", "near": "src", "broken": "/no/such"}.items():
+    links = {"both-have": site.outside.path, "src/up": "../big/x", "broken": "/no/such"}
+    for name, target in {**links, "near": "src", "down": "big"}.items():
         (site.project / name).symlink_to(target)
-    await site.sync()
-    (warning,) = [news for news in site.reports if isinstance(news, Finding)]
-    assert warning.fix.endswith('inputs = ["far", "src/up"]')
+    (warning,) = (await site.sync()).findings
+    assert warning.fix.endswith('inputs = ["down", "src/up"]')
 
 
 async def test_the_nodes_own_versions_are_named_and_backed_up(site):

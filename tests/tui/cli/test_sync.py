@@ -2,6 +2,9 @@
 
 import os
 
+import pytest
+
+from tests.end_to_end.podman import give_podman
 from tests.lab import wait_until
 
 NODES = '[nodes.n1]\n[nodes.n2]\nworkdir = "~/final project"\n'
@@ -99,3 +102,39 @@ def test_a_run_in_the_folder_is_warned_of_but_not_by_its_own_restart(make_lab):
     lab.project({"train.py": script.format(2)})
     assert "folder-in-use" not in lab.rankdeck("restart", check=True).stderr
     wait_until(lambda: started.read_text() == "12")
+
+
+def test_data_that_git_ignores_is_named_as_the_cause_and_then_sent_as_an_input(make_lab):
+    lab = make_lab(1)
+    config = f'[nodes.n1]\npython = "{lab.python}"\n[jobs.t]\ncommand = "train.py"\nlauncher = "env"\n'
+    script = "import os\nprint('read', open(os.path.join('data/s', 'train.bin')).read())\n"
+    script += "print('read', open(os.path.expanduser('~/sets/a')).read())\n"
+    data = {"data/s/prepare.py": "", "data/s/train.bin": "tokens", ".gitignore": "*.bin"}
+    lab.project({"cluster.toml": config, "train.py": script, **data})
+    lab["op"].write("sets/a", "images")
+    result = lab.rankdeck("run")
+    said = " ".join((result.stdout + result.stderr).split())
+    for severity in ("warning input-not-sent:", "error input-not-sent on n1:"):
+        assert f"{severity} data/s/train.bin is on this machine, but is not sent to the nodes: git ignores it" in said
+    assert 'inputs = ["data/s/"]' in said and "rankdeck sync" not in said
+    assert "input-not-sent" in lab.rankdeck("explain").stdout.splitlines()[0]
+
+    lab.project({"cluster.toml": config + 'inputs = ["data/s/", "~/sets"]\n'})
+    result = lab.rankdeck("run", check=True)
+    assert "read tokens" in result.stdout and "read images" in result.stdout
+    assert "warning" not in result.stderr
+    assert os.listdir(lab["n1"].home / "sets") == ["a"]
+
+
+@pytest.mark.slow
+def test_a_container_sees_the_inputs(make_lab):
+    lab = make_lab(1)
+    give_podman(lab, lab["n1"])
+    config = f'[nodes.n1]\npython = "{lab.python}"\ncontainer = "localhost/trainer"\n'
+    config += '[jobs.t]\ncommand = "train.py"\nlauncher = "env"\ninputs = ["~/sets/a", "hf:o/m"]\n'
+    script = "import os\nassert os.path.exists('/marker')\n"
+    script += "print(open('/home/ops/sets/a').read(), open(os.environ['HF_HUB_CACHE'] + '/models--o--m/w').read())"
+    lab.project({"cluster.toml": config, "train.py": script})
+    lab["op"].write("sets/a", "images")
+    lab["op"].write(".cache/huggingface/hub/models--o--m/w", "weights")
+    assert "images weights" in lab.rankdeck("run", check=True).stdout
