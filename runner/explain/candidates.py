@@ -15,6 +15,21 @@ _SIZE = r"(\d+(?:\.\d+)?)(bytes|[kmg]ib)"
 _CHECKPOINT = re.compile(
     r"checkpoint|ckpt|snapshot|\.pth?\b|\.safetensors|\.distcp|\.metadata|trainer_state|rng_state|torch\.load"
 )
+_BUILD_TOOL = re.compile(r"['\"/](?:ninja|nvcc|gcc|g\+\+|c\+\+|cc|cmake|ptxas)['\"]")
+_MOVING = re.compile(
+    r"['\"]->['\"]|os\.(?:rename|replace|rmdir|unlink|remove)\(|rmtree|shutil\.move|rotate_checkpoints"
+)
+_SAVING = re.compile(r"(?:line\d+,in_?|\.)(?:save|dump)|open\([^)]*['\"][wa]b?['\"]")
+_LOADING = re.compile(r"(?:line\d+,in_?|\.)(?:load|resume|from_pretrained)")
+_LIBRARIES = re.compile(
+    r"torch\w*|transformers|accelerate|peft|trl|datasets|huggingface_hub|diffusers|deepspeed|timm|numpy|scipy|triton"
+    r"|(?:pytorch_)?lightning|bitsandbytes"
+)
+_BETWEEN_MACHINES = {
+    *("mtu-blackhole", "ephemeral-ports-blocked", "rendezvous-port-blocked", "two-nics-same-subnet", "slow-link"),
+    *("tailscale-relay", "wifi-client-isolation", "wsl-nat", "hyperv-firewall", "docker-bridge-network"),
+    *("no-shared-fs-resume", "path-missing-on-worker", "nccl-version-mismatch", "nccl-settings-differ"),
+}
 _OLDEST_NEW_GPU = 80
 """No wheel has dropped a capability from here on, so a card that fails is too new."""
 
@@ -25,7 +40,7 @@ def _size(pattern: str, text: str) -> float | None:
 
 
 def _gpu_memory(clue: Clue, notes: Notes) -> list[str]:
-    """Goes by the sums, as in a container torch lists the process itself among the others."""
+    """Tells whether others hold the memory. It goes by the sums, as a container's torch lists itself as another."""
     text = clue.text
     total = _size("totalcapac?i?ty?ofSIZE", text) or _size("SIZEtotalcapacity", text)
     free = _size("SIZE(?:is)?free", text)
@@ -93,15 +108,68 @@ def _no_file(clue: Clue, notes: Notes) -> list[str]:
     named = path[0] if path else line
     if "nvidia-smi" in named:
         return []
+    if _BUILD_TOOL.search(named):
+        return ["build-tool-missing"]
     if "semlock._rebuild" in clue.frames:
         return ["logind-removeipc"]
+    is_saving = _SAVING.search(clue.frames) and not _LOADING.search(clue.frames)
+    if _MOVING.search(clue.frames) and (is_saving or _CHECKPOINT.search(line)):
+        return ["checkpoint-save-race"]
+    if is_saving:
+        return ["checkpoint-save-race" if "tmp-checkpoint" in line else "output-folder-missing"]
     if _CHECKPOINT.search(named) or "torch.load(" in clue.frames:
         return [*_no_checkpoint(clue, notes), "path-missing-on-worker"]
     return ["rank-failed", "path-missing-on-worker"]
 
 
+def _file_in_the_way(clue: Clue, notes: Notes) -> list[str]:
+    is_saving = _SAVING.search(clue.frames) or _CHECKPOINT.search(clue.lines[-1].lower())
+    return ["checkpoint-save-race"] if is_saving else []
+
+
+def _no_symbol(clue: Clue, notes: Notes) -> list[str]:
+    """Goes by whose symbol it is. torchvision warns of one in jobs that are well."""
+    if not clue.certain or "symbol:nccl" in clue.text:
+        return []
+    if re.search(r"symbol:_z[a-z]{1,4}(?:2at|3c10|4c10d|5torch|6caffe2)", clue.text):
+        return ["extension-mismatch"]
+    if re.search(
+        r"libcu(?:dnn|blas|sparse|solver)|symbol:?_*(?:cudnn|cublas|nvjitlink)", clue.lines[-1].lower() + clue.text
+    ):
+        return ["cuda-library-shadowed"]
+    return ["extension-mismatch"] if ".cpython-" in clue.lines[-1] and "libtorch" not in clue.lines[-1] else []
+
+
+def _only_local_rank(clue: Clue, notes: Notes) -> list[str]:
+    """The launcher's flag is the cause only where the script refused no other."""
+    flags = set(re.findall(r"(?<![\w-])--[\w-]+", " ".join(clue.lines)))
+    return ["local-rank-argument"] if flags <= {"--local-rank", "--local_rank"} else []
+
+
+def _arguments(clue: Clue, notes: Notes) -> list[str]:
+    is_launchers = any(_only_local_rank(other, notes) for other in notes.named("local-rank-argument"))
+    return [] if is_launchers else ["bad-arguments"]
+
+
+def _package_version(clue: Clue, notes: Notes) -> list[str]:
+    """Some missing names have a cause of their own."""
+    is_other = "partiallyinitialized" in clue.text or "_cuda_" in clue.text
+    return [] if is_other else ["package-version"]
+
+
+def _infiniband(clue: Clue, notes: Notes) -> list[str]:
+    if re.search("cannotallocatememory|rlimit_memlock", clue.text):
+        return ["infiniband-memlock"]
+    if re.match("calltoibv_(?:reg_mr|create)", clue.text) and "failedwith" not in clue.text:
+        return ["infiniband-memlock", "infiniband-link"]
+    return ["infiniband-link"]
+
+
 def _no_module(clue: Clue, notes: Notes) -> list[str]:
-    """With an environment's paths in the log, the package is just not installed in it."""
+    """Tells a part that an installed package lacks from a package that is missing, or an environment not in use."""
+    if part := re.search(r"nomodulenamed'(\w+)\.[\w.]+'(?!;)", clue.text):
+        asker = clue.frames.rpartition('file"')[2].partition('"')[0]
+        return ["package-version" if _LIBRARIES.fullmatch(part[1]) or "-packages/" in asker else "rank-failed"]
     if "environment" in notes.facts:
         return ["rank-failed", "env-not-activated"]
     return ["env-not-activated", "rank-failed"]
@@ -132,6 +200,12 @@ _RULES: dict[str, Callable[[Clue, Notes], list[str]]] = {
     "sigkill": _sigkill,
     "no-checkpoint": _no_checkpoint,
     "no-file": _no_file,
+    "file-in-the-way": _file_in_the_way,
+    "no-symbol": _no_symbol,
+    "arguments": _arguments,
+    "local-rank-argument": _only_local_rank,
+    "package-version": _package_version,
+    "infiniband": _infiniband,
     "no-module": _no_module,
     "no-nvidia-smi": _no_nvidia_smi,
     "address-family": _address_family,
@@ -147,6 +221,12 @@ _RULES: dict[str, Callable[[Clue, Notes], list[str]]] = {
 
 
 def candidates(clue: Clue, notes: Notes) -> list[str]:
+    """The causes that the clue can mean, without those that the log rules out."""
     if clue.name in _RULES:
-        return list(dict.fromkeys(_RULES[clue.name](clue, notes)))
-    return list(MESSAGES[clue.name].candidates) if clue.name in MESSAGES else [clue.name]
+        causes = list(dict.fromkeys(_RULES[clue.name](clue, notes)))
+    else:
+        causes = list(MESSAGES[clue.name].candidates) if clue.name in MESSAGES else [clue.name]
+    # An address that was dialled says more than a setting that a script printed.
+    if notes.one_machine and len(causes) > 1 and not clue.name.endswith("dial"):
+        return [name for name in causes if name not in _BETWEEN_MACHINES] or ["rank-failed"]
+    return causes

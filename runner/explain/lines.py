@@ -35,12 +35,16 @@ _ERROR_LEVEL = re.compile(
     r"\[E\d* |^E\d{4} |\bERROR\b(?![_=]| rate)|\b(?:CRITICAL|FATAL)\b|NCCL WARN"
     r"|^(?:[\w./-]+: )?(?:[Ee]rror|[Ff]atal): (?![\d.e+-]+\s*$)"
     r"|terminate called|Fatal Python error|Segmentation fault|Bus error|\(core dumped\)|: command not found"
+    r"|^Could not load (?:library|symbol)|^Unable to load any of|symbol lookup error|Assertion `.*[`'] failed"
     r"|^Killed\s*$|: line \d+: +\d+ Killed"
 )
 _NO_ERROR = re.compile(r"libibverbs|NET/(?:Plugin|IB)|=\W?ERROR|['\"]ERROR['\"]|(?i:level)\W+ERROR")
 _ERROR_HINT = re.compile(r"rror|RROR|xception|nterrupt|raceback|E\d* |WARN|FATAL|CRITICAL|atal|what\(|"
-                         r"terminate|fault|dumped|not found|Killed")  # fmt: skip
+                         r"terminate|fault|dumped|not found|Killed| load |Assertion")  # fmt: skip
 RUN_ENDED = re.compile(r"failed \(exitcode|ChildFailedError|closing signal SIG|death signal|exits with return code")
+LAUNCHER_LINE = re.compile(
+    r"torch[./]distributed[./](?:elastic|run|launch)|\[launch\.py|^[=*-]{5,}|FAILED$|^rankdeck: |^terminate called"
+)
 PROGRESS = re.compile(
     r"(?i)\b(?:step|iter|iteration|epoch|batch|global_step|(?:\w+[_/])?loss)['\"]?[ :=\[]+\d|\d(?:it/s|s/it)\b"
 )

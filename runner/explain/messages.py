@@ -82,6 +82,17 @@ MESSAGES = {
     "no-file": _message(
         Weight.CAUSE, "rank-failed path-missing-on-worker no-shared-fs-resume logind-removeipc", "FileNotFoundError:"
     ),
+    "file-in-the-way": _message(Weight.CAUSE, "rank-failed", "FileExistsError: | Directory not empty"),
+    "no-symbol": _message(Weight.CAUSE, "rank-failed", "undefined symbol: | symbol*version*not defined in file"),
+    "arguments": _message(
+        Weight.CAUSE,
+        "bad-arguments",
+        """error: unrecognized arguments | error: the following arguments are required | error: argument -
+        error: ambiguous option | error: one of the arguments | not used by the HfArgumentParser
+        Error: No such option | Error: Missing option | Error: Missing argument | Error: Invalid value for '
+        Error: Got unexpected extra argument | Could not consume arg | Could not override '
+        Unknown command line flag | error: invalid choice""",
+    ),
     "no-module": _message(Weight.CAUSE, "env-not-activated rank-failed", "ModuleNotFoundError:"),
     "no-nvidia-smi": _message(
         Weight.CAUSE,
@@ -101,6 +112,12 @@ MESSAGES = {
         cpu-only-torch gpu-fell-off-bus""",
         """only supported with GPUs, no GPUs found | No CUDA GPUs are available | no CUDA-capable device
         deserialize object on a CUDA device but""",
+    ),
+    "infiniband": _message(
+        Weight.SYMPTOM,
+        "infiniband-link infiniband-memlock",
+        """NET/IB*Got completion | NET/IB*fatal event | Call to ibv_modify_qp failed | Call to ibv_reg_mr*failed
+        Call to ibv_create_*failed | Call to ibv_alloc_pd failed | RLIMIT_MEMLOCK is""",
     ),
     "launch-failure": _message(
         Weight.SYMPTOM, "rank-failed gpu-fell-off-bus", "CUDA error: unspecified launch failure"

@@ -15,6 +15,8 @@ _DOCKER = IPv4Network("172.17.0.0/24")
 _TAILSCALE = IPv4Network("100.64.0.0/10")
 _LIBVIRT = IPv4Address("192.168.122.1")
 _WINDOWS_FIREWALLS = ["hyperv-firewall", "antivirus-firewall"]
+_TIMEOUT = re.compile(r"(?:timeout\(ms\)=|timedoutwaiting)(\d{1,12})")
+_SHORT_TIMEOUT_MS = 60_000
 _FIRST_COLLECTIVES = 3
 """DDP's constructor runs about so many; a timeout among them means that no tensor ever got across."""
 
@@ -158,6 +160,10 @@ def collective_timeout(clue: Clue, notes: Notes) -> list[str]:
     numbers = {int(number[:12]) for number, _, _ in calls}
     doing = {log.doing for log in notes.logs}
     likely = []
+    if (limit := _TIMEOUT.search(seen)) and int(limit[1]) < _SHORT_TIMEOUT_MS:
+        causes = ["timeout-too-short", "slow-rank-timeout"]
+        # A monitored barrier is given a short timeout on purpose, to name the rank that is late.
+        return causes[::-1] if "monitoredbarrier" in seen else causes
     if len(calls) > len(numbers):
         likely.append("collective-mismatch")
     if "preparing" in doing or re.search(r"barrier", seen):
@@ -166,7 +172,13 @@ def collective_timeout(clue: Clue, notes: Notes) -> list[str]:
         transport = ["mtu-blackhole", "ephemeral-ports-blocked", *_two_in_one_subnet(notes)]
         if not numbers:
             return ["slow-rank-timeout", *transport, "uneven-inputs", "collective-mismatch", "slow-link"]
-        transport.insert(0 if "local-peers" in notes.facts else 1, "p2p-broken")
+        # The network is blamed first only where the logs show that there is one.
+        if notes.several_machines and "local-peers" not in notes.facts:
+            transport.insert(1, "p2p-broken")
+        elif notes.one_machine or "local-peers" in notes.facts or len(clue.log.ranks) > 1:
+            transport[:0] = ["p2p-broken", "slow-rank-timeout"]
+        else:
+            transport[:0] = ["slow-rank-timeout", "p2p-broken"]
         return [*likely, *transport, "slow-rank-timeout", "collective-mismatch"]
     if "finished" in doing:
         likely.append("uneven-inputs")

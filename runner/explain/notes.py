@@ -19,6 +19,15 @@ FACTS = {
     "interfaces": (("using",), r"(?:Bootstrap|NET/Socket) ?: Using .*"),
     "ifname": (("socketifname",), r"NCCL_SOCKET_IFNAME set"),
     "local-peers": (("viapp", "nnodes"), r"via P2P|nNodes 1\b"),
+    "one-machine": (
+        ("node", "machine", "standalone", "localhost"),
+        r"(?i)\b(?:nnodes|num_nodes|max_nodes|num_machines)\W{1,12}1(?![\d:])|--standalone|"
+        r"WORLD INFO DICT: \{'localhost': \[[\d, ]+\]\}",
+    ),
+    "several-machines": (
+        ("node", "machine", "vianet"),
+        r"(?i)\b(?:nnodes|num_nodes|max_nodes|num_machines)\W{1,12}(?:[2-9]|1[\d:])|node_rank\W{1,3}[1-9]|via NET/",
+    ),
     "c10d": (("rdzv", "rendezvous"), r"c10d_rendezvous_backend|dynamic_rendezvous|only used for static rdzv"),
     "static": (("rendezvous",), r"static_tcp_rendezvous|_env_rendezvous_handler"),
     "no-other-failure": (("nootherfailures",), r"<NO_OTHER_FAILURES>"),
@@ -43,6 +52,7 @@ class Log:
     """What it was last seen at: "preparing", "training" or "finished"."""
     ended_at: list[int] = field(default_factory=list)
     """`steps` at the most recent lines that said that the job had failed."""
+    ranks: set[str] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -96,6 +106,8 @@ class Raised(Event):
     """An exception, or a chain of them; `lines` is the traceback."""
 
     message: str = ""
+    detail: str = ""
+    """What NCCL gave as its "Last error", or the line that a message which ends in a colon goes on with."""
     clues: list[Clue] = field(default_factory=list)
 
 
@@ -132,6 +144,8 @@ class Notes:
         self.lines_read = 0
         self.run_failed = False
         self.raised: Kept[Raised] = Kept()
+        self.errors: Kept[Event] = Kept()
+        """Lines that state an error, but are no exception and not a launcher's report of one."""
         self.clues: dict[str, Kept[Clue]] = {}
         self.facts: dict[str, set[str]] = {}
 
@@ -144,6 +158,19 @@ class Notes:
 
     def named(self, name: str) -> list[Clue]:
         return list(self.clues[name].events.values()) if name in self.clues else []
+
+    @property
+    def several_machines(self) -> bool:
+        hosts = {host for log in self.logs for host in log.hosts}
+        if "several-machines" in self.facts or len(hosts) > 1 or len({log.node for log in self.logs}) > 1:
+            return True
+        # Several files may be those of one machine's ranks.
+        return len(self.logs) > 1 and "one-machine" not in self.facts
+
+    @property
+    def one_machine(self) -> bool:
+        """Whether the logs say so. Most say neither this nor the opposite."""
+        return "one-machine" in self.facts and not self.several_machines
 
     @property
     def trained(self) -> bool:

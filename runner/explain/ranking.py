@@ -7,18 +7,22 @@ from dataclasses import dataclass, replace
 from ..findings import Finding, Severity
 from .candidates import candidates
 from .catalogue import CAUSES
+from .lines import FRAME, LAUNCHER_LINE, PROGRESS
 from .messages import Weight, weight_of
 from .notes import Clue, Event, Notes, Raised
 
 _EVIDENCE_LINES = 30
 _EVIDENCE_WIDTH = 600
 _EVIDENCE_SIZE = 4000
-_SUMMARY_WIDTH = 200
+_SUMMARY_WIDTH = 1000
 _MOST_FINDINGS = 40
 _NEVER_FATAL = {"c10d-ignores-node-rank", "clock-skew", "tailscale-relay"}
+_EXITS = ("exit", "abort")
+_LIBRARY_FRAME = re.compile(r'-packages[/\\]|/lib/python|File "<|/rankdeck/runner/')
 _VAGUE = re.compile(
     r"(?i)NCCL error|DistBackendError: *$|exited unexpectedly|Pin memory thread|CalledProcessError|KeyboardInterrupt"
     r"|CUDNN_STATUS|CUBLAS_STATUS|(?:cuda|gpu)\w* (?:is )?(?:not |un)available|_queue\.Empty|^EOFError$"
+    r"|unable to find an? (?:engine|valid cuDNN)|Error building extension"
 )
 
 
@@ -63,10 +67,25 @@ def _leads(notes: Notes) -> Iterator[_Lead]:
             if not is_left_to_exception:
                 yield _Lead(_weight(clue, causes[clue]), causes[clue], clue, list(clue.lines))
     for raised in notes.raised.events.values():
-        known = [found for clue in raised.clues if (found := causes.get(clue)) and clue.name not in ("exit", "abort")]
+        known = [found for clue in raised.clues if (found := causes.get(clue)) and clue.name not in _EXITS]
         if not raised.outlived(failed) and all(found[0] == "rank-failed" for found in known):
             weight = Weight.VAGUE if known == [] and _VAGUE.search(raised.message) else Weight.EXCEPTION
-            yield _Lead(weight, known[0] if known else ["rank-failed"], raised, raised.lines)
+            yield _Lead(weight, known[0] if known else ["rank-failed"], _with_nccl_warning(raised, notes), raised.lines)
+    # A log that nothing above explains may still state its error in a line of its own.
+    explained = {clue.log for clue in clues if causes[clue] and not clue.outlived(failed) and clue.name not in _EXITS}
+    explained |= {raised.log for raised in notes.raised.events.values() if not raised.outlived(failed)}
+    for error in notes.errors.events.values():
+        if error.log not in explained and not error.outlived(failed) and (failed or error.log.doing != "finished"):
+            yield _Lead(Weight.VAGUE if error.log.ended_at else Weight.EXIT, ["rank-failed"], error, error.lines)
+
+
+def _with_nccl_warning(raised: Raised, notes: Notes) -> Raised:
+    """Where NCCL's exception has no "Last error", its first warning stands in for that."""
+    if raised.detail or "NCCL error" not in raised.message:
+        return raised
+    errors = (error for error in notes.errors.events.values() if error.log is raised.log and not error.outlived(True))
+    warnings = (error.lines[0].partition("NCCL WARN ")[2] for error in errors)
+    return replace(raised, detail=next(filter(None, warnings), ""))
 
 
 def _is_farewell(clue: Clue, failed: bool) -> bool:
@@ -115,12 +134,14 @@ def _findings(lead: _Lead, severity: Severity) -> Iterator[Finding]:
         cause = CAUSES[name]
         summary, fix = cause.title, cause.fix
         if name == "rank-failed":
-            summary = _failure_summary(lead.event)
+            summary, fix = _failure_summary(lead.event), _failure_fix(lead.event) or fix
         elif name == "peer-lost":
             summary += "; the cause is in the other nodes' logs"
         elif _is_open(lead):
             summary = f"{'Possibly' if place else 'Most likely'}: {summary}"
             fix = f"It is this if: {cause.tell}\n{fix}" if cause.tell else fix
+        elif cause.quotes:
+            summary = _shortened(f"{summary}: {_quoted(lead.event)}", _SUMMARY_WIDTH)
         level = "warning" if place or name in _NEVER_FATAL else severity
         yield Finding(name, level, lead.event.node, summary, evidence, fix)
 
@@ -142,11 +163,42 @@ def _consequences(leads: list[_Lead]) -> Iterator[Finding]:
             yield replace(finding, severity="info", summary=f"{lost.title}, which follows from the above", fix="")
 
 
+def _quoted(event: Event) -> str:
+    return " ".join(line.strip() for line in event.lines[-2:])
+
+
 def _failure_summary(event: Event) -> str:
+    """The log's own most telling line, for a failure that the catalogue does not know."""
     who = f"Rank {event.rank}" if event.rank else "A rank"
     if isinstance(event, Raised):
-        return _shortened(f"{who} raised {event.message.removeprefix('what():').strip()}", _SUMMARY_WIDTH)
-    return "A rank failed without a Python exception"
+        message = event.message.removeprefix("what():").strip()
+        if event.detail and not message.endswith(":"):
+            summary = f"{who} failed in NCCL: {event.detail}"
+        else:
+            summary = f"{who} raised {message} {event.detail}".rstrip()
+    elif not isinstance(event, Clue):
+        summary = f"{who} reported: {_quoted(event)}"
+    else:
+        summary = "A rank failed without a Python exception"
+        said = [line for line in event.lines[:-1] if not LAUNCHER_LINE.search(line)]
+        if said and not PROGRESS.search(said[-1]):
+            summary += f", after printing: {said[-1].strip()}"
+    return _shortened(summary, _SUMMARY_WIDTH)
+
+
+def _failure_fix(event: Event) -> str | None:
+    """Where to start on an unknown exception: the last frame that is in the user's own code."""
+    if not isinstance(event, Raised):
+        return "Start from that line. `rankdeck logs` has what came before it."
+    own = [line.strip() for line in event.lines if FRAME.match(line) and not _LIBRARY_FRAME.search(line)]
+    steps = [f"Your own code was last at: {_shortened(own[-1], _EVIDENCE_WIDTH)}."] if own else []
+    if "NCCL" in event.message:
+        steps.append("NCCL_DEBUG=INFO in the job's `env` makes NCCL say more, and `rankdeck doctor` tries it alone.")
+    elif "CUDA error" in event.message:
+        steps.append("CUDA reports late: CUDA_LAUNCH_BLOCKING=1 in the job's `env` makes the traceback true.")
+    elif own:
+        steps.append(f"`rankdeck logs{f' --rank {event.rank}' if event.rank else ''}` has what came before it.")
+    return " ".join(steps) or None
 
 
 def _evidence(lines: list[str]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from . import lines
 from .lines import Line
 from .messages import phrasebook
-from .notes import Clue, Kept, Log, Notes, Raised
+from .notes import Clue, Event, Kept, Log, Notes, Raised
 from .phrases import squash
 from .stream import has_keyword
 
@@ -23,6 +23,8 @@ _IGNORED = re.compile(r"Exception ignored |--- Logging error ---")
 _LAUNCHER_REPORT = re.compile(r"ChildFailedError|ProcessExitedException|ProcessRaisedException")
 _SHELL_KILLED = re.compile(r"^Killed$|: line \d+: +\d+ Killed|^\[\d+\][+-]? +(?:\d+ )?[Kk]illed")
 _LONG_NUMBER = re.compile(r"\d{4,}")
+_LAST_ERROR = "Last error:"
+_NO_DETAIL = re.compile(r"^Exception raised from|NCCL INFO|^\[[WE]\d")
 _DIGIT = re.compile(r"\d")
 
 
@@ -50,6 +52,18 @@ class _Voice:
 
 def _is_source(voice: _Voice, indent: int, body: str) -> bool:
     return voice.frame_indent is not None and (indent > voice.frame_indent or body.startswith("raise "))
+
+
+def _note_detail(voice: _Voice, text: str) -> None:
+    """Keeps the line after an exception that says what went wrong, where the exception itself does not."""
+    if not (raised := voice.raised) or not 0 < voice.since_raised <= _WRAPPED_LINES or not voice.recent:
+        return
+    previous = voice.recent[-1]
+    goes_on = voice.since_raised == 1 and previous.endswith(":")
+    is_other = _NO_DETAIL.search(text) or lines.LAUNCHER_LINE.search(text) or lines.RUN_ENDED.search(text)
+    if (previous.endswith(_LAST_ERROR) or goes_on) and not (raised.detail or is_other):
+        raised.detail = text.strip()
+        raised.lines = [*raised.lines, text] if goes_on else [*raised.lines, previous, text]
 
 
 class LogReader:
@@ -85,6 +99,10 @@ class LogReader:
             self._note_exception(voice, text)
         elif voice.since_error:
             self._note_activity(voice, text)
+        elif not (lines.RUN_ENDED.search(text) or lines.LAUNCHER_LINE.search(text)):
+            error = Event(voice.log, voice.rank, host, self._notes.lines_read, [text], certain=True)
+            self._notes.errors.add((voice.log, _DIGIT.sub("", text[:200])), error)
+        _note_detail(voice, text)
         if lines.RUN_ENDED.search(text):
             self._note_failure(voice.log)
         self._note_clues(voice, text, host, search=telling or voice.since_error <= _WRAPPED_LINES)
@@ -107,6 +125,7 @@ class LogReader:
                 self._logs[node] = Log(node)
                 self._notes.logs.append(self._logs[node])
             self._voices[key] = _Voice(self._logs[node], key[1])
+            self._logs[node].ranks.update(filter(None, [key[1]]))
         return self._voices[key]
 
     def _is_traceback(self, voice: _Voice, text: str) -> bool:

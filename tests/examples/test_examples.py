@@ -1,5 +1,6 @@
 """Every example trains through `rankdeck run`."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import pytest
 
 from rankdeck.runner.config import load_config
+from tests.lab import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OUTPUTS = {
     "hf_trainer": "output/final/model.safetensors",
     "accelerate": "output/model.safetensors",
     "fsdp": "output/model.pt",
+    "lightning": "output/model.ckpt",
 }
 
 
@@ -73,6 +76,21 @@ def test_an_example_works_unedited(make_lab, name):
     project = install(lab, name, [])
     assert losses(train(lab, "--steps", "20"))
     assert (project / OUTPUTS.get(name, "checkpoints/latest.pt")).is_file()
+
+
+def test_lightnings_loss_shows_while_it_trains(make_lab):
+    lab = make_lab(2)
+    install(lab, "lightning", ["n1", "n2"])
+    lab.rankdeck("run", "--detach", "--", "--steps", "100000000", check=True)
+
+    def progress():
+        (run,) = json.loads(lab.rankdeck("runs", "--json").stdout)["runs"]
+        assert run["state"] in ("starting", "running"), run
+        return (run["progress"]["step"] or 0) > 1 and run["progress"]
+
+    seen = wait_until(progress, 200, "a second reading")
+    lab.rankdeck("stop", check=True)
+    assert seen["steps"] == 100000000 and seen["loss"] > 0
 
 
 WATCHED = """

@@ -37,6 +37,8 @@ class Cause:
     """How to tell it from other causes of the same message."""
     signs: tuple[str, ...] = ()
     """Log phrases that decide for this cause. Case and spaces are ignored; `*` is any text, `#` a number."""
+    quotes: bool = False
+    """Whether a finding's summary ends with the log's own line, as that names the package, flag or path."""
 
 
 def read_causes(folder: Path) -> dict[str, Cause]:
@@ -53,9 +55,9 @@ def read_causes(folder: Path) -> dict[str, Cause]:
         for name, entry in entries.items():
             if name in causes:
                 raise ValueError(f"{path.name}: {name} is already in the catalogue")
-            signs = tuple(entry.pop("signs", ()))
+            signs, quotes = tuple(entry.pop("signs", ())), entry.pop("quotes", False)
             prose = {key: " ".join(text.split()) for key, text in entry.items()}
-            causes[name] = Cause(id=name, topic=topic, signs=signs, **prose)
+            causes[name] = Cause(id=name, topic=topic, signs=signs, quotes=quotes, **prose)
     return causes
 
 

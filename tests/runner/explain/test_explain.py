@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.explain import Explainer, explain_stream, is_consequence, is_error_line
 from rankdeck.runner.explain.catalogue import CAUSES
+from tests.inputs import each_input
 
 LOGS = sorted((Path(__file__).parent / "logs").glob("*/*.log"))
 UNDECIDABLE = {"rendezvous-port-blocked"}
@@ -65,12 +66,97 @@ def test_other_wordings(log, cause):
     assert explain(log)[0].id == cause
 
 
+@each_input("explain-")
+def test_a_stored_report_gets_its_fix(text, case):
+    for name in FORMS.keys() - {"wrapped"}:
+        first = explain(FORMS[name](text))[0]
+        assert re.search(case["expect"]["regex"], f"{first.summary}\n{first.fix}"), name
+        assert first.id not in case["expect"]["wrong_ids"], name
+
+
+def raised(message, *frames):
+    calls = "".join(
+        f'  File "/env/lib/python3.11/site-packages/a.py", line 9, in {frame}\n    f()\n' for frame in frames
+    )
+    return f'Traceback (most recent call last):\n  File "t.py", line 3, in main\n    go()\n{calls}{message}\n{EXIT}'
+
+
+EXIT = "E0101 1 torch/distributed/elastic/multiprocessing/api.py:9] failed (exitcode: 1) local_rank: 0 (pid: 9)\n"
+WATCHDOG = (
+    "[rank{}]:[E1 ProcessGroupNCCL.cpp:6] Watchdog caught collective operation timeout: "
+    "WorkNCCL(SeqNum=1, OpType=ALLREDUCE, NumelIn=1, Timeout(ms)={}) ran for 600001 milliseconds before timing out.\n"
+)
+NO_FILE = "FileNotFoundError: [Errno 2] No such file or directory: "
+NCCL = "pc:1:2 [0] misc/a.cc:1 NCCL WARN "
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "said"),
+    [
+        ("t.py: error: unrecognized arguments: --local-rank=0 --epocs 3\n" + EXIT, "bad-arguments", "--epocs"),
+        ("t.py: error: unrecognized arguments: --lr\nusage: t.py [--local_rank N]\n", "bad-arguments", "--lr"),
+        ("t.py: error: argument --lr: invalid float value: 'x'\n" + EXIT, "bad-arguments", "invalid float"),
+        ("Error: No such option: --size\n" + EXIT, "bad-arguments", "--size"),
+        (raised(NO_FILE + "'/usr/local/cuda/bin/nvcc'"), "build-tool-missing", "nvcc"),
+        ("a.c:5: fatal error: Python.h: No such file\n" + raised("x.CalledProcessError: 1"), "build-tool-missing", ""),
+        (raised("RuntimeError: cuDNN version incompatibility: compiled against 9"), "cuda-library-shadowed", ""),
+        (raised("ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkAdd_12"), "cuda-library-shadowed", ""),
+        (raised("OSError: /env/_scatter.so: undefined symbol: _ZN2at4_ops5zeros"), "extension-mismatch", "_scatter"),
+        (raised("RuntimeError: CUDA error: device-side assert triggered") + PEER_GONE, "device-assert", ""),
+        (raised("OSError: You are trying to access a gated repo."), "hub-login", ""),
+        (raised("OSError: We couldn't connect to 'https://huggingface.co' to load"), "hub-unreachable", ""),
+        (NCCL + "Call to ibv_modify_qp failed with error Connection timed out\n" + PEER_GONE, "infiniband-link", ""),
+        (NCCL + "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "infiniband-memlock", ""),
+        (raised("KeyError: 'LOCAL_RANK'"), "no-launcher", ""),
+        (raised("ModuleNotFoundError: No module named 'transformers.deepspeed'"), "package-version", "deepspeed"),
+        (
+            raised("ImportError: cannot import name 'AdamW' from 'a' (/e/site-packages/a.py)"),
+            "package-version",
+            "AdamW",
+        ),
+        (raised("ModuleNotFoundError: No module named 'mine.models'"), "rank-failed", "mine.models"),
+        (raised("OSError: [Errno 39] Directory not empty: 'out/checkpoint-5'"), "checkpoint-save-race", ""),
+        (raised(NO_FILE + "'out/checkpoint-5/a.pt'", "rmtree"), "checkpoint-save-race", ""),
+        (raised(NO_FILE + "'out/checkpoint-5/a.json'", "save_to_json"), "output-folder-missing", "a.json"),
+        (raised(NO_FILE + "'out/checkpoint-5/a.pt'", "_load_from_checkpoint"), "no-shared-fs-resume", ""),
+        ("nnodes=1\n" + raised(NO_FILE + "'out/last.pt'", "load"), "rank-failed", "last.pt"),
+        (WATCHDOG.format(0, 600000) + WATCHDOG.format(1, 600000), "p2p-broken", ""),
+        (WATCHDOG.format(1, 600000), "slow-rank-timeout", ""),
+        ("nnodes=2\n" + WATCHDOG.format(1, 600000), "mtu-blackhole", ""),
+        (WATCHDOG.format(1, 1800), "timeout-too-short", ""),
+        ("RuntimeError: Timed out waiting 20ms for recv operation to complete", "timeout-too-short", ""),
+        (raised("RuntimeError: NCCL error in: a\nncclInternalError: b\nLast error:\nNo XML"), "rank-failed", "No XML"),
+        (NCCL + "Bad topology\n" + raised("RuntimeError: NCCL error in: a"), "rank-failed", "Bad topology"),
+        (raised("RuntimeError: Error(s) in loading:\n\tMissing key: w"), "rank-failed", "loading: Missing key: w"),
+        (raised("ValueError: " + "very " * 100 + "long"), "rank-failed", "very " * 100 + "long"),
+        ("ERROR:root:the labels file is empty\ncleaning up\n" + EXIT, "rank-failed", "labels file is empty"),
+        ("give --data or --demo\n" + EXIT, "rank-failed", "give --data"),
+        (NCCL + "Something new", "rank-failed", "Something new"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_other_reports_of_the_same_kinds(log, cause, said):
+    first = explain(log)[0]
+    assert first.id == cause and said in first.summary
+
+
+def test_one_machine_rules_out_the_network():
+    found = {finding.id for finding in explain("torchrun --standalone t.py\n" + WATCHDOG.format(1, 600000))}
+    assert "p2p-broken" in found and not found & {"mtu-blackhole", "ephemeral-ports-blocked"}
+
+
+def test_an_unknown_exception_is_traced_to_the_users_own_code():
+    assert 'File "t.py", line 3, in main' in explain(raised("ValueError: odd", "inner"))[0].fix
+
+
 @pytest.mark.parametrize(
     "start",
     [
         "config: {'timeout': 600, 'retry_on': 'CUDA out of memory', 'log_level': 'ERROR'}\n",
         "[W socket.cpp:9] [c10d] The client socket has failed to connect to a:1 (errno: 111 - Connection refused)\n",
         "pc:1:2 [0] misc/ibvwrap.cc:63 NCCL WARN Failed to open libibverbs.so[.1]\n",
+        "a.py:13: UserWarning: Failed to load image Python extension: image.so: undefined symbol: _ZN3c104cuda\n",
+        "ERROR:wandb:could not upload; will try again\n",
         CRASH,
     ],
 )

@@ -65,13 +65,23 @@ FAULTS = {
         JOIN + "time.sleep(60 * rank)\ndist.monitored_barrier(timeout=datetime.timedelta(seconds=1))",
     ),
     "local-rank-argument": (["torch.distributed.launch"], "import argparse\nargparse.ArgumentParser().parse_args()"),
+    "bad-arguments": (ALONE, "import argparse\nargparse.ArgumentParser().parse_args(['--epocs'])"),
+    "no-launcher": (["train"], JOIN),
+    "output-folder-missing": (ALONE, "torch.save(x, 'out/last.pt')"),
+    "package-version": (ALONE, "import torch._six"),
+    "lightning-world-size": (PAIR, "import lightning\nlightning.Trainer(strategy='ddp', devices=1)"),
     "uneven-inputs": (PAIR, JOIN + UNEVEN),
     "rank-failed": (PAIR, JOIN + "{0: 'a'}[rank]\ndist.barrier()"),
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cause", FAULTS)
+QUICK = ("rank-failed", "bad-arguments")
+"""One exception among two ranks, and one exit without any."""
+
+
+@pytest.mark.parametrize(
+    "cause", [cause if cause in QUICK else pytest.param(cause, marks=pytest.mark.slow) for cause in FAULTS]
+)
 def test_a_real_fault_is_named(make_lab, cause):
     lab = make_lab(1)
     [host] = lab.hosts
