@@ -13,11 +13,11 @@ from .importers.tables import Additions, own_names, to_tables
 
 
 def adopt(text: str, source: str, path: Path, given: Additions, report: Report, *, dry_run: bool = False) -> str:
-    """Returns the text that was added to the file, or would be."""
+    """Imports `text` into the cluster.toml at `path`. Returns the text that was added, or would be."""
     path = path / FILE_NAME if path.is_dir() else path
     root = path.absolute().parent.resolve()
     existing = load_config(path) if path.exists() else None
-    imported = read_import(text, source)
+    imported = read_import(text, source, root)
     # A hostfile says nothing of a job, so a project that has one gets no other.
     wants_job = imported.job or given.job or given.launcher or not (existing and existing.jobs)
     if wants_job and given.command is None and "command" not in imported.job:

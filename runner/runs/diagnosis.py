@@ -3,9 +3,9 @@
 from ..explain import Explainer
 from ..findings import Finding
 from ..nodes.cluster import Cluster
-from . import missing_input
 from .logs import read_log
 from .merged import Run, in_full
+from .missing_input import with_cause
 from .root_cause import GENERIC_READINGS
 
 
@@ -14,22 +14,15 @@ async def explain_run(cluster: Cluster, run: Run) -> list[Finding]:
     findings = list(run.findings)
     # Ranks complain as they are stopped, and that is no failure.
     if run.state not in ("succeeded", "stopped"):
-        explainer, unsent = Explainer(), None
-        workdirs = {seen.record.node: seen.record.workdir for seen in run.reports}
+        explainer = Explainer()
         async for batch in read_log(cluster, run.id):
             for line in batch:
                 if line.attempt == run.attempt and not line.text.startswith("rankdeck: "):
                     explainer.feed(line.text, line.node)
-                    workdir = workdirs.get(line.node, "")
-                    unsent = unsent or missing_input.from_log_line(
-                        cluster.config, run.job, line.node, workdir, line.text
-                    )
         # The keepers saw what happened first; the log can only add to that.
         known = {finding.id for finding in findings} | set(GENERIC_READINGS if findings else ())
         findings += [finding for finding in explainer.findings() if finding.id not in known]
-        if unsent:
-            # It is the cause of that finding, whose advice to sync would not help.
-            findings = [unsent, *(finding for finding in findings if finding.id != "path-missing-on-worker")]
+        findings = with_cause(cluster.config, run, findings)
     if run.unseen:
         summary = f"the logs of {', '.join(run.unseen)} could not be read"
         findings.append(Finding("node-unreachable", "info", None, summary, fix="`rankdeck status` says why."))

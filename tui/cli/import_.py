@@ -13,7 +13,7 @@ EXAMPLE = "rankdeck import launch.sh --hosts dev@laptop.lan,attic"
 
 def import_(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="A hostfile, an Accelerate config or torchrun lines; - reads stdin.")
+        str, typer.Argument(metavar="FILE", help="A hostfile, an Accelerate config or launch lines; - reads stdin.")
     ],
     config: common.ConfigOption = None,
     hosts: Annotated[

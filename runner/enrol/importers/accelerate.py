@@ -48,6 +48,11 @@ def read_accelerate(text: str, source: str) -> Imported:
     document = parse_yaml(text, source)
     if not isinstance(document, dict):
         raise UsageError(f"{source} is not an Accelerate config.", "`accelerate config` writes one.")
+    return from_settings(document, source)
+
+
+def from_settings(document: dict[Any, Any], source: str) -> Imported:
+    """Takes the keys of a config, which are also the flags of `accelerate launch`."""
     settings, imported = _set_values(document), Imported()
 
     def take(key: str, default: str = "") -> str:
@@ -93,6 +98,7 @@ def read_accelerate(text: str, source: str) -> Imported:
     else:
         first = ImportedMachine(master, dict(node), as_master=True)
     imported.machines = [first, *(ImportedMachine(None, dict(node)) for _ in range(count - 1))]
+    imported.can_spread = count == 1
     _take_the_rest(settings, env, imported)
     if env:
         imported.job["env"] = env

@@ -10,7 +10,7 @@ from .model import Imported, ImportedMachine
 
 _SLOTS = ("slots", "slot", "count", "cpu")
 _USER = ("user", "username", "user-name", "user_name")
-_FORMATS = "import reads a hostfile (HOST slots=2, or HOST:2), an Accelerate config, or torchrun lines."
+_FORMATS = "import reads a hostfile (HOST slots=2, or HOST:2), an Accelerate config, or a launch script."
 
 
 def read_hostfile(text: str, source: str) -> Imported:

@@ -18,11 +18,15 @@ class ImportedMachine:
 
 @dataclass
 class Imported:
-    """`machines` are in rank order, `job` holds a job's keys, and `notes` tell what was dropped or changed, and why."""
+    """`machines` are in rank order, `job` holds a job's keys, and `notes` tell what was dropped or changed, and why.
+
+    With `can_spread`, the input is for one machine or leaves their number open, so --hosts may name more.
+    """
 
     machines: list[ImportedMachine] = field(default_factory=list)
     job: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    can_spread: bool = False
 
     def drop(self, what: str, why: str) -> None:
         self.note(f"Dropped {what}: {why}.")

@@ -1,4 +1,4 @@
-"""Follows pasted commands as a shell would, to learn where and with what each torchrun line is started."""
+"""Follows pasted commands as a shell would, to learn where and with what each launcher is started."""
 
 import dataclasses
 import re
@@ -8,17 +8,29 @@ from dataclasses import dataclass, field
 from ...config.model import is_secret
 from ...errors import UsageError
 from . import shell
+from .expansions import PROJECT, expand, from_project
 from .model import Imported
 from .shell import UNKNOWN, ShellCommand, Word
+from .slurm import batch_options, slurm_variables
 from .variables import PLACEHOLDERS
 
-_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=")
+_ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)\+?=")
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
-_MODULES = ("torch.distributed.run", "torch.distributed.launch")
-_WRAPPERS = ("nohup", "time", "exec", "env", "sudo", "setsid", "stdbuf", "nice", "timeout", "uv", "poetry", "pixi")
+_PROGRAMS = {"torchrun": "torchrun", "deepspeed": "deepspeed", "accelerate-launch": "accelerate"}
+_MODULES = {
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torch.distributed.launch",
+    "accelerate.commands.launch": "accelerate",
+    "deepspeed.launcher.runner": "deepspeed",
+}
+_WRAPPERS = {"nohup", "time", "exec", "env", "sudo", "setsid", "stdbuf", "nice", "timeout", "uv", "poetry", "pixi"}
+_WRAPPERS |= {"srun", "numactl", "taskset"}
+_BEFORE_A_NAME = ("-n", "--name", "-J", "--job-name", "-p", "--partition", "--with", "--extra")
+_SHELLS = ("bash", "sh", "zsh")
+_SHELL_TEXT = re.compile(r"(?:-[\w-]+ )*-\w*c ")
 _CONDA = ("conda", "mamba", "micromamba")
 _KEYWORDS = ("do", "then", "else", "{", "!")
-_HARMLESS = ("echo", "printf", "set", "sleep", "wait", "clear", "ls", "pwd", "done", "fi", "}")
+_HARMLESS = ("echo", "printf", "set", "sleep", "wait", "clear", "ls", "pwd", "done", "fi", "}", ":")
 _SSH_OPTIONS_WITH_VALUE = "bBcDeEFiIJlLmoOpQRSwW"
 _MAX_DEPTH = 4
 _MAX_VALUE = 1 << 16
@@ -36,39 +48,70 @@ class Context:
     def copy(self) -> "Context":
         return Context(self.host, dict(self.settings), dict(self.variables), list(self.exported))
 
+    def export(self, name: str, value: str) -> None:
+        self.variables[name] = [value]
+        self.exported = list(dict.fromkeys([*self.exported, name]))
+
     def known(self) -> dict[str, Sequence[str]]:
-        """A secret is never filled in anywhere."""
+        """The variables that may be filled in. A secret never is."""
         usable = {name: value for name, value in self.variables.items() if not is_secret(name, " ".join(value))}
-        return {"HOME": ["~"], "PWD": ["."], **usable}
+        return {"HOME": ["~"], "PWD": [PROJECT], "SLURM_SUBMIT_DIR": [PROJECT], **usable}
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`arguments` follow torchrun. `templates` are the same with rankdeck's placeholders for their variables."""
+    """One start of a launcher. `templates` are its `arguments` with rankdeck's placeholders for their variables."""
 
     place: str
     context: Context
     arguments: list[str]
     templates: list[str]
-    is_old_launcher: bool
+    program: str
 
     @property
     def env(self) -> dict[str, str]:
         variables = self.context.variables
-        return {name: " ".join(variables.get(name, [UNKNOWN])) for name in self.context.exported}
+        return {name: from_project(" ".join(variables.get(name, [UNKNOWN]))) for name in self.context.exported}
+
+
+def _launcher_at(argv: list[str], index: int) -> tuple[str, str, int] | None:
+    """The launcher that `argv[index]` starts, its Python, and the index of its first argument."""
+    word, name = argv[index], argv[index].rpartition("/")[2]
+    if name in _PROGRAMS:
+        return _PROGRAMS[name], word.removesuffix(name) + "python", index + 1
+    if name == "accelerate" and argv[index + 1 : index + 2] == ["launch"]:
+        return name, word.removesuffix(name) + "python", index + 2
+    module = re.match(r"(?:-[uBEIOsS]+ )*-u?m ?(\S+)", " ".join(argv[index + 1 : index + 9]))
+    if module and module[1] in _MODULES and (_PYTHON.fullmatch(word) or UNKNOWN in word):
+        return _MODULES[module[1]], word, index + 2 + module[0].count(" ")
+    return None
+
+
+def _is_piece(value: Sequence[str], argv: list[str]) -> bool:
+    """Whether a variable holds the script's name, or several words from the start of a part of the command."""
+    words = " ".join(value).split()
+    if len(words) == 1:
+        return words[0].endswith(".py") and words[0] in argv
+    return any(argv[at : at + 2] == words[:2] for at in range(len(argv)))
 
 
 class ShellSession:
-    def __init__(self, source: str, imported: Imported) -> None:
+    """`script` is the input's own path, for `$0`. `bare` are the scripts that srun starts with no launcher."""
+
+    def __init__(self, source: str, script: str, imported: Imported) -> None:
         self.launches: list[Launch] = []
+        self.bare: list[Launch] = []
         self._source, self._imported = source, imported
-        self._shells = [Context()]
+        self._shells = [Context(variables={name: [f"{PROJECT}/{script}"] for name in ("0", "BASH_SOURCE")})]
         self._logins: dict[str, Context] = {}
         self._line = 0
 
     def read(self, text: str, depth: int = 0) -> None:
         if depth > _MAX_DEPTH:
             raise UsageError(f"{self._place}: the commands are nested too deeply.", "Paste the torchrun line alone.")
+        if options := batch_options(text):
+            self._shells[-1].variables.update(slurm_variables(options))
+            self._imported.drop("the #SBATCH lines", "they give only the counts of nodes, tasks and GPUs")
         for command in shell.commands(text, self._source):
             self._line = self._line if depth else command.line
             if command.login:
@@ -90,7 +133,10 @@ class ShellSession:
             self._shells[-1].settings["workdir"] = folder
 
     def _assign(self, context: Context, word: Word, export: bool) -> None:
-        name, _, value = "".join(shell.expand(word, context.known(), split=False)).partition("=")
+        name, _, value = "".join(expand(word, context.known(), split=False)).partition("=")
+        if name.endswith("+"):
+            name = name.removesuffix("+")
+            value = " ".join(context.variables.get(name, ())) + value
         if len(value) > _MAX_VALUE:
             raise UsageError(f"{self._place}: {name} is too long.", "Paste the torchrun line alone.")
         if "=" in shell.spelling(word):
@@ -103,10 +149,14 @@ class ShellSession:
         while words and shell.spelling(words[0]) in _KEYWORDS:
             words = words[1:]
         if command.array:
-            values = [text for word in words[1:] for text in shell.expand(word, context.known())]
-            context.variables[shell.spelling(words[0]).removesuffix("=")] = values[:_MAX_VALUE]
+            values = [text for word in words[1:] for text in expand(word, context.known())]
+            name = shell.spelling(words[0]).removesuffix("=")
+            before = context.variables.get(name[:-1], ()) if name.endswith("+") else ()
+            context.variables[name.removesuffix("+")] = [*before, *values][:_MAX_VALUE]
             return
         is_export = bool(words) and shell.spelling(words[0]) == "export"
+        if words and shell.spelling(words[0]) in ("readonly", "local"):
+            words = words[1:]
         if is_export or all(_ASSIGNMENT.match(shell.spelling(word)) for word in words):
             for word in words[is_export:]:
                 self._assign(context, word, is_export)
@@ -115,34 +165,58 @@ class ShellSession:
         while _ASSIGNMENT.match(shell.spelling(words[0])):
             self._assign(own, words[0], export=True)
             words = words[1:]
-        argv = [text for word in words for text in shell.expand(word, known)]
+        argv = [text for word in words for text in expand(word, known)]
         marked = known | {name: [f"{{{{{name.lower()}}}}}"] for name in PLACEHOLDERS}
-        templates = [text for word in words for text in shell.expand(word, marked)]
-        if argv and not self._launch(own, argv, templates if len(templates) == len(argv) else argv):
+        templates = [text for word in words for text in expand(word, marked)]
+        if argv and not self._launch(own, argv, templates if len(templates) == len(argv) else argv, depth):
             self._other(argv, depth)
         elif command.redirected:
             self._imported.drop("the redirection", "rankdeck keeps the output, and `rankdeck logs` shows it")
 
-    def _launch(self, context: Context, argv: list[str], templates: list[str]) -> bool:
-        is_wrapped = argv[0] in _WRAPPERS or (argv[0] in _CONDA and argv[1:2] == ["run"])
+    def _launch(self, context: Context, argv: list[str], templates: list[str], depth: int) -> bool:
+        """Notes the launch, if the command is one. Wrappers such as nohup and srun are looked through."""
+        wrapper = argv[0].rpartition("/")[2]
+        is_wrapped = wrapper in _WRAPPERS or (wrapper in _CONDA and argv[1:2] == ["run"])
         for index, word in enumerate(argv if is_wrapped else argv[:1]):
             if _ASSIGNMENT.match(word):
                 self._assign(context, [shell.Part(word)], export=True)
                 continue
-            module = re.match(r"(?:-[uBEIOsS]+ )*-u?m ?(\S+)", " ".join(argv[index + 1 :]))
-            if word.rpartition("/")[2] == "torchrun":
-                start, python, is_old = index + 1, word.removesuffix("torchrun") + "python", False
-            elif module and module[1] in _MODULES and (_PYTHON.fullmatch(word) or UNKNOWN in word):
-                start, python, is_old = index + 2 + module[0].count(" "), word, module[1] == _MODULES[1]
-            else:
+            if index and argv[index - 1] in _BEFORE_A_NAME:
                 continue
-            if "/" in python and UNKNOWN not in python:
-                context.settings["python"] = python
-            if is_wrapped and argv[0] != "env":
-                self._imported.drop(argv[0], "rankdeck starts torchrun itself, and a run outlives your terminal")
-            self.launches.append(Launch(self._place, context, argv[start:], templates[start:], is_old))
+            found = _launcher_at(argv, index)
+            is_shell = word.rpartition("/")[2] in _SHELLS and _SHELL_TEXT.match(" ".join(argv[index + 1 : index + 4]))
+            if not (found or is_shell or _PYTHON.fullmatch(word) or word in ("install", "add")):
+                continue
+            if wrapper == "srun":
+                context.variables.update(slurm_variables(" ".join(argv[:index])))
+            if is_shell:
+                self._in_subshell(context, next(filter(lambda text: text[:1] != "-", argv[index + 1 :]), ""), depth)
+            elif found:
+                self.launches.append(self._noted(context, found, argv, templates))
+            elif wrapper == "srun" and _PYTHON.fullmatch(word):
+                start = index + 2 if argv[index + 1 : index + 2] == ["-u"] else index + 1
+                self.bare.append(self._noted(context, ("srun", word, start), argv, templates))
+                return False
+            else:
+                return False
+            if is_wrapped and wrapper != "env":
+                self._imported.drop(wrapper, "rankdeck starts torchrun itself, and a run outlives your terminal")
             return True
         return False
+
+    def _noted(self, context: Context, found: tuple[str, str, int], argv: list[str], templates: list[str]) -> Launch:
+        program, python, start = found
+        if "/" in python and UNKNOWN not in python:
+            context.settings["python"] = from_project(python)
+        # Scripts export the pieces of their command line only to get them through srun.
+        context.exported = [name for name in context.exported if not _is_piece(context.variables.get(name, ()), argv)]
+        arguments, marked = ([from_project(word) for word in words[start:]] for words in (argv, templates))
+        return Launch(self._place, context, arguments, marked, program)
+
+    def _in_subshell(self, context: Context, text: str, depth: int) -> None:
+        around, self._shells = self._shells, [*self._shells, context]
+        self.read(shell.shown(text), depth + 1)
+        self._shells = around
 
     def _other(self, argv: list[str], depth: int) -> None:
         context, program = self._shells[-1], argv[0].rpartition("/")[2]
@@ -153,25 +227,31 @@ class ShellSession:
             self._ssh(argv[1:], depth)
         elif program in ("exit", "logout", "EOF"):
             del self._shells[1:]
-        elif program in ("bash", "sh", "zsh") and len(argv) > 2 and re.fullmatch(r"-\w*c", argv[1]):
-            self.read(shell.shown(argv[2]), depth + 1)
+        elif program == "eval":
+            self.read(shell.shown(" ".join(argv[1:])), depth + 1)
         elif program == "unset":
             context.exported = [name for name in context.exported if name not in argv]
             context.variables = {name: value for name, value in context.variables.items() if name not in argv}
+        elif (
+            program == "cd"
+            and path
+            and (path.startswith(PROJECT) or ("PWD" in context.variables and path[0] not in "/~"))
+        ):
+            context.variables["PWD"] = [path if path.startswith(PROJECT) else f"{context.variables['PWD'][0]}/{path}"]
         elif program == "cd" and path and path.rstrip("/") not in ("~", ".", "-"):
             before = context.settings.get("workdir") if not path.startswith(("/", "~")) else None
             is_same = not before or before.rstrip("/").endswith(f"/{path}") or before == path
             context.settings["workdir"] = (before or path) if is_same else f"{before}/{path}"
         elif program in ("source", ".") and path and path.endswith("/bin/activate"):
-            context.settings["python"] = path.removesuffix("activate") + "python"
+            context.settings["python"] = from_project(path).removesuffix("activate") + "python"
         elif program in (*_CONDA, "source") and path == "activate":
             self._imported.drop(
                 f"`{shell.shown(' '.join(argv[:3]))}`",
                 "rankdeck finds the environment that has torch, as `rankdeck status` shows; `python` names another",
             )
         elif program not in _HARMLESS:
-            name = shell.shown(program)[:40]
-            self._imported.drop(f"`{name}` on line {self._line}", "only torchrun and its settings are imported")
+            name = from_project(shell.shown(program))[:40]
+            self._imported.drop(f"`{name}` on line {self._line}", "only the launcher and its settings are imported")
 
     def _ssh(self, arguments: list[str], depth: int) -> None:
         options: dict[str, str] = {}
@@ -194,7 +274,4 @@ class ShellSession:
         if not arguments:
             self._shells[1:] = [remote]
             return
-        self._shells.append(remote)
-        around = self._shells[:-1]
-        self.read(shell.shown(" ".join(arguments)), depth + 1)
-        self._shells = around
+        self._in_subshell(remote, " ".join(arguments), depth)

@@ -1,16 +1,13 @@
 """Splits pasted shell text into commands and words. Nothing is run."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...errors import UsageError
 
 UNKNOWN = "\0"
 """Stands on both sides of what only a running shell could fill in."""
-
-Variables = Mapping[str, Sequence[str]]
-"""An array has several values, and any other variable one."""
 
 _PROMPT = re.compile(
     r"""[ \t]*(?:\([\w./ -]+\)[ ]?)*
@@ -23,22 +20,24 @@ _PROMPT = re.compile(
 )
 _NOT_SHELL = re.compile(r"[ \t]*(```.*|[^\n=$]*:[ \t]*)$", re.MULTILINE)
 _CONTINUATION = r"\\[ \t]*(?:[ \t]\#.*)?\n(?:[ \t]*\#.*\n)*(?:>[ ])?"
-_EXPANSION = r"\$\{[^}\n]*\}|\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$(?:[A-Za-z_]\w*|[0-9@*?$!#])"
+_EXPANSION = r"`[^`]*`|\$(?:[A-Za-z_]\w*|[0-9@*?$!#])"
 _PLACEHOLDER = r"<[A-Za-z][\w -]*>"
 _TOKEN = re.compile(
     rf"""(?P<continuation>{_CONTINUATION})
     | (?P<space>[ \t]+)
     | (?P<expansion>{_EXPANSION}|{_PLACEHOLDER})
-    | (?P<redirection>[0-9]?(?:>&|<&)[0-9-]|(?:&>>?|[0-9]?>>?|<<?<?-?)[ \t]*(?:"[^"\n]*"|{_EXPANSION}|[^\s;&|])+)
+    | (?P<redirection>[0-9]?(?:>&|<&)[0-9-])
+    | (?P<redirection_to>(?:&>>?|[0-9]?>>?|<<?<?-?)[ \t]*)
     | (?P<end>\n|&&|\|\||[;&|()])
     | '(?P<single>[^']*)'
-    | "(?P<double>(?:[^"\\]|\\[\s\S])*)"
     | \\(?P<escaped>.)
     | (?P<plain>[\w./=:,@+-]+|[^'"\\]|\\\Z)""",
     re.VERBOSE,
 )
 _IN_QUOTES = re.compile(rf'\\(["\\$`])|({_EXPANSION})|{_CONTINUATION}|([^\\$`]+|[\s\S])')
-_REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9])(?:\[[@*]\])?(?::?[-=](.*))?\}?")
+_NESTING = re.compile(r"""\\[\s\S]|\$[({]|[(){}"']""")
+_CLOSE_IT = "Close it, or start that line with #."
+_OPENINGS = ('"', "$(", "${")
 # What web pages and word processors make of a command.
 _TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "‘": "'", "’": "'", "\u00a0": " ", "\u200b": None, "\0": None})
 
@@ -73,6 +72,7 @@ def commands(text: str, source: str) -> Iterator[ShellCommand]:
     text = re.sub(r"(?<=\s)[–—]-?(?=\w)", "--", text.translate(_TYPOGRAPHY)) + "\n"
     position, line, command = 0, 1, ShellCommand(1)
     word: Word = []
+    is_target = False
     while position < len(text):
         if not command.words and not word and text[position - 1] == "\n":
             if prompt := _PROMPT.match(text, position):
@@ -82,14 +82,27 @@ def commands(text: str, source: str) -> Iterator[ShellCommand]:
                 position = heading.end()
         if not word and text[position] == "#":
             position = text.index("\n", position)
-        if not (token := _TOKEN.match(text, position)):
-            raise UsageError(f"{source}, line {line}: a quote is not closed.", "Close it, or start that line with #.")
-        position, line, kind = token.end(), line + token[0].count("\n"), token.lastgroup
-        if kind not in ("space", "redirection", "end"):
-            word += _parts(token)
+        if text.startswith(_OPENINGS, position):
+            end = _end_of_nested(text, position)
+            if end is None:
+                what = "a quote" if text[position] == '"' else text[position : position + 2]
+                raise UsageError(f"{source}, line {line}: {what} is not closed.", _CLOSE_IT)
+            piece = text[position:end]
+            word += quoted(piece[1:-1]) if piece[0] == '"' else [Part(piece, is_expansion=True)]
+            position, line = end, line + piece.count("\n")
             continue
+        if not (token := _TOKEN.match(text, position)):
+            raise UsageError(f"{source}, line {line}: a quote is not closed.", _CLOSE_IT)
+        position, line, kind = token.end(), line + token[0].count("\n"), token.lastgroup or ""
+        if kind not in ("space", "redirection", "redirection_to", "end"):
+            if kind != "continuation":
+                word.append(Part(token[kind], kind == "expansion", kind in ("single", "escaped")))
+            continue
+        if is_target:
+            word = []
+        is_target = kind == "redirection_to"
         command.array |= token[0] == "(" and not command.words and spelling(word).endswith("=")
-        command.redirected |= kind == "redirection"
+        command.redirected |= kind.startswith("redirection")
         if word:
             command.words.append(word)
             word = []
@@ -102,45 +115,37 @@ def commands(text: str, source: str) -> Iterator[ShellCommand]:
         yield command
 
 
-def _parts(token: re.Match[str]) -> list[Part]:
-    kind = token.lastgroup
-    assert kind
-    if kind == "double":
-        found = _IN_QUOTES.findall(token[kind])
-        return [Part(a + b + c, bool(b), True) for a, b, c in found] or [Part("", is_quoted=True)]
-    return [] if kind == "continuation" else [Part(token[kind], kind == "expansion", kind in ("single", "escaped"))]
+def _end_of_nested(text: str, start: int) -> int | None:
+    """The index after the `"`, `)` or `}` that closes what opens at `start`."""
+    awaited: list[str] = []
+    while mark := _NESTING.search(text, start):
+        sign, start = mark[0], mark.end()
+        inside = awaited[-1] if awaited else ""
+        if sign == inside:
+            awaited.pop()
+        elif sign in _OPENINGS or (sign == "(" and inside == ")"):
+            awaited.append({'"': '"', "${": "}"}.get(sign, ")"))
+        elif sign == "'" and inside == ")" and not (start := text.find("'", start) + 1):
+            return None
+        if not awaited:
+            return start
+    return None
 
 
-def _values(reference: str, variables: Variables) -> Sequence[str]:
-    if named := _REFERENCE.fullmatch(reference):
-        if named[1] in variables and any(variables[named[1]]):
-            return variables[named[1]]
-        if (default := named[2]) is not None:
-            default = default.removesuffix("}").strip("\"'")
-            return [re.sub(r"\$\{?\w+|\$\(.*|`.*", lambda inner: _unknown(inner[0]), default)]
-        if named[1] in variables:
-            return variables[named[1]]
-    return [_unknown(reference)]
-
-
-def _unknown(reference: str) -> str:
-    """Cut at its first space, so that it stays one word."""
-    head, *rest = reference.split()
-    return f"{UNKNOWN}{head}{'...' * bool(rest)}{UNKNOWN}"
-
-
-def expand(word: Word, variables: Variables, split: bool = True) -> list[str]:
-    """The words that `word` becomes. The value of an assignment is not `split`."""
-    words: list[str | None] = [None]
-    for part in word:
-        pieces = _values(part.text, variables) if part.is_expansion else [part.text]
-        if part.is_expansion and split and not part.is_quoted:
-            pieces = re.split(r"\s+", " ".join(pieces))
-        for index, piece in enumerate(pieces if split else [" ".join(pieces)]):
-            words += [None] * bool(index)
-            if piece or part.is_quoted:
-                words[-1] = (words[-1] or "") + piece
-    return [text for text in words if text is not None]
+def quoted(text: str) -> Word:
+    """The parts of what stands between double quotes."""
+    parts, position = [], 0
+    while position < len(text):
+        if text.startswith(("$(", "${"), position):
+            end = _end_of_nested(text, position) or len(text)
+            parts.append(Part(text[position:end], is_expansion=True, is_quoted=True))
+        else:
+            found = _IN_QUOTES.match(text, position)
+            assert found
+            end = found.end()
+            parts.append(Part("".join(found.groups("")), is_expansion=bool(found[2]), is_quoted=True))
+        position = end
+    return parts or [Part("", is_quoted=True)]
 
 
 def shown(text: str) -> str:

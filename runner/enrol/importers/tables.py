@@ -38,7 +38,9 @@ def own_names() -> set[str]:
 
 
 def to_tables(imported: Imported, given: Additions, existing: Config | None, own: Collection[str]) -> Tables:
-    """Adds to `imported.notes`. There is no job where neither the input nor `given` has a command."""
+    """The tables for cluster.toml, with a job if the input or `given` has a command. Adds to `imported.notes`."""
+    if imported.can_spread and len(given.hosts) > len(imported.machines):
+        _spread(imported, len(given.hosts))
     machines = _with_hosts(imported.machines, given.hosts)
     known = list(existing.nodes) if existing else []
     nodes: dict[str, dict[str, Any]] = {}
@@ -71,6 +73,12 @@ def to_tables(imported: Imported, given: Additions, existing: Config | None, own
     if not job["command"]:
         return Tables(nodes)
     return Tables(nodes, {_job_name(given.job, job["command"], existing): job})
+
+
+def _spread(imported: Imported, count: int) -> None:
+    settings = {key: value for key, value in imported.machines[0].settings.items() if key != "address"}
+    imported.machines += [ImportedMachine(None, dict(settings)) for _ in range(count - len(imported.machines))]
+    imported.note(f"The launch is spread over the {count} machines of --hosts, each with the first one's settings.")
 
 
 def _with_hosts(machines: Sequence[ImportedMachine], hosts: Sequence[str]) -> list[ImportedMachine]:

@@ -1,14 +1,18 @@
 """The torchrun lines that a user types on each machine."""
 
+import posixpath
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...config.target import parse_target
 from ...errors import UsageError
 from ..naming import is_address
 from .common import MAX_PROCESSES, is_loopback, machine_count, number, take_port
+from .expansions import from_project
 from .model import Imported, ImportedMachine
+from .other_launchers import as_torchrun
 from .session import Launch, ShellSession
 from .shell import UNKNOWN, shown
 from .variables import take_variables
@@ -32,7 +36,7 @@ _SECRET_FLAG = re.compile(r"--(token|[\w-]*((hf|hub|auth|access|api|wandb)[-_]?(
 
 @dataclass(frozen=True)
 class TorchrunLine:
-    """`flags` are torchrun's, spelt with dashes; one whose value only a shell could fill in is in `unknown`."""
+    """A parsed launch. `flags` are spelt with dashes; one whose value only a shell could fill in is in `unknown`."""
 
     launch: Launch
     flags: dict[str, str]
@@ -62,13 +66,19 @@ class TorchrunLine:
         return host or None, self.flags.get("master-port") or env.get("MASTER_PORT")
 
 
-def read_torchrun(text: str, source: str) -> Imported:
+def read_torchrun(text: str, source: str, root: Path) -> Imported:
+    """`root` is the project's folder."""
     imported = Imported()
-    session = ShellSession(source, imported)
+    own = Path(source).resolve()
+    session = ShellSession(source, str(own.relative_to(root)) if own.is_relative_to(root) else own.name, imported)
     session.read(text)
-    if not session.launches:
-        raise UsageError(f"{source} has no line that starts torchrun.", "Paste the command itself, with its exports.")
-    by_rank, count = _place(list(map(_parse, session.launches)), imported)
+    if not (launches := session.launches or session.bare[-1:]):
+        raise UsageError(
+            f"{source} has no line that starts torchrun, accelerate launch or deepspeed.",
+            "Paste the command itself, with its exports.",
+        )
+    rewritten = [line for launch in launches for line in as_torchrun(launch, root, imported)]
+    by_rank, count = _place(list(map(_parse, rewritten)), imported)
     lines = [by_rank[rank] for rank in sorted(by_rank)]
     imported.job["command"] = shlex.join(_command(by_rank, imported))
     keys = dict(zip(sorted(by_rank), take_variables([line.launch.env for line in lines], imported), strict=True))
@@ -104,14 +114,23 @@ def _parse(launch: Launch) -> TorchrunLine:
             value, index = "".join(arguments[index : index + 1]), index + 1
         flags[matches[0]] = value
     if index >= len(arguments):
-        raise UsageError(f"{launch.place}: torchrun is given no script.", "End a line that goes on with a backslash.")
+        raise UsageError(
+            f"{launch.place}: {launch.program} is given no script.", "End a line that goes on with a backslash."
+        )
     if UNKNOWN in arguments[index]:
         raise UsageError(
             f"{launch.place}: {arguments[index].split(UNKNOWN)[1][:40]} is not set in the input.",
             "Paste the line that sets it too, or write its value in its place.",
         )
-    unknown = {flag for flag, value in flags.items() if UNKNOWN in value}
-    command = [*["-m"] * ("module" in flags), *launch.templates[index:]]
+    # A `$` that is still there was escaped, for a shell further on.
+    unknown = {flag for flag, value in flags.items() if UNKNOWN in value or "$" in value}
+    script, *rest = launch.templates[index:]
+    # torchrun's parser takes a `--` straight after the script for itself.
+    command = [script, *(rest[1:] if rest[:1] == ["--"] else rest)]
+    if "module" in flags:
+        command.insert(0, "-m")
+    elif "no-python" in flags and "/" not in script and script.endswith((".sh", ".py")):
+        command[0] = f"./{script}"
     return TorchrunLine(launch, {flag: value for flag, value in flags.items() if flag not in unknown}, unknown, command)
 
 
@@ -137,6 +156,7 @@ def _place(lines: list[TorchrunLine], imported: Imported) -> tuple[dict[int, Tor
     if not first.nodes:
         imported.note("The input does not give --nnodes, so there may be more machines than those below.")
     count = max(most if first.nodes and least == most else least, max(by_rank) + 1)
+    imported.can_spread = not first.nodes or least < most or most == 1
     if first.nodes and least < most:
         imported.job["min_nodes"] = least
     return by_rank, count
@@ -149,7 +169,12 @@ def _hosts(by_rank: dict[int, TorchrunLine]) -> list[str | None]:
 def _command(by_rank: dict[int, TorchrunLine], imported: Imported) -> list[str]:
     commands = {rank: _templated(by_rank[rank], rank, imported) for rank in sorted(by_rank)}
     first, *others = commands.values()
-    if any(other != first for other in others):
+    folder = from_project("".join(by_rank[min(by_rank)].launch.context.variables.get("PWD", ".")))
+    if folder != ".":
+        imported.note(f"The launch ran in {folder}, and a job runs in the project's folder. Check the command's paths.")
+        if first[0] != "-m" and not first[0].startswith(("/", "~", f"{folder}/")):
+            first = [posixpath.normpath(f"{folder}/{first[0]}"), *first[1:]]
+    if any(other != commands[min(commands)] for other in others):
         imported.note("The lines differ in the script or its arguments. A job has one command: the first node's.")
     return first
 
@@ -183,7 +208,7 @@ def _templated(line: TorchrunLine, rank: int, imported: Imported) -> list[str]:
 def _node_keys(line: TorchrunLine, imported: Imported) -> dict[str, object]:
     keys: dict[str, object] = {}
     if "nproc-per-node" in line.unknown or line.flags.get("nproc-per-node") in ("gpu", "auto", "cpu", "xpu"):
-        imported.drop("--nproc-per-node", "it is no plain number; without `nproc` a node gets a process for each GPU")
+        imported.note("The launch has no plain number of processes. Without `nproc`, a node gets one for each GPU.")
     else:
         keys["nproc"] = line.count("nproc-per-node", 1, MAX_PROCESSES) or 1
     if is_address(address := line.flags.get("local-addr", "")) and not is_loopback(address):
@@ -228,5 +253,5 @@ def _job_keys(lines: list[TorchrunLine], imported: Imported) -> None:
             imported.drop(f"--{flag}", _DROPPED[flag])
         if line.flags.get("rdzv-backend") == "c10d" and "node-rank" in line.flags:
             imported.note("With c10d, torchrun ignored --node-rank. Here the nodes do get that order.")
-        if line.launch.is_old_launcher and "use-env" not in line.flags:
+        if line.launch.program == "torch.distributed.launch" and "use-env" not in line.flags:
             imported.note("torch.distributed.launch passed --local-rank. The script must now read LOCAL_RANK.")

@@ -12,12 +12,12 @@ def imported(tmp_path):
     """Imports a text into a new cluster.toml, or onto `existing`, and reads that back."""
     path = tmp_path / "cluster.toml"
 
-    def run(text, existing=None, **given):
+    def run(text, existing=None, source="input", **given):
         path.unlink(missing_ok=True)
         if existing:
             path.write_text(existing)
         notes = []
-        adopt(text, "input", path, Additions(**given), notes.append)
+        adopt(text, source, path, Additions(**given), notes.append)
         config = load_config(path)
         return SimpleNamespace(
             nodes=list(config.nodes.values()),
