@@ -119,8 +119,10 @@ class _Delivery:
     def _note_failures(self, results: dict[str, RankdeckError | None]) -> None:
         for node, error in results.items():
             if error:
-                message = f"{self._source.name} could not be sent to {node}: {error.message}"
-                self._result.failures[node] = RankdeckError(message, error.fix)
+                reason = error.message.removeprefix(f"{node}: ")
+                fix = error.fix or f"It goes to the same path on {node}, so that path must be writable there."
+                message = f"{self._source.name} could not be sent to {node}: {reason}"
+                self._result.failures[node] = RankdeckError(message, fix)
 
     def _tell(self, node: str, place: Place, status: Status) -> None:
         def in_full(found: Differences) -> Differences:

@@ -138,3 +138,21 @@ def test_a_container_sees_the_inputs(make_lab):
     lab["op"].write("sets/a", "images")
     lab["op"].write(".cache/huggingface/hub/models--o--m/w", "weights")
     assert "images weights" in lab.rankdeck("run", check=True).stdout
+
+
+def test_an_input_on_another_disk_and_one_that_cannot_be_written(make_lab):
+    lab = make_lab(1)
+    config = '[nodes.n1]\n[jobs.t]\ncommand = "a.py"\ninputs = ["~/disk/sets/a"]\n'
+    lab.project({"cluster.toml": config, "a.py": ""})
+    lab["op"].write("disk/sets/a/x", "1")
+    lab["n1"].run("mkdir", "disk")
+    lab["n1"].root("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/home/ops/disk")
+    result = lab.rankdeck("sync")
+    assert result.returncode == 1
+    assert "~/disk/sets/a could not be sent to n1: Permission denied" in result.stderr
+    lab["n1"].root("chmod", "777", "/home/ops/disk")
+    lab.rankdeck("sync", check=True)
+    assert lab["n1"].run("ls", "-A", "disk", "disk/sets/a").stdout.split() == [
+        *("disk:", ".rankdeck", "sets"),
+        *("disk/sets/a:", "x"),
+    ]
