@@ -113,10 +113,10 @@ def _no_file(clue: Clue, notes: Notes) -> list[str]:
     if "semlock._rebuild" in clue.frames:
         return ["logind-removeipc"]
     is_saving = _SAVING.search(clue.frames) and not _LOADING.search(clue.frames)
-    if _MOVING.search(clue.frames) and (is_saving or _CHECKPOINT.search(line)):
+    if "tmp-checkpoint" in line or (_MOVING.search(clue.frames) and (is_saving or _CHECKPOINT.search(line))):
         return ["checkpoint-save-race"]
     if is_saving:
-        return ["checkpoint-save-race" if "tmp-checkpoint" in line else "output-folder-missing"]
+        return ["output-folder-missing"]
     if _CHECKPOINT.search(named) or "torch.load(" in clue.frames:
         return [*_no_checkpoint(clue, notes), "path-missing-on-worker"]
     return ["rank-failed", "path-missing-on-worker"]

@@ -28,7 +28,7 @@ class LastProgress:
 
 async def last_progress(cluster: Cluster, runs: Sequence[Run]) -> dict[str, LastProgress]:
     """By run id. A node that cannot be asked adds nothing."""
-    progress = {}
+    progress: dict[str, LastProgress] = {}
     for size in _TAIL_SIZES:
         lines, cut = await read_tails(cluster, runs, size)
         progress |= {run.id: _progress_in(lines[run.id]) for run in runs}

@@ -96,9 +96,7 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, BuildTools]) ->
     if fetchable and survey.conda and (needs.conda or not order.wheels):
         return Method("conda", survey.conda, fetchable)
     present = ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"
-    askers = ", ".join(
-        filter(None, [needs.source, order.torch and f"torch {order.torch}", order.wheels and "the wheels"])
-    )
+    askers = needs.source + (f", torch {order.torch}" if order.torch else "") + (", the wheels" if order.wheels else "")
     if not fetchable:
         raise RankdeckError(f"No Python suits all of {askers}: {order.pythons}.", "Loosen a pin, or use --torch.")
     fetch = "" if order.wheels else ", or uv or conda, with which `setup` fetches it"

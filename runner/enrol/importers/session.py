@@ -15,6 +15,7 @@ from .slurm import batch_options, slurm_variables
 from .variables import PLACEHOLDERS
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)\+?=")
+_ARGUMENT = re.compile(rf"{UNKNOWN}\$\{{?(\d|OPTARG)\}}?{UNKNOWN}")
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _PROGRAMS = {"torchrun": "torchrun", "deepspeed": "deepspeed", "accelerate-launch": "accelerate"}
 _MODULES = {
@@ -139,7 +140,9 @@ class ShellSession:
             value = " ".join(context.variables.get(name, ())) + value
         if len(value) > _MAX_VALUE:
             raise UsageError(f"{self._place}: {name} is too long.", "Paste the torchrun line alone.")
-        if "=" in shell.spelling(word):
+        # A script sets a default, and then replaces it if it is given an argument. It is given none here.
+        keeps_default = name in context.variables and _ARGUMENT.fullmatch(value)
+        if "=" in shell.spelling(word) and not keeps_default:
             context.variables[name] = [value]
         if export and _ASSIGNMENT.fullmatch(f"{name}=") and name not in context.exported:
             context.exported.append(name)

@@ -51,6 +51,7 @@ srun --wait=60 bash -c "$LAUNCHER $CMD" 2>&1 | tee "logs/$(date +"%F").txt"
         ("uv pip install deepspeed\nuv run deepspeed --num_gpus=2 --module pkg.t", 2, "-m pkg.t"),
         ("accelerate launch --multi_gpu --num-machines 2 --num_processes=6 t.py --debug", 3, "t.py --debug"),
         ("python -m accelerate.commands.launch --num_processes 2 -m pkg.t", 2, "-m pkg.t"),
+        ('A="--num_gpus=2"\nif [ $# -ge 2 ]; then\n  A="$2"\nfi\ndeepspeed ${A:?} t.py', 2, "t.py"),
         ("deepspeed --hostfile gone t.py", None, "t.py"),
         ("torchrun --standalone --nproc_per_node 2 t.py", 2, "t.py"),
     ],
