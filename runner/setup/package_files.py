@@ -185,7 +185,7 @@ def _requirements(value: object) -> list[str]:
 
 
 def _from_setup_cfg(path: Path) -> Package:
-    config = configparser.ConfigParser(interpolation=None)
+    config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(read_text(path), path.name)
     extras = config["options.extras_require"] if config.has_section("options.extras_require") else dict[str, str]()
     return Package(

@@ -93,6 +93,14 @@ def test_lightnings_loss_shows_while_it_trains(make_lab):
     assert seen["steps"] == 100000000 and seen["loss"] > 0
 
 
+@pytest.mark.slow
+def test_lightnings_default_of_one_node_is_explained(make_lab):
+    lab = make_lab(2)
+    install(lab, "lightning", ["n1", "n2"])
+    result = lab.rankdeck("run", "--", "--nodes", "1", timeout=280)
+    assert result.returncode == 1 and "--nodes {{nnodes}}" in result.stdout + result.stderr
+
+
 WATCHED = """
 import gc, runpy, torch
 destroy = torch.distributed.destroy_process_group

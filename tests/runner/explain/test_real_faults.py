@@ -69,7 +69,6 @@ FAULTS = {
     "no-launcher": (["train"], JOIN),
     "output-folder-missing": (ALONE, "torch.save(x, 'out/last.pt')"),
     "package-version": (ALONE, "import torch._six"),
-    "lightning-world-size": (PAIR, "import lightning\nlightning.Trainer(strategy='ddp', devices=1)"),
     "uneven-inputs": (PAIR, JOIN + UNEVEN),
     "rank-failed": (PAIR, JOIN + "{0: 'a'}[rank]\ndist.barrier()"),
 }
