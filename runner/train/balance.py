@@ -11,6 +11,11 @@ _OUTLIER = 2.0
 _WORTH_MOVING = 1.01
 
 
+def longest_first(ids: Sequence[int], costs: Sequence[int]) -> list[int]:
+    """In this order a pass holds samples of like length, which keeps padding low."""
+    return [each for _, each in sorted(zip(costs, ids, strict=True), key=lambda pair: -pair[0])]
+
+
 class Balancer:
     """Models a rank's step as `overhead + cost * pace`, and splits a batch so that all finish together.
 
@@ -46,15 +51,15 @@ class Balancer:
             self._pace[rank] += newest * (min(pace, self._pace[rank] * _OUTLIER) - self._pace[rank])
 
     def split(self, ids: Sequence[int], costs: Sequence[int]) -> list[list[int]]:
-        """Each rank's samples, longest first, which keeps padding low. A slow rank keeps one, to be timed."""
+        """Each rank's samples, longest first. A slow rank keeps one, to be timed."""
         if len(set(costs)) == 1:
             return self._split_alike(ids, costs[0])
-        longest_first = sorted(zip(costs, ids, strict=True), key=lambda pair: -pair[0])
+        ordered = longest_first(ids, costs)
         if not self._enabled:
-            return [[each for _, each in longest_first[rank :: len(self._ranks)]] for rank in self._ranks]
+            return [ordered[rank :: len(self._ranks)] for rank in self._ranks]
         parts: list[list[int]] = [[] for _ in self._ranks]
         busy = list(self._overhead)
-        for position, (cost, each) in enumerate(longest_first):
+        for position, (cost, each) in enumerate(zip(sorted(costs, reverse=True), ordered, strict=True)):
             idle = [rank for rank in self._ranks if not parts[rank]]
             takers = idle if len(idle) >= len(ids) - position else self._ranks
             _, taker = min((busy[rank] + cost * self._pace[rank], rank) for rank in takers)

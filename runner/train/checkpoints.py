@@ -39,24 +39,33 @@ class Checkpoints:
         self._method = method
         self._keep = keep
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self._output.checkpoints / f"step-{step:08d}.safetensors"
 
     def _steps(self) -> list[int]:
         names = (_NAME.fullmatch(path.name) for path in self._output.checkpoints.iterdir())
-        return sorted(int(name[1]) for name in names if name and name[0] == self._path(int(name[1])).name)
+        return sorted(int(name[1]) for name in names if name and name[0] == self.path(int(name[1])).name)
 
-    def save(self, step: int, state: Mapping[str, torch.Tensor]) -> None:
+    def save(self, step: int, state: Mapping[str, torch.Tensor], is_split: bool) -> None:
+        """Write a whole checkpoint on every node. Of a split model, each rank gives the state of its own layers."""
         checkpoint = Checkpoint(step, self._output.attempt, self._settings, self._method)
         metadata = {"rankdeck_format": str(FORMAT), _READS_ALL: "1", "rankdeck": json.dumps(asdict(checkpoint))}
+        shapes, pieces = (
+            tensorfile.contents_of_all_ranks(state, self._group) if is_split else tensorfile.contents(state)
+        )
         with self._group.together():
-            if self._output.writes:
-                with replacing(self._path(step)) as partial, partial.open("wb") as file:
-                    tensorfile.write(file, state, metadata)
+            try:
+                if self._output.writes:
+                    with replacing(self.path(step)) as partial, partial.open("wb") as file:
+                        tensorfile.write_contents(file, (shapes, pieces), metadata)
+            finally:
+                # The others wait for this rank's part, even if it writes nothing or its disk is full.
+                for _ in pieces if is_split else ():
+                    pass
         # Only now does every node have the new one.
         if self._output.writes:
             for old in self._steps()[: -self._keep]:
-                self._path(old).unlink(missing_ok=True)
+                self.path(old).unlink(missing_ok=True)
 
     def restore(self, state: Mapping[str, torch.Tensor], optional: Mapping[str, torch.Tensor]) -> int:
         """Load the newest checkpoint that any node holds whole, and return its step; 0 if there is none."""
@@ -72,14 +81,14 @@ class Checkpoints:
                 whole = checkpoint in own and self._is_whole(checkpoint.step)
             standing = group.gather("has" if whole else "lacks" if self._output.writes else "shares")
             if "has" in standing:
-                self._spread(self._path(checkpoint.step), standing)
+                self._spread(self.path(checkpoint.step), standing)
                 self._load(checkpoint, state, optional)
                 return checkpoint.step
         return 0
 
     def _describe(self, step: int) -> Checkpoint | None:
         """Read a file's header, and refuse other settings. The slow checksum is only taken before refusing."""
-        path = self._path(step)
+        path = self.path(step)
         try:
             metadata = tensorfile.read_metadata(path)
             if int(metadata["rankdeck_format"]) > FORMAT:
@@ -110,9 +119,9 @@ class Checkpoints:
 
     def _is_whole(self, step: int) -> bool:
         try:
-            tensorfile.verify(self._path(step))
+            tensorfile.verify(self.path(step))
         except (tensorfile.Damaged, OSError) as error:
-            self._set_aside(self._path(step), str(error))
+            self._set_aside(self.path(step), str(error))
             return False
         return True
 
@@ -160,7 +169,7 @@ class Checkpoints:
     def _load(
         self, checkpoint: Checkpoint, state: Mapping[str, torch.Tensor], optional: Mapping[str, torch.Tensor]
     ) -> None:
-        path = self._path(checkpoint.step)
+        path = self.path(checkpoint.step)
         with self._group.together():
             if absent := tensorfile.read_into(path, {**state, **optional}) - set(optional):
                 raise UsageError(f"{path} is of another model: it lacks {min(absent)}. Choose another --output.")

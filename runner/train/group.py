@@ -93,6 +93,9 @@ class RankGroup:
         dist.broadcast(staged, 0, group=self._bulk)
         tensor.copy_(staged)
 
+    def broadcast(self, data: bytearray, sender: int) -> None:
+        dist.broadcast(as_tensor(data), sender)
+
     def send(self, data: bytearray, rank: int) -> None:
         dist.send(as_tensor(data), rank)
 
@@ -105,7 +108,7 @@ class RankGroup:
         with self.together():
             self.device = hardware.own_device()
         ranks = [hardware.Abilities(**each) for each in self.gather(asdict(hardware.abilities(self.device)))]
-        backend, precision = self.gather([options.backend, options.precision])[0]
+        backend, precision = self.gather(["gloo" if options.split else options.backend, options.precision])[0]
         self.backend = hardware.choose_backend(backend, ranks)
         if backend == "auto" and self.rank == 0 and (mismatch := hardware.nccl_mismatch(ranks)):
             warn(f"{mismatch}, so the ranks use Gloo, which may be slower. For NCCL, install one torch build on all")

@@ -3,12 +3,14 @@
 import os
 import re
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from . import main_memory
-from .errors import UsageError
+from .errors import TrainError, UsageError, first_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Left free beside torch's allocator: for CUDA's own libraries, and where memory is unified for the whole system.
@@ -115,6 +117,22 @@ def wait_for_device(device: torch.device) -> None:
     """Wait for queued computation, though not for NCCL's own stream, so that a clock can be read."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    dtype = None if precision == "fp32" else DTYPES[precision]
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+@contextmanager
+def must_fit(message: str) -> Iterator[None]:
+    """Turn running out of memory into an error with this message."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainError(f"{message} ({first_line(error)})") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

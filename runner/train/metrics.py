@@ -19,12 +19,11 @@ _RANKS_SECONDS = 2.0
 
 
 def record_of(result: StepResult) -> dict[str, Any]:
-    samples = sum(result.counts)
     record: dict[str, Any] = {
         "format": FORMAT,
         "step": result.step,
         "loss": result.loss,
-        "samples_per_second": samples / result.seconds,
+        "samples_per_second": result.samples / result.seconds,
         "lr": result.learning_rate,
         "gradient_norm": result.gradient_norm,
         "time": time.time(),
@@ -37,22 +36,27 @@ def record_of(result: StepResult) -> dict[str, Any]:
     record["ranks"] = [
         {
             "samples": count,
-            "share": round(count / samples, 4),
+            "share": round(share, 4),
             "batch_size": int(report.pass_size),
             "data_seconds": round(report.data_seconds, 6),
             "compute_seconds": round(report.compute_seconds + report.update_seconds, 6),
             "waiting_seconds": round(waiting, 6),
             "peak_memory": int(report.peak_memory),
+            "weight_bytes": int(report.weight_bytes),
         }
-        for count, report, waiting in zip(result.counts, result.reports, result.waiting_seconds, strict=True)
+        for count, share, report, waiting in zip(
+            result.counts, result.shares, result.reports, result.waiting_seconds, strict=True
+        )
     ]
+    for figures, run in zip(record["ranks"], result.layers or (), strict=False):
+        figures |= {"first_layer": run.start, "layers": len(run)}
     return record
 
 
 def progress_line(results: list[StepResult], steps: int) -> str:
     """The newest loss, and the speed over all of `results`."""
     seconds = sum(each.seconds for each in results)
-    speed = sum(sum(each.counts) for each in results) / seconds
+    speed = sum(each.samples for each in results) / seconds
     line = f"step {results[-1].step}/{steps}  loss {results[-1].loss:.4f}  {speed:.1f} samples/s"
     tokens = sum(each.tokens or 0 for each in results)
     return f"{line}  {tokens / seconds:.0f} tokens/s" if tokens else line
@@ -60,14 +64,14 @@ def progress_line(results: list[StepResult], steps: int) -> str:
 
 def ranks_line(results: list[StepResult]) -> str:
     seconds = sum(each.seconds for each in results)
-    counts = [sum(column) for column in zip(*(each.counts for each in results), strict=True)]
+    parts = [sum(column) for column in zip(*(each.shares for each in results), strict=True)]
     waits = [sum(column) for column in zip(*(each.waiting_seconds for each in results), strict=True)]
-    shares = " ".join(f"{count / sum(counts):.0%}" for count in counts)
+    shares = " ".join(f"{part / len(results):.0%}" for part in parts)
     return f"ranks  share {shares}  waiting {' '.join(f'{min(1, wait / seconds):.0%}' for wait in waits)}"
 
 
 def _drop_after(path: Path, step: int) -> None:
-    """Steps after the checkpoint are about to be taken again, and a crash may have left half a line."""
+    """Remove the steps after the checkpoint, which will be taken again, and any half line that a crash left."""
     with replacing(path) as partial, partial.open("wb") as kept, path.open("rb") as lines:
         for line in lines:
             try:
@@ -89,7 +93,10 @@ def _tensorboard(folder: Path, step: int) -> Any:
 
 
 class Metrics:
-    """Every node writes metrics.jsonl, so the history is whole on whichever becomes rank 0 next."""
+    """Prints and writes the figures.
+
+    Every node writes metrics.jsonl, so the history is whole on whichever becomes rank 0 next.
+    """
 
     def __init__(self, output: OutputFolder, group: RankGroup, resumed: int, steps: int) -> None:
         self._group = group

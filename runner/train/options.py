@@ -52,6 +52,7 @@ class Options:
     seed: int
     precision: str
     gradient_checkpointing: bool
+    split: str | None
     balance: bool
     sync: str
     powersgd_rank: int
@@ -64,6 +65,7 @@ class Options:
     keep_checkpoints: int
     profile: bool
     time_steps: int | None
+    show_memory: bool
 
     @property
     def trains_images(self) -> bool:
@@ -149,6 +151,7 @@ def _training_flags(parser: _Parser) -> None:
 
 def _cluster_flags(parser: _Parser) -> None:
     add = parser.add_argument_group("cluster").add_argument
+    add("--split", choices=("layers",), help="give each rank a part of a language model that fits on none")
     add("--balance", action=argparse.BooleanOptionalAction, default=True, help="give faster ranks more (on)")
     add("--sync", choices=("auto", *SYNC_MODES), default="auto", help="what crosses the network (auto)")
     add("--powersgd-rank", type=_COUNT, default=4, help="rank of the compressed gradient (4)")
@@ -165,6 +168,7 @@ def _output_flags(parser: _Parser) -> None:
     add("--keep-checkpoints", type=_COUNT, default=3, help="how many stay on each node (3)")
     add("--profile", action="store_true", help="write a torch.profiler trace for each rank")
     add("--time-steps", type=_COUNT, metavar="N", help="only time N steps, for `rankdeck plan`")
+    add("--show-memory", action="store_true", help="only print the bytes that a language model needs, and has here")
 
 
 def _fill_defaults(flags: argparse.Namespace) -> None:
@@ -215,6 +219,15 @@ def _check(options: Options) -> None:
             options.show_data is not None and (images or dataset == ["synthetic_text"]),
             "--show-data shows text: give a language model in --model, and its data in --dataset.",
         ),
+        (options.show_memory and images, "--show-memory is for language models."),
+        (
+            options.split is not None and (images or model == "bert"),
+            f"--split layers cannot split {model}: it is for causal language models. Train it without --split.",
+        ),
+        (
+            options.split is not None and options.time_steps is not None,
+            "--time-steps times one node alone, so it cannot time a job with --split layers.",
+        ),
         (options.seq_len == 1, "--seq-len must be at least 2."),
         ((options.image_size or 4) < 4, "--image-size must be at least 4."),
         (
@@ -228,6 +241,8 @@ def _check(options: Options) -> None:
 
 
 def without_effect(options: Options) -> list[str]:
+    if options.split and (options.sync not in ("auto", "full") or options.backend == "nccl"):
+        return ["--sync and --backend are not used: with --split layers only hidden states are sent, over Gloo"]
     if options.eval_dataset and options.dataset == ["synthetic_text"]:
         return ["--eval-dataset is not used: synthetic_text holds out a part of itself"]
     spare = (options.eval_dataset or [])[1:] if options.trains_images else []

@@ -17,7 +17,7 @@ from .task import IGNORED, Samples
 
 TOO_LARGE = (
     "runs out of memory with one sample in a pass. Try --gradient-checkpointing, --lora, --load-in-4bit, "
-    "a smaller --seq-len or --image-size, or leave that node out."
+    "--split layers, a smaller --seq-len or --image-size, or leave that node out."
 )
 
 
@@ -26,6 +26,18 @@ class Totals:
     loss: float = 0.0
     correct: float = 0.0
     data_seconds: float = 0.0
+    idle_seconds: float = 0.0
+    """Spent waiting for other ranks in mid-batch, as the ranks of a split model do."""
+
+
+def in_parts(ids: list[int], most: int) -> list[list[int]]:
+    """As few parts as can be, of nearly equal size."""
+    count = math.ceil(len(ids) / most)
+    return [ids[len(ids) * index // count : len(ids) * (index + 1) // count] for index in range(count)]
+
+
+def summed_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
 
 
 class Passes:
@@ -75,16 +87,14 @@ class Passes:
             inputs, labels = samples.load(part)
             totals.data_seconds += time.perf_counter() - start
             inputs, labels = {name: each.to(device) for name, each in inputs.items()}, labels.to(device)
-            dtype = None if precision == "fp32" else hardware.DTYPES[precision]
-            with self._norms_for(len(part)), torch.autocast(device.type, dtype, enabled=dtype is not None):
+            with self._norms_for(len(part)), hardware.autocast(device, precision):
                 output = self._model(**inputs)
             logits, labels = getattr(output, "logits", output).flatten(0, -2), labels.flatten()
-            loss = torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
+            loss = summed_loss(logits, labels)
             use(logits, labels, loss, last)
             return loss.detach()
 
-        count = math.ceil(len(ids) / self.size)
-        parts = [ids[len(ids) * index // count : len(ids) * (index + 1) // count] for index in range(count)]
+        parts = in_parts(ids, self.size)
         try:
             losses = [one_pass(part, part is parts[-1]) for part in parts]
             totals.loss = sum(map(float, losses))

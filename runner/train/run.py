@@ -4,14 +4,16 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import torch
 
-from . import hardware, tensorfile
+from . import tensorfile
 from .checkpoints import Checkpoints
-from .errors import TrainError, UsageError, first_line
+from .errors import UsageError
 from .events import Stop, saving, warn
 from .group import RankGroup, joined
+from .hardware import must_fit
 from .metrics import Metrics
 from .options import Options, without_effect
 from .output import OutputFolder, replacing
@@ -24,7 +26,10 @@ from .task import Task
 from .timing import report_timing
 from .weights import Weights
 
-_MODEL_TOO_LARGE = "The model and its optimizer do not fit in memory. Try --lora, --load-in-4bit or a smaller model."
+_MODEL_TOO_LARGE = (
+    "The model and its optimizer do not fit in memory. "
+    "Try --split layers over more ranks, --lora, --load-in-4bit or a smaller model."
+)
 _STEP_TOO_LARGE = (
     "Memory ran out between the passes, so smaller ones would not help. "
     "Try --sync full, --lora, --load-in-4bit or a smaller model."
@@ -32,18 +37,15 @@ _STEP_TOO_LARGE = (
 
 
 def run(options: Options, stop: Stop) -> None:
-    if options.show_data:
-        if os.environ.get("RANK", "0") == "0":
-            from .language import show_data
-
-            show_data(options, options.show_data)
+    if options.show_data or options.show_memory:
+        _show(options)
         return
     # Outside `joined`, since one rank meets this alone and must not wait for the others.
-    with _must_fit(_STEP_TOO_LARGE), joined(options) as group:
+    with must_fit(_STEP_TOO_LARGE), joined(options) as group:
         for note in without_effect(options) if not group.rank else ():
             warn(note)
-        with group.together(), _must_fit(_MODEL_TOO_LARGE):
-            task = load_task(options, group)
+        task = _load_together(options, group)
+        with group.together(), must_fit(_MODEL_TOO_LARGE):
             weights = Weights(task.model, options.weight_decay)
         check_ranks_agree(options, task, group)
         if options.time_steps:
@@ -53,6 +55,30 @@ def run(options: Options, stop: Stop) -> None:
             finished = Training(options, task, weights, group, output, stop).run()
     if not finished:
         stop.end_unfinished()
+
+
+def _show(options: Options) -> None:
+    from .language import show_data, show_memory
+
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if options.show_data:
+        show_data(options, options.show_data)
+    else:
+        show_memory(options)
+
+
+def _load_together(options: Options, group: RankGroup) -> Task:
+    splits = group.gather(options.split)
+    if len(set(splits)) > 1:
+        raise UsageError("The ranks differ: only some have --split. Give every node the same flags.")
+    if options.split and group.size > 1:
+        from .split.load import split_task
+
+        torch.manual_seed(options.seed)
+        return split_task(options, group)
+    with group.together(), must_fit(_MODEL_TOO_LARGE):
+        return load_task(options, group)
 
 
 def load_task(options: Options, group: RankGroup) -> Task:
@@ -66,16 +92,6 @@ def load_task(options: Options, group: RankGroup) -> Task:
     return language_task(options, group)
 
 
-@contextmanager
-def _must_fit(message: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise TrainError(f"{message} ({first_line(error)})") from error
-
-
 class Training:
     def __init__(
         self, options: Options, task: Task, weights: Weights, group: RankGroup, output: OutputFolder, stop: Stop
@@ -87,8 +103,8 @@ class Training:
         self._output = output
         self._stop = stop
         # One process has nothing to send, so it has no reason to lose anything by compression.
-        mode = options.sync if group.size > 1 else "full"
-        with group.together(), _must_fit(_MODEL_TOO_LARGE):
+        mode = "layers" if task.split else options.sync if group.size > 1 else "full"
+        with group.together(), must_fit(_MODEL_TOO_LARGE):
             self._sync = make_sync(mode, options, weights, group)
         self._chooser = Chooser(self._sync, options) if mode == "auto" and isinstance(self._sync, Dense) else None
         self._stepper = Stepper(options, task, self._sync, group, stop)
@@ -104,13 +120,13 @@ class Training:
         done = self._resume()
         if done >= self._steps:
             group.say(f"{self._output.folder} is already trained for {done} steps; raise --max-steps to go on")
-            self._export()
+            self._export(done)
             return True
         self._introduce(done)
         with closing(Metrics(self._output, group, done, self._steps)) as metrics, self._profiler(done) as profile:
             done = self._train(done, metrics, profile)
         if done == self._steps:
-            self._export()
+            self._export(done)
         else:
             group.say(f"stopped after {done} steps; the same command resumes from there")
         return done == self._steps
@@ -126,7 +142,11 @@ class Training:
                         "Move it away, or choose another --output."
                     )
             # The same seed nearly always gives the same weights, and then nothing need be sent.
-            if group.size > 1 and len(set(group.gather(tensorfile.digest(*weights.parameters)))) > 1:
+            if (
+                group.size > 1
+                and not self._task.split
+                and len(set(group.gather(tensorfile.digest(*weights.parameters)))) > 1
+            ):
                 for parameter in weights.parameters:
                     group.copy_from_first(parameter.detach())
         self._sync.restart()
@@ -134,10 +154,12 @@ class Training:
 
     def _introduce(self, done: int) -> None:
         options, task, group = self._options, self._task, self._group
-        total = sum(each.numel() for each in task.model.parameters())
+        trained, total = len(self._weights.gradient), sum(each.numel() for each in task.model.parameters())
+        if task.split:
+            trained, total = (int(sum(column)) for column in zip(*group.exchange([trained, total]), strict=True))
         ranks = f"{group.size} ranks over {group.backend}" if group.size > 1 else "one process"
         group.say(
-            f"training {options.model} ({len(self._weights.gradient):,} of {total:,} stored parameters) "
+            f"training {options.model} ({trained:,} of {total:,} stored parameters) "
             f"in {group.precision} on {ranks}: {len(task.train.ids):,} samples, "
             f"{len(task.held_out.ids):,} held out, batches of {options.global_batch_size}"
         )
@@ -193,13 +215,16 @@ class Training:
             with self._group.together():
                 if not self._weights.are_finite():
                     raise diverged(f"The weights are not finite after step {step}")
-            self._checkpoints.save(step, self._weights.state() | self._sync.state())
+            self._checkpoints.save(step, self._weights.state() | self._sync.state(), self._task.split is not None)
         self._group.say(f"saved a checkpoint after {step} steps")
 
-    def _export(self) -> None:
+    def _export(self, step: int) -> None:
+        task = self._task
+        write = partial(task.split.export, self._checkpoints.path(step)) if task.split else task.export
+        assert write
         with saving(), self._group.together():
             if self._group.rank == 0:
-                self._output.export(self._task.export)
+                self._output.export(write)
         self._group.say(f"the final model is in {self._output.final}")
 
     @contextmanager
@@ -212,8 +237,8 @@ class Training:
         path.parent.mkdir(exist_ok=True)
 
         def write(profiler: torch.profiler.profile) -> None:
-            with replacing(path) as partial:
-                profiler.export_chrome_trace(str(partial))
+            with replacing(path) as unfinished:
+                profiler.export_chrome_trace(str(unfinished))
 
         left = self._steps - done
         warm_up = min(2, left - 1)

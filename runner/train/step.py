@@ -2,13 +2,14 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from . import hardware
-from .balance import Balancer
+from .balance import Balancer, longest_first
 from .errors import TrainError
 from .events import Stop
 from .group import RankGroup
@@ -29,7 +30,9 @@ class Report(NamedTuple):
     compute_seconds: float
     update_seconds: float
     """Since the previous gradient arrived: clipping, the optimizer and logging."""
+    idle_seconds: float
     peak_memory: float
+    weight_bytes: float
     pass_size: float
     out_of_memory: float
     overflowed: float
@@ -51,18 +54,28 @@ class StepResult:
     seconds: float
     sync: str
     sync_seconds: float
+    samples: int
     counts: list[int]
     reports: list[Report]
+    layers: list[range] | None
+    """Each rank's, where the model is split. Then every rank sees every sample."""
+
+    @property
+    def shares(self) -> list[float]:
+        parts = self.counts if self.layers is None else [len(run) for run in self.layers]
+        return [part / sum(parts) for part in parts]
 
     @property
     def waiting_seconds(self) -> list[float]:
-        slowest = max(report.busy_seconds for report in self.reports)
+        slowest = max(report.busy_seconds + report.idle_seconds for report in self.reports)
         return [slowest - report.busy_seconds for report in self.reports]
 
 
 class Stepper:
-    """Each rank's loss is a sum, divided by the labels in the whole batch. So gradients add up, and
-    any split over ranks and passes gives the gradient of one process.
+    """Takes training steps, and evaluates.
+
+    Each rank's loss is a sum, divided by the labels in the whole batch. So gradients add up, and any split over
+    ranks and passes gives the gradient of one process.
     """
 
     def __init__(self, options: Options, task: Task, sync: Sync, group: RankGroup, stop: Stop) -> None:
@@ -75,7 +88,9 @@ class Stepper:
         self._weights = sync.weights
         self._balancer = Balancer(group.size, options.balance)
         free = hardware.free_memory(group.device)
-        self.passes = Passes(task.model, group, hardware.first_pass_size(options.batch_size, free, group.gather(free)))
+        size = hardware.first_pass_size(options.batch_size, free, group.gather(free))
+        self.passes = task.split.passes if task.split else Passes(task.model, group, size)
+        self._weight_bytes = sum(each.numel() * each.element_size() for each in task.model.parameters())
         self._loss_scale = _FIRST_SCALE
         self._previous_end = self._gradient_arrived = time.perf_counter()
 
@@ -95,7 +110,7 @@ class Stepper:
         samples, weights, sync = self._task.train, self._weights, self.sync
         batch = self.course.batch(step)
         costs = samples.costs(batch)
-        parts = self._balancer.split(batch, costs)
+        parts = self._share_out(batch, costs)
         own = parts[self._group.rank]
         weight, own_weight = samples.weight(batch), samples.weight(own)
         # Scaling keeps small gradients from vanishing in fp16, in the passes and on the wire alike.
@@ -115,7 +130,7 @@ class Stepper:
         self._gradient_arrived = time.perf_counter()
         sync_seconds = self._gradient_arrived - all_arrived
 
-        norm = weights.gradient_norm() / scale
+        norm = sync.gradient_norm() / scale
         if not math.isfinite(norm):
             self._lower_scale(step, scale)
             return None
@@ -146,12 +161,19 @@ class Stepper:
             seconds=seconds,
             sync=sync.name,
             sync_seconds=sync_seconds + end - updated,
+            samples=len(batch),
             counts=[len(part) for part in parts],
             reports=reports,
+            layers=self._task.split.runs if self._task.split else None,
         )
 
+    def _share_out(self, ids: Sequence[int], costs: list[int]) -> list[list[int]]:
+        if self._task.split:
+            return [longest_first(ids, costs)] * self._group.size
+        return self._balancer.split(ids, costs)
+
     def _seed(self, step: int) -> None:
-        """Dropout then repeats after a resume, with no generator state to save."""
+        """Seed torch for this step, so that dropout repeats after a resume with no generator state to save."""
         seed = hash((self._options.seed, step, self._group.rank)) % 2**63
         torch.default_generator.manual_seed(seed)
         if self._group.device.type == "cuda":
@@ -168,9 +190,11 @@ class Stepper:
         return Report(
             loss=totals.loss,
             data_seconds=totals.data_seconds,
-            compute_seconds=time.perf_counter() - start - totals.data_seconds,
+            compute_seconds=time.perf_counter() - start - totals.data_seconds - totals.idle_seconds,
             update_seconds=start - self._gradient_arrived,
+            idle_seconds=totals.idle_seconds,
             peak_memory=hardware.peak_memory(self._group.device),
+            weight_bytes=self._weight_bytes,
             pass_size=self.passes.size,
             out_of_memory=outcome is None,
             overflowed=overflowed,
@@ -183,7 +207,7 @@ class Stepper:
             raise diverged(f"The loss is {loss} at step {step}")
         for rank, report in enumerate(reports):
             if not report.pass_size:
-                raise TrainError(f"Rank {rank} {TOO_LARGE}")
+                raise TrainError(f"{'A rank' if self._task.split else f'Rank {rank}'} {TOO_LARGE}")
         if any(report.overflowed for report in reports):
             self._lower_scale(step, scale)
 
@@ -195,7 +219,7 @@ class Stepper:
     def evaluate(self) -> tuple[float, float]:
         """The held-out loss and accuracy, for each label."""
         samples = self._task.held_out
-        own = self._balancer.split(samples.ids, samples.costs(samples.ids))[self._group.rank]
+        own = self._share_out(samples.ids, samples.costs(samples.ids))[self._group.rank]
         with self._group.together():
             totals = self.passes.evaluate(samples, own)
             if totals is None:

@@ -6,11 +6,15 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from .errors import UsageError
 from .options import Options
+
+if TYPE_CHECKING:
+    from .split.pipeline import Pipeline
 
 _MOST_HELD_OUT = 512
 
@@ -48,13 +52,26 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class Split:
+    """What differs when each rank holds a part of the model."""
+
+    runs: list[range]
+    """Each rank's layers."""
+    passes: "Pipeline"
+    export: Callable[[Path, Path], None]
+    """Writes the final model from a checkpoint, as no rank has all of it."""
+
+
+@dataclass(frozen=True)
 class Task:
     model: torch.nn.Module
     identity: str
     """Tells this model from others, wherever its files lie."""
     train: Samples
     held_out: Samples
-    export: Callable[[Path], None]
+    export: Callable[[Path], None] | None
+    """Writes the final model. None for a split one."""
+    split: Split | None = None
 
 
 def hold_out(samples: Samples, separate: Samples | None, options: Options) -> tuple[Samples, Samples]:

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import math
+import mmap
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from .group import as_tensor
+from .group import RankGroup, as_tensor
 
 CHUNK = 2**24
 _LONGEST_HEADER = 10**8
@@ -16,6 +19,9 @@ _BLANK = "0" * 64
 # The checksum comes first, so it has a fixed place. It covers every byte after it.
 _OPENING = b'{"__metadata__":{"sha256":"'
 _CHECKSUM_AT = 8 + len(_OPENING)
+
+Contents = tuple[dict[str, list[int]], Iterator[bytearray]]
+"""The shapes of some tensors by name, and their bytes in fp32."""
 
 
 class Damaged(Exception):
@@ -39,21 +45,45 @@ def digest(*tensors: torch.Tensor) -> str:
     return checksum.hexdigest()[:16]
 
 
+def contents(tensors: Mapping[str, torch.Tensor]) -> Contents:
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    return shapes, (data for tensor in tensors.values() for data in chunks(tensor.float()))
+
+
+def contents_of_all_ranks(tensors: Mapping[str, torch.Tensor], group: RankGroup) -> Contents:
+    """Every rank's tensors. The bytes arrive as they are read, so every rank must read them to the end."""
+    shapes, own = contents(tensors)
+    everyones = group.gather(shapes)
+
+    def arriving() -> Iterator[bytearray]:
+        for rank, theirs in enumerate(everyones):
+            for size in (4 * math.prod(shape) for shape in theirs.values()):
+                for start in range(0, size, CHUNK):
+                    data = next(own) if rank == group.rank else bytearray(min(CHUNK, size - start))
+                    group.broadcast(data, rank)
+                    yield data
+
+    return {name: shape for theirs in everyones for name, shape in theirs.items()}, arriving()
+
+
 def write(file: BinaryIO, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
+    write_contents(file, contents(tensors), metadata)
+
+
+def write_contents(file: BinaryIO, tensors: Contents, metadata: Mapping[str, str]) -> None:
     header: dict[str, Any] = {"__metadata__": {"sha256": _BLANK, **metadata}}
-    offset = 0
-    for name, tensor in tensors.items():
-        end = offset + 4 * tensor.numel()
-        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [offset, end]}
+    (shapes, pieces), offset = tensors, 0
+    for name, shape in shapes.items():
+        end = offset + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     checksum = hashlib.sha256(text[len(_OPENING) + len(_BLANK) :])
-    for tensor in tensors.values():
-        for data in chunks(tensor.float()):
-            checksum.update(data)
-            file.write(data)
+    for data in pieces:
+        checksum.update(data)
+        file.write(data)
     file.seek(_CHECKSUM_AT)
     file.write(checksum.hexdigest().encode())
 
@@ -100,6 +130,20 @@ def read_into(path: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:
         for name, tensor in tensors.items():
             if name not in absent and tensor.numel():
                 file.seek(start + header[name]["data_offsets"][0])
-                data = bytearray(file.read(4 * tensor.numel()))
+                file.readinto(data := bytearray(4 * tensor.numel()))
                 tensor.copy_(as_tensor(data).view(torch.float32).view(tensor.shape))
     return absent
+
+
+def mapped(path: Path) -> dict[str, torch.Tensor]:
+    """The file's tensors, read from disk as they are used. They must not be written to."""
+    with path.open("rb") as file:
+        header = _header(file)
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[file.tell() :]
+    del header["__metadata__"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return {
+            name: torch.frombuffer(data[slice(*entry["data_offsets"])], dtype=torch.float32).view(entry["shape"])
+            for name, entry in header.items()
+        }

@@ -31,6 +31,10 @@ class Sync:
     def reduce(self, scale: float) -> None:
         """Make the gradient the one to follow. It is, and stays, `scale` times too large."""
 
+    def gradient_norm(self) -> float:
+        """Of the whole model's gradient, after `reduce`."""
+        return self.weights.gradient_norm()
+
     def after_update(self, step: int, weight: int) -> None:
         """The optimizer has stepped, and this rank's samples had `weight` labels."""
 

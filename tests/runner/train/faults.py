@@ -8,7 +8,7 @@ import time
 import psutil
 import torch
 
-from rankdeck.runner.train import hardware, tensorfile
+from rankdeck.runner.train import hardware, main_memory, tensorfile
 from rankdeck.runner.train.sync.dense import Dense
 from rankdeck.runner.train.vision import SimpleCNN
 
@@ -109,3 +109,16 @@ def other_first_weights(rank):
 def unlike_nccl_versions(rank):
     able = hardware.Abilities(gpu=False, nccl=True, bf16=False, nccl_version=("2.29.3", "2.29.7")[rank])
     hardware.abilities = lambda _: able
+
+
+def with_room(sizes, rank):
+    """For functools.partial. Each rank has that many bytes of main memory."""
+    main_memory.available = lambda with_swap=False: sizes[rank]
+
+
+def no_memory_for_two_samples_on_rank_1(rank):
+    def refuse(module, inputs):
+        if rank == 1 and type(module).__name__ == "LlamaMLP" and inputs[0].shape[0] > 1 and inputs[0].shape[1] > 4:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+    torch.nn.modules.module.register_module_forward_pre_hook(refuse)

@@ -1,9 +1,7 @@
 """The trainer as a rankdeck job, on hosts that have torch but not rankdeck."""
 
 import json
-import os
 import re
-import signal
 
 import pytest
 
@@ -71,11 +69,14 @@ def test_sigterm_from_outside_is_a_failure_and_a_stop_is_not(lab):
 
     lab.rankdeck("run", "--detach", "--nodes", "n1,n2", check=True, timeout=240)
     wait_until(lambda: ranks_at_last_step(folder) == 2, timeout=200, what="training")
-    os.kill(record()["ranks"][0]["pid"], signal.SIGTERM)
+    (rank,) = [
+        each for each in lab["n2"].processes() if any("metrics.jsonl" in file.path for file in each.open_files())
+    ]
+    rank.terminate()
     wait_until(lambda: "resuming from" in lab.rankdeck("logs").stdout, timeout=200, what="a new attempt")
     lab.rankdeck("stop", check=True)
 
     assert json.loads(lab.rankdeck("runs", "--json").stdout)["runs"][0]["state"] == "stopped"
-    assert [each["summary"] for each in record()["incidents"] if each["fatal"]] == ["rank 1 was killed by SIGTERM"]
+    assert [each["text"] for each in record()["incidents"] if each["fatal"]] == ["rank 1 was killed by SIGTERM"]
     log = lab.rankdeck("logs").stdout
     assert re.search(r"stopped after (\d+) steps", log)[1] == re.search(r"checkpoint of step (\d+)", log)[1]
