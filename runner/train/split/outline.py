@@ -49,7 +49,7 @@ def outline_of(skeleton: Any, ranks: int, trains_in_full: bool) -> Outline:
         raise cannot_split(skeleton, "it is not an embedding, one stack of layers and a head")
     stack = stacks[0]
     weights = [each for layer in stack for each in layer.parameters()]
-    if len(set(weights)) < len(weights) or getattr(config, "num_kv_shared_layers", 0):
+    if len(set(weights)) < len(weights) or getattr(config, "num_kv_shared_layers", None):
         raise cannot_split(skeleton, "its layers share weights, or keys and values")
     if trains_in_full and skeleton.state_dict().keys() & dict(skeleton.named_buffers()).keys():
         raise cannot_split(skeleton, "it stores values that are not trained, so only --lora can be split")
