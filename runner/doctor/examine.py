@@ -12,11 +12,12 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
+from ..agent.facts.installed_torch import TorchFacts
 from ..agent.network.facts import NetworkFacts, network_facts
 from ..agent.spec import NodeSpec, RunSpec
 from ..agent.windows import WindowsFacts, windows_facts
 from ..config import Config, Job
-from ..config.encoding import read_text
+from ..config.requirements import read_requirements
 from ..errors import RankdeckError, UsageError
 from ..findings import Finding, by_urgency, has_error
 from ..network.check import check_network
@@ -30,7 +31,7 @@ from ..runs.spec import build_spec, new_run_id, with_routes
 from ..sync import push
 from ..tasks import gather_or_cancel, on_each
 from ..text import plural
-from . import guards, requirements, rules
+from . import guards, rules
 from . import report as page
 from .drift import Drift, drift
 from .gather import Gatherer, import_torch
@@ -56,10 +57,10 @@ class Examination:
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """`torch` has the keys of `rank.torch_facts`, and is empty where the node's own Python does not train."""
+    """What the screen shows of one node. `torch` is empty where the node's own Python does not train."""
 
     network: NetworkFacts
-    torch: Mapping[str, str]
+    torch: TorchFacts
     windows: WindowsFacts | None
 
 
@@ -67,10 +68,10 @@ async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
     """Takes seconds, as it imports torch. Raises RankdeckError where the node is down."""
     agent, settings = cluster.agent(node), cluster.config.nodes[node]
 
-    async def torch() -> dict[str, str]:
+    async def torch() -> TorchFacts:
         python = await cluster.python(node)
         spec = NodeSpec(node, python.path, "", env=dict(settings.env))
-        return await import_torch(cluster, spec) if python.torch else {}
+        return await import_torch(cluster, spec) if python.torch else TorchFacts()
 
     async def windows() -> WindowsFacts | None:
         return await agent.call(windows_facts) if cluster.machine(node).wsl else None
@@ -78,7 +79,7 @@ async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
     network, host = asyncio.ensure_future(agent.call(network_facts)), asyncio.ensure_future(windows())
     imported = None if settings.container else asyncio.ensure_future(torch())
     await gather_or_cancel(filter(None, (network, host, imported)))
-    return NodeFacts(network.result(), imported.result() if imported else {}, host.result())
+    return NodeFacts(network.result(), imported.result() if imported else TorchFacts(), host.result())
 
 
 async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequence[str] | None = None) -> Examination:
@@ -145,9 +146,9 @@ async def _gather(
 ) -> tuple[list[Case], list[Requirement]]:
     """What gets in the way is added to `findings`."""
     config, wanted = cluster.config, []
-    if config.path and os.path.exists(config.root / requirements.FILE_NAME):
+    if config.path and os.path.exists(listed := config.root / "requirements.txt"):
         try:
-            wanted = requirements.read_requirements(lambda path: read_text(config.root / path))
+            wanted = read_requirements(listed).packages()
         except UsageError as error:
             findings.append(rules.skipped(None, "requirements.txt was not checked", error.message, error.fix))
 
@@ -212,7 +213,7 @@ def _judge(cases: Sequence[Case], wanted: Sequence[Requirement], network: Networ
 def _merged(name: str, cases: Sequence[Case]) -> Subject:
     """The node with the packages of all its jobs, and outside a container if any job finds torch there."""
     views = [node for case in cases for node in case.nodes if node.name == name]
-    first = min(views, key=lambda view: ("torch" not in view.torch, bool(view.spec.container)))
+    first = min(views, key=lambda view: (not view.torch.version, bool(view.spec.container)))
     if not first.packages:
         return first
     views = [view for view in views if view.spec.container == first.spec.container]

@@ -15,7 +15,8 @@ from typing import Any
 
 import tomli_w
 
-from ..config.encoding import decode_text, encoding_of
+from ..agent.encoding import encoding_of
+from ..config.encoding import decode_text
 from ..config.load import NAME, parse_config
 from ..config.model import Config
 from ..errors import UsageError

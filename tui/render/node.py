@@ -135,7 +135,7 @@ def environment(node: NodeState, facts: "NodeFacts", drift: "Drift", width: int)
     pairs: list[tuple[str, str | Span | None]] = []
     if python := node.python:
         pairs.append(("Python", f"{python.path} (from {python.source})"))
-    if problem := (python and python.error) or facts.torch.get("import_error") or facts.torch.get("cuda_error"):
+    if problem := (python and python.error) or facts.torch.import_error or facts.torch.cuda_error:
         pairs.append(("Problem", (problem, "error")))
     if machine := node.machine:
         mode = (facts.windows and facts.windows.networking_mode) or "unknown"

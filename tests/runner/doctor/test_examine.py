@@ -297,5 +297,5 @@ async def test_the_screen_gets_facts_for_each_node(tmp_path):
     async with Cluster(replace(config, nodes={"a": config.nodes["a"]})) as cluster:
         examination = await examine(cluster, None, lambda news: None)
         facts = await node_facts(cluster, "a")
-    assert facts.torch == examination.facts["a"].torch and facts.torch["torch"].startswith("2.")
+    assert facts.torch == examination.facts["a"].torch and facts.torch.version.startswith("2.")
     assert "lo" in [interface.name for interface in facts.network.interfaces]

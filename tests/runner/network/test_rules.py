@@ -60,7 +60,7 @@ def only(findings):
         (
             WindowsFacts("mirrored", hyperv_inbound="Block"),
             "hyperv-firewall",
-            "-LocalPorts '29500-29699','44620-48715'",
+            "-LocalPort '1024-65535'",
         ),
         (
             WindowsFacts("mirrored", hyperv_inbound="Block", firewall_products=("Norton",)),
