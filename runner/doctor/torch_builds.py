@@ -10,7 +10,7 @@ TESTED = Version("2.13.0")
 
 @dataclass(frozen=True)
 class _Series:
-    """`cuda` is in order of preference. `default` is what PyPI's wheel, which has no label, was built for."""
+    """One minor release. `cuda` lists its flavours, best first; `default` is the flavour of PyPI's wheel."""
 
     patches: int
     newest_python: int
@@ -40,13 +40,13 @@ _EMBEDDED = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
 
 
 def _series(version: Version) -> _Series:
-    """A release that is not listed is taken to be like the nearest that is."""
+    """The series of `version`, or the nearest one for a release that is not listed."""
     return _SERIES[min(max(version.minor, 1), max(_SERIES)) if version.major == 2 else max(_SERIES)]
 
 
 @dataclass(frozen=True)
 class TorchBuild:
-    """`flavour` is `cpu` or such as `cu128`. PyPI's wheels are not `labelled` with theirs."""
+    """A release in one `flavour`, such as `cpu` or `cu128`. PyPI's wheels are not `labelled` with theirs."""
 
     version: Version
     flavour: str
@@ -91,7 +91,7 @@ class TorchBuild:
         return {75, 80, 86, 90, *blackwell, *({70} if has_volta else ())}
 
     def runs_on(self, capability: tuple[int, int], architecture: str) -> bool:
-        """A kernel runs on later GPUs of its own major version."""
+        """Whether it has kernels for such a GPU. A kernel runs on later GPUs of its own major version."""
         major, minor = capability
         return capability not in _EMBEDDED and any(
             kernel // 10 == major and kernel % 10 <= minor for kernel in self._kernels(architecture)

@@ -25,7 +25,7 @@ class Hardware:
 
     @property
     def wants_cuda(self) -> bool:
-        """A driver that fails today has a GPU behind it."""
+        """Whether the machine has a GPU. A driver that fails today counts as one."""
         return bool(self.gpus or self.driver.error)
 
 

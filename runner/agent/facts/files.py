@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def text(path: Path | str) -> str:
-    """Empty where the file cannot be read."""
+    """The file's text, stripped. Empty where it cannot be read."""
     with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
         return file.read(1 << 20).strip()
     return ""
@@ -22,7 +22,7 @@ def number(path: Path | str) -> int | None:
 
 
 def output(*argv: str, timeout: float = 3) -> str | None:
-    """None where the program is missing, fails or takes too long."""
+    """What a program prints. None where it is missing, fails or takes too long."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, check=True)
         return answer.stdout.decode(errors="replace").strip()

@@ -55,8 +55,9 @@ class Nvidia:
 
 @dataclass(frozen=True)
 class HostFacts:
-    """`memory` heeds control groups. `file_limit` is the hard one. `interfaces` have their addresses.
+    """A node's answer to a `Question`.
 
+    `memory` heeds control groups. `file_limit` is the hard one. `interfaces` have their addresses.
     `programs` are those of the question that were found. `nccl_settings` come from nccl.conf and the login.
     """
 

@@ -51,14 +51,14 @@ def power(thorough: bool) -> Power:
 
 
 def _logind_files() -> list[Path]:
-    """In the order that logind reads them. Of two files with one name, the one nearer /etc counts."""
+    """logind's files, in the order that it reads them. Of two with one name, the one nearer /etc counts."""
     main = [path for folder in _CONFIG_FOLDERS if os.path.exists(path := Path(folder, "logind.conf"))]
     extra = {path.name: path for folder in _CONFIG_FOLDERS for path in Path(folder).glob("logind.conf.d/*.conf")}
     return main[-1:] + [extra[name] for name in sorted(extra)]
 
 
 def parse_logind(content: Iterable[str]) -> dict[str, str]:
-    """The last value counts, but lists of users add up until one is empty."""
+    """Read logind's settings. The last value counts, but lists of users add up until one is empty."""
     settings: dict[str, str] = {}
     for line in content:
         if match := re.match(r"\s*(\w+)\s*=(.*)", line):

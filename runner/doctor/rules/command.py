@@ -16,7 +16,7 @@ _MOST_PATHS = 32
 
 @dataclass(frozen=True)
 class NamedPath:
-    """A `resume` is a checkpoint that is surely read; a `checkpoint` may as well be about to be written."""
+    """A path in a command. A `resume` is surely read; a `checkpoint` may be read, or about to be written."""
 
     path: str
     role: Literal["resume", "checkpoint", "input"]

@@ -30,7 +30,7 @@ def disk(case: Case) -> Iterator[Finding]:
     for node, host in case.hosts():
         if host.disk and host.disk.free < max(LITTLE_DISK, checkpoint):
             evidence = f"{node.spec.workdir} is on a disk of {size(host.disk.total)}."
-            evidence += f" A checkpoint takes {size(checkpoint)}." * bool(checkpoint)
+            evidence += f" A checkpoint takes {size(checkpoint)}." if checkpoint else ""
             fix = f"Free some space, or set `workdir` under [nodes.{node.name}] to a folder on another disk."
             summary = f"only {size(host.disk.free)} of disk is free"
             yield node.finding("disk-full-checkpoint", "warning", summary, evidence, fix)
