@@ -47,6 +47,13 @@ def run(
     yield Output(status=client.returncode, timed_out=timed_out)
 
 
+def run_in_project(
+    node: NodeSpec, argv: list[str], settings: dict[str, str], timeout: float
+) -> Iterator[Output | None]:
+    """As `run`, in the node's project folder, or in / before the first sync has made it."""
+    yield from run(node, argv, node.workdir if os.path.isdir(node.workdir) else "/", settings, {}, timeout)
+
+
 def _once_started(node: NodeSpec, outputs: Iterator[Output | None]) -> Iterator[Output | None]:
     said = b""
     for output in outputs:

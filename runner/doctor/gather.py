@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from ..agent import as_rank, codec
 from ..agent.facts import packages, script
 from ..agent.facts.installed_torch import TorchFacts
-from ..agent.layout import runs_in_python
+from ..agent.layout import base_environment, runs_in_python
 from ..agent.spec import NodeSpec, RunSpec
 from ..agent.windows import WindowsFacts, windows_facts
 from ..config.model import TRAINER_MODULE
@@ -23,13 +23,15 @@ from ..rank import torch_facts
 from ..tasks import cancel, gather_or_cancel
 from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery
 from .rules import skipped
-from .rules.case import Case, Subject
+from .rules.case import Case, ModelMemory, Subject
+from .rules.command import options
 from .rules.job import entry_module
 from .rules.packages import trainer_script
 from .torch_choice import Pin
 
 T = TypeVar("T")
 IMPORT_TIMEOUT = 180.0
+_SMALL_MODELS = ("simple_cnn", "resnet50", "bert")
 _DECIDES_IMPORTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
@@ -46,6 +48,19 @@ async def import_torch(cluster: Cluster, node: NodeSpec) -> TorchFacts:
     except codec.Malformed:
         last_words = said.decode(errors="replace").strip()[-500:]
         return TorchFacts(import_error=f"Python ended with status {ending.status}. {last_words}".strip())
+
+
+async def model_memory(cluster: Cluster, spec: RunSpec, node: NodeSpec) -> ModelMemory:
+    """Have the trainer work out its model's memory on the node. It reads no weights, and downloads nothing."""
+    argv, env = [node.python, *spec.command, "--show-memory"], base_environment(node) | {"HF_HUB_OFFLINE": "1"}
+    stream = cluster.agent(node.name).stream(as_rank.run_in_project, node, argv, env, IMPORT_TIMEOUT)
+    said, _ = await last_output(stream)
+    try:
+        return codec.loads(ModelMemory, (b"\n" + said).rpartition(b"\nmemory ")[2].partition(b"\n")[0])
+    except codec.Malformed:
+        last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        fix = "It can be checked once the node has the trainer's packages and the model's config.json."
+        raise RankdeckError(last_line or "The trainer gave no answer.", fix) from None
 
 
 class Gatherer:
@@ -67,7 +82,7 @@ class Gatherer:
         if spec.command and not source and runs_in_python(spec):
             summary = f"the imports of {entry_module(spec) or spec.command[0]} were not checked"
             self.gaps.append(skipped(None, summary, "Its source is not in the project, or cannot be parsed here."))
-        delivery = plan_delivery(self._cluster.config.root, spec, shipped)
+        delivery = plan_delivery(self._cluster.config.root, spec, shipped, self._cluster.config.jobs.get(spec.job))
         nodes = await gather_or_cancel(self._subject(spec, node, source, delivery) for node in spec.nodes)
         pin = next((Pin(each.specifier) for each in self._wanted if each.name.lower() == "torch"), Pin())
         return Case(spec, tuple(nodes), source, live_runs(self._cluster), torch_pin=pin)
@@ -94,11 +109,12 @@ class Gatherer:
             "the image's Python, torch and packages were" if node.container else "torch was": self._torch(node),
             "the job's packages were": self._packages(node, source, delivery.files),
             "Windows was": self._windows(name),
+            "the model's size was": self._model_memory(spec, node),
         }
         answers: list[Any] = await gather_or_cancel(self._or_gap(name, *question) for question in questions.items())
-        host, torch, installed, windows = answers
+        host, torch, installed, windows, memory = answers
         state, syncs = self._cluster.nodes[name], self._cluster.config.nodes[name].sync
-        return Subject(node, state, host, torch or TorchFacts(), installed, windows, syncs)
+        return Subject(node, state, host, torch or TorchFacts(), installed, windows, syncs, memory)
 
     async def _or_gap(self, node: str, what: str, answer: Awaitable[T]) -> T | None:
         try:
@@ -119,6 +135,14 @@ class Gatherer:
             return TorchFacts()
         key = (node.name, node.container, *_import_settings(node.env).items())
         return await self._once(key, lambda: import_torch(self._cluster, node))
+
+    async def _model_memory(self, spec: RunSpec, node: NodeSpec) -> ModelMemory | None:
+        model = dict(options(spec.command)).get("model", "simple_cnn")
+        if spec.command[:2] != ("-m", TRAINER_MODULE) or model in _SMALL_MODELS:
+            return None
+        if live_runs(self._cluster):
+            raise RankdeckError("A run is training, so the memory that is free now says little.")
+        return await model_memory(self._cluster, spec, node)
 
     async def _windows(self, node: str) -> WindowsFacts | None:
         if not self._cluster.machine(node).wsl:

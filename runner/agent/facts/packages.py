@@ -53,8 +53,7 @@ class Packages:
 
 def packages(node: NodeSpec, env: dict[str, str], modules: tuple[str, ...], distributions: tuple[str, ...]) -> Packages:
     argv = [node.python, "-c", _LIST, codec.dumps((modules, distributions)).decode(), _MARKER]
-    folder = node.workdir if os.path.isdir(node.workdir) else "/"
-    said = b"".join(output.data for output in as_rank.run(node, argv, folder, env, {}, _TIMEOUT) if output)
+    said = b"".join(output.data for output in as_rank.run_in_project(node, argv, env, _TIMEOUT) if output)
     try:
         return codec.loads(Packages, said.partition(_MARKER.encode())[2].partition(b"\n")[0])
     except codec.Malformed:
@@ -62,7 +61,7 @@ def packages(node: NodeSpec, env: dict[str, str], modules: tuple[str, ...], dist
 
 
 def has_module(python: str, workdir: Path, environment: dict[str, str], module: str) -> bool | None:
-    """Python is started only for a module that is not in plain sight, as it may be installed through a hook."""
+    """Whether `python -m` would find `module`. Python is asked only if no file shows it, as a hook may supply it."""
     stem = module.replace(".", "/")
     folders = [workdir / entry for entry in ("", *environment["PYTHONPATH"].split(os.pathsep))]
     folders += Path(python).parent.parent.glob("lib/python3*/site-packages")

@@ -24,6 +24,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class ModelMemory:
+    """What the trainer's --show-memory prints: bytes for the whole model on one rank, and those free for a rank."""
+
+    needed: int
+    free: int | None = None
+
+
+@dataclass(frozen=True)
 class Subject:
     """One node. A fact that was not gathered is None or empty, and then no rule passes judgement on it.
 
@@ -37,6 +45,7 @@ class Subject:
     packages: "Packages | None" = None
     windows: "WindowsFacts | None" = None
     syncs: bool = True
+    model_memory: ModelMemory | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.torch, dict):
