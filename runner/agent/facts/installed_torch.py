@@ -31,13 +31,3 @@ class TorchFacts:
         """Read the form that ranks send and `Record.torch` keeps, in which `version` is called `torch`."""
         known = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
         return cls(**{**known, "version": stored.get("torch", "")})
-
-    # The three below serve callers that still treat the facts as the stored dict.
-    def __contains__(self, key: str) -> bool:
-        return bool(self.get(key))
-
-    def get(self, key: str) -> str:
-        return str(getattr(self, "version" if key == "torch" else key))
-
-    def __getitem__(self, key: str) -> str:
-        return self.get(key)

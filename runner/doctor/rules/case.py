@@ -47,10 +47,6 @@ class Subject:
     syncs: bool = True
     model_memory: ModelMemory | None = None
 
-    def __post_init__(self) -> None:
-        if isinstance(self.torch, dict):
-            object.__setattr__(self, "torch", TorchFacts.from_stored(self.torch))
-
     @property
     def name(self) -> str:
         return self.spec.name
