@@ -128,7 +128,7 @@ def _file_in_the_way(clue: Clue, notes: Notes) -> list[str]:
 
 
 def _no_symbol(clue: Clue, notes: Notes) -> list[str]:
-    """Goes by whose symbol it is. torchvision warns of one in jobs that are well."""
+    """Picks the cause by whose symbol is missing. A warning is none: torchvision gives one in healthy jobs."""
     if not clue.certain or "symbol:nccl" in clue.text:
         return []
     if re.search(r"symbol:_z[a-z]{1,4}(?:2at|3c10|4c10d|5torch|6caffe2)", clue.text):
@@ -152,9 +152,9 @@ def _arguments(clue: Clue, notes: Notes) -> list[str]:
 
 
 def _package_version(clue: Clue, notes: Notes) -> list[str]:
-    """Some missing names have a cause of their own."""
-    is_other = "partiallyinitialized" in clue.text or "_cuda_" in clue.text
-    return [] if is_other else ["package-version"]
+    """Rules out the names that the user's own modules lack, and those that have a cause of their own."""
+    is_own = "cannotimportname" in clue.text and not re.search(r"from'[\w.]+'\([^)]*-packages/", clue.text)
+    return [] if is_own or "_cuda_setdevice" in clue.text else ["package-version"]
 
 
 def _infiniband(clue: Clue, notes: Notes) -> list[str]:

@@ -84,7 +84,7 @@ def host_named(text: str) -> str | None:
 
 
 def is_exception(text: str, after_frames: bool = False) -> bool:
-    """After a traceback's frames any class name will do; elsewhere the name must say that it is an error."""
+    """Whether the line states an exception. Its name must sound like an error's, unless it follows a traceback."""
     return bool(_EXCEPTION.match(text) or (after_frames and _ANY_EXCEPTION.match(text) and not PROGRESS.match(text)))
 
 

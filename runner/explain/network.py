@@ -201,7 +201,7 @@ def store_lost(clue: Clue, notes: Notes) -> list[str]:
 
 
 def peer_gone(clue: Clue, notes: Notes) -> list[str]:
-    """A rank that finished while this one was still in a backward pass had fewer batches."""
+    """A peer closed its connection. If it finished while this rank was in a backward pass, it had fewer batches."""
     clues = notes.named(clue.name)
     troubled = {other.log for other in clues}
     in_backward = any("backward" in other.frames for other in clues)

@@ -121,7 +121,7 @@ class Kept(Generic[E]):
         self.events: dict[Hashable, E] = {}
 
     def add(self, key: Hashable, event: E) -> E:
-        """Returns the event that now stands for this key."""
+        """Keeps `event`, unless one with its key is still current. Returns the one that is kept."""
         known = self.events.get(key)
         if known is None or known.outlived(run_failed=True):
             if known is None and len(self.events) >= _KEPT_OF_A_KIND:

@@ -10,12 +10,12 @@ _WILDCARDS = {"*": ".{0,160}?", "#": r"\d+"}
 
 
 def squash(text: str) -> str:
-    """Without case and spaces, a message reads the same wherever a terminal or a person wrapped it."""
+    """Drops case and spaces, so that a message reads the same wherever a terminal or a person wrapped it."""
     return "".join(text.lower().replace("’", "'").split())
 
 
 def letters(data: bytes) -> bytes:
-    """Only lower-case letters and newlines: the lines of a training loop then repeat exactly."""
+    """Keeps only letters, in lower case, and newlines: the lines of a training loop then repeat exactly."""
     return data.translate(_TO_LOWER, _NOT_LETTERS)
 
 

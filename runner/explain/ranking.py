@@ -9,7 +9,7 @@ from .candidates import candidates
 from .catalogue import CAUSES
 from .lines import FRAME, LAUNCHER_LINE, PROGRESS
 from .messages import Weight, weight_of
-from .notes import Clue, Event, Notes, Raised
+from .notes import Clue, Event, Log, Notes, Raised
 
 _EVIDENCE_LINES = 30
 _EVIDENCE_WIDTH = 600
@@ -17,6 +17,7 @@ _EVIDENCE_SIZE = 4000
 _SUMMARY_WIDTH = 1000
 _MOST_FINDINGS = 40
 _NEVER_FATAL = {"c10d-ignores-node-rank", "clock-skew", "tailscale-relay"}
+_LINES_IN_A_BURST = 8
 _EXITS = ("exit", "abort")
 _LIBRARY_FRAME = re.compile(r'-packages[/\\]|/lib/python|File "<|/rankdeck/runner/')
 _VAGUE = re.compile(
@@ -74,13 +75,25 @@ def _leads(notes: Notes) -> Iterator[_Lead]:
     # A log that nothing above explains may still state its error in a line of its own.
     explained = {clue.log for clue in clues if causes[clue] and not clue.outlived(failed) and clue.name not in _EXITS}
     explained |= {raised.log for raised in notes.raised.events.values() if not raised.outlived(failed)}
-    for error in notes.errors.events.values():
-        if error.log not in explained and not error.outlived(failed) and (failed or error.log.doing != "finished"):
-            yield _Lead(Weight.VAGUE if error.log.ended_at else Weight.EXIT, ["rank-failed"], error, error.lines)
+    for log in notes.logs:
+        if log not in explained and (error := _last_error(log, notes)):
+            yield _Lead(Weight.VAGUE if log.ended_at else Weight.EXIT, ["rank-failed"], error, error.lines)
+
+
+def _last_error(log: Log, notes: Notes) -> Event | None:
+    """The first line of the log's last burst of errors. Those long before it did not stop the job."""
+    failed = notes.run_failed
+    errors = [error for error in notes.errors.events.values() if error.log is log and not error.outlived(failed)]
+    if not failed:
+        errors = [error for error in errors if log.doing != "training" or "NCCL WARN" in error.lines[0]]
+    errors.sort(key=lambda error: error.order)
+    while len(errors) > 1 and errors[-1].order - errors[-2].order <= _LINES_IN_A_BURST:
+        errors.pop()
+    return errors[-1] if errors and log.doing != "finished" else None
 
 
 def _with_nccl_warning(raised: Raised, notes: Notes) -> Raised:
-    """Where NCCL's exception has no "Last error", its first warning stands in for that."""
+    """Adds NCCL's first warning to an exception of NCCL that has no "Last error"."""
     if raised.detail or "NCCL error" not in raised.message:
         return raised
     errors = (error for error in notes.errors.events.values() if error.log is raised.log and not error.outlived(True))
@@ -89,7 +102,7 @@ def _with_nccl_warning(raised: Raised, notes: Notes) -> Raised:
 
 
 def _is_farewell(clue: Clue, failed: bool) -> bool:
-    """Healthy jobs warn of closed connections as their ranks leave one by one."""
+    """Whether it is only the warning of a closed connection that healthy ranks give as they leave one by one."""
     return weight_of(clue.name) >= Weight.WAIT and not (clue.certain or failed) and clue.log.doing == "finished"
 
 
@@ -115,7 +128,7 @@ def _merged(leads: list[_Lead]) -> list[_Lead]:
 
 
 def _is_accounted_for(lead: _Lead, found: list[Finding]) -> bool:
-    """A symptom of something already reported, or a warning that the job got past."""
+    """Whether the lead is a symptom of something already reported, or a warning that the job got past."""
     if lead.weight == Weight.SYMPTOM and not (lead.event.certain or lead.event.uncaught):
         return True
     if lead.causes[0] in {finding.id for finding in found if finding.severity == "error"}:
@@ -147,7 +160,7 @@ def _findings(lead: _Lead, severity: Severity) -> Iterator[Finding]:
 
 
 def _consequences(leads: list[_Lead]) -> Iterator[Finding]:
-    """Where a wait is all there is, send the reader on; where a cause is known, name the nodes that only followed."""
+    """Findings for the nodes that only lost a peer. If that is all there is, they point to the other logs."""
     first = leads[0]
     lost = CAUSES["peer-lost"]
     at_fault = {lead.event.node for lead in leads if lead.weight < Weight.WAIT}

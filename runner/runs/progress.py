@@ -198,7 +198,7 @@ class TrainingProgress:
         return True
 
     def _note_epoch(self, text: str, place: Place) -> None:
-        """A count that follows the epoch is taken as one within it, until it is seen to go on into the next."""
+        """Decides whether steps count within an epoch: those that follow one do, until seen to go on into the next."""
         if not (epoch := _EPOCH.search(text, 0, place.position)):
             return
         went_on = self._epoch not in (None, epoch[1]) and place.step > (self.step or 0) and self.by_step

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-_NUMBER = r"[-+]?(?:\d{1,12}\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?"
+_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3}){1,3}\.\d+|\d{1,12}\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?"
 _WORD = r"[a-z_][\w./@-]{0,60}"
 _NAMED_NUMBER = re.compile(
     rf"""(?<![\w./@-])(?P<name>{_WORD}(?:\ {_WORD}){{0,2}}(?:\ ?\([a-z ]{{1,20}}\))?)
@@ -16,7 +16,7 @@ _NAMED_NUMBER = re.compile(
 )
 
 _HELD_OUT = r"val|valid|validation|validate|validating|dev|eval|evaluation|evaluating|test|testing|best"
-NOT_TRAINING = re.compile(rf"(?<![/.-])\b(?:{_HELD_OUT})\b(?![/.-]\w)")
+NOT_TRAINING = re.compile(rf"(?<![/.-])\b(?:{_HELD_OUT})(?:_(?:step|iter|batch))?\b(?![/.-]\w)")
 _NO_LOSS = re.compile(
     rf"{_HELD_OUT}|scal(?:e|er|ing)|weights?|coeff?|factor|lambda|alpha|ratio|threshold|time|std|min|max|packet"
 )
@@ -64,7 +64,7 @@ class Place(NamedTuple):
 def named_numbers(text: str) -> Iterator[tuple[str, float, int]]:
     """The name, value and position of each number that follows a name. A name is the last three words at most."""
     for found in _NAMED_NUMBER.finditer(text):
-        yield found["name"] + (found["percent"] or ""), float(found["value"]), found.start()
+        yield found["name"] + (found["percent"] or ""), float(found["value"].replace(",", "")), found.start()
 
 
 def find_loss(text: str) -> Loss | None:

@@ -27,7 +27,7 @@ _LISTED = (
 
 @dataclass(frozen=True)
 class CondaFile:
-    """`python` is the version that it asks for, in pip's notation. `flavour` is torch's."""
+    """A conda file, split into conda's `specs` and pip's `listing`. `python` is in pip's notation."""
 
     specs: tuple[str, ...]
     channels: tuple[str, ...]

@@ -26,7 +26,7 @@ from .recipes import differences, oldest, recipe_for
 
 @dataclass(frozen=True)
 class BuildResult:
-    """`python` and `torch` are the versions that a run would use now."""
+    """How one node's setup ended. `python` and `torch` are the versions that a run would use now."""
 
     state: Literal["built", "up to date", "skipped", "failed"]
     python: str | None = None
@@ -36,7 +36,7 @@ class BuildResult:
 
 @dataclass(frozen=True)
 class Result:
-    """`differences` gives, for each package that is not the same everywhere, each node's version."""
+    """How `setup` ended. `differences` gives each node's version of each package that is not the same everywhere."""
 
     nodes: Mapping[str, BuildResult]
     errors: Sequence[RankdeckError]

@@ -28,7 +28,7 @@ _MALFORMED = (ValueError, TypeError, AttributeError, KeyError, RecursionError, S
 
 @dataclass
 class Package:
-    """`extras` hold dependency groups too. With `must_install`, the project itself is installed, as editable."""
+    """A project's dependencies. `extras` hold groups too. With `must_install`, the project is installed as editable."""
 
     name: str = ""
     required: list[str] = field(default_factory=list)

@@ -22,7 +22,7 @@ def _bounds(operator: str, version: str) -> str:
 
 
 def lines(dependencies: Mapping[str, Any], poetry: Mapping[str, Any]) -> Iterator[str]:
-    """`poetry` is the whole table, which has the addresses of the sources."""
+    """pip's lines for `dependencies`. `poetry` is the whole table, which has the addresses of the sources."""
     sources = {source["name"]: source.get("url") for source in poetry.get("source", ())}
     for name, value in dependencies.items():
         for entry in value if isinstance(value, list) else [value]:

@@ -23,7 +23,7 @@ CHUNK = 4 << 20
 
 @dataclass(frozen=True)
 class Wheelhouse:
-    """`pythons` are the minor versions of Python 3 that its compiled wheels are for; empty where any will do."""
+    """A folder of wheels. `pythons` are the minor versions of Python 3 that they are for; empty where any will do."""
 
     folder: Path
     wheels: tuple[Wheel, ...]

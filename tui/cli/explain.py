@@ -28,7 +28,7 @@ def explain(
     """Say why a run failed, most likely cause first. Exits 1 if a finding is an error."""
     from ...runner.findings import has_error
 
-    names = list(dict.fromkeys(sources or ())) or ["-"] * _has_input()
+    names = list(dict.fromkeys(sources or ())) or (["-"] if _has_input() else [])
     is_run = len(names) <= 1 and not any(name == "-" or "/" in name or os.path.isfile(name) for name in names)
     if is_run and (not names or common.config_path(config)):
         from ...runner.runs.diagnosis import explain_run

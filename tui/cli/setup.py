@@ -84,7 +84,7 @@ def _show_result(result: "Result") -> bool:
         output.error(error)
     ready = sum(outcome.state in ("built", "up to date") for outcome in result.nodes.values())
     if result.ok and ready:
-        same = "Every node that was set up has the same versions. " * (ready > 1 and not result.differences)
+        same = "Every node that was set up has the same versions. " if ready > 1 and not result.differences else ""
         output.note(f"{same}Next: rankdeck run")
     elif result.errors and ready:
         output.note("The other nodes are ready. `rankdeck setup` again does only what is left.")

@@ -28,7 +28,7 @@ _MARKER = "rankdeck-build.json"
 
 @dataclass(frozen=True)
 class Build:
-    """`name` is its folder's, `recipe` a digest of what was asked for, and `python` a version. Stored on the node."""
+    """A finished environment, as stored on the node. `name` is its folder's, and `recipe` a digest of the order."""
 
     name: str
     recipe: str
@@ -63,7 +63,7 @@ def mark(folder: Path, recipe: str) -> Build:
 
 @contextlib.contextmanager
 def unmarked(folder: Path) -> Iterator[None]:
-    """A build is not whole while it is being changed. An installer that refuses undoes its own work."""
+    """Marks a build as unfinished while it is being changed. An installer that refuses undoes its own work."""
     marker = folder / _MARKER
     before = marker.read_bytes() if marker.exists() else None
     marker.unlink(missing_ok=True)
@@ -76,7 +76,7 @@ def unmarked(folder: Path) -> Iterator[None]:
 
 
 def read(folder: Path) -> Build | None:
-    """None unless the build was finished, its Python still runs, and none of its packages has changed since."""
+    """The build in a folder. None unless it was finished, its Python still runs, and no package has changed since."""
     try:
         marked = codec.loads(Build, (folder / _MARKER).read_bytes())
         present = _inspect(folder, marked.recipe)

@@ -62,7 +62,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Step:
-    """A `lasting` step begins a stage; the others are the installer's chatter. The last has the `build`."""
+    """News of a build. A `lasting` step begins a stage, others are the installer's output. The last has `build`."""
 
     text: str
     lasting: bool = False

@@ -29,7 +29,7 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class BuildTools:
-    """`interpreters` are in order of preference. `active` names the build that trains."""
+    """What a node can build with, and has built. `interpreters` are best first; `active` is the build that trains."""
 
     interpreters: tuple[Interpreter, ...] = ()
     uv: str | None = None

@@ -10,7 +10,7 @@ from .builds import builds_folder
 
 @dataclass(frozen=True)
 class Wheel:
-    """`fingerprint` changes with the content."""
+    """A wheel to send. `fingerprint` changes with the content."""
 
     name: str
     size: int
@@ -22,7 +22,7 @@ def wheels_folder(project: str) -> Path:
 
 
 def _stored(project: str, wheel: Wheel) -> Path:
-    """A wheel grows here. Installers see it through a link in the folder above, made once it is whole."""
+    """Where a wheel is received. Installers see it through a link in the folder above, made once it is whole."""
     return wheels_folder(project) / "content" / Path(wheel.fingerprint).name
 
 

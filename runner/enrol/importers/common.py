@@ -12,7 +12,7 @@ DEFAULT_PORT = 29500
 
 
 def number(text: str, what: str, least: int, most: int) -> int:
-    """`what` names the value and its place."""
+    """`text` as a whole number within bounds. `what` names the value and its place in the error."""
     if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
         raise UsageError(f"{what} is `{text[:40]}`.", f"It must be a whole number from {least} to {most}.")
     return int(text)

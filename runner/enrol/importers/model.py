@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class ImportedMachine:
-    """`host` is None where the input does not say which machine it is. `settings` are a node's keys.
+    """One machine of the input. `host` is None where the input does not name it. `settings` are a node's keys.
 
     A machine known only `as_master` has a training address for its host, which need not be how ssh knows it.
     """
@@ -18,7 +18,7 @@ class ImportedMachine:
 
 @dataclass
 class Imported:
-    """`machines` are in rank order, `job` holds a job's keys, and `notes` tell what was dropped or changed, and why.
+    """What an input gives: `machines` in rank order, a job's keys, and `notes` on what was dropped or changed.
 
     With `can_spread`, the input is for one machine or leaves their number open, so --hosts may name more.
     """

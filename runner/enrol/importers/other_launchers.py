@@ -154,7 +154,7 @@ def _deepspeed_machines(flags: dict[str, str], root: Path, imported: Imported) -
 
 
 def _srun(launch: Launch, imported: Imported) -> Launch:
-    """Each of Slurm's tasks becomes a rank."""
+    """Rewrites the line so that each of Slurm's tasks becomes a rank."""
     imported.note("srun started the script itself. It must now read RANK, WORLD_SIZE and LOCAL_RANK, not SLURM_*.")
     slurm = {name: "".join(values) for name, values in launch.context.variables.items()}
     nodes, tasks = slurm.get("SLURM_NNODES", _NOT_GIVEN), slurm.get("SLURM_NTASKS", "")

@@ -97,7 +97,7 @@ def _is_piece(value: Sequence[str], argv: list[str]) -> bool:
 
 
 class ShellSession:
-    """`script` is the input's own path, for `$0`. `bare` are the scripts that srun starts with no launcher."""
+    """Collects the input's `launches`, and as `bare` the scripts that srun starts by itself. `script` is `$0`."""
 
     def __init__(self, source: str, script: str, imported: Imported) -> None:
         self.launches: list[Launch] = []
@@ -124,7 +124,7 @@ class ShellSession:
         return f"{self._source}, line {self._line}"
 
     def _at_prompt(self, login: str, folder: str | None) -> None:
-        """Each prompt has a shell of its own. After `ssh`, the prompt is that of the host just dialled."""
+        """Switches to the shell that a prompt belongs to. After `ssh`, that is the one on the host just dialled."""
         if login not in self._logins:
             current = self._shells[-1]
             is_dialled = len(self._shells) > 1 and not any(current is other for other in self._logins.values())

@@ -54,7 +54,7 @@ Word = list[Part]
 
 @dataclass
 class ShellCommand:
-    """`login` and `folder` come from the prompt. In `NAME=(a b)`, the words after the first are an `array`."""
+    """One command. `login` and `folder` come from its prompt. In `NAME=(a b)`, all words but the first are `array`."""
 
     line: int
     words: list[Word] = field(default_factory=list)

@@ -127,7 +127,7 @@ def _table(machine: ImportedMachine, own: Collection[str], imported: Imported) -
 
 def _tell_of_unnamed(unnamed: dict[int, ImportedMachine], count: int, imported: Imported, can_go_on: bool) -> None:
     problem = f"The input is for {plural(count, 'machine')}, and does not name {len(unnamed)} of them."
-    fix = f"Import it with --hosts {','.join(['HOST'] * min(len(unnamed), 8))}{',...' * (len(unnamed) > 8)}"
+    fix = f"Import it with --hosts {','.join(['HOST'] * min(len(unnamed), 8))}{',...' if len(unnamed) > 8 else ''}"
     if not can_go_on:
         raise UsageError(problem, f"{fix}, in rank order.")
     imported.note(f"{problem} The job runs on all nodes in cluster.toml; `rankdeck add HOST` adds any that is missing.")

@@ -67,7 +67,7 @@ class TorchrunLine:
 
 
 def read_torchrun(text: str, source: str, root: Path) -> Imported:
-    """`root` is the project's folder."""
+    """Reads the first launch in a script or a transcript. `root` is the project's folder."""
     imported = Imported()
     own = Path(source).resolve()
     session = ShellSession(source, str(own.relative_to(root)) if own.is_relative_to(root) else own.name, imported)

@@ -130,6 +130,8 @@ NCCL = "pc:1:2 [0] misc/a.cc:1 NCCL WARN "
         (raised("RuntimeError: Error(s) in loading:\n\tMissing key: w"), "rank-failed", "loading: Missing key: w"),
         (raised("ValueError: " + "very " * 100 + "long"), "rank-failed", "very " * 100 + "long"),
         ("ERROR:root:the labels file is empty\ncleaning up\n" + EXIT, "rank-failed", "labels file is empty"),
+        ("ERROR: old news\n" + "a line\n" * 20 + "FATAL: no data\nERROR: giving up\n" + EXIT, "rank-failed", "no data"),
+        (raised("ImportError: cannot import name 'f' from 'mine' (/a.py)") + "/site-packages/", "rank-failed", "mine"),
         ("give --data or --demo\n" + EXIT, "rank-failed", "give --data"),
         (NCCL + "Something new", "rank-failed", "Something new"),
     ],
@@ -138,6 +140,10 @@ NCCL = "pc:1:2 [0] misc/a.cc:1 NCCL WARN "
 def test_other_reports_of_the_same_kinds(log, cause, said):
     first = explain(log)[0]
     assert first.id == cause and said in first.summary
+
+
+def test_an_error_line_in_a_log_that_trains_and_has_not_ended_is_no_finding():
+    assert explain(STEPS + "ERROR:wandb:could not upload\n") == []
 
 
 def test_one_machine_rules_out_the_network():
