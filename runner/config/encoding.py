@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from ..agent.encoding import decode
-from ..agent.encoding import encoding_of as encoding_of
 from ..errors import UsageError
 
 MAX_BYTES = 1 << 20

@@ -28,8 +28,9 @@ class RequirementList:
     uses_project: bool = False
 
     def packages(self) -> list[Requirement]:
-        """The requirements that name a package."""
-        return list(filter(None, map(parse_requirement, self.requirements)))
+        """The requirements that start with a package's name, and so not bare paths or addresses."""
+        named = (line for line in self.requirements if not _WHEEL.match(line))
+        return list(filter(None, map(parse_requirement, named)))
 
 
 def parse_requirement(line: str) -> Requirement | None:
