@@ -139,6 +139,7 @@ def _first_record(spec: RunSpec, name: str) -> Record:
         command=spec.command,
         args=spec.args,
         chosen=spec.chosen,
+        shared=spec.shared,
         min_nodes=spec.min_nodes,
         workdir=node.workdir,
         python=node.python,

@@ -97,7 +97,8 @@ class Attempt:
 class Record:
     """One keeper's part of a run. `alerts` hold for now; `incidents` are history, and include the first of each peer.
 
-    `alive` is not trusted from disk: the agent sets it. `torch` is what the waiting launcher found.
+    `alive` is not trusted from disk: the agent sets it. `torch` is what the waiting launcher found. `saved_at` is the
+    time of the save of the `shared` paths that this node holds.
     """
 
     run: str
@@ -128,6 +129,8 @@ class Record:
     alerts: tuple[Incident, ...] = ()
     notices: tuple[Notice, ...] = ()
     attempts_left: int = 0
+    shared: tuple[str, ...] = ()
+    saved_at: float | None = None
     hears: tuple[str, ...] = ()
     torch: dict[str, str] | None = None
     updated: float = 0.0

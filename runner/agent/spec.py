@@ -52,6 +52,8 @@ class RunSpec:
     node_timeout: float = 60
     stall_timeout: float | None = None
     on_finish: str | None = None
+    shared: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
     format: int = FORMAT
 
     @property

@@ -8,6 +8,7 @@ from warnings import catch_warnings, simplefilter
 
 from ..agent.keepers import already_running
 from ..agent.layout import runs_in_python
+from ..agent.shared.store import overlap
 from ..agent.spec import RunSpec
 from ..config import Job
 from ..errors import RankdeckError
@@ -22,6 +23,18 @@ def refuse_second_run(cluster: Cluster, job: Job) -> None:
         if run.job == job.name and run.live:
             refusal = already_running(job.name, run.id)
             raise RankdeckError(refusal.message, refusal.fix)
+
+
+def refuse_shared_clash(cluster: Cluster, spec: RunSpec) -> None:
+    """Two runs that share one path would each move the other's files aside."""
+    workdirs = {(node.name, node.workdir) for node in spec.nodes}
+    for run in runs(cluster):
+        for record in (seen.record for seen in run.current if seen.live and run.id != spec.id):
+            if (record.node, record.workdir) in workdirs and overlap(record.shared, spec.shared):
+                raise RankdeckError(
+                    f"{run.job} is running, and its `shared` paths overlap those of {spec.job}.",
+                    f"Give each job paths of its own, or `rankdeck stop {run.job}`.",
+                )
 
 
 def refuse_second_restart(run: Run) -> None:

@@ -100,6 +100,7 @@ class _Launch:
     async def perform(self, previous: Run | None) -> None:
         if hopeless := guards.python_findings(self._cluster, self._spec):
             raise RankdeckError(f"{self._job.name} was not launched.", findings=hopeless)
+        guards.refuse_shared_clash(self._cluster, self._spec)
         self._judge(guards.warnings(self._cluster, self._job, self._spec, os.environ))
         if previous:
             self._judge(guards.broken_script(self._cluster, self._spec))
@@ -117,6 +118,9 @@ class _Launch:
 
     async def _prepare(self, streams: contextlib.AsyncExitStack, previous: Run | None) -> dict[str, str]:
         self._report(Progress("Preparing the nodes"))
+        # A container starts with its keeper, and mounts only the inputs that are there by then.
+        if in_containers := any(node.container for node in self._spec.nodes):
+            await self._send_inputs()
         # Claim the alphabetically first node before the rest, so that two launches cannot each hold half the nodes.
         first, *others = sorted(self._spec.names)
         await self._start_keeper(streams, first)
@@ -136,11 +140,21 @@ class _Launch:
         checking = asyncio.ensure_future(self._check(project.paths, bool(previous)))
         await gather_or_cancel([syncing, checking])
         self._judge(syncing.result().findings)
+        if not in_containers:
+            await self._send_inputs()
         records = await self._await_ready()
         self._judge([root_cause.notice_finding(notice) for record in records.values() for notice in record.notices])
         facts = {node: record.torch for node, record in records.items() if record.torch}
         self._judge(preflight.torch_checks(self._cluster, self._spec, facts))
         return syncing.result().staged
+
+    async def _send_inputs(self) -> None:
+        from ..sync.inputs import send_inputs
+
+        sent = await send_inputs(self._cluster, self._job, self._spec.names, self._report)
+        for failure in sent.failures.values():
+            raise failure
+        self._judge(sent.findings)
 
     async def _start_keeper(self, streams: contextlib.AsyncExitStack, node: str) -> None:
         hidden = secret_values(self._cluster.config.nodes[node], self._job, os.environ)

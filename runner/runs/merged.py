@@ -61,6 +61,14 @@ class AttemptView:
 
 
 @dataclass(frozen=True)
+class SaveView:
+    """The newest save of a run's `shared` paths, and the nodes that hold it whole."""
+
+    time: float
+    holders: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Run:
     """One run. `reports` cover all generations of keepers; `current` those of the one that trains, or last did.
 
@@ -98,6 +106,14 @@ class Run:
     @property
     def saving(self) -> bool:
         return any(rank.phase == "saving" for rank in self.ranks)
+
+    @property
+    def save(self) -> SaveView | None:
+        records = [seen.record for seen in self.current]
+        newest = max((record.saved_at or 0 for record in records), default=0)
+        return (
+            SaveView(newest, tuple(record.node for record in records if record.saved_at == newest)) if newest else None
+        )
 
     @property
     def ended(self) -> float | None:

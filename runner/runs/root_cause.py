@@ -1,9 +1,11 @@
 """Reads the incidents that a run's keepers recorded, and names the one that started it all."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..agent.record import Incident, Notice, Record
+from ..agent.shared import unshared
 from ..agent.spec import is_quorum
 from ..findings import Finding, Severity
 
@@ -11,6 +13,7 @@ _RANK_FAILURES = ("exception", "exit", "signal", "out-of-memory")
 _ABSENCES = ("rebooted", "keeper-died", "slept")
 _NOTICES = ("log-truncated", "code-changed", "on-finish", "repeats")
 GENERIC_READINGS = ("rank-failed", "rank-killed", "peer-lost")
+_OWN_MISTAKE = re.compile(r"raised (Syntax|Indentation|Import|ModuleNotFound|Name|OutOfMemory)Error")
 _RESTART_ADVICE = "`restarts` and `min_nodes` in the job let a run go on by itself."
 _WAITING_ADVICE = "The run waits up to a day for {node}. If it rebooted, open the screen or run `rankdeck restart`."
 _STALL_ADVICE = "`rankdeck stacks` shows where each rank is. `stall_timeout` in the job makes this a failure."
@@ -53,7 +56,17 @@ def run_findings(
         if incident.kind in _NOTICES or (incident.kind in _ABSENCES and (notice.id, notice.node) not in told):
             findings.append(notice)
     findings += [notice_finding(notice) for record in records for notice in record.notices]
+    if uneven := next((finding for finding in findings if finding.id == unshared.NOTICE), None):
+        stalls = any(alert.kind == "stalled" for record in live for alert in record.alerts)
+        if stalls or (state == "failed" and _could_come_of_uneven_checkpoints(findings[0])):
+            others = (finding for finding in findings if finding.id != uneven.id)
+            findings = [dataclasses.replace(uneven, severity="error"), *others]
     return list(dict.fromkeys(_without_stale_advice(finding, records) for finding in findings))
+
+
+def _could_come_of_uneven_checkpoints(cause: Finding) -> bool:
+    aborted = cause.id == "rank-killed" and "SIGABRT" in cause.summary
+    return aborted or (cause.id in ("rank-failed", "rank-stalled") and not _OWN_MISTAKE.search(cause.summary))
 
 
 def _alert_findings(live: Sequence[Record], nodes: Sequence[str]) -> list[Finding]:

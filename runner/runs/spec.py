@@ -40,6 +40,8 @@ def build_spec(
         node_timeout=job.node_timeout,
         stall_timeout=job.stall_timeout,
         on_finish=job.on_finish,
+        shared=job.shared,
+        inputs=job.inputs,
     )
 
 

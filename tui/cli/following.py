@@ -10,6 +10,7 @@ from ...runner.findings import Finding
 from ...runner.nodes.cluster import Cluster
 from ...runner.runs.logs import LogLine, read_log
 from ...runner.runs.merged import Run, run_by_id
+from ...runner.runs.missing_input import with_cause
 from ...runner.tasks import cancel
 from ...runner.text import duration, plural
 from . import output
@@ -83,7 +84,7 @@ async def follow(cluster: Cluster, run_id: str) -> int:
                 printing.result()
         finally:
             await cancel([printing, stranded])
-    return _conclude(run_by_id(cluster, run_id) or run, news.told)
+    return _conclude(cluster, run_by_id(cluster, run_id) or run, news.told)
 
 
 class _News:
@@ -118,8 +119,8 @@ class _News:
             self.stranded.set()
 
 
-def _conclude(run: Run, told: set[Finding]) -> int:
-    for finding in run.findings:
+def _conclude(cluster: Cluster, run: Run, told: set[Finding]) -> int:
+    for finding in with_cause(cluster.config, run, run.findings) if run.state == "failed" else run.findings:
         if run.state == "failed" or finding not in told:
             output.report(finding)
     if not run.over:

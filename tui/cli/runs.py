@@ -50,6 +50,7 @@ def _as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "started": run.created,
         "ended": run.ended,
         "progress": progress,
+        "save": run.save,
         "findings": run.findings,
     }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from ..environment import process_environment
 from ..layout import Placement, base_environment, runs_in_python
 from ..readings import RUN_MARKER
 from ..spec import RunSpec
+from ..sync.inputs import for_container
 from . import processes
 from .clock import uptime
 from .context import Failure, KeeperContext
@@ -83,7 +85,15 @@ class AttemptProcesses:
         if not node.container:
             return argv, process_environment(node.python, {**settings, **self._context.secrets})
         self._engine = containers.engine()
-        shared = [node.workdir, str(folder.pipes), library, self._scratch]
+        mounts, caches = for_container(self._spec.inputs, node.workdir, node.env)
+        # A shared path may be a link to another disk.
+        elsewhere = [
+            os.path.realpath(path)
+            for root in self._spec.shared
+            if os.path.islink(path := f"{node.workdir}/{root}") and os.path.isdir(path)
+        ]
+        shared = [node.workdir, str(folder.pipes), library, self._scratch, *mounts, *elsewhere]
+        settings |= caches
         return containers.run_command(
             self._engine, node, str(folder.path), shared, settings, self._context.secrets, argv
         )

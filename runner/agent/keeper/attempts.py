@@ -10,10 +10,12 @@ from ..spec import RunSpec
 from ..wire import Refusal
 from . import handover
 from .attempt_processes import AttemptProcesses
+from .checkpoints import CheckpointWatch
 from .clock import uptime
 from .consensus import Consensus
 from .context import Failure, KeeperContext
 from .processes import background
+from .sharing import Sharing
 
 FAILURE_GRACE = 5.0
 """After a failure no joint checkpoint is possible, so ranks get at most this much of `stop_grace`."""
@@ -30,6 +32,7 @@ class Attempts:
         context: KeeperContext,
         spec: RunSpec,
         consensus: Consensus,
+        key: str,
         notice: Callable[[IncidentKind, str], None],
         ended: Callable[[AttemptProcesses], None],
     ) -> None:
@@ -40,6 +43,8 @@ class Attempts:
         self.grace = spec.stop_grace
         self.started_at = uptime()
         self._context, self._consensus, self._notice, self._ended = context, consensus, notice, ended
+        self.checkpoints = CheckpointWatch(context, spec)
+        self.sharing = Sharing(context, lambda: self.spec, consensus, key) if spec.shared else None
         self._progress = asyncio.Event()
         self._port: ports.Reservation | None = None
         self._sources: dict[str, tuple[int, int]] | None = None
@@ -62,6 +67,8 @@ class Attempts:
             finally:
                 await self._end(current)
             first = False
+        if self.sharing:
+            await self.sharing.close()
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
@@ -108,6 +115,8 @@ class Attempts:
     async def _train(self, current: AttemptProcesses) -> None:
         consensus, context = self._consensus, self._context
         before = consensus.state.attempt
+        if self.sharing:
+            await self.sharing.arrive()
         consensus.set_ready(True)
         context.changed()
         if not await self._until(lambda: consensus.state.attempt > before):
@@ -116,22 +125,27 @@ class Attempts:
         self._enter("starting")
         state = consensus.state
         context.log.attempt = state.attempt
-        if state.members[0] == context.node and (port := await self._reserve_port()):
+        leads = state.members[0] == context.node
+        # The other members start when they hear of the port, so this holds them up too.
+        if leads and (not self.sharing or await self.sharing.align()) and (port := await self._reserve_port()):
             port.hand_over()
             consensus.offer_port(port.port)
             context.changed()
         await self._until(lambda: consensus.port or not consensus.state.in_attempt)
         if consensus.port:
-            if state.attempt > 1 and state.members[0] == context.node:
+            if state.attempt > 1 and leads:
                 context.log.note(f"attempt {state.attempt} starts on {', '.join(state.members)}")
             current.start(
                 self.spec, place(self.spec, context.node, state.members, state.attempt, consensus.port), consensus.port
             )
+            self.checkpoints.warn(state.members)
             self._enter("running")
             # On the side: with a data set in the folder it may take minutes, which a stop must not wait for.
             comparing = background(self._compare_sources())
+            following = background((self.sharing or self.checkpoints).follow())
             await self._until(lambda: not consensus.state.in_attempt)
             comparing.cancel()
+            following.cancel()
 
     async def _compare_sources(self) -> None:
         if not self.spec.restarts:
@@ -159,12 +173,18 @@ class Attempts:
         state = self._consensus.state
         if state.first_attempt:
             self._enter("ending")
+        if self.sharing:
+            self.sharing.attempt_is_ending()
         if state.verdict == "failed" and state.outcome != "stopped" and not state.regrouping:
             await current.end(min(self.grace, FAILURE_GRACE), REPORTING_TIME)
         else:
             await current.end(self.grace, reporting_time=0)
         if self._port:
             self._port.release()
+        if self.sharing:
+            await self.sharing.ranks_ended(succeeded={rank.state.exit_code for rank in current.ranks} == {0})
+        elif current.ranks:
+            await self.checkpoints.look()
         self._ended(current)
         self._port = self.current = None
         self._enter("waiting" if state.first_attempt else "preparing")

@@ -20,6 +20,7 @@ from .health import HealthMonitor
 from .journal import Journal
 from .output import LogWriter
 from .peers import Heartbeat, Peers, Signer
+from .sharing import STOP_PATIENCE
 from .spill import warn_of_spills
 from .stalls import Pulse
 
@@ -52,8 +53,9 @@ class Keeper:
             notify=self.journal.notify,
             retract=self.journal.retract,
         )
-        self.attempts = Attempts(self._context, spec, self.consensus, self._notice, self._attempt_ended)
-        self._peers = Peers(Signer(self._key, self.consensus.last_heard), self._hear, self._refused)
+        self.attempts = Attempts(self._context, spec, self.consensus, self._key, self._notice, self._attempt_ended)
+        signer, sharing = Signer(self._key, self.consensus.last_heard), self.attempts.sharing
+        self._peers = Peers(signer, self._hear, self._refused, sharing.serve if sharing else None)
         self._health = HealthMonitor(spec, self.consensus, self.clock)
         # Numbered from the time, so that a keeper that replaces a dead one is not taken for a replay.
         self._sent = Heartbeat(int(record.updated * 1000), 0, self.consensus.state)
@@ -105,6 +107,8 @@ class Keeper:
         if superseded:
             self.consensus.supersede()
         self.consensus.conclude("stopped")
+        if self.attempts.sharing:
+            self.attempts.sharing.hurry(0 if grace == 0 else STOP_PATIENCE)
         if grace is not None:
             self.attempts.grace = min(self.attempts.grace, grace)
             if self.attempts.current:
@@ -144,6 +148,9 @@ class Keeper:
         self.clock.catch_up(heartbeat.time)
         self.consensus.hear(peer, uptime())
         self._pulses[peer.node] = heartbeat.pulses if peer.voted_like(mine) else ()
+        self.attempts.checkpoints.by_node[peer.node] = heartbeat.checkpoints
+        if not mine.first_attempt:
+            self.attempts.checkpoints.warn(self.attempts.spec.names)
         if heartbeat.incident:
             self.journal.add(heartbeat.incident)
         if current and current.ranks and peer.voted_like(mine) and (command := heartbeat.daemons.get(mine.node)):
@@ -249,6 +256,8 @@ class Keeper:
             phase = "cut-off"
         journal.update(phase=phase, launched=bool(state.first_attempt), outcome=state.outcome, hears=state.hears)
         journal.update(attempts_left=self.consensus.attempts_left)
+        if self.attempts.sharing:
+            journal.update(saved_at=self.attempts.sharing.saved_at)
         if self._ended:
             journal.update(alerts=())
         elif current and current.torch:
@@ -263,7 +272,15 @@ class Keeper:
         daemons = {state.members[host]: command for host, command in current.daemons.items()} if current else {}
         if beat or (state, daemons, self._first_incident) != (sent.state, sent.daemons, sent.incident):
             pulses = tuple(rank.pulse() for rank in current.ranks) if current else ()
-            self._sent = Heartbeat(sent.sequence + 1, self.clock.now(), state, pulses, self._first_incident, daemons)
+            self._sent = Heartbeat(
+                sequence=sent.sequence + 1,
+                time=self.clock.now(),
+                state=state,
+                pulses=pulses,
+                incident=self._first_incident,
+                daemons=daemons,
+                checkpoints=self.attempts.checkpoints.by_node[state.node],
+            )
             self._peers.send(self._sent)
 
     async def _announce(self) -> None:

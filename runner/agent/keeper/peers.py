@@ -34,7 +34,8 @@ Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 class Heartbeat:
     """A keeper's whole state.
 
-    `incident` is the sender's first in its attempt, and `daemons` are mpirun's commands for other nodes.
+    `incident` is the sender's first in its attempt, and `daemons` are mpirun's commands for other nodes. `checkpoints`
+    are those that it has written, in a job without `shared`.
     """
 
     sequence: int
@@ -43,6 +44,7 @@ class Heartbeat:
     pulses: tuple[Pulse, ...] = ()
     incident: Incident | None = None
     daemons: dict[str, str] = field(default_factory=dict)
+    checkpoints: dict[str, str] = field(default_factory=dict)
 
 
 class Signer:

@@ -146,6 +146,13 @@ def find_contained(pid: int, marker: str) -> psutil.Process | None:
     return None
 
 
+def files_open_for_writing(process: psutil.Process) -> set[str]:
+    # psutil raises KeyError for an access mode that it does not know.
+    with contextlib.suppress(*_UNREADABLE, KeyError):
+        return {file.path for file in process.open_files() if file.mode != "r"}
+    return set()
+
+
 def handles(process: psutil.Process, number: int) -> bool:
     with contextlib.suppress(OSError):
         caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text(), re.MULTILINE)
