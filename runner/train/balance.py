@@ -1,14 +1,42 @@
 """Who takes which samples. Every rank feeds in the same timings, so all reach the same answer unasked."""
 
 import heapq
+import math
+import statistics
+from collections import deque
 from collections.abc import Sequence
 
-# The weight of the newest timing: a change of speed is mostly followed within ten steps.
-_NEWEST = 0.2
-# One hiccup counts as no more than this many times the usual time.
-_OUTLIER = 2.0
-# New batch shapes cost kernel set-up and allocations, so a split stays until another is this much faster.
-_WORTH_MOVING = 1.01
+_STEPS_REMEMBERED = 24
+# A rank's speed has changed, and its older timings are forgotten, once this many in a row are off by this factor.
+_STEPS_TO_CHANGE = 5
+_CHANGED = 1.3
+# A split stays until another is faster by this part, and by the error of the timings.
+_WORTH_MOVING = 0.01
+_ERROR_OF_ONE_TIMING = 0.15
+
+
+class _Timings:
+    """One rank's recent timings. It goes by their median, which a hiccup does not move."""
+
+    def __init__(self) -> None:
+        self._values: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self.usual: float | None = None
+
+    def add(self, value: float) -> None:
+        self._values.append(value)
+        newest = list(self._values)[-_STEPS_TO_CHANGE:]
+        if self.usual and (min(newest) > self.usual * _CHANGED or max(newest) < self.usual / _CHANGED):
+            self._values = deque(newest, _STEPS_REMEMBERED)
+        self.usual = statistics.median(self._values)
+
+    @property
+    def error(self) -> float:
+        """How far `usual` may be off, as a part of it. A few timings prove little."""
+        if not self.usual:
+            return 0.0
+        count = len(self._values)
+        spread = statistics.median(abs(each / self.usual - 1) for each in self._values)
+        return max(3 * spread / math.sqrt(count), _ERROR_OF_ONE_TIMING / count)
 
 
 def longest_first(ids: Sequence[int], costs: Sequence[int]) -> list[int]:
@@ -28,27 +56,22 @@ class Balancer:
         self._enabled = enabled
         self._pace = [1.0] * ranks
         self._overhead = [0.0] * ranks
-        self._observed = 0
+        self._paces = [_Timings() for _ in self._ranks]
+        self._overheads = [_Timings() for _ in self._ranks]
+        self._warmed_up = False
         self._counts: list[int] = []
 
     def observe(self, costs: Sequence[int], seconds: Sequence[float], overheads: Sequence[float]) -> None:
-        self._observed += 1
-        # The first step pays for warming up.
-        if not self._enabled or self._observed == 1:
+        if not (self._enabled and self._warmed_up):
+            self._warmed_up = True
             return
-        paces = [spent / cost if cost else None for cost, spent in zip(costs, seconds, strict=True)]
-        if self._observed == 2:
-            slowest = max(pace or 0.0 for pace in paces)
-            self._pace = [max(pace or slowest, 1e-12) for pace in paces]
-            return
-        newest = max(_NEWEST, 1 / (self._observed - 1))
-        for rank, pace in enumerate(paces):
-            if pace is None:
-                continue
-            usual = self._overhead[rank] + costs[rank] * self._pace[rank]
-            overhead = min(overheads[rank], usual * _OUTLIER)
-            self._overhead[rank] += newest * (overhead - self._overhead[rank])
-            self._pace[rank] += newest * (min(pace, self._pace[rank] * _OUTLIER) - self._pace[rank])
+        for rank in self._ranks:
+            if costs[rank]:
+                self._paces[rank].add(max(seconds[rank] / costs[rank], 1e-12))
+                self._overheads[rank].add(overheads[rank])
+        slowest = max(each.usual or 0.0 for each in self._paces)
+        self._pace = [each.usual or slowest for each in self._paces]
+        self._overhead = [each.usual or 0.0 for each in self._overheads]
 
     def split(self, ids: Sequence[int], costs: Sequence[int]) -> list[list[int]]:
         """Each rank's samples, longest first. A slow rank keeps one, to be timed."""
@@ -80,7 +103,9 @@ class Balancer:
             rank = next_finish[0][1]
             counts[rank] += 1
             heapq.heapreplace(next_finish, (finish(rank, counts[rank] + 1), rank))
-        if sum(self._counts) != len(ids) or last_finish(counts) * _WORTH_MOVING < last_finish(self._counts):
+        # The slowest rank sets the pace, so a split that follows noise loses whatever it is off by.
+        margin = 1 + _WORTH_MOVING + statistics.fmean(each.error for each in self._paces)
+        if sum(self._counts) != len(ids) or last_finish(counts) * margin < last_finish(self._counts):
             self._counts = counts
         parts, start = [], 0
         for count in self._counts:

@@ -1,52 +1,78 @@
-"""Runs a job under bare torchrun on the test hosts, and returns its metrics."""
+"""Runs jobs on three test hosts, one rank on each, and returns their metrics."""
 
+import contextlib
 import itertools
 import json
+import subprocess
 from pathlib import Path
+
+from tests.benchmarks.trainer_forks import ENDED, READY
+from tests.lab import Lab
 
 TRAINER = ["-m", "rankdeck.runner.train"]
 PLAIN_DDP = ["trainer_ddp.py"]
+FSDP = ["trainer_fsdp.py"]
 # Each set sums to under two cores, so that the quotas and not the machine set the speeds.
 UNEVEN = (0.7, 0.42, 0.35)
 EQUAL = (0.55, 0.55, 0.55)
 SLOW_LINK = "100mbit"
-_run_numbers = itertools.count(1)
+LANGUAGE_MODULES = ("rankdeck.runner.train.split.load", "transformers.models.llama.modeling_llama", "peft")
+_MODULES = ("rankdeck.runner.train.run", "torch._dynamo", "torch.utils.tensorboard")
 
 
-def _launch(lab, arguments, port):
-    return [
-        host.popen(
-            *(lab.operator_python, "-m", "torch.distributed.run", "--nproc-per-node", "1"),
-            *("--nnodes", str(len(lab.hosts)), "--node-rank", str(rank)),
-            *("--master-addr", lab.hosts[0].address, "--master-port", str(port)),
-            *map(str, arguments),
-            env={"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},
-        )
-        for rank, host in enumerate(lab.hosts)
-    ]
+class Failed(RuntimeError):
+    """A rank did not end well. The message is every rank's log."""
 
 
-def train(lab, program, flags, quotas, rate=None, until=lambda line: False):
-    """The lines of metrics.jsonl. `until` sees each line of the log, and can stop the run."""
-    number = next(_run_numbers)
-    for host in lab.hosts:
-        host.write("trainer_ddp.py", Path(__file__).with_name("trainer_ddp.py").read_text())
-        host.cpu_quota(None)
-        host.rate(rate)
-    processes = _launch(lab, [*program, *flags, "--output", f"output-{number}"], 29500 + number)
-    log, stopped = [], False
-    for line in processes[0].stdout:
-        log.append(line)
-        # Quotas begin after the first step, since imports under them take minutes.
-        if line.startswith("step 1/"):
-            for host, quota in zip(lab.hosts, quotas, strict=True):
-                host.cpu_quota(quota)
-        if not stopped and until(line):
-            stopped = True
-            for process in processes:
-                process.terminate()
-    log += [process.communicate()[0] for process in processes]
-    if not stopped and any(process.returncode for process in processes):
-        raise RuntimeError("".join(log))
-    lines = (lab.hosts[0].home / f"output-{number}/metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines]
+@contextlib.contextmanager
+def three_hosts(modules=(), expose=(), memory=None):
+    """`modules` are imported once for all runs. `memory` is each host's limit in bytes."""
+    with Lab(3, expose=expose) as lab:
+        yield Hosts(lab, modules, memory)
+
+
+class Hosts:
+    def __init__(self, lab, modules, memory):
+        self.lab, self._numbers, self._servers = lab, itertools.count(1), []
+        env = {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+        for host in lab.hosts:
+            if memory:
+                host.memory_limit(memory)
+            for name in ("trainer_forks.py", *PLAIN_DDP, *FSDP):
+                host.write(name, Path(__file__).with_name(name).read_text())
+            argv = (lab.operator_python, "trainer_forks.py", *_MODULES, *modules)
+            self._servers.append(host.popen(*argv, env=env, stdin=subprocess.PIPE))
+        # Under a quota, the imports would take minutes.
+        for server in self._servers:
+            for line in itertools.takewhile(lambda line: not line.startswith(READY), server.stdout):
+                print(line, end="")
+
+    def train(self, program, flags, quotas, rate=None, until=lambda line: False, env=None, ranks=3):
+        """The lines of metrics.jsonl. `until` sees each line of the log, and can stop the run."""
+        number, hosts, servers = next(self._numbers), self.lab.hosts[:ranks], self._servers[:ranks]
+        argv = [*program, *map(str, flags), "--output", f"output-{number}"]
+        shared = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": str(29500 + number), "WORLD_SIZE": str(ranks)}
+        for rank, (host, server) in enumerate(zip(hosts, servers, strict=True)):
+            host.cpu_quota(quotas[rank])
+            host.rate(rate)
+            order = {"argv": argv, "env": shared | {"RANK": str(rank), "LOCAL_RANK": "0"} | (env or {})}
+            print(json.dumps(order), file=server.stdin, flush=True)
+        log, stopped = [], False
+        for server in servers:
+            for line in server.stdout:
+                log.append(line)
+                if line.startswith(ENDED):
+                    break
+                if not stopped and until(line):
+                    stopped = True
+                    server.terminate()
+        if log.count(f"{ENDED} 0\n") < ranks:
+            raise Failed("".join(log))
+        lines = (hosts[0].home / f"output-{number}/metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+
+def speed(records, batch, skipped):
+    """Samples a second, without the first `skipped` steps, or the last, after which the trainer evaluates."""
+    first, last = records[skipped - 1], records[-2]
+    return batch * (last["step"] - first["step"]) / (last["time"] - first["time"])

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tests.benchmarks.trainer_hosts import SLOW_LINK, TRAINER, UNEVEN, train
-from tests.lab import Lab
+from tests.benchmarks.trainer_hosts import LANGUAGE_MODULES, SLOW_LINK, TRAINER, UNEVEN, three_hosts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULES = ("os", "math", "operator", "shutil", "inspect", "statistics", "time", "cmath", "logging", "signal")
@@ -30,10 +29,10 @@ def fine_tune():
     flags = ["--model", model, "--load-in-4bit", "--dataset", "docs.jsonl", "--eval-samples", 36]
     flags += ["--global-batch-size", 12, "--max-steps", STEPS, "--lr", 0.001, "--warmup-steps", 2]
     # A snapshot's files are links into its repository's folder.
-    with Lab(3, expose=[model.parents[1]]) as lab:
-        for host in lab.hosts:
+    with three_hosts(LANGUAGE_MODULES, expose=[model.parents[1]]) as hosts:
+        for host in hosts.lab.hosts:
             host.write("docs.jsonl", data)
-        records = train(lab, TRAINER, flags, UNEVEN, SLOW_LINK)
+        records = hosts.train(TRAINER, flags, UNEVEN, SLOW_LINK)
     later = records[STEPS // 2 :]
     speed = sum(each["tokens_per_second"] * each["seconds"] for each in later) / sum(each["seconds"] for each in later)
     shares = [sum(each["ranks"][rank]["share"] for each in later) / len(later) for rank in range(3)]

@@ -4,8 +4,7 @@ import re
 
 from rankdeck.runner.train.options import SYNC_MODES
 from tests.benchmarks.figures import spread
-from tests.benchmarks.trainer_hosts import EQUAL, SLOW_LINK, TRAINER, train
-from tests.lab import Lab
+from tests.benchmarks.trainer_hosts import EQUAL, SLOW_LINK, TRAINER, three_hosts
 
 TARGET = 0.3
 FLAGS = ("--global-batch-size", 192, "--max-steps", 400, "--eval-every", 5, "--eval-samples", 512)
@@ -18,11 +17,11 @@ def _reached(line):
 
 def time_to_loss(repeats):
     steps, seconds = {mode: [] for mode in SYNC_MODES}, {mode: [] for mode in SYNC_MODES}
-    with Lab(3) as lab:
+    with three_hosts() as hosts:
         for seed in range(repeats):
             for mode in SYNC_MODES:
                 flags = [*FLAGS, "--sync", mode, "--seed", seed]
-                records = train(lab, TRAINER, flags, EQUAL, SLOW_LINK, until=_reached)
+                records = hosts.train(TRAINER, flags, EQUAL, SLOW_LINK, until=_reached)
                 last = next((each["step"] for each in records if each.get("eval_loss", TARGET) < TARGET), None)
                 if last is None:
                     raise RuntimeError(f"--sync {mode} did not reach a held-out loss of {TARGET}")

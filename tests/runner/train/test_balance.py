@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,6 +39,13 @@ def test_one_hiccup_moves_little():
     settle(balancer, (1, 1, 1), 20)
     settle(balancer, (1, 1, 0.001), 1)
     assert settle(balancer, (1, 1, 1), 1)[2] >= 60
+
+
+def test_noise_on_equal_ranks_seldom_moves_the_split():
+    balancer, noise = Balancer(3, enabled=True), random.Random(0)
+    splits = [settle(balancer, [noise.gauss(1, 0.1) for _ in range(3)], 1) for _ in range(100)]
+    assert len(set(map(tuple, splits))) <= 6
+    assert sum(map(max, splits[10:])) / 90 < 70 * 1.03
 
 
 def test_text_is_balanced_by_tokens():
