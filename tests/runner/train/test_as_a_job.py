@@ -1,7 +1,9 @@
 """The trainer as a rankdeck job, on hosts that have torch but not rankdeck."""
 
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,10 @@ restarts = 2
 min_nodes = 2
 node_timeout = 8
 """
+
+
+def writes_metrics(process):
+    return any(os.path.realpath(link).endswith("metrics.jsonl") for link in Path(f"/proc/{process.pid}/fd").glob("*"))
 
 
 def ranks_at_last_step(folder):
@@ -69,9 +75,7 @@ def test_sigterm_from_outside_is_a_failure_and_a_stop_is_not(lab):
 
     lab.rankdeck("run", "--detach", "--nodes", "n1,n2", check=True, timeout=240)
     wait_until(lambda: ranks_at_last_step(folder) == 2, timeout=200, what="training")
-    (rank,) = [
-        each for each in lab["n2"].processes() if any("metrics.jsonl" in file.path for file in each.open_files())
-    ]
+    (rank,) = filter(writes_metrics, lab["n2"].processes())
     rank.terminate()
     wait_until(lambda: "resuming from" in lab.rankdeck("logs").stdout, timeout=200, what="a new attempt")
     lab.rankdeck("stop", check=True)
