@@ -75,12 +75,12 @@ def against_fsdp(repeats):
 def on_unequal_hosts(repeats):
     batch, parts = 32, []
     with hosts_with_llama(layers=21, width=192) as (hosts, flags, _):
-        flags += ["--seq-len", 64, "--global-batch-size", batch]
+        flags += ["--seq-len", 128, "--global-batch-size", batch]
         for _ in range(repeats):
             # One host runs under each quota in turn, in passes of the size that it would choose by itself.
             alone = [hosts.train(TRAINER, [*flags, "--max-steps", 3], [quota], ranks=1) for quota in UNEVEN]
             records = hosts.train(SPLIT, [*flags, "--max-steps", 7], UNEVEN)
             parts.append(speed(records, batch, 1) / sum(speed(each, batch, 1) for each in alone))
-    print(f"\nSpeeds 1 : 0.6 : 0.5, batches of {batch} x 64 tokens. Median (range) of {repeats}.\n")
+    print(f"\nSpeeds 1 : 0.6 : 0.5, batches of {batch} x 128 tokens. Median (range) of {repeats}.\n")
     print("| Layers | Of the hosts' summed speed |\n|---|---|")
     print(f"| {', '.join(str(rank['layers']) for rank in records[-1]['ranks'])} | {spread(parts)} |")
