@@ -7,23 +7,25 @@ FIRST_PORT = 29500
 _PORTS_TRIED = 200
 
 
-def listen(port: int, backlog: int = 128) -> socket.socket:
-    """A TCP listener on every address, IPv4 and IPv6, as torch's store has."""
+def listen(port: int, backlog: int = 128, address: str = "") -> socket.socket:
+    """A TCP listener on `address` or else, as torch's store has, on every address of IPv4 and IPv6."""
+    if address:
+        return socket.create_server((address, port), backlog=backlog)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=backlog)
     return socket.create_server(("", port), backlog=backlog)
 
 
 class Reservation:
-    """Raises OSError where the port is taken."""
+    """Holds a port for one run. Raises OSError where it is taken."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, address: str = "") -> None:
         self.port = port
         # An abstract socket is a lock that has the same scope as a port, and that dies with its holder.
         self._claim = socket.socket(socket.AF_UNIX)
         try:
             self._claim.bind(f"\0rankdeck-port-{port}")
-            self.listener = listen(port)
+            self.listener = listen(port, address=address)
         except OSError:
             self._claim.close()
             raise
@@ -37,9 +39,9 @@ class Reservation:
         self._claim.close()
 
 
-def reserve(port: int | None) -> Reservation | None:
-    """`port`, or the first free one from 29500. None where it is taken."""
+def reserve(port: int | None, address: str = "") -> Reservation | None:
+    """Reserve `port`, or the first free one from 29500. None where it is taken."""
     for candidate in [port] if port else range(FIRST_PORT, FIRST_PORT + _PORTS_TRIED):
         with contextlib.suppress(OSError):
-            return Reservation(candidate)
+            return Reservation(candidate, address)
     return None

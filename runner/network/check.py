@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from ..agent import windows
-from ..agent.network import tailscale
+from ..agent.network import dial, tailscale
 from ..config import Config
 from ..errors import RankdeckError
 from ..findings import by_urgency
@@ -17,10 +17,14 @@ from .links import LinkSurvey, PairLink
 from .probing import Probing
 from .report import NetworkReport, lost
 from .rules import paths
+from .rules import tunnel as tunnel_rules
 from .rules.judge import judge, port_in_use
 from .survey import survey
 
 LOOPBACK = ("127.0.0.1", "lo")
+_SHORT_PATIENCE = 1.1
+"""Seconds: just enough for Linux to resend a lost first packet."""
+_NOT_CURED = ("port-in-use", "master-addr-wrong", "ifname-not-found")
 _WINDOWS_SECONDS = 5.0
 _SAMPLE_BYTES = 4 << 20
 _SAMPLE_SECONDS = 0.3
@@ -39,10 +43,48 @@ async def check_network(
     thorough: bool,
     restarting: bool = False,
     sample_speed: bool = True,
-    callers: Mapping[str, Sequence[str]] | None = None,
+    launcher: str = "torchrun",
 ) -> NetworkReport:
-    """`nodes` are in rank order, and `port` is the job's fixed one. No port is held when this returns.
+    """Find the way that ranks on `nodes` would talk: directly or, as cluster.toml's `tunnel` allows, through SSH.
 
+    The arguments are those of `check_direct`.
+    """
+    setting, kept = cluster.config.tunnel, []
+    # A launch that may fall back on the tunnel should not wait long for a firewall's silence.
+    patience = _SHORT_PATIENCE if setting in ("auto", "always") and not thorough else dial.PATIENCE
+    if setting != "always":
+        direct = await check_direct(
+            cluster, nodes, port, thorough=thorough, restarting=restarting, sample_speed=sample_speed, patience=patience
+        )
+        if setting is None and launcher != "mpirun":
+            return dataclasses.replace(direct, findings=tunnel_rules.with_offer(direct.findings))
+        if setting != "auto" or not any(map(tunnel_rules.is_cured, direct.findings)):
+            return direct
+        if launcher == "mpirun":
+            return dataclasses.replace(direct, findings=[tunnel_rules.no_mpirun(), *direct.findings])
+        kept = [found for found in direct.findings if found.id in _NOT_CURED]
+    # Imported late, with the cryptography that it needs: most launches never get here.
+    from .tunnel import check_tunnel
+
+    report = await check_tunnel(cluster, nodes, patience, hurry=not thorough)
+    kept += [tunnel_rules.no_mpirun()] if launcher == "mpirun" else []
+    return dataclasses.replace(report, findings=by_urgency([*kept, *report.findings]))
+
+
+async def check_direct(
+    cluster: Cluster,
+    nodes: Sequence[str],
+    port: int | None,
+    *,
+    thorough: bool,
+    restarting: bool = False,
+    sample_speed: bool = True,
+    callers: Mapping[str, Sequence[str]] | None = None,
+    patience: float = dial.PATIENCE,
+) -> NetworkReport:
+    """Test the direct links between `nodes`, which are in rank order. No port is held when this returns.
+
+    `port` is the job's fixed one.
     `thorough` tests the rendezvous port of every node that is not training, looks for relays and, with
     `sample_speed` and no run in the way, sends a short burst around the ring. `callers` limits who dials each node.
     """
@@ -56,7 +98,7 @@ async def check_network(
     training = training_nodes(cluster).intersection(nodes) if thorough else set()
     rendezvous = [node for node in first_of.values() if thorough and node not in training]
     rendezvous += nodes[:1] if not thorough or (port and not restarting) else []
-    async with Probing(cluster, nodes, port, rendezvous) as probing:
+    async with Probing(cluster, nodes, port, rendezvous, patience) as probing:
         seen = await survey(probing, hurry=not thorough, callers=callers)
         idle = thorough and sample_speed and not training
         sampled = await _sample_ring(probing, seen) if idle else []

@@ -12,7 +12,8 @@ from .addresses import Candidate, Host
 class PairLink:
     """From `source` to `target`, at its `address`. A port that was not tested has no probe.
 
-    Nodes of a cluster that is one machine are `local`, and need none.
+    Nodes of a cluster that is one machine are `local`, and need none. A link through the SSH tunnel has `via`: the
+    nodes that pass it on, and so empty where the two have a login of their own.
     """
 
     source: str
@@ -22,6 +23,7 @@ class PairLink:
     rendezvous: Probe | None = None
     local: bool = False
     bytes_per_second: float | None = None
+    via: tuple[str, ...] | None = None
 
     @property
     def connects(self) -> bool:
@@ -34,7 +36,9 @@ class PairLink:
 
     @property
     def word(self) -> str:
-        """`open`, `local`, `untested`, or the worst that was seen."""
+        """`open`, `local`, `via ssh`, `untested`, or the worst that was seen."""
+        if self.via is not None:
+            return "via ssh"
         if self.ephemeral is None:
             return "local" if self.local else "untested"
         if not self.carries:
@@ -43,7 +47,12 @@ class PairLink:
 
     @property
     def ok(self) -> bool:
-        return self.word in ("open", "local")
+        return self.word in ("open", "local", "via ssh")
+
+    @property
+    def route(self) -> str:
+        """`word`, with the nodes in between, as in `via ssh through attic`."""
+        return f"{self.word} through {', '.join(self.via)}" if self.via else self.word
 
     @property
     def rtt_ms(self) -> float | None:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 
 from ..agent.network import dial, listener
+from ..agent.network.facts import NetworkFacts
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
@@ -17,16 +18,41 @@ Wish = tuple[str, str, str]
 """A source node, a target node and the target's address."""
 
 
+def describe_host(cluster: Cluster, node: str, facts: NetworkFacts) -> Host:
+    machine, settings = cluster.machine(node), cluster.config.nodes[node]
+    reached_at = plain_ip(cluster.link(node).address)
+    if settings.local and settings.host:
+        name = settings.host.rpartition("@")[2]
+        reached_at = plain_ip(name) or plain_ip(name.rpartition(":")[0])
+    return Host(
+        name=node,
+        identity=machine.identity,
+        facts=facts,
+        reached_at=reached_at,
+        address=settings.address,
+        interface=settings.interface,
+        wsl=machine.wsl,
+        has_gpu=bool(cluster.nodes[node].gpus),
+    )
+
+
 class Probing:
     """`async with` opens the listeners, and leaves only when their ports are free again.
 
     The nodes in `rendezvous` also listen on `port`. A node that fails moves from `hosts` to `failed`.
+    A call that has no answer after `patience` seconds counts as filtered.
     """
 
     def __init__(
-        self, cluster: Cluster, nodes: Sequence[str], port: int | None = None, rendezvous: Collection[str] = ()
+        self,
+        cluster: Cluster,
+        nodes: Sequence[str],
+        port: int | None = None,
+        rendezvous: Collection[str] = (),
+        patience: float = dial.PATIENCE,
     ) -> None:
         self._cluster, self._port, self._rendezvous = cluster, port, rendezvous
+        self._patience = patience
         self._tokens = {node: secrets.token_hex(8) for node in nodes}
         self._streams = contextlib.AsyncExitStack()
         self.hosts: dict[str, Host] = {}
@@ -54,9 +80,7 @@ class Probing:
                 await on_each([node for node in self.hosts if self.listening[node].rendezvous], release)
 
     async def _open(self, node: str) -> Host:
-        cluster = self._cluster
-        agent, machine, settings = cluster.agent(node), cluster.machine(node), cluster.config.nodes[node]
-        reached_at, has_gpu = plain_ip(cluster.link(node).address), bool(cluster.nodes[node].gpus)
+        agent = self._cluster.agent(node)
         stream = agent.stream(listener.listen, self._tokens[node], node in self._rendezvous, self._port)
         await self._streams.enter_async_context(contextlib.aclosing(stream))
         try:
@@ -64,11 +88,7 @@ class Probing:
         except (asyncio.TimeoutError, StopAsyncIteration):
             raise RankdeckError(f"{node} did not open a port to be tested.") from None
         self.listening[node] = listening
-        if settings.local and settings.host:
-            name = settings.host.rpartition("@")[2]
-            reached_at = plain_ip(name) or plain_ip(name.rpartition(":")[0])
-        keys = settings.address, settings.interface
-        return Host(node, machine.identity, listening.facts, reached_at, *keys, machine.wsl, has_gpu)
+        return describe_host(self._cluster, node, listening.facts)
 
     def target(self, node: str, ip: str) -> dial.DialTarget:
         return dial.DialTarget(ip, self.listening[node].ephemeral[0], self._tokens[node], large=True)
@@ -118,7 +138,7 @@ class Probing:
             listening = self.listening[node]
             others = filter(None, (listening.ephemeral[1], listening.rendezvous))
             targets += [self.target(node, ip), *(dial.DialTarget(ip, port, self._tokens[node]) for port in others)]
-        answers = [probes async for probes in self._cluster.agent(source).stream(dial.dial, targets)]
+        answers = [probes async for probes in self._cluster.agent(source).stream(dial.dial, targets, self._patience)]
         if list(map(len, answers)) != [len(targets)]:
             raise RankdeckError(f"{source} did not report on its probes.")
         probes = iter(answers[0])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..agent.network.facts import NetworkFacts
+from ..agent.tunnel.plan import TunnelPlan
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.snapshot import Down
@@ -15,6 +16,7 @@ class NetworkReport:
 
     `media` says what kind of link each is, as in `cable, 1 Gbit/s`. `survey` is None where nothing was dialled.
     `inside` says that the nodes have containers, and that the links work from within all of them.
+    With a `tunnel`, the routes and links are those through it, and it has no keys yet.
     """
 
     routes: dict[str, tuple[str, str]]
@@ -23,6 +25,7 @@ class NetworkReport:
     media: dict[str, str] = field(default_factory=dict)
     survey: LinkSurvey | None = None
     inside: bool = False
+    tunnel: TunnelPlan | None = None
 
     @property
     def facts(self) -> dict[str, NetworkFacts]:

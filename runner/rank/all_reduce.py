@@ -14,6 +14,8 @@ import traceback
 from datetime import timedelta
 from typing import NoReturn
 
+from . import preload
+
 MARKER = "rankdeck-all-reduce "
 _SECONDS_A_SIZE = 1.0
 _MOST_ROUNDS = 20
@@ -89,6 +91,8 @@ def _be_a_rank() -> NoReturn:
 
 
 def main() -> None:
+    preload.load()
+    preload.pass_on()
     first, ranks = int(os.environ["RANK"]), {}
     for local in range(int(os.environ["LOCAL_WORLD_SIZE"])):
         if not (pid := os.fork()):

@@ -1,0 +1,128 @@
+"""Adds and removes the line in authorized_keys that lets a run's other nodes reach this node's relay.
+
+The line goes at the top, so that the user's last line may lack its newline and stay that way. The file is replaced
+in one step, so sshd never reads half of it and a full disk loses nothing.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..wire import Refusal
+from .listeners import listeners
+
+LIFETIME = 2 * 86400
+"""Seconds until a line expires, unless it is renewed. More than any two time zones differ: sshd reads local time."""
+_OWN_LINE = re.compile(
+    rb'^(?P<first>[r#])estrict,port-forwarding,permitopen="127\.0\.0\.1:(?P<port>\d+)",.*'
+    rb',expiry-time="(?P<expiry>\d{12})" (?P<key>\S+ \S+) rankdeck-tunnel@(?P<host>\S*)\n',
+    re.MULTILINE,
+)
+Line = re.Match[bytes]
+
+
+def authorized_keys() -> Path:
+    return Path.home() / ".ssh/authorized_keys"
+
+
+def _stamp(seconds: float) -> str:
+    return time.strftime("%Y%m%d%H%M", time.localtime(seconds))
+
+
+def _host() -> str:
+    return re.sub(r"[^!-~]", "_", os.uname().nodename)
+
+
+def allow(public_key: str, port: int) -> None:
+    """Let that key connect to the relay on `port`, which must be listening, and do nothing else. Raises OSError."""
+    # `permitlisten` has no word for nothing. sshd compares host names in lower case, so this one never matches.
+    options = f'restrict,port-forwarding,permitopen="127.0.0.1:{port}",permitlisten="NOWHERE:1",command="false"'
+    line = f'{options},expiry-time="{_stamp(time.time() + LIFETIME)}" {public_key} rankdeck-tunnel@{_host()}\n'
+    authorized_keys().parent.mkdir(mode=0o700, exist_ok=True)
+    with locked():
+        _rewrite(line.encode(), lambda old: old["key"] == public_key.encode() or _is_stale(old))
+
+
+def unwritable(error: OSError) -> Refusal:
+    return Refusal(
+        f"The tunnel's key cannot be added to {authorized_keys()}: {error.strerror}.",
+        "Make that file and its folder writable for the user, and leave some free space there.",
+    )
+
+
+def revoke(public_key: str) -> None:
+    _remove(lambda line: line["key"] == public_key.encode())
+
+
+def remove_stale() -> None:
+    """Remove the lines that a crash left behind."""
+    _remove(_is_stale)
+
+
+def _is_stale(line: Line) -> bool:
+    if line["first"] == b"#" or line["expiry"].decode() < _stamp(time.time()):
+        return True
+    # Whether the relay of another machine with this home folder still listens cannot be seen from here.
+    return line["host"] == _host().encode() and ("127.0.0.1", int(line["port"])) not in listeners()
+
+
+def _remove(unwanted: Callable[[Line], bool]) -> None:
+    """Never raises: a line that cannot be removed leads to no relay, and expires."""
+    with contextlib.suppress(OSError):
+        if not any(map(unwanted, _OWN_LINE.finditer(authorized_keys().read_bytes()))):
+            return
+        with locked():
+            try:
+                _rewrite(b"", unwanted)
+            except OSError:
+                _comment_out(unwanted)
+
+
+def _comment_out(unwanted: Callable[[Line], bool]) -> None:
+    """Disable lines without needing any free space."""
+    with authorized_keys().open("r+b") as file:
+        for line in filter(unwanted, _OWN_LINE.finditer(file.read())):
+            os.pwrite(file.fileno(), b"#", line.start())
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """Make rankdeck's processes take turns at the file. The lock is on its folder, as the file is replaced."""
+    folder = os.open(authorized_keys().parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        # Some network file systems cannot lock a folder. `_rewrite` still looks for another writer's change.
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _rewrite(new_line: bytes, unwanted: Callable[[Line], bool]) -> None:
+    path = authorized_keys().resolve()
+    draft = path.with_name(f"{path.name}.rankdeck-{_host()}")
+    if not path.exists():
+        path.touch(mode=0o600)
+    # Opened for writing, so that a file which the user may not change is not replaced either.
+    with path.open("r+b") as file:
+        old, status = file.read(), os.fstat(file.fileno())
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(new_line + _OWN_LINE.sub(lambda line: b"" if unwanted(line) else line[0], old))
+            file.flush()
+            with contextlib.suppress(PermissionError):
+                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+            os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
+            os.fsync(file.fileno())
+        if path.read_bytes() == old:
+            draft.replace(path)
+        else:
+            # An editor or ssh-copy-id came in between.
+            _rewrite(new_line, unwanted)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,98 @@
+"""Messages and bulk data on the relay's sockets, which block and have a thread each."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from .. import codec
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_PIPE_BYTES = 1 << 18
+_joined: set[socket.socket] = set()
+
+
+def in_thread(work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+    """Run `work` on the side. A connection that fails ends it quietly."""
+
+    def run() -> None:
+        with contextlib.suppress(OSError):
+            work(*args, **kwargs)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def send(connection: socket.socket, message: object) -> None:
+    body = codec.dumps(message)
+    connection.sendall(len(body).to_bytes(2, "big") + body)
+
+
+def receive(connection: socket.socket, kind: type[T]) -> T:
+    """Read one message and no byte of what follows it."""
+    try:
+        return codec.loads(kind, read_exactly(connection, int.from_bytes(read_exactly(connection, 2), "big")))
+    except codec.Malformed as error:
+        raise ConnectionError(str(error)) from None
+
+
+def read_exactly(connection: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (more := connection.recv(count - len(data))):
+            raise ConnectionError("the connection ended")
+        data += more
+    return data
+
+
+def without_delay(connection: socket.socket) -> socket.socket:
+    """Turn off Nagle's algorithm, which would hold up each small collective."""
+    if connection.family == socket.AF_INET:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return connection
+
+
+def hang_up(connection: socket.socket) -> None:
+    """End a connection, and wake the threads that wait on it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def join(one: socket.socket, other: socket.socket) -> None:
+    """Pass on all that each socket receives to the other, until both directions have ended."""
+    for connection in (one, other):
+        without_delay(connection).settimeout(None)
+    backwards = threading.Thread(target=_pump, args=(other, one), daemon=True)
+    _joined.add(one)
+    try:
+        backwards.start()
+        _pump(one, other)
+        backwards.join()
+    finally:
+        _joined.discard(one)
+
+
+def any_joined() -> bool:
+    """Whether this process still carries a connection."""
+    return bool(_joined)
+
+
+def _pump(source: socket.socket, sink: socket.socket) -> None:
+    """With splice, the data is never copied into this process."""
+    outlet, inlet = os.pipe()
+    try:
+        with contextlib.suppress(PermissionError):
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        while waiting := os.splice(source.fileno(), inlet, _PIPE_BYTES):
+            while waiting:
+                waiting -= os.splice(outlet, sink.fileno(), waiting)
+        sink.shutdown(socket.SHUT_WR)
+    except OSError:
+        # What the sink has sent is still delivered, by the other direction, which then meets its end.
+        hang_up(sink)
+    finally:
+        os.close(outlet)
+        os.close(inlet)

@@ -1,0 +1,170 @@
+"""When a tunnel helps, how it is offered, and why one cannot be made."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from ...agent.tunnel.plan import TunnelLink, routes_from
+from ...agent.tunnel.trial import LoginResult
+from ...errors import RankdeckError
+from ...findings import Finding, Severity
+from ..tunnel_routes import TunnelHost, groups
+from .blame import names, shortened
+
+SETTING = 'tunnel = "auto"'
+EXPLANATION = (
+    "rankdeck can carry the ranks' traffic through SSH, with no firewall rule and no root. The nodes then log in to "
+    "each other with a key made for the run, which allows nothing but the tunnel and is removed at the end."
+)
+_OFFER = (
+    "# Simplest, and without root: carry the ranks' traffic through SSH. Put this at the top of cluster.toml:\n"
+    f"#   {SETTING}\n"
+    "# Or let the nodes connect directly:\n"
+)
+_CURED = frozenset(
+    {
+        "antivirus-firewall",
+        "docker-bridge-network",
+        "ephemeral-ports-blocked",
+        "hyperv-firewall",
+        "ip-family-mismatch",
+        "no-common-network",
+        "rendezvous-port-blocked",
+        "wifi-client-isolation",
+        "wsl-nat",
+    }
+)
+_RELOAD = "sudo systemctl reload ssh    # the unit is sshd on Fedora and Arch"
+
+
+def is_cured(finding: Finding) -> bool:
+    """Whether it is an error of the direct network that a tunnel gets round."""
+    return finding.severity == "error" and finding.id in _CURED
+
+
+def with_offer(findings: Iterable[Finding]) -> list[Finding]:
+    """`findings`, with the tunnel as the first fix of each that it cures."""
+    return [dataclasses.replace(found, fix=_OFFER + found.fix) if is_cured(found) else found for found in findings]
+
+
+def offers_tunnel(findings: Iterable[Finding]) -> bool:
+    """Whether the user should be asked about the tunnel."""
+    return any(found.fix.startswith(_OFFER) for found in findings)
+
+
+def no_mpirun() -> Finding:
+    return Finding(
+        "tunnel-mpirun",
+        "error",
+        None,
+        "This job needs the SSH tunnel, which cannot carry mpirun.",
+        "Open MPI chooses its own interfaces and listens on all of them.",
+        'Use launcher = "torchrun" or "env". Or set tunnel = "never", and `rankdeck doctor` says what to open.',
+    )
+
+
+def no_library(node: str, architecture: str) -> Finding:
+    fix = "Install rankdeck again with pip, which builds it. In a checkout: pip install --editable ."
+    if architecture not in ("x86_64", "aarch64"):
+        fix = f'It exists for x86_64 and aarch64 only. Leave {node} out with --nodes, or set tunnel = "never".'
+    summary = f"This rankdeck lacks the tunnel's library for {node}."
+    return Finding("tunnel-no-library", "error", node, summary, f"There is no tunnel-{architecture}.so.", fix)
+
+
+def judge(
+    hosts: Sequence[TunnelHost],
+    links: Collection[TunnelLink],
+    results: Sequence[LoginResult],
+    failed: Mapping[str, RankdeckError],
+) -> Iterator[Finding]:
+    """An obstacle is an error where it leaves nodes without a route, and a warning where it costs a detour."""
+    parts = groups([each.name for each in hosts], links)
+    linked = {link.ends for link in links}
+    explained: set[str] = set()
+    for each in hosts:
+        routes = routes_from(each.name, links)
+        own = [r for r in results if r.link.server == each.name and r.link.ends not in linked]
+        obstacles = [(_sshd_obstacle(each, own), [r.link.client for r in own if r.problem in _SSHD_PROBLEMS])]
+        # These keep it from every login that a peer could not make instead.
+        unlinked = [r.link.client for r in own] + [r.link.server for r in results if r.link.client == each.name]
+        unlinked = [peer for peer in unlinked if frozenset((each.name, peer)) not in linked]
+        unlinked += [other.name for other in hosts if other.name not in routes]
+        if error := failed.get(each.name):
+            summary = f"{each.name} cannot take part in the tunnel's logins."
+            obstacles.append(
+                (Finding("tunnel-key-refused", "error", each.name, summary, error.message, error.fix), unlinked)
+            )
+        if not each.facts.has_client:
+            obstacles.append((_no_client(each), unlinked))
+        for obstacle, peers in obstacles:
+            if obstacle and peers:
+                cut_off = [peer for peer in peers if peer not in routes]
+                explained.update([each.name, *cut_off] if cut_off else ())
+                severity: Severity = "error" if cut_off else "warning"
+                yield dataclasses.replace(obstacle, severity=severity)
+    for part in parts[1:]:
+        if explained.isdisjoint(part):
+            yield _no_route(hosts, parts[0], part, results)
+
+
+_SSHD_PROBLEMS = ("forwarding refused", "key refused")
+
+
+def _evidence(results: Iterable[LoginResult]) -> str:
+    return shortened(
+        [f"{r.link.client} -> {r.link.server} at {r.link.ip} port {r.link.port}: {r.detail}" for r in results]
+    )
+
+
+def _sshd_obstacle(server: TunnelHost, results: Sequence[LoginResult]) -> Finding | None:
+    node = server.name
+    if refused := [result for result in results if result.problem == "forwarding refused"]:
+        fix = (
+            f"# On {node}, in /etc/ssh/sshd_config or sshd_config.d, set `AllowTcpForwarding local` (or yes), and\n"
+            f"# remove `DisableForwarding` and any `PermitOpen` that leaves out 127.0.0.1:*. Then:\n{_RELOAD}"
+        )
+        summary = f"The sshd of {node} forbids the forwarding that the tunnel needs."
+        return Finding("tunnel-forwarding-forbidden", "error", node, summary, _evidence(refused), fix)
+    if refused := [result for result in results if result.problem == "key refused"]:
+        fix = (
+            f"# On {node}, sshd (7.8 or later) must have `PubkeyAuthentication yes`, take Ed25519 keys from\n"
+            f"# .ssh/authorized_keys, and let {server.facts.user} in from the other nodes (AllowUsers, Match). Look with:\n"
+            "sudo sshd -T | grep -iE 'pubkey|authorizedkeysfile|authenticationmethods|allowusers'\n"
+            "chmod go-w ~ ~/.ssh ~/.ssh/authorized_keys    # sshd ignores a file that others could change"
+        )
+        summary = f"The sshd of {node} does not accept the tunnel's key."
+        return Finding("tunnel-key-refused", "error", node, summary, _evidence(refused), fix)
+    return None
+
+
+def _no_client(host: TunnelHost) -> Finding:
+    summary = f"{host.name} has no ssh client, which it needs to reach its peers through the tunnel."
+    fix = f"# On {host.name}:\nsudo apt install openssh-client"
+    return Finding("tunnel-no-client", "error", host.name, summary, "No `ssh` is on the PATH of a login.", fix)
+
+
+def _no_route(
+    hosts: Sequence[TunnelHost], most: Sequence[str], rest: Sequence[str], results: Sequence[LoginResult]
+) -> Finding:
+    """Names the one port that would join two groups of nodes."""
+    by_name = {each.name: each for each in hosts}
+    across = [r for r in results if not r.link.ends.isdisjoint(most) and not r.link.ends.isdisjoint(rest)]
+
+    def promise(link: TunnelLink) -> tuple[bool, bool, bool]:
+        server = by_name[link.server]
+        # Where the operator gets in, only a rule about the caller's address can be in the way.
+        return (link.ip, link.port) == server.reached, link.ip in server.host.owned, link.server in most
+
+    summary = f"No SSH login works between {names(rest)} and {names(most)}, in either direction."
+    if link := max((r.link for r in across if r.problem != "wrong host"), key=promise, default=None):
+        node, server = link.server, by_name[link.server]
+        fix = f"Open one port: let {link.client} reach TCP port {link.port} of {node} ({link.ip})."
+        if server.host.facts.firewall == "ufw":
+            fix += f"\nOn {node}: sudo ufw allow {server.sshd_port}/tcp"
+    else:
+        server = next((by_name[name] for name in (*most, *rest) if by_name[name].sshd_port), by_name[most[0]])
+        node, others = server.name, rest if server.name in most else most
+        fix = (
+            f"Open one port: forward TCP port {server.sshd_port or 22} of {node} from an address that "
+            f"{names(others)} can reach, and write that address and port as its `host` in cluster.toml."
+        )
+    return Finding("tunnel-no-route", "error", node, summary, _evidence(across), fix)
