@@ -76,11 +76,44 @@ def save(path: Path, tables: Tables, *, must_be_new: bool = False) -> Config:
         old = real.read_bytes() if real.exists() else None
         if old is not None and must_be_new:
             raise already_exists(path)
-        if old is not None and not os.access(real, os.W_OK):
-            raise UsageError(f"{path} is read-only.", "Make it writable: chmod u+w")
+        if old is not None:
+            _require_writable(path)
         merged = _merge(path, old, tables)
         _replace(real, merged.content)
     return merged.config
+
+
+def set_tunnel(path: Path, value: str) -> Config:
+    """Write `tunnel = value` into a cluster.toml that lacks the key, below the comments that it opens with."""
+    real = Path(os.path.realpath(path))
+    with _explained(path), _locked(real.parent):
+        old = real.read_bytes()
+        config = parse_config(decode_text(old, str(path)), path)
+        if config.tunnel is not None:
+            return config
+        _require_writable(path)
+        encoding = encoding_of(old)
+        text = old.decode(encoding)
+        newline = _newline(text)
+        # Only comments that a blank line sets apart: others may be about the table that follows them.
+        heading = re.match(r"\ufeff?(?:(?:#[^\r\n]*(?:\r\n|\n|\r(?!\n)))+(?:\r\n|\n|\r))?", text)
+        assert heading
+        before, after = text[: heading.end()], text[heading.end() :]
+        gap = newline if after.startswith(("[", "#")) else ""
+        content = f'{before}tunnel = "{value}"{newline}{gap}{after}'.encode(encoding)
+        config = parse_config(decode_text(content, str(path)), path)
+        _replace(real, content)
+    return config
+
+
+def _require_writable(path: Path) -> None:
+    if not os.access(path, os.W_OK):
+        raise UsageError(f"{path} is read-only.", "Make it writable: chmod u+w")
+
+
+def _newline(text: str) -> str:
+    found = re.search(r"\r\n|\r|\n", text)
+    return found[0] if found else "\n"
 
 
 def already_exists(path: Path) -> UsageError:
@@ -101,8 +134,7 @@ def _append(path: Path, old: bytes, tables: Tables) -> Merged:
     addition = _render(tables, new_file=not old)
     text, encoding = decode_text(old, str(path)), encoding_of(old)
     gap = "" if text.endswith("\n\n") or not text else "\n" if text.endswith("\n") else "\n\n"
-    newline = re.search(r"\r\n|\r|\n", old.decode(encoding))
-    content = old + _encoded((gap + addition).replace("\n", newline[0] if newline else "\n"), encoding)
+    content = old + _encoded((gap + addition).replace("\n", _newline(old.decode(encoding))), encoding)
     try:
         return Merged(addition, content, parse_config(decode_text(content, str(path)), path))
     except UsageError as error:

@@ -16,8 +16,7 @@ from .containers import check_containers, configured_containers
 from .links import LinkSurvey, PairLink
 from .probing import Probing
 from .report import NetworkReport, lost
-from .rules import paths
-from .rules import tunnel as tunnel_rules
+from .rules import paths, tunnel_offer
 from .rules.judge import judge, port_in_use
 from .survey import survey
 
@@ -57,17 +56,17 @@ async def check_network(
             cluster, nodes, port, thorough=thorough, restarting=restarting, sample_speed=sample_speed, patience=patience
         )
         if setting is None and launcher != "mpirun":
-            return dataclasses.replace(direct, findings=tunnel_rules.with_offer(direct.findings))
-        if setting != "auto" or not any(map(tunnel_rules.is_cured, direct.findings)):
+            return dataclasses.replace(direct, findings=tunnel_offer.with_offer(direct.findings))
+        if setting != "auto" or not any(map(tunnel_offer.is_cured, direct.findings)):
             return direct
         if launcher == "mpirun":
-            return dataclasses.replace(direct, findings=[tunnel_rules.no_mpirun(), *direct.findings])
+            return dataclasses.replace(direct, findings=[tunnel_offer.no_mpirun(), *direct.findings])
         kept = [found for found in direct.findings if found.id in _NOT_CURED]
     # Imported late, with the cryptography that it needs: most launches never get here.
     from .tunnel import check_tunnel
 
     report = await check_tunnel(cluster, nodes, patience, hurry=not thorough)
-    kept += [tunnel_rules.no_mpirun()] if launcher == "mpirun" else []
+    kept += [tunnel_offer.no_mpirun()] if launcher == "mpirun" else []
     return dataclasses.replace(report, findings=by_urgency([*kept, *report.findings]))
 
 

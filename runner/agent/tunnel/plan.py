@@ -11,7 +11,7 @@ VARIABLE = "RANKDECK_TUNNEL"
 
 
 def rank_environment(address: str) -> dict[str, str]:
-    """What sends a rank's traffic through the tunnel. It must win over the user's settings, which would lead round it."""
+    """The variables that send a rank's traffic through the tunnel. They must win over the user's own."""
     return {
         VARIABLE: address,
         "GLOO_SOCKET_IFNAME": INTERFACE,

@@ -1,4 +1,4 @@
-"""When a tunnel helps, how it is offered, and why one cannot be made."""
+"""Says why a tunnel lacks a link, and what to change."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,56 +10,8 @@ from ...findings import Finding, Severity
 from ..tunnel_routes import TunnelHost, groups
 from .blame import names, shortened
 
-SETTING = 'tunnel = "auto"'
-EXPLANATION = (
-    "rankdeck can carry the ranks' traffic through SSH, with no firewall rule and no root. The nodes then log in to "
-    "each other with a key made for the run, which allows nothing but the tunnel and is removed at the end."
-)
-_OFFER = (
-    "# Simplest, and without root: carry the ranks' traffic through SSH. Put this at the top of cluster.toml:\n"
-    f"#   {SETTING}\n"
-    "# Or let the nodes connect directly:\n"
-)
-_CURED = frozenset(
-    {
-        "antivirus-firewall",
-        "docker-bridge-network",
-        "ephemeral-ports-blocked",
-        "hyperv-firewall",
-        "ip-family-mismatch",
-        "no-common-network",
-        "rendezvous-port-blocked",
-        "wifi-client-isolation",
-        "wsl-nat",
-    }
-)
 _RELOAD = "sudo systemctl reload ssh    # the unit is sshd on Fedora and Arch"
-
-
-def is_cured(finding: Finding) -> bool:
-    """Whether it is an error of the direct network that a tunnel gets round."""
-    return finding.severity == "error" and finding.id in _CURED
-
-
-def with_offer(findings: Iterable[Finding]) -> list[Finding]:
-    """`findings`, with the tunnel as the first fix of each that it cures."""
-    return [dataclasses.replace(found, fix=_OFFER + found.fix) if is_cured(found) else found for found in findings]
-
-
-def offers_tunnel(findings: Iterable[Finding]) -> bool:
-    """Whether the user should be asked about the tunnel."""
-    return any(found.fix.startswith(_OFFER) for found in findings)
-
-
-def no_mpirun() -> Finding:
-    return Finding(
-        "tunnel-mpirun",
-        "error",
-        None,
-        "This job needs the SSH tunnel, which cannot carry mpirun.",
-        "Open MPI chooses its own interfaces and listens on all of them.",
-        'Use launcher = "torchrun" or "env". Or set tunnel = "never", and `rankdeck doctor` says what to open.',
-    )
+_SSHD_PROBLEMS = ("forwarding refused", "key refused")
 
 
 def no_library(node: str, architecture: str) -> Finding:
@@ -106,9 +58,6 @@ def judge(
             yield _no_route(hosts, parts[0], part, results)
 
 
-_SSHD_PROBLEMS = ("forwarding refused", "key refused")
-
-
 def _evidence(results: Iterable[LoginResult]) -> str:
     return shortened(
         [f"{r.link.client} -> {r.link.server} at {r.link.ip} port {r.link.port}: {r.detail}" for r in results]
@@ -127,7 +76,7 @@ def _sshd_obstacle(server: TunnelHost, results: Sequence[LoginResult]) -> Findin
     if refused := [result for result in results if result.problem == "key refused"]:
         fix = (
             f"# On {node}, sshd (7.8 or later) must have `PubkeyAuthentication yes`, take Ed25519 keys from\n"
-            f"# .ssh/authorized_keys, and let {server.facts.user} in from the other nodes (AllowUsers, Match). Look with:\n"
+            f"# .ssh/authorized_keys, and let {server.facts.user} in from the other nodes (AllowUsers, Match):\n"
             "sudo sshd -T | grep -iE 'pubkey|authorizedkeysfile|authenticationmethods|allowusers'\n"
             "chmod go-w ~ ~/.ssh ~/.ssh/authorized_keys    # sshd ignores a file that others could change"
         )
