@@ -20,7 +20,7 @@ from ..config import Config, Job
 from ..config.requirements import read_requirements
 from ..errors import RankdeckError, UsageError
 from ..findings import Finding, by_urgency, has_error
-from ..network.check import check_network
+from ..network.check import check_direct, check_network
 from ..network.containers import check_containers
 from ..network.report import NetworkReport
 from ..network.rules.containers import NOT_STARTED
@@ -65,7 +65,7 @@ class NodeFacts:
 
 
 async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
-    """Takes seconds, as it imports torch. Raises RankdeckError where the node is down."""
+    """Gather a node's details. It takes seconds, as it imports torch. Raises RankdeckError where the node is down."""
     agent, settings = cluster.agent(node), cluster.config.nodes[node]
 
     async def torch() -> TorchFacts:
@@ -112,7 +112,7 @@ async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequ
     elif has_error(found for found in network.findings if found.id not in NOT_STARTED):
         trial = not_tried("The network has an error, so it would only hang.")
     else:
-        trial = await try_all_reduce(cluster, whole, _whole_case(whole, cases, facts), findings)
+        trial = await try_all_reduce(cluster, whole, _whole_case(whole, cases, facts), findings, network.tunnel)
 
     secrets = page.secrets_of(config, os.environ)
     findings = by_urgency(page.redact_finding(found, secrets) for found in [*findings, *trial.findings])
@@ -130,13 +130,20 @@ def _parts(jobs: Sequence[Job], online: Sequence[str]) -> list[Job]:
 
 
 async def _check_network(cluster: Cluster, whole: Job, parts: Sequence[Job]) -> NetworkReport:
-    """A job that is running holds its own port, which is no fault."""
+    """Test the links, and each job's fixed port. A job that is running holds its own port, which is no fault."""
     running = {run.job for run in runs(cluster) if run.live}
-    seen = await check_network(cluster, whole.nodes, whole.port, thorough=True, restarting=whole.name in running)
+    seen = await check_network(
+        cluster, whole.nodes, whole.port, thorough=True, restarting=whole.name in running, launcher=whole.launcher
+    )
     findings = list(seen.findings)
     for job in parts:
-        if job is not whole and job.port and job.nodes and not has_error(seen.findings):
-            own = await check_network(cluster, job.nodes, job.port, thorough=False, restarting=job.name in running)
+        if job is whole or not job.nodes:
+            continue
+        if seen.tunnel and job.launcher == "mpirun":
+            own = await check_network(cluster, job.nodes, None, thorough=False, launcher=job.launcher)
+            findings += own.findings
+        elif job.port and not seen.tunnel and not has_error(seen.findings):
+            own = await check_direct(cluster, job.nodes, job.port, thorough=False, restarting=job.name in running)
             findings += own.findings
     return dataclasses.replace(seen, findings=by_urgency(findings))
 
@@ -144,7 +151,7 @@ async def _check_network(cluster: Cluster, whole: Job, parts: Sequence[Job]) -> 
 async def _gather(
     cluster: Cluster, jobs: Sequence[Job], findings: list[Finding]
 ) -> tuple[list[Case], list[Requirement]]:
-    """What gets in the way is added to `findings`."""
+    """Gather each job's facts, and read requirements.txt. What gets in the way is added to `findings`."""
     config, wanted = cluster.config, []
     if config.path and os.path.exists(listed := config.root / "requirements.txt"):
         try:
@@ -168,7 +175,7 @@ async def _gather(
 
 
 def _spec(cluster: Cluster, job: Job, findings: list[Finding]) -> RunSpec:
-    """A launch refuses a `gpus` key that names a missing GPU. The doctor says so, and goes on to find out why."""
+    """The job's spec. A `gpus` key that names a missing GPU becomes a finding, so that the doctor can find out why."""
     config, now = cluster.config, time.time()
     states = [cluster.nodes[node] for node in job.nodes]
     for state in states:
@@ -194,7 +201,7 @@ def _with_routes(case: Case, network: NetworkReport) -> Case:
 
 
 def _judge(cases: Sequence[Case], wanted: Sequence[Requirement], network: NetworkReport) -> list[Finding]:
-    """A finding that holds for only some of a node's jobs names them."""
+    """Apply the rules to every job. A finding that holds for only some of a node's jobs names them."""
     every_rule = (*rules.QUICK, *rules.TORCH, *wsl.RULES, packages.imports, packages.versions)
     told = {(found.id, found.node) for found in network.findings if found.id == "wsl-nat"}
     jobs_of: dict[Finding, list[str]] = {}
@@ -231,9 +238,10 @@ def _whole_case(whole: Job, cases: Sequence[Case], facts: Mapping[str, Subject])
 
 def _passed(network: NetworkReport) -> list[str]:
     tested = [link for link in network.links if not link.local]
-    passed = ["containers: they start, and are on their hosts' network"] * network.inside
+    passed = ["containers: they start, and are on their hosts' network"] if network.inside else []
     if tested and all(link.ok for link in tested):
-        passed.insert(0, f"network: all {len(tested):,} links between the nodes are open")
+        how = "work via ssh" if network.tunnel else "are open"
+        passed.insert(0, f"network: all {len(tested):,} links between the nodes {how}")
     return passed
 
 
@@ -241,7 +249,7 @@ def _links(network: NetworkReport) -> list[tuple[str, ...]]:
     """All of a small cluster's links; of a large one's, those that fail."""
     shown = [link for link in network.links if len(network.routes) <= 8 or not link.ok][:200]
     rows = [
-        (link.source, link.target, link.address, link.word, f"{link.rtt_ms} ms" if link.rtt_ms else "-")
+        (link.source, link.target, link.address, link.route, f"{link.rtt_ms} ms" if link.rtt_ms else "-")
         for link in shown
     ]
     return [("From", "To", "Address", "State", "Round trip"), *rows]

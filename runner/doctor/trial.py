@@ -1,10 +1,12 @@
 """The doctor's last check: a real all-reduce, on NCCL where every node has a GPU and else on Gloo."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..findings import Finding
 from ..network.check import training_nodes
@@ -30,11 +32,13 @@ def not_tried(reason: str) -> Verdict:
     return Verdict([skipped(None, "the trial all-reduce was skipped", reason)])
 
 
-async def try_all_reduce(cluster: Cluster, job: Job, case: Case, found: Sequence[Finding]) -> Verdict:
-    """`found` is what the other checks have said."""
+async def try_all_reduce(
+    cluster: Cluster, job: Job, case: Case, found: Sequence[Finding], tunnel: TunnelPlan | None
+) -> Verdict:
+    """Run the all-reduce, through `tunnel` if there is one, unless what the other checks `found` rules it out."""
     if reason := all_reduce.obstacle(case, found):
         return not_tried(reason)
-    spec = case.spec
+    spec = dataclasses.replace(case.spec, tunnel=tunnel)
     secrets = {name: secret_values(cluster.config.nodes[name], job, os.environ) for name in spec.names}
     timeout = TIMEOUT + _SECONDS_A_RANK * sum(node.nproc for node in spec.nodes)
     findings, nccl = [], None
@@ -58,7 +62,7 @@ def _success(trial: Trial) -> str:
 
 
 def _failure(trial: Trial) -> all_reduce.TrialFailure:
-    """The earliest. A rank that only gave up waiting is not the one to blame."""
+    """The earliest failure. A rank that only gave up waiting is not the one to blame."""
     first = trial.failures[0]
     waited = re.search(r"^Still in (?!the import)|timed? ?out", first.error, re.IGNORECASE)
     lines = [f"rank {first.rank} on {first.node}: {first.error}", *first.output.splitlines()[-6:]]

@@ -55,8 +55,8 @@ async def check_network(
         direct = await check_direct(
             cluster, nodes, port, thorough=thorough, restarting=restarting, sample_speed=sample_speed, patience=patience
         )
-        if setting is None and launcher != "mpirun":
-            return dataclasses.replace(direct, findings=tunnel_offer.with_offer(direct.findings))
+        if setting != "auto" and launcher != "mpirun":
+            return dataclasses.replace(direct, findings=tunnel_offer.offered(cluster.config, direct.findings))
         if setting != "auto" or not any(map(tunnel_offer.is_cured, direct.findings)):
             return direct
         if launcher == "mpirun":

@@ -15,6 +15,7 @@ from ..nodes.output import last_output
 from ..rank import all_reduce
 from ..tasks import cancel
 from ..text import printable, redact
+from .tunnel import tunnel_up
 
 _LAST_WORDS_SECONDS = 1.5
 
@@ -92,7 +93,10 @@ async def trial_all_reduce(
     sizes: Sequence[int] = (1 << 20,),
     timeout: float = 120,
 ) -> Trial:
-    """`spec` has its routes. `sizes` are bytes. `timeout` covers everything, torch's import included."""
+    """Time an all-reduce of each of `sizes`, in bytes, over the routes and the tunnel of `spec`.
+
+    `timeout` covers everything, torch's import included.
+    """
     world = sum(node.nproc for node in spec.nodes)
     failures: list[RankFailure] = []
     timings: list[SizeTiming] = []
@@ -122,7 +126,10 @@ async def trial_all_reduce(
             timings.extend(SizeTiming(size, seconds, size / seconds * ring_share(world)) for size, seconds in measured)
 
     try:
-        async with contextlib.aclosing(cluster.agent(spec.names[0]).stream(spare_port)) as holding:
+        async with (
+            tunnel_up(cluster, spec.tunnel),
+            contextlib.aclosing(cluster.agent(spec.names[0]).stream(spare_port)) as holding,
+        ):
             port = await anext(holding)
             tasks = [asyncio.create_task(run(node, port)) for node in spec.nodes]
             try:

@@ -34,7 +34,7 @@ class _Inside:
 
 
 def configured_containers(cluster: Cluster, nodes: Iterable[str]) -> list[NodeSpec]:
-    """Those that any job would start on `nodes`, which are online."""
+    """The containers that any job would start on `nodes`, which are online."""
     config, found = cluster.config, []
     for node in (config.nodes[name] for name in nodes):
         images = [job.container or node.container for job in config.jobs.values() if node.name in job.nodes]
@@ -75,7 +75,11 @@ class _Test:
     ) -> None:
         self._cluster, self._probing, self._running = cluster, probing, running
         self._addresses = {node: address for node, (address, _) in network.routes.items()}
-        self._broken = {(link.source, link.target) for link in network.links if not (link.connects or link.local)}
+        self._skipped = {(link.source, link.target) for link in network.links if not (link.connects or link.local)}
+        if network.tunnel:
+            # The tunnel starts on the node, so a container needs only to share the node's loopback interface.
+            self._addresses = dict.fromkeys(network.routes, "127.0.0.1")
+            self._skipped = {(link.source, link.target) for link in network.links}
         self._listening: list[tuple[NodeSpec, dial.DialTarget]] = []
         self.failing: list[tuple[NodeSpec, PairLink]] = []
         self.findings: list[Finding] = []
@@ -83,7 +87,7 @@ class _Test:
     async def dial_out(self, node: NodeSpec) -> None:
         assert node.container
         name, token = node.name, secrets.token_hex(8)
-        peers = [peer for peer in self._probing.hosts if (name, peer) not in self._broken]
+        peers = [peer for peer in self._probing.hosts if (name, peer) not in self._skipped]
         targets = {peer: self._probing.target(peer, self._addresses[peer]) for peer in peers}
         try:
             if obstacle := await self._cluster.agent(name).call(containers.obstacle, node.container):
@@ -124,11 +128,11 @@ class _Test:
         raise RankdeckError(f"Its Python did not run the probe. {last_words}", "The image needs Python 3.10+.")
 
     async def dial_in(self, caller: str) -> None:
-        called = [(node, target) for node, target in self._listening if (caller, node.name) not in self._broken]
+        called = [(node, target) for node, target in self._listening if (caller, node.name) not in self._skipped]
         async for probes in self._cluster.agent(caller).stream(dial.dial, [target for _, target in called]):
             for (node, _), probe in zip(called, probes, strict=False):
                 self._note(node, caller, node.name, probe)
 
     def _note(self, node: NodeSpec, source: str, target: str, probe: dial.Probe) -> None:
-        if probe.outcome != "open" and (source, target) not in self._broken:
+        if probe.outcome != "open" and (source, target) not in self._skipped:
             self.failing.append((node, PairLink(source, target, self._addresses[target], probe)))

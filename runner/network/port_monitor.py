@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from dataclasses import dataclass
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..runs.merged import Run, runs
-from .check import check_network, training_nodes, usual_port
+from .check import check_direct, training_nodes, usual_port
 from .report import NetworkReport
 from .rules.blame import names
+from .rules.tunnel_offer import is_cured, offered
 
 FIRST_DELAY = 1.0
 INTERVAL = 15.0
@@ -36,6 +38,9 @@ class PortStatus:
     word: str
     ok: bool
     detail: str
+
+
+_VIA_SSH = PortStatus("via ssh", True, "Runs go through the SSH tunnel. The network view tests its routes.")
 
 
 def rotate(nodes: Sequence[str], turn: int) -> dict[str, list[str]] | None:
@@ -72,7 +77,7 @@ class PortMonitor:
                 await asyncio.sleep(min(1, self._interval))
 
     def status(self, node: str) -> PortStatus | None:
-        """None where nothing is known: the node is down, was not tested yet, or has no peer to be tested from."""
+        """What to show for `node`. None where it is down, was not tested yet, or has no peer to be tested from."""
         if self._changed:
             self._changed = False
             online = {name for name, state in self._cluster.nodes.items() if state.online}
@@ -94,18 +99,25 @@ class PortMonitor:
         if len(nodes) == 1 and len(self._cluster.nodes) > 1:
             self._probed.pop(nodes[0], None)
             return
+        # The tunnel's logins are not tried in the background: each would change authorized_keys.
+        if self._cluster.config.tunnel == "always":
+            self.report, self._probed = None, dict.fromkeys(nodes, _VIA_SSH)
+            return
         port, callers = usual_port(self._cluster.config), rotate(nodes, turn)
         # As for a restart, since a taken port is no fault of the links.
-        report = await check_network(
+        report = await check_direct(
             self._cluster, nodes, port, thorough=True, restarting=True, sample_speed=False, callers=callers
         )
-        self.report = report
+        if self._cluster.config.tunnel == "auto" and any(map(is_cured, report.findings)):
+            self.report, self._probed = None, dict.fromkeys(nodes, _VIA_SSH)
+            return
+        self.report = dataclasses.replace(report, findings=offered(self._cluster.config, report.findings))
         self._probed = {name: status for name, status in self._probed.items() if name not in nodes}
         self._probed |= probe_statuses(report)
 
 
 def probe_statuses(report: NetworkReport) -> dict[str, PortStatus]:
-    """A fault shows on the node that is blamed for it, or on both ends where none is."""
+    """Each node's status from a probe. A fault shows on the node that is blamed for it, or on both ends where none is."""
     if report.survey is None:
         return dict.fromkeys(report.routes, PortStatus("local", True, "All nodes are on one machine."))
     statuses = {}
@@ -129,7 +141,7 @@ def probe_statuses(report: NetworkReport) -> dict[str, PortStatus]:
 
 
 def _keeper_statuses(run: Run) -> dict[str, PortStatus | None]:
-    """A keeper that is still preparing has not had to hear anyone yet, and one that is ending no longer does."""
+    """Each training node's status, from whom its keeper hears. Keepers that prepare or end are left out."""
     statuses: dict[str, PortStatus | None] = {}
     ended = {seen.record.node for seen in run.current if seen.record.phase in ("ending", "ended")}
     for seen in run.current:
@@ -141,6 +153,8 @@ def _keeper_statuses(run: Run) -> dict[str, PortStatus | None]:
         if len(heard) < len(peers):
             detail = f"Its keeper does not hear {names(node for node in peers if node not in heard)}."
             statuses[seen.via] = PortStatus(f"hears {len(heard)}/{len(peers)}", False, detail)
+        elif peers and run.transport == "ssh":
+            statuses[seen.via] = PortStatus("via ssh", True, f"Its keeper hears {names(peers)} through the SSH tunnel.")
         elif peers:
             statuses[seen.via] = PortStatus("linked", True, f"Its keeper hears {names(peers)} at {record.address}.")
     return statuses

@@ -1,12 +1,14 @@
 """What a test of the network found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..agent.network.facts import NetworkFacts
+from ..agent.spec import RunSpec
 from ..agent.tunnel.plan import TunnelPlan
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.snapshot import Down
+from ..runs.spec import with_routes
 from .links import LinkSurvey, PairLink
 
 
@@ -27,9 +29,13 @@ class NetworkReport:
     inside: bool = False
     tunnel: TunnelPlan | None = None
 
+    def apply_to(self, spec: RunSpec) -> RunSpec:
+        """`spec` with the addresses, interfaces and tunnel that were chosen."""
+        return replace(with_routes(spec, self.routes), tunnel=self.tunnel)
+
     @property
     def facts(self) -> dict[str, NetworkFacts]:
-        """Without listening ports."""
+        """What each node said of its network, without its listening ports."""
         return {node: host.facts for node, host in self.survey.hosts.items()} if self.survey else {}
 
 

@@ -1,17 +1,21 @@
 """Measures the links: TCP for each pair of nodes, then an all-reduce through torch."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..agent.network.dial import Probe
+from ..agent.tunnel import speed
+from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency, has_error
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs.prepare import job_spec
-from ..runs.spec import secret_values, with_routes
+from ..runs.spec import secret_values
 from ..tasks import gather_or_cancel
 from .check import check_network, training_nodes
 from .collective import Trial, backend_for, ring_share, trial_all_reduce
@@ -22,11 +26,14 @@ from .report import NetworkReport
 from .rules.blame import names
 from .rules.containers import NOT_STARTED
 from .rules.paths import slow_links
+from .tunnel import tunnel_up
 
 SIZES = (64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 _WARM_UP, _SECONDS = 0.4, 1.0
 _ONE_AT_A_TIME_UP_TO = 5
 TRIAL_TIMEOUT = 180
+Meter = Callable[[PairLink], Awaitable[PairLink]]
+"""Measures a link, and returns it with its rate."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class SpeedReport:
     trial: Trial
 
     def sync_seconds(self, size: float) -> float | None:
-        """To all-reduce `size` bytes: scaled from the largest trial, or else from the slowest TCP link."""
+        """The seconds to all-reduce `size` bytes: scaled from the largest trial, or else from the slowest TCP link."""
         if self.trial.timings:
             largest = self.trial.timings[-1]
             return size / largest.size * largest.seconds
@@ -46,8 +53,10 @@ class SpeedReport:
 
 
 def turns(nodes: Sequence[str]) -> Iterator[list[tuple[str, str]]]:
-    """Every directed pair once. A small cluster goes pair by pair, as Wi-Fi links share their air; in a large
-    one, pairs without a node in common go together."""
+    """Every directed pair once, in groups that are measured together.
+
+    A small cluster goes pair by pair, as Wi-Fi links share one channel. In a large one, a group's pairs share no node.
+    """
     if len(nodes) <= _ONE_AT_A_TIME_UP_TO:
         yield from ([(source, target)] for source in nodes for target in nodes if source != target)
         return
@@ -61,26 +70,48 @@ def turns(nodes: Sequence[str]) -> Iterator[list[tuple[str, str]]]:
 
 async def measure_tcp(cluster: Cluster, network: NetworkReport, report: Report) -> NetworkReport:
     """`network` with a rate on each link that carries traffic, and its slow-link findings judged by those."""
-    if network.survey is None:
+    if not (network.survey or network.tunnel):
         return network
     links = {(link.source, link.target): link for link in network.links}
     findings = [finding for finding in network.findings if finding.id != "slow-link"]
-    schedule = list(turns(list(network.survey.chosen)))
+    schedule = list(turns(list(network.media)))
 
     async def measure(link: PairLink) -> None:
         try:
-            rate = await probing.throughput(link, _WARM_UP, _SECONDS)
-            links[link.source, link.target] = dataclasses.replace(link, bytes_per_second=rate)
+            links[link.source, link.target] = await meter(link)
         except RankdeckError as error:
             summary = f"The speed from {link.source} to {link.target} could not be measured."
             findings.append(Finding("check-skipped", "info", link.source, summary, error.message))
 
-    async with Probing(cluster, list(network.survey.chosen)) as probing:
+    async with _tunnel_meter(cluster, network.tunnel) if network.tunnel else _direct_meter(cluster, network) as meter:
         for done, pairs in enumerate(schedule):
             report(Progress(f"Measuring {names(f'{a} -> {b}' for a, b in pairs)}", done / len(schedule)))
             await gather_or_cancel(measure(links[pair]) for pair in pairs if links[pair].carries)
-    findings += slow_links(network.survey, [link for link in links.values() if link.bytes_per_second is not None])
+    if network.survey:
+        findings += slow_links(network.survey, [link for link in links.values() if link.bytes_per_second is not None])
     return dataclasses.replace(network, links=list(links.values()), findings=by_urgency(findings))
+
+
+@contextlib.asynccontextmanager
+async def _direct_meter(cluster: Cluster, network: NetworkReport) -> AsyncIterator[Meter]:
+    async def meter(link: PairLink) -> PairLink:
+        return dataclasses.replace(link, bytes_per_second=await probing.throughput(link, _WARM_UP, _SECONDS))
+
+    async with Probing(cluster, list(network.media)) as probing:
+        yield meter
+
+
+@contextlib.asynccontextmanager
+async def _tunnel_meter(cluster: Cluster, plan: TunnelPlan) -> AsyncIterator[Meter]:
+    async def meter(link: PairLink) -> PairLink:
+        sender, receiver = plan.node(link.source).address, plan.node(link.target).address
+        async with contextlib.aclosing(cluster.agent(link.source).stream(speed.send_to_callers, sender)) as sending:
+            port, agent = await anext(sending), cluster.agent(link.target)
+            round_trip, rate = await agent.call(speed.measure, receiver, sender, port, _WARM_UP, _SECONDS)
+        return dataclasses.replace(link, ephemeral=Probe("open", port, rtt=round_trip), bytes_per_second=rate)
+
+    async with tunnel_up(cluster, plan):
+        yield meter
 
 
 def refuse_while_training(cluster: Cluster, nodes: Sequence[str]) -> None:
@@ -92,7 +123,7 @@ def refuse_while_training(cluster: Cluster, nodes: Sequence[str]) -> None:
 
 
 async def measure_speed(cluster: Cluster, nodes: Sequence[str], report: Report, port: int | None = None) -> SpeedReport:
-    """`nodes` are online. Raises while one of them trains."""
+    """Measure TCP and an all-reduce between `nodes`, which are online. Raises while one of them trains."""
     refuse_while_training(cluster, nodes)
     report(Progress("Testing the links"))
     contained = configured_containers(cluster, nodes)
@@ -105,14 +136,14 @@ async def measure_speed(cluster: Cluster, nodes: Sequence[str], report: Report, 
 
 
 async def _trials(cluster: Cluster, nodes: Sequence[str], network: NetworkReport, report: Report) -> list[Trial]:
-    """On NCCL where every node has a GPU, and on Gloo otherwise or if that fails."""
+    """Run the all-reduce: on NCCL where every node has a GPU, and on Gloo otherwise or if that fails."""
     if stuck := [found.node for found in network.findings if found.id in NOT_STARTED and found.node]:
         return [Trial("gloo", 0, skipped=f"The container on {names(stuck)} cannot be started.")]
     if has_error(network.findings):
         return [Trial("gloo", 0, skipped="The network has a fault.")]
     images = {job.container for job in cluster.config.jobs.values()}
     job = Job("net", ("all-reduce",), tuple(nodes), container=images.pop() if len(images) == 1 else None)
-    spec = with_routes(await job_spec(cluster, job, nodes), network.routes)
+    spec = network.apply_to(await job_spec(cluster, job, nodes))
     pythons = {node.name: await cluster.python(node.name) for node in spec.nodes if not node.container}
     if lacking := [node for node, python in pythons.items() if not python.torch]:
         return [Trial("gloo", 0, skipped=f"There is no torch on {names(lacking)}; `rankdeck setup` installs it.")]

@@ -47,12 +47,17 @@ class NodeAdvice:
 
 
 async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[str] | None = None) -> NodeAdvice:
-    """Syncs the project. The timed steps write nothing, and need no other node."""
+    """Sync the project, time a few steps on each node alone, and predict each set of nodes. The steps write nothing."""
     if job.command[:2] != ("-m", TRAINER_MODULE):
         raise UsageError(
             f"`plan` needs the built-in trainer, and job `{job.name}` runs a script of its own. "
             "Timing that would mean running it, and it could overwrite its checkpoints.",
             "`rankdeck net --speed --model-size N` gives the seconds that a step would spend on the network.",
+        )
+    if any(word.startswith("--split") for word in job.command):
+        raise UsageError(
+            "`plan` times each node alone, and a job with --split layers needs them all.",
+            "`rankdeck doctor` says whether the model fits; a run prints which layers each rank got.",
         )
     chosen = cluster.config.select(job.nodes if nodes is None else nodes)
     report(Progress("Connecting"))
@@ -65,7 +70,7 @@ async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[s
     synced = await sync_nodes(cluster, await list_project(cluster.config, job.exclude), chosen, report)
     _require_no_error("The nodes would not run the same code.", synced.findings)
     report(Progress("Testing the links"))
-    network = await check_network(cluster, chosen, None, thorough=False)
+    network = await check_network(cluster, chosen, None, thorough=False, launcher=job.launcher)
     _require_no_error("The nodes cannot train together.", network.findings)
     network = await measure_tcp(cluster, network, report)
 
@@ -85,7 +90,7 @@ async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[s
         if isinstance(result, RankdeckError)
     ]
     wires = _wires(network)
-    trial = await _trial(cluster, job, with_routes(spec, network.routes), timings, wires, report)
+    trial = await _trial(cluster, job, network.apply_to(spec), timings, wires, report)
     model = Model(timings, wires, trial.timings[0].bus_bandwidth if trial and trial.timings else None)
     failures += trial_findings([trial] if trial else [])
     if not (sets := model.useful_sets()):

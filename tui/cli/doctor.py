@@ -12,6 +12,7 @@ from . import common, completion, output
 
 if TYPE_CHECKING:
     from ...runner.doctor.examine import Examination
+    from ...runner.nodes.cluster import Cluster
 
 EXAMPLE = "rankdeck doctor finetune --report doctor.md"
 
@@ -31,13 +32,21 @@ def doctor(
     """Check the nodes, the network and the job, then try a real all-reduce. Exits 1 on an error."""
     from ...runner.doctor.examine import examine
     from ...runner.findings import has_error
+    from .tunnel_offer import offer_tunnel
 
     settings = common.load_or_local(config)
     chosen = settings.job(job) if job else None
     names = None if nodes is None else settings.select(common.split_nodes(nodes))
     if report:
         _refuse_unusable(report)
-    result = common.connected(settings, lambda cluster: examine(cluster, chosen, output.report, names))
+
+    async def check(cluster: "Cluster") -> "Examination":
+        result = await examine(cluster, chosen, output.report, names)
+        if not json and await offer_tunnel(cluster, result.findings):
+            return await examine(cluster, chosen, output.report, names)
+        return result
+
+    result = common.connected(settings, check)
     if json:
         output.as_json({"findings": result.findings})
     else:
@@ -54,7 +63,7 @@ def _show(result: "Examination") -> None:
     if result.drift.rows:
         heading, *rows = result.drift.cells()
         output.table(heading, rows)
-        output.data(f"{ODD_MARK} the odd one out\n" * result.drift.has_odd)
+        output.data(f"{ODD_MARK} the odd one out\n" if result.drift.has_odd else "")
     folded = fold(result.findings)
     for line in result.passed:
         output.data(f"ok {line}")
@@ -62,13 +71,12 @@ def _show(result: "Examination") -> None:
     counts = collections.Counter(finding.severity for finding in folded)
     faults = [plural(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
     skipped = sum(finding.id == "check-skipped" for finding in folded)
-    output.data(
-        f"\n{', '.join(faults) or 'No fault found'}." + f" {plural(skipped, 'check')} did not run." * bool(skipped)
-    )
+    not_run = f" {plural(skipped, 'check')} did not run." if skipped else ""
+    output.data(f"\n{', '.join(faults) or 'No fault found'}.{not_run}")
 
 
 def _refuse_unusable(path: Path) -> None:
-    """Said before the checks, which take a while."""
+    """Refuse a report's path that cannot be written. Done before the checks, which take a while."""
     from ...runner.doctor.report import TITLE
 
     try:

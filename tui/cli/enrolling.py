@@ -117,13 +117,16 @@ def run(path: Path, request: "NewNode", prompter: Answers, doctor: bool) -> None
 
 
 async def _verdict(enrolled: "Enrolled") -> bool:
-    """What `setup` is about to install is no fault in a new cluster."""
+    """Run the doctor, and say whether it found no error. What `setup` is about to install does not count."""
     from ...runner.doctor.examine import examine
     from ...runner.findings import has_error
+    from .tunnel_offer import offer_tunnel
 
     unpinned = [node.name for node in enrolled.config.nodes.values() if not node.python]
     await enrolled.cluster.reload(enrolled.config)
     examination = await examine(enrolled.cluster, None, output.report)
+    if await offer_tunnel(enrolled.cluster, examination.findings):
+        examination = await examine(enrolled.cluster, None, output.report)
     for_setup = [
         finding
         for finding in examination.findings

@@ -21,6 +21,9 @@ EXAMPLE = "rankdeck net --speed --model-size 7B"
 _WIDEST_MATRIX = 8
 _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}
 _USUAL_MODELS = (25e6, 1e9)
+_WORTH_COMPRESSING = 0.2
+_COMPRESSED_SHARE = {"fp16": 1 / 2, "powersgd": 1 / 100}
+"""How much of a gradient is still sent. PowerSGD's share is a typical one, for large matrices."""
 
 
 def net(
@@ -83,6 +86,7 @@ def _as_json(network: "NetworkReport", measured: "SpeedReport | None", models: t
             "to": link.target,
             "ok": link.ok,
             "state": link.word,
+            "via": link.via,
             "rtt_ms": link.rtt_ms,
             "bytes_per_second": link.bytes_per_second,
         }
@@ -105,13 +109,21 @@ def _as_json(network: "NetworkReport", measured: "SpeedReport | None", models: t
         if measured
         else []
     )
-    return {"links": links, "nodes": nodes, "all_reduce": all_reduce, "sync": sync, "findings": network.findings}
+    transport = "ssh" if network.tunnel else "direct"
+    return {
+        "transport": transport,
+        "links": links,
+        "nodes": nodes,
+        "all_reduce": all_reduce,
+        "sync": sync,
+        "findings": network.findings,
+    }
 
 
 def _state(link: "PairLink") -> str:
     if link.carries and not link.ok:
         return f"rendezvous {link.word}"
-    return link.word if link.rtt_ms is None or not link.ok else f"{link.word} {link.rtt_ms:.2f} ms"
+    return link.route if link.rtt_ms is None or not link.ok else f"{link.route} {link.rtt_ms:.2f} ms"
 
 
 def _show_links(network: "NetworkReport") -> None:
@@ -127,9 +139,12 @@ def _show_links(network: "NetworkReport") -> None:
     else:
         output.table(("TO", "REACHED BY", "SLOWEST", "FAILING"), [_summary(network, node) for node in network.routes])
     working = sum(link.ok for link in network.links)
-    output.data(
-        f"\n{working:,} of {plural(len(network.links), 'link')} work{', inside the containers too' * network.inside}."
-    )
+    inside = ", inside the containers too" if network.inside else ""
+    output.data(f"\n{working:,} of {plural(len(network.links), 'link')} work{inside}.")
+    if network.tunnel and (logins := [link for link in network.tunnel.links if link.ip]):
+        output.data()
+        rows = [(link.client, link.server, link.ip, str(link.port)) for link in logins]
+        output.table(("SSH FROM", "TO", "ADDRESS", "PORT"), rows)
 
 
 def _summary(network: "NetworkReport", node: str) -> tuple[str, ...]:
@@ -173,3 +188,16 @@ def _show_speed(network: "NetworkReport", measured: "SpeedReport", models: tuple
                 f"Synchronising {_count(count)} parameters ({size(4 * count)} in fp32) "
                 f"takes about {seconds:,.{2 if seconds < 10 else 0}f} s a step{source}."
             )
+    if len(models) == 1 and (seconds := measured.sync_seconds(4 * models[0]) or 0) > _WORTH_COMPRESSING:
+        _show_compression(seconds)
+
+
+def _show_compression(seconds: float) -> None:
+    output.data("\nFor a script that uses DDP, a job's `compress` key sends less (the built-in trainer has --sync):")
+    for name, share in _COMPRESSED_SHARE.items():
+        gain = (1 + seconds) / (1 + seconds * share)
+        output.data(
+            f'  compress = "{name}": about {seconds * share:,.2f} s, '
+            f"or {gain:.1f}x as fast for a step that computes for 1 s."
+        )
+    output.data("PowerSGD changes what is learnt, so compare the held-out loss.")

@@ -45,7 +45,8 @@ def _row(each: "Prediction") -> tuple[str, ...]:
 def _show(found: "NodeAdvice", job: str, nodes: tuple[str, ...]) -> None:
     output.table(("NODES", "SAMPLES/S", "STEP", "NETWORK", "WHOLE RUN", "SYNC"), map(_row, found.sets))
     output.data(f"\n{found.verdict}")
-    output.data(f"  rankdeck run {job}" + f" --nodes {','.join(found.best.nodes)}" * (found.best.nodes != nodes))
+    only = "" if found.best.nodes == nodes else f" --nodes {','.join(found.best.nodes)}"
+    output.data(f"  rankdeck run {job}{only}")
     for each in found.compressed:
         gain = each.samples_per_second / found.best.samples_per_second
         output.data(

@@ -44,7 +44,7 @@ def measure(own: str, sender: str, port: int, warm_up: float, seconds: float) ->
         relay.sendall(REQUEST.pack(socket.inet_aton(sender), port, BULK))
         if not (reply := relay.recv(REPLY.size)):
             raise Refusal("The tunnel did not come up.")
-    with socket.create_connection((sender, *REPLY.unpack(reply)), 10, (own, 0)) as connection:
+    with socket.create_connection((sender, REPLY.unpack(reply)[0]), 10, (own, 0)) as connection:
         streams.without_delay(connection)
         buffer = bytearray(_BLOCK)
 

@@ -59,7 +59,7 @@ def unreachable_key(survey: LinkSurvey, node: str, links: Sequence[PairLink]) ->
 
 
 def behind_nat(survey: LinkSurvey, node: str, windows: WindowsFacts) -> Finding | None:
-    """For a node that no other machine reaches."""
+    """The finding for a node that no other machine reaches, if NAT is why."""
     host, chosen = survey.hosts[node], survey.chosen[node]
     ip = ipaddress.ip_address(chosen.ip)
     translated = (
@@ -71,7 +71,7 @@ def behind_nat(survey: LinkSurvey, node: str, windows: WindowsFacts) -> Finding 
     seen += f" SSH reached it at {host.reached_at}." if translated else ""
     if host.wsl and not (bridged and host.facts.in_container):
         mode = windows.networking_mode
-        if mode == "nat" or (mode is None and (translated or ip in _WSL_NAT_NETWORK)):
+        if mode in ("nat", "consomme", "virtioproxy") or (mode is None and (translated or ip in _WSL_NAT_NETWORK)):
             summary = f"{node} is WSL2 behind NAT, where other machines cannot reach its ranks."
             return Finding("wsl-nat", "error", node, summary, seen, _mirrored_steps(node, windows))
         return None
@@ -106,7 +106,7 @@ def _mirrored_steps(node: str, windows: WindowsFacts) -> str:
 
 
 def gloo_findings(survey: LinkSurvey) -> Iterator[Finding]:
-    """Gloo takes the first address of the interface, whichever one was chosen."""
+    """Faults of the address that Gloo would use: the first of the interface, whichever one was chosen."""
     # NCCL is told the family, so a cluster of GPUs may well train.
     severity: Severity = "warning" if all(host.has_gpu for host in survey.hosts.values()) else "error"
     families = {node: 6 if ":" in chosen.gloo_ip else 4 for node, chosen in survey.chosen.items()}
@@ -142,7 +142,7 @@ def gloo_findings(survey: LinkSurvey) -> Iterator[Finding]:
 
 
 def shared_subnets(survey: LinkSurvey, thorough: bool) -> Iterator[Finding]:
-    """A launch mentions it only where the traffic really leaves by the other interface."""
+    """Two interfaces in one subnet. A launch mentions them only where traffic really leaves by the wrong one."""
     origins: dict[str, set[str | None]] = {node: set() for node in survey.hosts}
     for link in survey.links:
         if link.ephemeral and link.connects:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
 from ...agent.record import Record
+from ...config import Config
 from ...errors import RankdeckError
 from ...findings import Finding
 
@@ -38,8 +39,10 @@ def is_cured(finding: Finding) -> bool:
     return finding.severity == "error" and finding.id in _CURED
 
 
-def with_offer(findings: Iterable[Finding]) -> list[Finding]:
-    """`findings`, with the tunnel as the first fix of each that it cures."""
+def offered(config: Config, findings: Iterable[Finding]) -> list[Finding]:
+    """`findings`, with the tunnel as the first fix of each that it cures, unless cluster.toml has decided already."""
+    if config.tunnel is not None:
+        return list(findings)
     return [dataclasses.replace(found, fix=_OFFER + found.fix) if is_cured(found) else found for found in findings]
 
 
