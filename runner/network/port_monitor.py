@@ -117,7 +117,7 @@ class PortMonitor:
 
 
 def probe_statuses(report: NetworkReport) -> dict[str, PortStatus]:
-    """Each node's status from a probe. A fault shows on the node that is blamed for it, or on both ends where none is."""
+    """Each node's status from a probe. A fault shows on the node that is blamed for it, or else on both ends."""
     if report.survey is None:
         return dict.fromkeys(report.routes, PortStatus("local", True, "All nodes are on one machine."))
     statuses = {}

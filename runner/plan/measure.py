@@ -23,6 +23,7 @@ from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs.prepare import job_spec
 from ..runs.spec import secret_values, with_routes
+from ..sync.inputs import send_inputs
 from ..sync.push import list_project, sync_nodes
 from ..tasks import on_each
 from ..text import plural, printable
@@ -69,6 +70,10 @@ async def plan_job(cluster: Cluster, job: Job, report: Report, nodes: Sequence[s
         )
     synced = await sync_nodes(cluster, await list_project(cluster.config, job.exclude), chosen, report)
     _require_no_error("The nodes would not run the same code.", synced.findings)
+    sent = await send_inputs(cluster, job, chosen, report)
+    for failure in sent.failures.values():
+        raise failure
+    _require_no_error("The nodes lack an input.", sent.findings)
     report(Progress("Testing the links"))
     network = await check_network(cluster, chosen, None, thorough=False, launcher=job.launcher)
     _require_no_error("The nodes cannot train together.", network.findings)

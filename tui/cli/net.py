@@ -188,8 +188,8 @@ def _show_speed(network: "NetworkReport", measured: "SpeedReport", models: tuple
                 f"Synchronising {_count(count)} parameters ({size(4 * count)} in fp32) "
                 f"takes about {seconds:,.{2 if seconds < 10 else 0}f} s a step{source}."
             )
-    if len(models) == 1 and (seconds := measured.sync_seconds(4 * models[0]) or 0) > _WORTH_COMPRESSING:
-        _show_compression(seconds)
+    if len(models) == 1 and (plain := measured.sync_seconds(4 * models[0])) and plain > _WORTH_COMPRESSING:
+        _show_compression(plain)
 
 
 def _show_compression(seconds: float) -> None:
