@@ -58,15 +58,15 @@ $(BIN)/pip:
 	@$(PYTHON) -m ensurepip --version >/dev/null 2>&1 || sh scripts/system_packages.sh python3-venv
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/demo.done: pyproject.toml $(PINS) | $(BIN)/pip
+$(VENV)/demo.done: pyproject.toml runner/rank/tunnel.c $(PINS) | $(BIN)/pip
 	$(PIP) --editable . torch numpy
 	@touch $@
 
-$(VENV)/quick.done: pyproject.toml $(PINS) | $(BIN)/pip
+$(VENV)/quick.done: pyproject.toml runner/rank/tunnel.c $(PINS) | $(BIN)/pip
 	$(PIP) --editable '.[test]'
 	@touch $@
 
-$(VENV)/dev.done: pyproject.toml $(PINS) | $(BIN)/pip
+$(VENV)/dev.done: pyproject.toml runner/rank/tunnel.c $(PINS) | $(BIN)/pip
 	$(PIP) --editable '.[train,quant,test,dev]'
 	@touch $@
 

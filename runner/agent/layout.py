@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .spec import NodeSpec, RunSpec
+from .tunnel.plan import INTERFACE, rank_environment
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ def base_environment(node: NodeSpec) -> dict[str, str]:
     if node.gpus is not None:
         # With this order, CUDA numbers the GPUs as nvidia-smi does. `node.env` usually names them by number.
         environment |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(node.gpus)}
+    if node.interface == INTERFACE:
+        return environment | node.env | rank_environment(node.address)
     if node.interface:
         # Gloo wants the bare name. NCCL matches prefixes unless the name follows `=`.
         environment |= {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": f"={node.interface}"}

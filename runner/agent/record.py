@@ -120,6 +120,7 @@ class Record:
     address: str = ""
     interface: str = ""
     keeper_port: int = 0
+    transport: str = "direct"
     boot: str = ""
     phase: Phase = "preparing"
     launched: bool = False

@@ -16,6 +16,7 @@ from collections.abc import Generator
 from typing import BinaryIO
 
 from . import cache, codec, wire
+from .tunnel import key_lines
 
 SILENCE_LIMIT = 120
 """Seconds without a request after which the operator counts as gone; sshd alone may take hours."""
@@ -127,5 +128,6 @@ def main(requests: BinaryIO) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     cache.tend_in_background()
+    key_lines.remove_stale()
     Server(requests, replies).serve()
     os._exit(0)

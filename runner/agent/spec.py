@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .tunnel.plan import TunnelPlan
+
 FORMAT = 1
 Launcher = Literal["torchrun", "env", "mpirun"]
 
@@ -33,6 +35,7 @@ class RunSpec:
     """An operator's restart keeps the `id` and starts a new `generation` of keepers.
 
     A restart repeats what the user gave beyond the job: the `args` that end `command`, and the `chosen` nodes.
+    `tunnel` is filled in with the nodes' addresses. `may_tunnel` is known sooner, in time for the launcher's start.
     """
 
     id: str
@@ -54,6 +57,8 @@ class RunSpec:
     on_finish: str | None = None
     shared: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+    may_tunnel: bool = False
+    tunnel: TunnelPlan | None = None
     format: int = FORMAT
 
     @property

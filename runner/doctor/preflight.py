@@ -14,6 +14,7 @@ from ..agent.facts.paths import PathFacts, path_facts
 from ..agent.facts.script import Script, module_files, read_script
 from ..agent.spec import NodeSpec, RunSpec
 from ..agent.sync.files import within
+from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency
@@ -35,10 +36,11 @@ ANSWER_TIMEOUT = 20.0
 
 @dataclass(frozen=True)
 class Checked:
-    """`routes` gives each node's training address and interface."""
+    """`routes` gives each node's training address and interface, which are the `tunnel`'s if there is one."""
 
     routes: Mapping[str, tuple[str, str]]
     findings: list[Finding]
+    tunnel: TunnelPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ async def quick_checks(cluster: Cluster, job: Job, spec: RunSpec, shipped: froze
     root = cluster.config.root
     unsent = await asyncio.to_thread(unsent_files, cluster.config, job, spec, shipped)
     delivery = dataclasses.replace(plan_delivery(root, spec, shipped, job), unsent=tuple(unsent))
-    probing = asyncio.ensure_future(check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting))
+    probing = asyncio.ensure_future(
+        check_network(cluster, spec.names, job.port, thorough=False, restarting=restarting, launcher=job.launcher)
+    )
     asking = asyncio.ensure_future(
         on_each(spec.names, lambda name: ask_host(cluster, spec, spec.node(name), delivery, thorough=False))
     )
@@ -88,7 +92,7 @@ async def quick_checks(cluster: Cluster, job: Job, spec: RunSpec, shipped: froze
         if lacking := [name for name in hosts if cluster.config.nodes[name].sync and path not in hosts[name].paths]:
             findings = [other for other in findings if other.summary != f"{path} is not on this node"]
             findings.append(dataclasses.replace(finding, evidence=f"It is not on {', '.join(lacking)}."))
-    return Checked(network.routes, by_urgency(findings))
+    return Checked(network.routes, by_urgency(findings), network.tunnel)
 
 
 def torch_checks(cluster: Cluster, spec: RunSpec, facts: Mapping[str, dict[str, str]]) -> list[Finding]:

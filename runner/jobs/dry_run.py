@@ -20,7 +20,7 @@ async def dry_run(
 ) -> str:
     """A shell script's worth of lines for each node. Secrets are named, never shown."""
     spec = await job_spec(cluster, job, job.nodes if nodes is None else cluster.config.select(nodes), args)
-    network = await check_network(cluster, spec.names, job.port, thorough=False)
+    network = await check_network(cluster, spec.names, job.port, thorough=False, launcher=job.launcher)
     for finding in [*guards.python_findings(cluster, spec), *network.findings]:
         report(finding)
     spec = with_routes(spec, network.routes)

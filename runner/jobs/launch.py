@@ -15,6 +15,7 @@ from ..config import Job
 from ..doctor import guards
 from ..errors import ChecksFailed, RankdeckError
 from ..findings import Finding, by_urgency, has_error
+from ..network.rules.tunnel_offer import tunnel_not_up
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs import root_cause
@@ -88,7 +89,8 @@ async def restart(
 
 class _Launch:
     def __init__(self, cluster: Cluster, job: Job, spec: RunSpec, report: Report, force: bool) -> None:
-        self._cluster, self._job, self._spec, self._report, self._force = cluster, job, spec, report, force
+        self._cluster, self._job, self._report, self._force = cluster, job, report, force
+        self._spec = dataclasses.replace(spec, may_tunnel=cluster.config.tunnel in ("auto", "always"))
         self._key = secrets.token_hex(32)
         self._ports: dict[str, int] = {}
         self._told: set[Finding] = set()
@@ -173,6 +175,10 @@ class _Launch:
         checked = await preflight.quick_checks(self._cluster, self._job, self._spec, shipped, restarting)
         self._judge(checked.findings)
         spec = with_routes(self._spec, checked.routes)
+        if checked.tunnel:
+            from ..network.tunnel import with_keys
+
+            spec = dataclasses.replace(spec, tunnel=with_keys(checked.tunnel, self._key))
         nodes = tuple(dataclasses.replace(node, keeper_port=self._ports[node.name]) for node in spec.nodes)
         self._spec = spec = dataclasses.replace(spec, nodes=nodes)
         agents = map(self._cluster.agent, spec.names)
@@ -205,6 +211,8 @@ class _Launch:
                 raise RankdeckError(f"The launch was stopped on {', '.join(sorted(gone))} before it was ready.")
             deaf = {node: set(names) - {node, *record.hears} for node, record in records.items()}
             if any(deaf.values()) and time.monotonic() > deaf_at:
+                if self._spec.tunnel:
+                    raise tunnel_not_up(self._spec.job, deaf, records.values())
                 raise guards.keepers_cut_off(self._spec, deaf)
             waiting = [node for node in names if node not in records or records[node].phase != "ready" or deaf[node]]
             self._report(Progress(f"Waiting for {', '.join(waiting)}", 1 - len(waiting) / len(names)))
@@ -248,7 +256,8 @@ class _Launch:
         await gather_or_cancel(drop(seen, 0) for seen in dropped)
         await self._cluster.until(lambda: any(record.launched for record in self._records().values()), 5)
         ranks = plural(sum(node.nproc for node in self._spec.nodes), "rank")
-        self._report(f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {', '.join(names)}")
+        where = f"{', '.join(names)}, via ssh" if self._spec.tunnel else ", ".join(names)
+        self._report(f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {where}")
 
     async def _withdraw(self, node: str) -> None:
         await self._cluster.agent(node).call(keepers.stop, self._spec.project, self._folder(node), 0, 10)

@@ -33,6 +33,8 @@ def _code() -> dict[str, bytes]:
         for package in packages:
             for path in sorted((RUNNER / package).rglob("*.py")):
                 files[f"{entry}/rankdeck/runner/{path.relative_to(RUNNER)}"] = path.read_bytes()
+    for path in sorted((RUNNER / "rank").glob("tunnel-*.so")):
+        files[f"ranks/rankdeck/runner/rank/{path.name}"] = path.read_bytes()
     # The trainer decodes text files as the rest of rankdeck does.
     for name in ("agent/__init__.py", "agent/encoding.py"):
         files[f"ranks/rankdeck/runner/{name}"] = (RUNNER / name).read_bytes()

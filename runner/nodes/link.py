@@ -63,6 +63,14 @@ class Link(Protocol):
         """The IP address at which the node answered, if it was dialled directly."""
 
     @property
+    def port(self) -> int | None:
+        """The port that goes with `address`."""
+
+    @property
+    def host_key(self) -> str | None:
+        """The public key by which the node proved itself, as a line of OpenSSH. None for this machine."""
+
+    @property
     def is_windows(self) -> bool:
         """Whether Windows' own sshd answered."""
 

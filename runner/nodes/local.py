@@ -42,6 +42,8 @@ class LocalChannel:
 
 class LocalLink:
     address = None
+    port = None
+    host_key = None
     is_windows = False
 
     async def shell(self) -> LocalChannel:

@@ -15,6 +15,7 @@ import sys
 import threading
 from typing import Any
 
+from . import preload
 from .compiler import avoid_missing_compiler
 from .events import pipe_path, tell
 
@@ -22,6 +23,7 @@ SHIM = f"{__package__}.shim"
 
 
 def main() -> None:
+    preload.load()
     launcher, events = sys.argv[1], pipe_path("launcher.events")
     orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     keeper = os.dup(0)
@@ -38,7 +40,8 @@ def main() -> None:
         os.environ.pop(stale, None)
     os.environ.update(placement["env"])
     _complete_paths(library)
-    env = {name: os.environ[name] for name in placement["env"]}
+    preload.pass_on()
+    env = {name: os.environ[name] for name in placement["env"] if name in os.environ}
     os.chdir(order["workdir"])
     settings = {"env": env, "workdir": order["workdir"], "first_rank": placement["ranks"][0]}
     command = placement["command"] if order["in_python"] else ["--program", *placement["command"]]

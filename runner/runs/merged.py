@@ -104,6 +104,11 @@ class Run:
         return self.attempts[-1].members if self.attempts else self.nodes
 
     @property
+    def transport(self) -> str:
+        """`ssh` where the ranks' traffic goes through the tunnel, and else `direct`."""
+        return "ssh" if any(seen.record.transport == "ssh" for seen in self.current) else "direct"
+
+    @property
     def saving(self) -> bool:
         return any(rank.phase == "saving" for rank in self.ranks)
 

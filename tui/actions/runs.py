@@ -12,6 +12,7 @@ from ...runner.text import plural
 from ..screens.dialogs import Choose, Confirm, Problem
 from ..screens.ui import Selected
 from ..state.work import Work
+from .tunnel import offer_tunnel
 from .ui import ActionUi
 
 
@@ -111,6 +112,9 @@ async def _launch(ui: ActionUi, verb: str, job: Job, attempt: Callable[[Work, bo
         except RankdeckError as error:
             ui.state.launch_findings = [*error.findings, *work.findings]
             ui.bell()
+            if await offer_tunnel(ui, error.findings):
+                await _launch(ui, verb, job, attempt)
+                return
             forceable = not force and isinstance(error, ChecksFailed)
             problem = Problem(f"{verb} {job.name}", _in_keys(ui, error), forceable)
             if not await ui.ask(problem):

@@ -44,8 +44,12 @@ def run(
         return
     common.require_writable()
     from .foreground import launch
+    from .tunnel_offer import offering_tunnel
 
-    raise typer.Exit(common.connected(loaded, lambda cluster: launch(cluster, job, chosen, args, force, detach)))
+    async def start(cluster: "Cluster") -> int:
+        return await offering_tunnel(cluster, lambda: launch(cluster, job, chosen, args, force, detach))
+
+    raise typer.Exit(common.connected(loaded, start))
 
 
 async def _describe(cluster: "Cluster", job: "Job", nodes: Sequence[str] | None, args: Sequence[str]) -> None:

@@ -49,6 +49,7 @@ def _as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "unseen": run.unseen,
         "started": run.created,
         "ended": run.ended,
+        "transport": run.transport,
         "progress": progress,
         "save": run.save,
         "findings": run.findings,

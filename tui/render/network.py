@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ...runner.agent.tunnel.plan import TunnelPlan
 from ...runner.network.links import PairLink
 from ...runner.network.report import NetworkReport
 from ...runner.network.rules.paths import bit_rate
@@ -15,8 +16,17 @@ if TYPE_CHECKING:
 
 _MODELS = {"25M": 25e6, "1B": 1e9}
 _WORDED_UP_TO = 8
-_LEGEND = "· open  F filtered  R refused  N no route  M MTU  W wrong host  ? untested"
-_MARKS = {"open": "·", "local": "·", "untested": "?", "refused": "R", "filtered": "F", "no route": "N", "MTU": "M"}
+_LEGEND = "· open  s via ssh  F filtered  R refused  N no route  M MTU  W wrong host  ? untested"
+_MARKS = {
+    "open": "·",
+    "via ssh": "s",
+    "local": "·",
+    "untested": "?",
+    "refused": "R",
+    "filtered": "F",
+    "no route": "N",
+    "MTU": "M",
+}
 
 
 def _link(link: PairLink | None, brief: bool = False) -> Span:
@@ -54,7 +64,18 @@ def _mark(link: PairLink | None) -> Span:
 
 def addresses(report: NetworkReport) -> list[Line]:
     rows = [[node, *report.routes[node], medium] for node, medium in report.media.items()]
-    return table(["NODE", "ADDRESS", "INTERFACE", "LINK"], rows)
+    lines = table(["NODE", "ADDRESS", "INTERFACE", "LINK"], rows)
+    if report.tunnel and (routes := _tunnel_routes(report, report.tunnel)):
+        lines += [[], *table(["BETWEEN", "AND", "ROUTE"], routes)]
+    return lines
+
+
+def _tunnel_routes(report: NetworkReport, tunnel: TunnelPlan) -> list[list[str]]:
+    """A row for each pair: the login that joins it, or the nodes in between."""
+    logins = [link for link in tunnel.links if link.ip]
+    rows = [[link.client, link.server, f"ssh to {link.ip} port {link.port}"] for link in logins]
+    detours = [link for link in report.links if link.via and link.source < link.target]
+    return rows + [[link.source, link.target, link.route] for link in detours]
 
 
 def collective(measured: "SpeedReport", width: int) -> list[Line]:

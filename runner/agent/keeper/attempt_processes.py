@@ -19,6 +19,7 @@ from ..layout import Placement, base_environment, runs_in_python
 from ..readings import RUN_MARKER
 from ..spec import RunSpec
 from ..sync.inputs import for_container
+from ..tunnel.plan import VARIABLE as TUNNEL_VARIABLE
 from . import processes
 from .clock import uptime
 from .context import Failure, KeeperContext
@@ -79,6 +80,8 @@ class AttemptProcesses:
     def _command(self) -> tuple[list[str], dict[str, str]]:
         node, folder = self._node, self._context.folder
         settings = base_environment(node) | {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
+        if self._spec.may_tunnel:
+            settings.setdefault(TUNNEL_VARIABLE, "")
         library = str(places.rank_library())
         program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.standby import main; main()"
         argv = [node.python, "-c", program, self._spec.launcher]
@@ -100,7 +103,9 @@ class AttemptProcesses:
 
     def check_network(self, spec: RunSpec) -> None:
         """Have a container prove that it has the node's address and reaches the peers."""
-        peers = [(peer.name, peer.address, peer.keeper_port) for peer in spec.nodes]
+        # A tunnel starts on this node, so reaching it is enough.
+        nodes = [spec.node(self._node.name)] if spec.tunnel else spec.nodes
+        peers = [(peer.name, peer.address, peer.keeper_port) for peer in nodes]
         if self._node.container:
             self._awaited.add("reachable")
             self._order("check", address=spec.node(self._node.name).address, peers=peers)
@@ -207,7 +212,9 @@ class AttemptProcesses:
 
     def _remaining(self) -> list[psutil.Process]:
         # Docker's processes are the daemon's children. Podman's own helpers must live to clean up.
-        return processes.marked(str(self._context.folder.path)) if self._engine else processes.below(psutil.Process())
+        if self._engine:
+            return processes.marked(str(self._context.folder.path))
+        return [each for each in processes.below(psutil.Process()) if not self._context.transport.owns(each.pid)]
 
     def _tidy(self) -> None:
         for rank in self.ranks:

@@ -159,7 +159,7 @@ class Attempts:
         deadline = uptime() + _PORT_PATIENCE
         # Another operator's probe may hold a fixed port for a moment.
         while not self._port and not self._consensus.state.outcome:
-            self._port = ports.reserve(self.spec.port)
+            self._port = ports.reserve(self.spec.port, self._context.transport.listen_address)
             if not self._port and uptime() > deadline:
                 port = self.spec.port or ports.FIRST_PORT
                 detail = f"bind to port {port}: EADDRINUSE, address already in use"

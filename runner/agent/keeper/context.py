@@ -8,6 +8,7 @@ from ..store import RunFolder
 from .clock import RunClock
 from .output import LogWriter
 from .processes import Children
+from .transport import Transport
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class KeeperContext:
     log: LogWriter
     clock: RunClock
     children: Children
+    transport: Transport
     failed: Callable[[Failure], None]
     changed: Callable[[], None]
     saved: Callable[[], None]

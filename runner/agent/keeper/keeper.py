@@ -10,6 +10,7 @@ from ..record import Incident, IncidentKind, Record
 from ..requests import Invitation
 from ..spec import RunSpec
 from ..store import RunFolder
+from ..wire import Refusal
 from . import causes, handover, processes
 from .attempt_processes import AttemptProcesses
 from .attempts import QUICK_FAILURE, Attempts
@@ -23,6 +24,7 @@ from .peers import Heartbeat, Peers, Signer
 from .sharing import STOP_PATIENCE
 from .spill import warn_of_spills
 from .stalls import Pulse
+from .transport import TUNNEL_DOWN, Transport
 
 TICK = 0.25
 _ANNOUNCE_PATIENCE = 10.0
@@ -47,6 +49,7 @@ class Keeper:
             log=self._log,
             clock=self.clock,
             children=processes.Children(),
+            transport=Transport(record.node),
             failed=self._failed,
             changed=self.changed,
             saved=self._saved,
@@ -87,14 +90,27 @@ class Keeper:
             await self._next_step()
         await announcing
         ticking.cancel()
+        self._context.transport.close()
+        self.journal.retract(TUNNEL_DOWN)
         self.journal.publish(last=True)
 
     def introduce(self, spec: RunSpec, now: float) -> None:
         self.clock.catch_up(now)
         self.attempts.spec, me = spec, spec.node(self._context.node)
         self.journal.update(address=me.address, interface=me.interface, keeper_port=me.keeper_port)
-        self._peers.dial(node for node in spec.nodes if node is not me)
+        if spec.tunnel:
+            self._open_tunnel(spec)
+        self._peers.dial((node for node in spec.nodes if node is not me), self._context.transport)
         self._step(beat=True)
+
+    def _open_tunnel(self, spec: RunSpec) -> None:
+        me = spec.node(self._context.node)
+        self.journal.update(transport="ssh")
+        self._peers.listen_only_on(me.address, me.keeper_port)
+        try:
+            self._context.transport.open(spec, self._key)
+        except Refusal as refusal:
+            self._failed(Failure("launch", f"{refusal.message} {refusal.fix}"))
 
     def invitation(self) -> Invitation:
         return Invitation(self.attempts.spec, self._key, self.consensus.state.first_attempt)
@@ -140,6 +156,10 @@ class Keeper:
                 for rank in self.attempts.current.ranks if self.attempts.current else ():
                     rank.check()
                 self._log.flush()
+                if trouble := self._context.transport.trouble():
+                    self.journal.notify(trouble)
+                else:
+                    self.journal.retract(TUNNEL_DOWN)
             self._step(beat=self.clock.now() - self._sent.time >= self._interval - TICK / 2)
 
     def _hear(self, heartbeat: Heartbeat) -> None:

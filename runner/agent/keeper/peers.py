@@ -17,12 +17,12 @@ from ..spec import NodeSpec
 from .consensus import PeerState
 from .processes import background
 from .stalls import Pulse
+from .transport import Transport
 
 MAX_HEARTBEAT = 1 << 20
 OTHER_BUSINESS = b"COPY"
 _SIGNATURE = 32
 _MAX_STRANGERS = 32
-_DIAL_TIMEOUT = 1.5
 _REDIAL = 0.25
 _UNACKNOWLEDGED_MS = 3000
 _BROKEN = (OSError, EOFError, codec.Malformed)
@@ -66,14 +66,6 @@ class Signer:
         return heartbeat if heartbeat.state.node in self._peers else None
 
 
-async def connect(node: NodeSpec) -> Connection:
-    """Dial the keeper of `node`. ConnectionRefusedError means that its machine answers, but no keeper listens."""
-    try:
-        return await asyncio.wait_for(asyncio.open_connection(node.address, node.keeper_port), _DIAL_TIMEOUT)
-    except asyncio.TimeoutError:
-        raise TimeoutError(f"{node.name} does not answer") from None
-
-
 class Peers:
     """Keeps a connection to each peer. `other` takes over a connection that opens with `OTHER_BUSINESS`."""
 
@@ -96,8 +88,13 @@ class Peers:
     async def listen(self, listener: socket.socket) -> None:
         self._server = await asyncio.start_server(self._accept, sock=listener)
 
-    def dial(self, nodes: Iterable[NodeSpec]) -> None:
-        self._tasks = self._tasks or [background(self._stay_connected(node)) for node in nodes]
+    def listen_only_on(self, address: str, port: int) -> None:
+        """Move the listener from every address to one."""
+        self._server.close()
+        self._moving = background(self.listen(socket.create_server((address, port))))
+
+    def dial(self, nodes: Iterable[NodeSpec], transport: Transport) -> None:
+        self._tasks = self._tasks or [background(self._stay_connected(node, transport)) for node in nodes]
 
     def send(self, heartbeat: Heartbeat) -> None:
         message = self._signer.sign(heartbeat)
@@ -109,10 +106,10 @@ class Peers:
             if not writer.is_closing() and not writer.transport.get_write_buffer_size():
                 writer.write(self._frame)
 
-    async def _stay_connected(self, node: NodeSpec) -> None:
+    async def _stay_connected(self, node: NodeSpec, transport: Transport) -> None:
         while True:
             try:
-                reader, writer = await connect(node)
+                reader, writer = await transport.connect(node, urgent=True)
             except OSError as error:
                 await asyncio.sleep(_REDIAL)
                 if isinstance(error, ConnectionRefusedError):

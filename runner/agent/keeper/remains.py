@@ -11,6 +11,7 @@ from .. import containers
 from ..boot import boot_identity
 from ..record import Incident, IncidentKind, Record
 from ..store import RunFolder
+from ..tunnel import key_lines
 from . import processes
 
 KILL_TIME = 10.0
@@ -21,6 +22,7 @@ def close_abandoned(folder: RunFolder, record: Record, how: str = "was killed") 
     rebooted = record.boot != boot_identity()
     if not rebooted:
         processes.kill_all(lambda: processes.marked(str(folder.path)), KILL_TIME)
+    key_lines.remove_stale()
     if record.container:
         with contextlib.suppress(containers.Unusable):
             containers.remove(containers.engine(), str(folder.path))

@@ -140,7 +140,7 @@ class Sharing:
 
     async def _dial(self, node: str) -> Channel:
         try:
-            reader, writer = await peers.connect(self._spec().node(node))
+            reader, writer = await self._context.transport.connect(self._spec().node(node))
         except OSError as error:
             raise ConnectionError(os.strerror(error.errno) if error.errno else str(error)) from None
         channel = Channel(reader, writer)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...agent.spec import is_quorum
+from ...agent.tunnel.plan import INTERFACE
 from ...findings import Finding
 from .case import Case, Subject, comparison, odd_ones
 
@@ -15,8 +16,13 @@ _PRIVATE_BRIDGES = ("docker", "br-", "virbr", "podman")
 
 
 def interface_names(case: Case) -> Iterator[Finding]:
-    """Check the interface names that an `env` in cluster.toml sets, as they win over rankdeck's own."""
+    """Check the interface names that an `env` in cluster.toml sets, as they win over rankdeck's own.
+
+    In a tunnel they do not.
+    """
     for node, host in case.hosts():
+        if node.spec.interface == INTERFACE:
+            continue
         usable = {name: addresses for name, addresses in host.interfaces.items() if addresses}
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             if node.spec.env.get(variable):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...agent.tunnel.plan import INTERFACE
 from ...agent.windows import FIRST_MIRRORED_BUILD, WindowsFacts
 from ...findings import Finding
 from ...text import duration, size
@@ -70,7 +71,7 @@ def networking(case: Case) -> Iterator[Finding]:
                 reason = "WSL has not been restarted since, or could not set the mode up."
             summary = ".wslconfig asks for mirrored networking, but WSL runs behind NAT"
             yield node.finding("wsl-mirrored-not-applied", "warning", summary, reason, mirror)
-        elif case.spans_machines and not node.spec.interface.startswith(("tailscale", "wg", "zt", "tun")):
+        elif case.spans_machines and not node.spec.interface.startswith((INTERFACE, "tailscale", "wg", "zt", "tun")):
             summary = "WSL2 runs behind NAT, where other machines cannot reach its ranks"
             evidence = f"`wslinfo --networking-mode` says nat. {upgrade if old else ''}".strip()
             yield node.finding("wsl-nat", "warning", summary, evidence, mirror)

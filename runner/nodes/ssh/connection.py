@@ -74,6 +74,9 @@ class SshLink:
         self._connection = connection
         peer = connection.get_extra_info("peername") if is_direct else None
         self.address: str | None = peer[0] if peer else None
+        self.port: int | None = peer[1] if peer else None
+        key = connection.get_server_host_key()
+        self.host_key = " ".join(key.export_public_key().decode().split()[:2]) if key else None
         self.is_windows: bool = "Windows" in connection.get_extra_info("server_version", "")
 
     async def shell(self) -> Channel:
