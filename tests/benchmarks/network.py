@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 
-from rankdeck.runner.network.check import check_network
+from rankdeck.runner.network.check import check_direct, check_network
 from rankdeck.runner.network.port_monitor import INTERVAL, rotate
 from tests.benchmarks.figures import spread
 from tests.lab import Lab, wait_until
@@ -71,7 +71,7 @@ async def monitor_cost(lab):
         nodes, costs = list(cluster.nodes), []
         for turn in range(5):
             before = time.process_time()
-            await check_network(cluster, nodes, None, thorough=True, sample_speed=False, callers=rotate(nodes, turn))
+            await check_direct(cluster, nodes, None, thorough=True, sample_speed=False, callers=rotate(nodes, turn))
             costs.append((time.process_time() - before) / max(INTERVAL, MANY) * 100)
     print(f"PORTS on {MANY} hosts: {spread(costs, 2)}% of the operator's core")
 

@@ -1,18 +1,18 @@
 """Lets the user's key in, as ssh-copy-id does."""
 
 import os
-from pathlib import Path
 
+from ..tunnel import key_lines
 from ..wire import Refusal
 
 
 def authorize(public_key: str) -> None:
     """Append the key, unless it is there."""
-    path = Path.home() / ".ssh/authorized_keys"
+    path = key_lines.authorized_keys()
     blob = public_key.split()[1].encode()
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with key_lines.locked(), open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.seek(0)
             present = file.read()
             if not any(blob in line.split() for line in present.splitlines() if not line.startswith(b"#")):

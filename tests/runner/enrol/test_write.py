@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rankdeck.runner.config import load_config
 from rankdeck.runner.config.load import NAME
 from rankdeck.runner.enrol.naming import name_for
-from rankdeck.runner.enrol.write import Tables, save, unique_name
+from rankdeck.runner.enrol.write import Tables, save, set_tunnel, unique_name
 from rankdeck.runner.errors import UsageError
 
 MINE = "# Café cluster\n[nodes.b]  # first\nlocal = true\n\n[jobs.x]\ncommand = 'x.py'  # no newline"
@@ -82,3 +82,20 @@ def test_nodes_are_named_after_their_machines():
     assert name_for("dev@Laptop.lan:2222", "other") == "laptop"
     assert name_for("dev@192.0.2.7", "Attic.home") == "attic"
     assert unique_name(name_for("192.0.2.7"), ()) == "192-0-2-7"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("[nodes.a]", 'tunnel = "auto"\n\n[nodes.a]'),
+        ("# Café\n\nname = 'x'\n[nodes.a]\n", "# Café\n\ntunnel = \"auto\"\nname = 'x'\n[nodes.a]\n"),
+        ("# The desk\n[nodes.a]\n", 'tunnel = "auto"\n\n# The desk\n[nodes.a]\n'),
+        ("tunnel = 'never'\n[nodes.a]\n", "tunnel = 'never'\n[nodes.a]\n"),
+    ],
+)
+def test_the_tunnel_line_is_added_once_and_nothing_else_changes(tmp_path, encoding, newline, before, after):
+    (path := tmp_path / "cluster.toml").write_bytes(f"{before}\n".replace("\n", newline).encode(encoding))
+    assert set_tunnel(path, "auto").tunnel
+    assert path.read_bytes() == f"{after}\n".replace("\n", newline).encode(encoding)

@@ -154,3 +154,25 @@ def enable_ufw(host):
 def listening_ports(host):
     lines = host.network.run("ss", "-Hltn").stdout.splitlines()
     return {int(line.split()[3].rpartition(":")[2]) for line in lines}
+
+
+def operator_only(lab, host):
+    """A firewall that lets nothing in but the operator's SSH."""
+    host.firewall(
+        f"""table inet wall {{ chain input {{
+            type filter hook input priority 0; policy drop;
+            iif lo accept; ct state established,related accept; ip saddr {lab.operator.address} tcp dport 22 accept
+        }}; }}"""
+    )
+
+
+def keep_apart(lab, *pairs):
+    """The switch passes nothing between the two hosts of each pair."""
+    ways = [(a, b) for pair in pairs for a, b in (pair, pair[::-1])]
+    rules = "".join(f"iifname {a.port} oifname {b.port} drop; " for a, b in ways)
+    chain = f"chain c {{ type filter hook forward priority 0; {rules} }}"
+    lab.switch("nft", "-f", "-", input=f"table bridge apart {{ {chain}; }}")
+
+
+def authorized_keys(*hosts):
+    return [(host.home / ".ssh/authorized_keys").read_bytes() for host in hosts]
