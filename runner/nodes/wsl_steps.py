@@ -25,15 +25,25 @@ def hyperv_rule(peers: Sequence[str]) -> str:
     )
 
 
+def port_proxy(peer: str) -> tuple[str, str]:
+    """The PowerShell commands that let `peer` reach the sshd of a WSL2 in its default mode, behind NAT."""
+    return (
+        "netsh interface portproxy add v4tov4 listenport=2222 connectport=2222 "
+        "connectaddress=$((wsl hostname -I).Split()[0])",
+        "New-NetFirewallRule -DisplayName 'WSL ssh' -Direction Inbound -Protocol TCP -LocalPort 2222 "
+        f"-RemoteAddress {peer}",
+    )
+
+
 def reach_wsl() -> str:
     """What to do where Windows' own sshd answered in place of WSL2's."""
     steps = [
-        "1. Set networkingMode=mirrored under [wsl2] in %UserProfile%\\.wslconfig.",
-        "   Run `wsl --shutdown` and open WSL again: nothing in it runs until you do.",
-        "2. Run sshd inside WSL2, on a port of its own. In the WSL2 terminal:",
+        "1. Run sshd inside WSL2, on a port of its own. In the WSL2 terminal:",
         *(f"   {command}" for command in SSHD_COMMANDS),
-        "3. Let this machine and the other nodes in. In PowerShell as administrator, with their addresses:",
+        "2. Pass that port on. In PowerShell as administrator, with this machine's address:",
+        *(f"   {command}" for command in port_proxy("ADDRESS")),
+        "   In mirrored mode, run this instead:",
         f"   {hyperv_rule(['ADDRESS'])}",
-        '4. Write host = "LINUX_USER@WINDOWS_ADDRESS:2222" in cluster.toml.',
+        '3. Write host = "LINUX_USER@WINDOWS_ADDRESS:2222" in cluster.toml, and tunnel = "auto" at its top.',
     ]
     return "\n".join(steps)

@@ -1,9 +1,9 @@
 """What the operator asks of an agent to test a tunnel: single logins as a relay would make them, or all of it."""
 
 import contextlib
+import getpass
 import glob
 import os
-import pwd
 import select
 import shutil
 import socket
@@ -49,8 +49,8 @@ class LoginResult:
 
 def tunnel_facts() -> TunnelFacts:
     user, host_keys = "", []
-    with contextlib.suppress(KeyError):
-        user = pwd.getpwuid(os.getuid()).pw_name
+    with contextlib.suppress(KeyError, OSError):
+        user = getpass.getuser()
     for path in sorted(glob.glob("/etc/ssh/ssh_host_*_key.pub")):
         with contextlib.suppress(OSError):
             host_keys.append(" ".join(Path(path).read_text(errors="replace").split()[:2]))

@@ -129,19 +129,33 @@ async def test_the_relay_leads_only_to_listeners_on_the_runs_address_and_a_refus
                 assert called.stdout.split() == [*["ECONNREFUSED"] * 4, "True"]
 
 
-# The start of ncclCommInitRank needs CUDA. Making an id does not: it opens the listener that all ranks dial first.
+# Joining a communicator needs CUDA. Making its id does not: that starts NCCL's root, which ranks report to.
 NCCL_ROOT = """
-import ctypes, socket, sys
+import ctypes, sys
 unique = ctypes.create_string_buffer(128)
 assert ctypes.CDLL(sys.argv[1]).ncclGetUniqueId(unique) == 0
-print(socket.inet_ntoa(unique[12:16]), int.from_bytes(unique[10:12], "big"), flush=True)
+print(unique.raw.hex(), flush=True)
 sys.stdin.read()
+"""
+# The only rank of a communicator, in the words of NCCL 2.32's bootstrap. The root answers on a connection of its own.
+NCCL_RANK = """
+import os, socket, struct, sys
+unique, own = bytes.fromhex(sys.argv[1]), os.environ["RANKDECK_TUNNEL"]
+root = socket.inet_ntoa(unique[12:16]), int.from_bytes(unique[10:12], "big")
+server = socket.create_server((own, 0))
+server.settimeout(20)
+place = struct.pack("=H", socket.AF_INET) + struct.pack("!H4s20x", server.getsockname()[1], socket.inet_aton(own))
+report = struct.pack("5i", 0, 1, 0, 1, 0) + place
+call = socket.create_connection(root)
+call.sendall(unique[:8] + struct.pack("2i", 1, len(report)) + report)
+answer, (caller, _) = server.accept()
+print(root[0], caller, answer.recv(8, socket.MSG_WAITALL) == unique[:8])
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif("RANKDECK_TEST_NCCL" not in os.environ, reason="RANKDECK_TEST_NCCL names no libnccl.so.2")
-async def test_the_real_nccl_listens_on_the_tunnels_address_where_a_peer_reaches_it(make_lab):
+async def test_the_real_nccl_accepts_and_makes_a_connection_through_the_tunnel(make_lab):
     library = os.environ["RANKDECK_TEST_NCCL"]
     lab = make_lab(2, expose=[os.path.dirname(library)])
     operator_only(lab, lab["n1"])
@@ -150,12 +164,9 @@ async def test_the_real_nccl_listens_on_the_tunnels_address_where_a_peer_reaches
         first, second = ({"LD_PRELOAD": preload.LIBRARY, **rank_environment(node.address)} for node in plan.nodes)
         async with tunnel_up(cluster, plan):
             root = lab["n1"].popen(lab.python, "-c", NCCL_ROOT, library, env=first, stdin=subprocess.PIPE)
-            address, port = (await asyncio.to_thread(root.stdout.readline)).split()
-            assert address == plan.nodes[0].address
-            dial = f"import socket; print(socket.create_connection(('{address}', {port})).getpeername()[0])"
-            assert (
-                await asyncio.to_thread(lab["n2"].run, lab.python, "-c", dial, env=second)
-            ).stdout.strip() == address
+            unique = await asyncio.to_thread(root.stdout.readline)
+            rank = await asyncio.to_thread(lab["n2"].run, lab.python, "-c", NCCL_RANK, unique, env=second)
+    assert rank.stdout.split() == [plan.nodes[0].address, plan.nodes[0].address, "True"]
 
 
 async def test_the_ports_column_says_via_ssh_without_logging_in(make_lab):
