@@ -180,9 +180,21 @@ def test_a_killed_ssh_or_relay_costs_one_attempt(make_lab):
     (relay,) = processes(lab["n1"], "tunnel.relay import main")
     relay.kill()
     project.await_training(3)
-    assert not {"lost", "keeper-died"} & {
-        each["kind"] for host in lab.hosts for each in project.record(host)["incidents"]
-    }
+    incidents = [each for host in lab.hosts for each in project.record(host)["incidents"] if each["kind"] == "lost"]
+    assert {each["attempt"] for each in incidents} == {1, 2}
+    assert all("ssh connection" in each["text"] and not each["fatal"] for each in incidents)
+
+
+@pytest.mark.slow
+def test_ranks_that_lose_their_peers_to_a_killed_ssh_are_not_blamed(make_lab):
+    lab = make_lab(2)
+    operator_only(lab, lab["n2"])
+    project = tunnelled(lab, DDP)
+    project.start()
+    for login in logins(lab["n2"]):
+        login.kill()
+    cause, *others = project.await_state("failed")["findings"]
+    assert "the ssh connection between" in cause["summary"] and [found["id"] for found in others] == ["peer-lost"]
 
 
 @pytest.mark.slow

@@ -112,6 +112,18 @@ class Keeper:
         except Refusal as refusal:
             self._failed(Failure("launch", f"{refusal.message} {refusal.fix}"))
 
+    def _check_tunnel(self) -> None:
+        transport, state = self._context.transport, self.consensus.state
+        if trouble := transport.trouble():
+            self.journal.notify(trouble)
+        else:
+            self.journal.retract(TUNNEL_DOWN)
+        # Not fatal by itself, but it explains ranks that lose their peers.
+        for peer in transport.broken_links():
+            if self.journal.is_open(state.attempt):
+                text = f"the ssh connection between {state.node} and {peer} was cut off"
+                self.journal.add(Incident("lost", peer, state.attempt, self.clock.now(), text))
+
     def invitation(self) -> Invitation:
         return Invitation(self.attempts.spec, self._key, self.consensus.state.first_attempt)
 
@@ -156,10 +168,7 @@ class Keeper:
                 for rank in self.attempts.current.ranks if self.attempts.current else ():
                     rank.check()
                 self._log.flush()
-                if trouble := self._context.transport.trouble():
-                    self.journal.notify(trouble)
-                else:
-                    self.journal.retract(TUNNEL_DOWN)
+                self._check_tunnel()
             self._step(beat=self.clock.now() - self._sent.time >= self._interval - TICK / 2)
 
     def _hear(self, heartbeat: Heartbeat) -> None:
@@ -250,6 +259,7 @@ class Keeper:
                 self.consensus.report("failed")
 
     def _attempt_ended(self, current: AttemptProcesses) -> None:
+        self._check_tunnel()
         state = self.consensus.state
         if self.journal.is_open(state.attempt):
             outcome = state.outcome

@@ -57,6 +57,10 @@ class Transport:
         except asyncio.TimeoutError:
             raise TimeoutError(f"{node.name} does not answer") from None
 
+    def broken_links(self) -> list[str]:
+        """The peers whose link has broken since the last call, ending the connections on it."""
+        return self._tunnel.broken_links() if self._tunnel else []
+
     def trouble(self) -> Notice | None:
         """A warning while this node's logins to a peer fail."""
         if not self._tunnel or not (problems := self._tunnel.problems):

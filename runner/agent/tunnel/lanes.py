@@ -84,28 +84,32 @@ class Lane:
 
     def run(
         self, is_lost: Callable[[float], bool], serve: Callable[[socket.socket], None], left: Callable[[], None]
-    ) -> None:
-        """Exchange pings until the lane ends, or `is_lost` says so of that many seconds of silence.
+    ) -> bool:
+        """Exchange pings until the lane breaks (True), or `is_lost` gives up on that many seconds of silence (False).
 
         `serve` gets each connection that the server asks for. `left` is called when the other keeper has ended.
         """
         readable = select.poll()
         readable.register(self._control, select.POLLIN)
         heard, pinged = time.monotonic(), -_PING_INTERVAL
-        with contextlib.suppress(OSError):
+        try:
             while not is_lost(time.monotonic() - heard):
                 if time.monotonic() - pinged >= _PING_INTERVAL:
                     pinged = time.monotonic()
-                    self._control.sendall(_PING)
+                    # A failure shows in the reading, after any goodbye that still waits there.
+                    with contextlib.suppress(OSError):
+                        self._control.sendall(_PING)
                 if readable.poll(1000 * _PING_INTERVAL):
-                    if not (orders := self._control.recv(4096)):
-                        break
-                    heard = time.monotonic()
-                    for _ in range(orders.count(_CALL_ME)):
+                    order, heard = streams.read_exactly(self._control, 1), time.monotonic()
+                    if order == _CALL_ME:
                         streams.in_thread(self._call_back, serve)
-                    if _GOODBYE in orders:
+                    elif order == _GOODBYE:
                         left()
-        self.drop()
+        except OSError:
+            return True
+        finally:
+            self.drop()
+        return False
 
     def _call_back(self, serve: Callable[[socket.socket], None]) -> None:
         assert self._dial

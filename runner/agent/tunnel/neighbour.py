@@ -4,20 +4,21 @@ import socket
 import time
 from collections.abc import Callable
 
-from .lanes import URGENT, Greeting, Lane
+from .lanes import BULK, URGENT, Greeting, Lane
 
 _URGENT_SILENCE = 5.0
 
 
 class Neighbour:
     """`patience` is for how many seconds a cut may last before the connections that it holds up are ended.
+    `broken` is called when the bulk lane ends without warning, as when its ssh is killed.
 
     `has_left` means that the peer's keeper is known to have ended, which a lane that is down does not show. A new
     keeper may yet take its place.
     """
 
-    def __init__(self, patience: float, serve: Callable[[socket.socket], None]) -> None:
-        self._patience, self._serve = patience, serve
+    def __init__(self, patience: float, serve: Callable[[socket.socket], None], broken: Callable[[], None]) -> None:
+        self._patience, self._serve, self._broken = patience, serve, broken
         self._lanes: dict[int, Lane] = {}
         self._last_heard = time.monotonic()
         self.has_left = False
@@ -60,4 +61,5 @@ class Neighbour:
         if replaced := self._lanes.get(number):
             replaced.drop()
         self._lanes[number], self.has_left = lane, False
-        lane.run(is_lost, self._serve, left)
+        if lane.run(is_lost, self._serve, left) and number == BULK and not self.has_left:
+            self._broken()

@@ -1,9 +1,9 @@
 """The relay: the process that carries one node's part of a tunnel. Arguments: the descriptors of its two listeners.
 
-It reads its settings from standard input, and ends when that does. On standard output it reports, a line of JSON
-each time, why its logins fail.
+It reads its settings from standard input, and ends when that does. It writes `RelayNews` to standard output.
 """
 
+import contextlib
 import gc
 import hmac
 import os
@@ -38,6 +38,14 @@ class RelaySettings:
     patience: float
 
 
+@dataclass(frozen=True)
+class RelayNews:
+    """`problems` says why logins to each peer fail at present. `broken` is a peer whose link has just broken."""
+
+    problems: dict[str, str]
+    broken: str | None
+
+
 def main() -> None:
     entry, local = (socket.socket(fileno=int(number)) for number in sys.argv[1:])
     settings = codec.loads(RelaySettings, sys.stdin.buffer.readline())
@@ -45,10 +53,11 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
     plan, node = settings.plan, settings.node
-    router, problems = Router(plan, node, settings.patience), _Problems()
+    reporter = _Reporter()
+    router = Router(plan, node, settings.patience, reporter.broken)
     for link in (link for link in plan.links if link.client == node):
         for lane in LANES:
-            neighbour, report = router.neighbours[link.server], partial(problems.note, link.server, lane)
+            neighbour, report = router.neighbours[link.server], partial(reporter.problem, link.server, lane)
             streams.in_thread(LaneClient(neighbour, link, plan.node(link.server), settings.run_key, lane, report).run)
     streams.in_thread(_accept_all, entry, partial(_admit, router, entry_token(settings.run_key)))
     streams.in_thread(_accept_all, local, LocalService(plan, node, router).serve)
@@ -90,14 +99,22 @@ def _leave(router: Router, public_key: str) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-class _Problems:
+class _Reporter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_lane: dict[tuple[str, int], str] = {}
 
-    def note(self, peer: str, lane: int, words: str) -> None:
+    def problem(self, peer: str, lane: int, words: str) -> None:
         with self._lock:
             if self._by_lane.get((peer, lane), "") != words:
                 self._by_lane[peer, lane] = words
-                by_peer = {peer: words for (peer, _), words in self._by_lane.items() if words}
-                os.write(1, codec.dumps(by_peer) + b"\n")
+                self._send(None)
+
+    def broken(self, peer: str) -> None:
+        with self._lock:
+            self._send(peer)
+
+    def _send(self, broken: str | None) -> None:
+        problems = {peer: words for (peer, _), words in self._by_lane.items() if words}
+        with contextlib.suppress(BrokenPipeError):
+            os.write(1, codec.dumps(RelayNews(problems, broken)) + b"\n")

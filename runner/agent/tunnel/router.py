@@ -4,7 +4,9 @@ import contextlib
 import errno
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from . import streams
@@ -41,10 +43,12 @@ class _LinkDown(OSError):
 
 
 class Router:
-    def __init__(self, plan: TunnelPlan, node: str, patience: float) -> None:
+    """For `patience` and `broken`, see `Neighbour`."""
+
+    def __init__(self, plan: TunnelPlan, node: str, patience: float, broken: Callable[[str], None]) -> None:
         self._plan, self._node = plan, plan.node(node)
         peers = (end for link in plan.links if node in link.ends for end in link.ends - {node})
-        self.neighbours = {peer: Neighbour(patience, self._serve) for peer in peers}
+        self.neighbours = {peer: Neighbour(patience, self._serve, partial(broken, peer)) for peer in peers}
 
     def connect(self, target: str, port: int, lane: int) -> socket.socket:
         """Raises ConnectionRefusedError only where nothing listens there, and another OSError where there is no way."""

@@ -1,6 +1,7 @@
 """One node's end of a tunnel, as its keeper or its agent holds it."""
 
 import asyncio
+import collections
 import contextlib
 import errno
 import os
@@ -17,7 +18,7 @@ from . import key_lines
 from .lanes import BULK, URGENT
 from .local import REPLY, REQUEST, socket_name
 from .plan import TunnelPlan
-from .relay import RelaySettings
+from .relay import RelayNews, RelaySettings
 
 _RENEWAL_SECONDS = 3600.0
 
@@ -33,6 +34,7 @@ class Tunnel:
         self._settings, self._own = RelaySettings(plan, node, run_key, patience), plan.node(node)
         self.address = self._own.address
         self.problems: dict[str, str] = {}
+        self._broken: collections.deque[str] = collections.deque(maxlen=1024)
         self._relay: subprocess.Popen[bytes] | None = None
         self._listeners: list[socket.socket] = []
         self._closed, self._lock = threading.Event(), threading.Lock()
@@ -68,6 +70,10 @@ class Tunnel:
                 self._relay.stdin.close()
             for listener in self._listeners:
                 listener.close()
+
+    def broken_links(self) -> list[str]:
+        """The peers whose link has broken since the last call, ending the connections on it."""
+        return [self._broken.popleft() for _ in range(len(self._broken))]
 
     def owns(self, pid: int) -> bool:
         """Whether that process is the relay or one of its ssh, which must outlive the end of an attempt."""
@@ -119,7 +125,10 @@ class Tunnel:
             assert relay.stdin and relay.stdout
             with relay.stdout:
                 for line in relay.stdout:
-                    self.problems = codec.loads(dict[str, str], line)
+                    news = codec.loads(RelayNews, line)
+                    self.problems = news.problems
+                    if news.broken:
+                        self._broken.append(news.broken)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(relay.pid, signal.SIGKILL)
             relay.wait()

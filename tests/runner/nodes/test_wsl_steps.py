@@ -5,7 +5,7 @@ from pathlib import Path
 from rankdeck.runner.agent.network.facts import NetworkFacts
 from rankdeck.runner.explain.catalogue import CAUSES
 from rankdeck.runner.network.rules.firewall_rules import Opening, training_ports, windows_commands
-from rankdeck.runner.nodes.wsl_steps import SSHD_COMMANDS, hyperv_rule, reach_wsl
+from rankdeck.runner.nodes.wsl_steps import SSHD_COMMANDS, hyperv_rule, port_proxy, reach_wsl
 
 
 def test_the_printed_rules_hold_after_wsl_takes_another_range_of_ports():
@@ -24,7 +24,7 @@ def test_the_guide_has_the_steps_that_are_printed():
     guide = " ".join(
         (Path(__file__).parents[3] / "docs/guides/linux-and-wsl2.md").read_text().replace("`\n", "").split()
     )
-    for command in SSHD_COMMANDS:
+    for command in (*SSHD_COMMANDS, *(line.strip() for line in port_proxy(""))):
         assert command in guide and command in reach_wsl()
     rule = hyperv_rule([])
     assert rule in guide and rule in reach_wsl()
