@@ -18,7 +18,7 @@ _RESTART_ADVICE = "`restarts` and `min_nodes` in the job let a run go on by itse
 _WAITING_ADVICE = "The run waits up to a day for {node}. If it rebooted, open the screen or run `rankdeck restart`."
 _STALL_ADVICE = "`rankdeck stacks` shows where each rank is. `stall_timeout` in the job makes this a failure."
 _IDS_AND_FIXES = {
-    "exception": ("rank-failed", "Mend the error above, then start the job again."),
+    "exception": ("rank-failed", "Read what rank {rank} printed before it: rankdeck logs --rank {rank}"),
     "exit": ("rank-failed", "Read that rank's output: rankdeck logs --rank {rank}"),
     "signal": ("rank-killed", "Find what sent the signal on {node}. " + _RESTART_ADVICE),
     "out-of-memory": ("host-oom-kill", "Use fewer loader workers or a smaller model, or give {node} more RAM or swap."),
@@ -30,7 +30,7 @@ _IDS_AND_FIXES = {
     "keeper-died": ("keeper-died", "Find what killed it on {node}. `rankdeck restart` brings the node back."),
     "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),
     "stalled": ("rank-stalled", _STALL_ADVICE),
-    "repeats": ("rank-failed", "Mend the error, then start the job again."),
+    "repeats": ("rank-failed", "More attempts would fail alike. The first finding names the error."),
     "log-truncated": ("log-truncated", "Free some space on {node}, or have the script print less."),
     "code-changed": ("code-changed", "`rankdeck restart` gives every node the same code."),
     "on-finish": ("on-finish-failed", "Try the job's `on_finish` command by hand on {node}."),
@@ -215,7 +215,15 @@ def _root_findings(root: Incident, absence: Incident | None) -> list[Finding]:
         explainer = Explainer()
         for line in (root.detail or root.text).splitlines():
             explainer.feed(line, root.node)
-        findings += [found for found in explainer.findings() if found.id not in GENERIC_READINGS]
+        if root.kind == "exit":
+            # As torchrun would say it, so that last words with no traceback count too.
+            explainer.feed("failed (exitcode: 1)", root.node)
+        readings = explainer.findings()
+        findings += [found for found in readings if found.id not in GENERIC_READINGS]
+        if len(findings) > 1:
+            findings[0] = dataclasses.replace(findings[0], fix=findings[1].fix)
+        elif readings and readings[0].id == findings[0].id == "rank-failed":
+            findings[0] = dataclasses.replace(findings[0], fix=readings[0].fix or findings[0].fix)
     return findings
 
 

@@ -9,6 +9,7 @@ names = [
     "connect",
     "launch",
     "faults",
+    "shared",
     "network",
     "doctor",
     "explain",

@@ -1,4 +1,4 @@
-"""Seeded random faults on a checkpointing DDP script over three hosts, with no operator connected.
+"""Seeded random faults on a DDP script over three hosts, with no operator connected. Only rank 0 saves, in place.
 
 Run as root: python -m tests.benchmarks.faults [COUNT [SEED]]. A fault counts as detected when a keeper's record on
 another node, or for a rank's fault on its own, names the victim; and as recovered at the next attempt's first step.
@@ -18,14 +18,15 @@ SCRIPT = f"""{ORDERS}
 import torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
-saved = torch.tensor(int(open("step").read()) if RESTARTS else 0)
-dist.all_reduce(saved, dist.ReduceOp.MAX)
-assert bool(saved) == bool(RESTARTS), "the checkpoint was lost"
+saved = torch.load("step.pt") if RESTARTS else 0
+lowest = torch.tensor(saved)
+dist.all_reduce(lowest, dist.ReduceOp.MIN)
+assert lowest == saved and bool(saved) == bool(RESTARTS), "the ranks resume from different steps, or from none"
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 for step in range(saved + 1, saved + 4 if RESTARTS else 10**9):
     model(torch.ones(2, 4)).sum().backward()
-    open("step.new", "w").write(str(step))
-    os.replace("step.new", "step")
+    if RANK == 0 and step % 10 == 1:
+        torch.save(step, "step.pt")
     if step == saved + 1:
         print(f"training: restarts {{RESTARTS}},")
     obey()
@@ -40,11 +41,18 @@ EXPECTED = {
     "power loss": "node-lost",
     "cable": "node-lost",
     "partition": "node-lost",
+    "power loss mid-save": "node-lost",
+    "kill mid-save": "rank-killed",
+    "new address": "node-lost",
 }
 
 
 def inflict(kind, victim, peers):
     """Returns what undoes it."""
+    if kind.endswith("mid-save"):
+        order(victim, "torn = open('step.pt', 'wb', 0); torn.write(b'PK\\3\\4'); time.sleep(600)")
+        wait_until(lambda: (victim.home / "rankdeck/project/step.pt").stat().st_size == 4)
+        return inflict(kind.removesuffix(" mid-save"), victim, peers)
     if kind == "crash":
         order(victim, "raise ValueError('a fault')")
     elif kind == "kill":
@@ -57,6 +65,9 @@ def inflict(kind, victim, peers):
     elif kind == "cable":
         victim.cut()
         return victim.mend
+    elif kind == "new address":
+        victim.root("sh", "-c", "ip addr flush dev eth0; ip addr add 10.77.0.99/24 dev eth0")
+        return lambda: victim.root("sh", "-c", f"ip addr flush dev eth0; ip addr add {victim.address}/24 dev eth0")
     else:
         addresses = ", ".join(peer.address for peer in peers)
         chains = f"chain i {{ type filter hook input priority 0; ip saddr {{ {addresses} }} drop; }}; "
@@ -67,10 +78,14 @@ def inflict(kind, victim, peers):
 
 
 def one_fault(lab, chance, kind):
-    restarts, victim = int(chance.random() < 0.8), chance.choice(lab.hosts)
+    restarts, victim = int(chance.random() < 0.8), lab["n1"] if "mid-save" in kind else chance.choice(lab.hosts)
     peers = [host for host in lab.hosts if host is not victim]
-    project = Project(lab, SCRIPT, restarts=restarts, min_nodes=2, node_timeout=TIMEOUT, stall_timeout=TIMEOUT)
+    timeouts = {"node_timeout": TIMEOUT, "stall_timeout": TIMEOUT}
+    project = Project(lab, SCRIPT, shared=["step.pt"], restarts=restarts, min_nodes=2, **timeouts)
     run = project.start()
+    wait_until(
+        lambda: all((project.record(host)["saved_at"] or 0) > project.record(host)["created"] for host in lab.hosts)
+    )
     time.sleep(chance.random())
     began = time.time()
     undo = inflict(kind, victim, peers)
@@ -95,7 +110,7 @@ def one_fault(lab, chance, kind):
     return right, detected, recovered
 
 
-def main(count=50, seed=4):
+def main(count=27, seed=4):
     chance, results = random.Random(seed), collections.defaultdict(list)
     kinds = (list(EXPECTED) * count)[:count]
     chance.shuffle(kinds)

@@ -1,0 +1,68 @@
+"""How soon a 1 GB save is on a peer over 1 Gbit. Run as root: python -m tests.benchmarks.shared [ROUNDS].
+
+The time runs from the script closing the file until the peer's record says that it holds the save, whole, on its disk
+and in its workdir. The baseline, in alternating rounds, sends as many bytes over the same link with iperf3.
+"""
+
+import sys
+import time
+
+from tests.benchmarks.figures import spread
+from tests.end_to_end.project import ORDERS, PLAIN, Project, order, processes
+from tests.lab import Lab, wait_until
+
+SCRIPT = f"""{ORDERS}
+import zipfile
+
+def save(megabytes):
+    with zipfile.ZipFile("model.pt", "w") as archive, archive.open("data", "w", force_zip64=True) as data:
+        block = os.urandom(10**6)
+        for _ in range(megabytes):
+            data.write(block)
+    print("saved at", time.time())
+{PLAIN}"""
+
+
+def link_seconds(lab):
+    server = lab["n2"].popen("iperf3", "--server", "--one-off", "--forceflush")
+    while "listening" not in server.stdout.readline():
+        pass
+    began = time.time()
+    lab["n1"].run("iperf3", "--client", lab["n2"].address, "--bytes", str(10**9))
+    server.communicate()
+    return time.time() - began
+
+
+def copy(project, megabytes):
+    """Seconds for the copy, and each keeper's peak memory in MB so far."""
+    first, peer = project.lab.hosts
+    before = project.record(peer)["saved_at"]
+    order(first, f"save({megabytes})")
+    wait_until(lambda: project.record(peer)["saved_at"] != before, 120)
+    seconds = time.time() - float(project.log(first).split()[-1])
+    assert (peer.home / "rankdeck/project/model.pt").stat().st_size > megabytes * 10**6
+    return seconds, [peak_memory(processes(host, "keeper.main")[0]) for host in (first, peer)]
+
+
+def peak_memory(process):
+    with open(f"/proc/{process.pid}/status") as status:
+        return next(int(line.split()[1]) // 1000 for line in status if line.startswith("VmHWM"))
+
+
+def main(rounds=3):
+    with Lab(2) as lab:
+        project = Project(lab, SCRIPT, launcher="env", shared=["model.pt"])
+        project.start()
+        for host in lab.hosts:
+            host.rate("1gbit")
+        small = copy(project, 100)[1]
+        links, copies = zip(*((link_seconds(lab), copy(project, 1000)) for _ in range(rounds)), strict=True)
+        seconds = [taken for taken, _ in copies]
+        assert not project.record(lab["n1"])["incidents"]
+    print(f"1 GB on a peer: {spread(seconds, unit=' s')}; iperf3 {spread(links, unit=' s')}")
+    print(f"Ratio: {spread([ours / link for ours, link in zip(seconds, links, strict=True)], unit='x')}; target 1.3x")
+    print(f"The keepers' peak memory in MB: {small} after 100 MB, {copies[-1][1]} after {rounds} saves of 1 GB")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,42 @@
+"""`--quick`, and the last lines of a run that left tests out."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.lab import missing_requirement
+
+TRAINER_TESTS = Path(__file__).parent / "runner/train"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Only the tests that need neither torch nor test hosts.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--quick") and collection_path == TRAINER_TESTS) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        return "needs_lab" not in item.fixturenames and not any(map(item.get_closest_marker, ("slow", "torch")))
+
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_unconfigure(config):
+    """After pytest's own summary, where it cannot be missed."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if not terminal or hasattr(config, "workerinput"):
+        return
+    if config.getoption("--quick"):
+        terminal.write_line("NOT RUN: the tests on test hosts, and those with torch. `make test` as root runs them.")
+    elif skipped := [
+        report for report in terminal.stats.get("skipped", ()) if "test hosts need" in str(report.longrepr)
+    ]:
+        terminal.write_line(
+            f"NOT RUN: {len(skipped)} tests on test hosts, because {missing_requirement()}.", yellow=True
+        )
