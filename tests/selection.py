@@ -6,7 +6,8 @@ import pytest
 
 from tests.lab import missing_requirement
 
-TRAINER_TESTS = Path(__file__).parent / "runner/train"
+RUNNER = Path(__file__).parent / "runner"
+IMPORT_TORCH = ["train", "rank/test_pulse.py", "setup/test_on_hosts.py", "setup/test_mixed_flavours.py"]
 
 
 def pytest_addoption(parser):
@@ -14,7 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (config.getoption("--quick") and collection_path == TRAINER_TESTS) or None
+    return (config.getoption("--quick") and collection_path in [RUNNER / path for path in IMPORT_TORCH]) or None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -16,6 +16,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.torch
 def test_it_installs_and_runs_a_job(tmp_path, source):
     clone, venv, project = tmp_path / "clone", tmp_path / "venv", tmp_path / "project"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():

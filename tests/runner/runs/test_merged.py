@@ -51,7 +51,7 @@ def test_any_records_that_can_be_read_can_be_listed(records):
     reports = [ReportedRecord(record, "a", reachable) for record, reachable in records if record]
     run = merge(reports or [ReportedRecord(readable({}), "a", True)])
     assert command._row(run)[2] in (run.state, "saving")
-    assert json.loads(json.dumps(command._as_json(run), default=dataclasses.asdict))["id"] == "r"
+    assert json.loads(json.dumps(command._as_json(run, None), default=dataclasses.asdict))["id"] == "r"
 
 
 @pytest.mark.parametrize(

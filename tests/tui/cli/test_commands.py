@@ -90,6 +90,7 @@ def test_explain_reads_standard_input_with_no_config(rankdeck):
     assert rankdeck("explain", "-", input="step 1 loss 2.0\n").returncode == 0
 
 
+@pytest.mark.torch
 def test_the_demo_trains_on_two_nodes_and_prints_where_there_is_no_terminal(rankdeck):
     result = rankdeck("demo")
     assert result.returncode == 0 and "2 ranks on first, second" in result.stderr
