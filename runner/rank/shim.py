@@ -41,6 +41,10 @@ def main() -> None:
     pulse.start(events)
     rank = os.getpid()
     try:
+        if mode := os.environ.pop("RANKDECK_COMPRESS", None):
+            from .compress import Compression
+
+            Compression(mode).install()
         _run(sys.argv[1:])
     except SystemExit as leaving:
         # Said now, as shutting down takes long enough for a peer's complaint to come first.
