@@ -1,16 +1,15 @@
 """Reads NVIDIA GPUs through NVML. Any one query may fail, and then only its field is unknown."""
 
-import contextlib
 import functools
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-import psutil
 import pynvml
 
-from .readings import RUN_MARKER, Driver, Gpu, GpuProcess
+from .busiest import describe
+from .readings import Driver, Gpu, GpuProcess
 
 T = TypeVar("T")
 _NEVER_ANSWERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -139,25 +138,9 @@ class GpuReader:
         computing = self._either("GetComputeRunningProcesses", "GetComputeRunningProcesses_v2")
         if computing is None:
             return None
-        self._owners = {item.pid: self._owners.get(item.pid) or _owner(item.pid) for item in computing}
+        self._owners = {item.pid: self._owners.get(item.pid) or describe(item.pid) for item in computing}
         return tuple(GpuProcess(item.pid, item.usedGpuMemory, *self._owners[item.pid]) for item in computing)
 
 
 def _watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
-
-
-def _owner(pid: int) -> tuple[str | None, str | None, str | None, int | None]:
-    """The user, command, run and rank of a process, as far as this user may see them."""
-    user = command = run = rank = None
-    with contextlib.suppress(psutil.Error, OSError, ValueError):
-        process = psutil.Process(pid)
-        user, words = process.username(), process.cmdline()
-        # Only the program and its script: arguments may hold anything, and this ends up in reports.
-        scripts = [word for word in words[1:] if word.endswith(".py") and not word.endswith("/shim.py")]
-        command = " ".join([process.name(), *scripts[:1]])
-        environment = process.environ()
-        if RUN_MARKER in environment:
-            run = environment.get("RANKDECK_RUN")
-            rank = int(environment.get("RANK", ""))
-    return user, command, run, rank

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ...runner.agent.busiest import BusyProcess
 from ...runner.agent.network.facts import NetworkFacts
-from ...runner.agent.readings import Gpu
+from ...runner.agent.readings import Gpu, GpuProcess
 from ...runner.doctor.live import HARMFUL_THROTTLES
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
@@ -70,22 +71,41 @@ def overview(node: NodeState, history: History, width: int) -> list[Line]:
     return lines
 
 
-def processes(node: NodeState, jobs: Mapping[str, str], width: int) -> list[Line]:
-    """The processes on each of the node's GPUs. `jobs` names the job of each of the project's runs."""
+def processes(
+    node: NodeState, busiest: Sequence[BusyProcess] | None, names: Mapping[str, str], width: int
+) -> list[Line]:
+    """What runs on the node's GPUs, if it has any, and on its CPUs. `names` are those of the project's runs, by id."""
+    rows = [
+        [str(item.pid), item.user or UNKNOWN, f"{item.cpu:.0f}%", size(item.memory), *_what_it_is(item, names)]
+        for item in busiest or ()
+    ]
+    heading = ["PID", "USER", "CPU", "RAM", "RUN", "COMMAND"]
+    on_cpus = table(heading, rows, right=(0, 2, 3)) if rows else paragraph("Asking the node…", width, "muted")
+    if not node.gpus:
+        return on_cpus
+    return [*section("GPUs", _gpu_processes(node, names, width)), *section("CPU and memory", on_cpus)]
+
+
+def _what_it_is(process: BusyProcess | GpuProcess, names: Mapping[str, str]) -> list[str | Span]:
+    """A process's run and command."""
+    owner: Span = ("another project's run", "muted") if process.run else ("", "")
+    if process.run and process.run in names:
+        rank = "" if process.rank is None else f" rank {process.rank}"
+        owner = (f"● {names[process.run]}{rank}", "good")
+    return [owner, process.command or UNKNOWN]
+
+
+def _gpu_processes(node: NodeState, names: Mapping[str, str], width: int) -> list[Line]:
     rows: list[list[str | Span]] = []
     for gpu in node.gpus:
         for process in gpu.processes or ():
-            owner: Span = ("another project's run", "muted") if process.run else ("", "")
-            if process.run and process.run in jobs:
-                rank = "" if process.rank is None else f" rank {process.rank}"
-                owner = (f"● {jobs[process.run]}{rank}", "good")
             memory = UNKNOWN if process.memory is None else size(process.memory)
-            user, command = process.user or UNKNOWN, process.command or UNKNOWN
-            rows.append([str(gpu.index), str(process.pid), user, memory, owner, command])
+            user = process.user or UNKNOWN
+            rows.append([str(gpu.index), str(process.pid), user, memory, *_what_it_is(process, names)])
     lines = table(["GPU", "PID", "USER", "VRAM", "RUN", "COMMAND"], rows, (0, 1, 3)) if rows else []
     if silent := [str(gpu.index) for gpu in node.gpus if gpu.processes is None]:
         return [*lines, *paragraph(f"The driver lists no processes for GPU {', '.join(silent)}.", width, "muted")]
-    return lines or [[("Nothing computes on its GPUs." if node.gpus else "This node has no GPU.", "muted")]]
+    return lines or [[("Nothing computes on them.", "muted")]]
 
 
 def network(facts: NetworkFacts, chosen: str | None, links: Sequence[Line], width: int) -> list[Line]:

@@ -1,16 +1,20 @@
 """One node, in tabs."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 
 from textual import events
 from textual.app import ComposeResult
+from textual.worker import Worker
 
+from ...runner.agent import busiest
 from ...runner.agent.network.facts import NetworkFacts
 from ...runner.doctor.drift import Drift
 from ...runner.doctor.environments import compare_environment
 from ...runner.doctor.examine import NodeFacts
 from ...runner.network.overview import node_network, training_address
+from ...runner.nodes.link import NodeDown
 from ...runner.nodes.snapshot import NodeState
 from ...runner.runs.log_selection import Choice
 from ..keys import ACTIONS
@@ -52,6 +56,8 @@ class NodeView(LoadingView, FindingKeys, LogKeys):
         self._plots = Plots()
         self._network: NetworkFacts | None = None
         self._environment: tuple[NodeFacts, Drift] | None = None
+        self._busiest: list[busiest.BusyProcess] | None = None
+        self._watching: Worker[None] | None = None
         self.findings.display = self.lines.display = False
 
     def enter(self, selected: Selected) -> None:
@@ -85,12 +91,28 @@ class NodeView(LoadingView, FindingKeys, LogKeys):
         elif self._tab == "Environment":
             self._environment = await compare_environment(self.state.cluster, self._node)
 
+    async def _watch_processes(self) -> None:
+        with contextlib.suppress(NodeDown):
+            async with contextlib.aclosing(self.state.cluster.agent(self._node).stream(busiest.watch)) as lists:
+                async for self._busiest in lists:
+                    self.state.redraw_soon()
+        # The next `draw` that finds the node online starts again.
+        self._watching = None
+
+    def stop_loading(self) -> None:
+        super().stop_loading()
+        if self._watching:
+            self._watching.cancel()
+        self._watching = self._busiest = None
+
     def draw(self) -> None:
         if not (node := self.state.nodes.get(self._node)):
             self.call_later(self.action_back)
             return
         found = [finding for finding in self.state.findings if finding.node == node.name]
         self._show_tabs(len(found))
+        if self._tab == "Processes" and node.online and not self._watching:
+            self._watching = self.ui.spawn("Listing the processes", self._watch_processes())
         plotted = self._tab == "Overview" and node.online
         self._page.display = self._tab not in ("Findings", "Log")
         self.lines.display = self._tab == "Log"
@@ -123,7 +145,7 @@ class NodeView(LoadingView, FindingKeys, LogKeys):
         if self._tab == "Overview":
             return node_text.overview(node, self.state.history[node.name], width)
         if self._tab == "Processes":
-            return node_text.processes(node, {run.id: run.job for run in self.state.runs}, width)
+            return node_text.processes(node, self._busiest, {run.id: run.job for run in self.state.runs}, width)
         if self._tab == "Network" and self._network:
             address = training_address(self._node, self.state.live_runs, self.state.links)
             return node_text.network(self._network, address, self._links(width), width)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from textual.notifications import SeverityLevel
+from textual.worker import Worker
 
 from ...runner.runs.merged import Run
 from ..state.screen_state import ScreenState
@@ -39,7 +40,7 @@ class Ui(Protocol):
     async def ask(self, dialog: Dialog[T]) -> T | None:
         """Show `dialog`, and wait for its answer."""
 
-    def spawn(self, title: str, work: Coroutine[Any, Any, None]) -> object:
+    def spawn(self, title: str, work: Coroutine[Any, Any, None]) -> Worker[None]:
         """Run `work` in the background. Its failure becomes a dialog."""
 
     def working(self, title: str, subject: str = "") -> AbstractContextManager[Work]:
