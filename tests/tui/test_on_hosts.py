@@ -178,7 +178,7 @@ def test_the_shell_key_returns_cleanly_in_tmux(make_lab):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs tmux")
     lab = make_lab(1)
     lab["n1"].write("final project/here", "")
-    lab.project({"cluster.toml": '[nodes.n1]\nworkdir = "~/final project"\n'})
+    lab.project({"cluster.toml": f'[nodes.n1]\nworkdir = "~/final project"\npython = "{lab.python}"\n'})
 
     def tmux(*words):
         return lab.operator.run("tmux", "-u", *words, cwd="/home/ops/project", stderr=subprocess.DEVNULL).stdout
@@ -191,11 +191,13 @@ def test_the_shell_key_returns_cleanly_in_tmux(make_lab):
     tmux("send-keys", "!")
     shows("ops@n1")
     tmux("send-keys", "C-c")
-    tmux("send-keys", 'echo "in $(pwd)"', "Enter")
-    shows("in /home/ops/final project")
+    tmux("send-keys", 'echo "in $(pwd) with $(which python)"', "Enter")
+    shows(f"in /home/ops/final project with {os.path.dirname(lab.python)}/python")
     tmux("send-keys", "exit", "Enter")
     shows("1/1 nodes")
     tmux("send-keys", "Enter")
     shows("Overview")
+    tmux("send-keys", "2")
+    shows("sshd")
     tmux("send-keys", "q")
     shows("left with 0")

@@ -14,7 +14,9 @@ _SSH_FAILED = 255
 
 async def open_shell(ui: ActionUi, selected: Selected) -> None:
     if name := selected.node:
-        argv = shell_argv(ui.state.cluster.config, name)
+        cluster = ui.state.cluster
+        python = await cluster.python(name) if cluster.nodes[name].online else None
+        argv = shell_argv(cluster.config, name, python.path if python else None)
         status = await ui.hand_over(argv, f"A shell on {name}. `exit` returns to rankdeck.")
         if status == _SSH_FAILED and argv[0] == "ssh":
             raise RankdeckError(f"ssh did not get a shell on {name}.", "Its message shows when you quit.")
