@@ -11,6 +11,7 @@ from .logs import LogLine
 from .progress_lines import Loss, LossKind, Place
 
 MAX_POINTS = 1000
+KEPT_ATTEMPTS = 3
 HOLDING_UP = 0.10
 """How much longer than the slowest rank the others must wait for it to be named."""
 
@@ -60,6 +61,7 @@ class TrainingProgress:
     """Feed it a run's lines in order. It listens to the lowest rank that reports.
 
     The curves' x is the step while `by_step` holds; where steps are missing or start over, it counts readings.
+    Where a new attempt repeats steps, `losses` goes on from there, and `earlier` keeps it as it was, by attempt.
     """
 
     def __init__(self) -> None:
@@ -68,6 +70,9 @@ class TrainingProgress:
         self.loss: float | None = None
         self.unit = "steps"
         self.losses, self.speeds = Curve(), Curve()
+        self.earlier: dict[int, Curve] = {}
+        self.attempt = 0
+        """The attempt that printed the newest loss."""
         self.by_step = True
         self.shares: tuple[float, ...] = ()
         self.waiting: tuple[float, ...] = ()
@@ -208,6 +213,7 @@ class TrainingProgress:
 
     def _advance(self, step: int, steps: int | None, time: float) -> None:
         if self._resumed and self.by_step:
+            self._keep_repeated(step)
             self.losses.rewind(step)
             self.speeds.rewind(step)
         elif self.step is not None and step < self.step:
@@ -219,10 +225,15 @@ class TrainingProgress:
         if not self._pace or (step > self._pace[-1][1] and time - self._pace[-1][0] >= 1):
             self._pace.append((time, step))
 
+    def _keep_repeated(self, step: int) -> None:
+        if self.losses.points and self.losses.points[-1][0] >= step:
+            self.earlier.setdefault(self.attempt, Curve(self.losses.points))
+            self.earlier = dict(list(self.earlier.items())[-KEPT_ATTEMPTS:])
+
     def _record(self, loss: float) -> None:
         if self.step is None:
             self._count_readings()
-        self.loss = loss
+        self.loss, self.attempt = loss, self._attempt
         self._readings += 1
         x = self.step if self.by_step and self.step is not None else self._readings
         self.losses.add(x, loss)
@@ -232,8 +243,8 @@ class TrainingProgress:
     def _count_readings(self) -> None:
         if self.by_step:
             self.by_step = False
-            self.losses.renumber()
-            self.speeds.renumber()
+            for curve in (self.losses, self.speeds, *self.earlier.values()):
+                curve.renumber()
             self._readings = len(self.losses.points)
 
     def _steps_a_second(self) -> float | None:

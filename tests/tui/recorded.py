@@ -1,10 +1,11 @@
 """Made-up clusters that hold still, for testing what the screen draws."""
 
+import asyncio
 import dataclasses
 import math
 from pathlib import Path
 
-from rankdeck.runner.agent import keepers, logfile
+from rankdeck.runner.agent import busiest, keepers, logfile
 from rankdeck.runner.agent.network.dial import Probe
 from rankdeck.runner.agent.network.facts import Address, Interface, ListeningPort, NetworkFacts, network_facts
 from rankdeck.runner.agent.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
@@ -82,6 +83,7 @@ def records(outcome=None, run=RUN, job="finetune", began=NOW - 720, incidents=()
             attempts=(*history, Attempt(attempts, TRAINING, began + 60 * (attempts - 1), ended, outcome, ranks)),
             incidents=tuple(incidents),
             hears=tuple(peer for peer in TRAINING if peer != name),
+            saved_at=NOW - (300 if name == "attic" else 40),
             alive=not outcome,
         )
         found.append(record)
@@ -110,6 +112,9 @@ class RecordedAgent:
         self._cluster, self._name = cluster, name
 
     async def stream(self, function, *arguments):
+        if function is busiest.watch:
+            yield [busiest.BusyProcess(4100, 180, 3 * GIB, "ops", "python train.py", RUN, 0)]
+            await asyncio.Event().wait()
         assert function is logfile.read
         yield self._cluster.logs.get(self._name, b""), True
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
-from ...runner.runs.progress import TrainingProgress
+from ...runner.runs.progress import Curve, TrainingProgress
 from .run import speed
 from .units import GIB, figure
 
@@ -37,16 +37,22 @@ class Chart:
     empty: str = "Not reported."
 
 
+def _series(curve: Curve) -> Series:
+    return Series([x for x, _ in curve.points], [y for _, y in curve.points])
+
+
 def run_charts(training: TrainingProgress) -> list[Chart]:
-    losses, speeds = (
-        Series([x for x, _ in curve.points], [y for _, y in curve.points])
-        for curve in (training.losses, training.speeds)
-    )
+    attempts = {training.attempt: training.losses} | dict(reversed(training.earlier.items()))
+    labels = [f"attempt {number}" for number in attempts] if len(attempts) > 1 else []
+    speeds = _series(training.speeds)
     along = "by step" if training.by_step else "by reading"
     loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
     unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
     pace, top = f"Throughput {speed(training) or ''}".rstrip(), max(speeds.ys, default=0) * 1.1
-    return [Chart(loss, [losses], empty=unread), Chart(pace, [speeds], top=top, empty="Not known.")]
+    return [
+        Chart(loss, [_series(curve) for curve in attempts.values()], labels, empty=unread),
+        Chart(pace, [speeds], top=top, empty="Not known."),
+    ]
 
 
 def _ago(seconds: float) -> str:

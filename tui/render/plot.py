@@ -45,7 +45,8 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
     scale = {row: figure(float(f"{_level(row, last, (low, high)):.3g}")) for row in marked}
     margin = max(4, *map(len, scale.values())) + 1
     canvas = _Canvas(width - margin, height - 1)
-    for at, curve in enumerate(curves):
+    # The first curve is drawn last, over the others.
+    for at, curve in reversed(list(enumerate(curves))):
         canvas.trace(curve, span, (low, high), _role(at))
     lines: list[Line] = [
         [(scale.get(row, "").rjust(margin - 1) + " ", "muted"), *spans] for row, spans in enumerate(canvas.rows())

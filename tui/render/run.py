@@ -78,6 +78,16 @@ def delay(run: Run, training: TrainingProgress, now: float) -> Line:
     return [(f"others wait {slow[1]:.0%} for rank {slow[0]} on {node}", "warning")]
 
 
+def newest_save(run: Run, now: float) -> Line:
+    """How old the newest save of the job's `shared` paths is, and how many nodes hold it."""
+    if not (save := run.save):
+        return [("no save yet", "muted")] if run.settings.shared and run.live else []
+    held = f"on {len(save.holders)} of {plural(len(run.nodes), 'node')}"
+    lacking = [node for node in run.nodes if node not in save.holders]
+    age: Line = [(f"saved {duration(now - save.time)} ago", "")]
+    return joined([age, [(f"{held}; not on {', '.join(lacking)}", "warning") if lacking else (held, "muted")]])
+
+
 def summary(run: Run, training: TrainingProgress, now: float, width: int) -> list[Line]:
     lines = [standing(run)]
     if training.loss is not None:

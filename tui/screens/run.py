@@ -58,9 +58,13 @@ class RunView(View):
 
 
 def _about(run: Run, training: TrainingProgress, width: int) -> list[Line]:
-    return [
+    now = time.time()
+    lines = [
         run_text.standing(run),
         [(shlex.join(run.settings.command), "muted")],
-        *filter(None, [run_text.completion(run, training, width), run_text.delay(run, training, time.time())]),
+        run_text.completion(run, training, width),
+        run_text.newest_save(run, now),
+        run_text.delay(run, training, now),
         *map(findings.headline, run.findings[:_SHOWN_FINDINGS]),
     ]
+    return [line for line in lines if line]

@@ -154,6 +154,9 @@ def test_a_new_attempt_replaces_the_steps_that_it_repeats():
     training = read(*(f"step {step} loss 2.0" for step in (1, 2, 3, 4)))
     read("step 3 loss 1.0", training=training, attempt=2, start=100)
     assert training.losses.points == [(1, 2.0), (2, 2.0), (3, 1.0)] and training.speed is None
+    assert training.earlier[1].points == [(step, 2.0) for step in (1, 2, 3, 4)] and training.attempt == 2
+    read("step 4 loss 0.5", training=training, attempt=3, start=200)
+    assert list(training.earlier) == [1]
 
 
 def test_steps_that_start_over_give_no_time_left():

@@ -24,7 +24,7 @@ TOURS = {
         ("run", ["v"], "holds the others up"),
         ("stacks", ["T"], "the odd one out"),
         ("node overview", ["escape", "escape", "enter"], "Power W"),
-        ("node processes", ["tab"], "rank 0"),
+        ("node processes", ["tab"], "180%"),
         ("node network", ["tab"], "● chosen"),
         ("node environment", ["tab"], "OTHER NODES"),
         ("stop", ["escape", "x"], "Stop finetune?"),
