@@ -7,6 +7,7 @@ import pytest
 from tests.lab import wait_until
 
 from . import resuming
+from .podman import give_podman
 from .project import ORDERS, PLAIN, Project, order
 
 slow = pytest.mark.slow
@@ -90,6 +91,23 @@ def test_a_local_node_passes_its_checkpoint_on_and_a_save_cut_short_replaces_not
         order(lab[name], "RANK and save('the last'); sys.exit()")
     project.await_state("succeeded")
     assert saved(lab["n1"]) == (project.folder / "out/model.pt").read_text() == "the last"
+
+
+@slow
+def test_ranks_in_containers_save_and_resume_alike(make_lab):
+    lab = make_lab(2)
+    for host in lab.hosts:
+        give_podman(lab, host)
+    script = SAVING.replace("~/order", "order")
+    project = Project(lab, script, launcher="env", container="localhost/trainer", shared=["out"], restarts=1)
+    project.start()
+    orders = lab["n1"].home / "rankdeck/project/order"
+    orders.write_text("save('whole')\n")
+    wait_until(lambda: saved(lab["n2"]) == "whole")
+    orders.write_text("f = open('out/model.pt', 'w'); f.write('ha'); f.flush(); time.sleep(4); os._exit(1)\n")
+    project.await_training(2)
+    assert all("found whole in attempt 2" in project.log(host) for host in lab.hosts)
+    lab.rankdeck("stop", check=True)
 
 
 def test_a_full_disk_is_named_and_costs_neither_the_run_nor_a_whole_save(make_lab):

@@ -109,7 +109,8 @@ class Sharing:
 
         def too_late() -> bool:
             others = set(state.members) - {node}
-            return uptime() >= self._deadline or bool(others & self._consensus.lost)
+            left_out = any(peer.attempt > state.attempt for peer in self._consensus.peers.values())
+            return left_out or uptime() >= self._deadline or bool(others & self._consensus.lost)
 
         try:
             if state.members[:1] == (node,):

@@ -30,7 +30,7 @@ def written(workdir: Path, since: float, known: Kinds) -> Kinds:
             return known | found
         if _FOREIGN.intersection([*folders, *files]):
             folders[:] = files = []
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "pulled"]
         for path in (Path(parent, name) for name in files if name.endswith(_SUFFIXES)):
             kind = series(name := str(path.relative_to(workdir)))
             with contextlib.suppress(OSError):
