@@ -147,6 +147,10 @@ def _first_record(spec: RunSpec, name: str) -> Record:
         container=node.container,
         stop_grace=spec.stop_grace,
         node_timeout=spec.node_timeout,
+        label=spec.label,
+        gpu_memory=spec.gpu_memory,
+        slot=node.slot,
+        queued=spec.queued,
         boot=boot_identity(),
         updated=spec.created,
     )

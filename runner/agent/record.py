@@ -7,11 +7,11 @@ rejects a record with such a value, and would then start a second copy of the ru
 Times are on the run's clock, which starts as the operator's and which the keepers hold in step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from .codec import Malformed
-from .spec import FORMAT
+from .spec import FORMAT, Label
 
 UNKNOWN_JOB = "?"
 """The job of a record that stands in for a damaged one."""
@@ -94,11 +94,26 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """Why a queued run has not started. Runs with a lower `order` go first.
+
+    One that `needs_operator` goes on only after `rankdeck queue --resume`.
+    """
+
+    reason: str
+    order: float
+    needs_operator: bool = False
+
+
+@dataclass(frozen=True)
 class Record:
     """One keeper's part of a run. `alerts` hold for now; `incidents` are history, and include the first of each peer.
 
     `alive` is not trusted from disk: the agent sets it. `torch` is what the waiting launcher found. `saved_at` is the
     time of the save of the `shared` paths that this node holds.
+
+    A `queued` run's `workdir` is its own. While it is `waiting` it has no keeper, and the agent makes its record from
+    the queue's files. One that was `cancelled` left the queue without ever starting.
     """
 
     run: str
@@ -133,6 +148,12 @@ class Record:
     shared: tuple[str, ...] = ()
     saved_at: float | None = None
     hears: tuple[str, ...] = ()
+    label: Label = field(default_factory=Label)
+    gpu_memory: int | None = None
+    slot: int = 0
+    queued: bool = False
+    waiting: Waiting | None = None
+    cancelled: bool = False
     torch: dict[str, str] | None = None
     updated: float = 0.0
     alive: bool = False

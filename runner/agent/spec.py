@@ -14,6 +14,7 @@ Launcher = Literal["torchrun", "env", "mpirun"]
 class NodeSpec:
     """`gpus` is the value for CUDA_VISIBLE_DEVICES, or None to leave it alone.
 
+    A node with no GPU holds its machine's `slot` instead, which is 0 unless several nodes are one machine.
     The last three fields are filled in during the launch, once the network has been tested.
     """
 
@@ -25,9 +26,25 @@ class NodeSpec:
     env: dict[str, str] = field(default_factory=dict)
     secret_names: tuple[str, ...] = ()
     container: str | None = None
+    slot: int = 0
     address: str = ""
     interface: str = ""
     keeper_port: int = 0
+
+
+@dataclass(frozen=True)
+class Label:
+    """What tells a run from others of its job. `dirty` says that the project's files differed from `commit`.
+
+    `settings` are its values in the `sweep`. `retry_of` is the run whose frozen code it runs again.
+    """
+
+    name: str | None = None
+    commit: str | None = None
+    dirty: bool = False
+    sweep: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    retry_of: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,7 @@ class RunSpec:
 
     A restart repeats what the user gave beyond the job: the `args` that end `command`, and the `chosen` nodes.
     `tunnel` is filled in with the nodes' addresses. `may_tunnel` is known sooner, in time for the launcher's start.
+    A `queued` run goes through the nodes' queues, and each node's `workdir` is a folder of that run's own.
     """
 
     id: str
@@ -57,6 +75,10 @@ class RunSpec:
     on_finish: str | None = None
     shared: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+    warm: bool = True
+    gpu_memory: int | None = None
+    label: Label = field(default_factory=Label)
+    queued: bool = False
     may_tunnel: bool = False
     tunnel: TunnelPlan | None = None
     format: int = FORMAT

@@ -12,7 +12,7 @@ from ..agent.sync.files import within
 from ..errors import UsageError
 from . import identity, values
 from .encoding import read_text
-from .model import TRAINER_MODULE, Config, Job, Node, Tunnel, suggestion
+from .model import TRAINER_MODULE, Compression, Config, Job, Node, Tunnel, suggestion
 from .values import Invalid
 
 if sys.version_info >= (3, 11):
@@ -73,6 +73,9 @@ JOB_KEYS: Readers = {
     "on_finish": values.text,
     "shared": values.shared,
     "inputs": values.inputs,
+    "gpu_memory": values.memory,
+    "compress": values.one_of(get_args(Compression)),
+    "warm": values.flag,
 }
 
 
@@ -197,5 +200,10 @@ def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:
         raise Invalid(
             f"`jobs.{name}.command` starts with `{first}`",
             'rankdeck supplies the launcher and its flags. Start with the script: "train.py --epochs 3".',
+        )
+    if job.compress and not (job.launcher == "torchrun" or first == "-m" or first.endswith(".py")):
+        raise Invalid(
+            f"`jobs.{name}.compress` needs a Python script or module, and the command starts with `{first}`",
+            'Start the command with the script, such as "train.py", or take `compress` out.',
         )
     return job

@@ -13,6 +13,7 @@ from ..errors import UsageError
 
 TRAINER_MODULE = "rankdeck.runner.train"
 Tunnel = Literal["auto", "always", "never"]
+Compression = Literal["fp16", "powersgd"]
 _PASSWORD_NAME = re.compile(r"SECRET|PASS(WORD|WD|PHRASE)|(^|_|PG|SSH|DB)PASS($|_)|_PWD?$")
 _TOKEN_NAME = re.compile(r"TOKEN(?!I[SZ])|KEY|(^|_)AUTH$")
 _SWITCH_OR_COUNT = re.compile(r"true|false|[0-9]{1,5}", re.IGNORECASE)
@@ -61,7 +62,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Job:
-    """`shared` and `inputs` are normalised, with no final slash. No `shared` path lies inside another."""
+    """`shared` and `inputs` are normalised, with no final slash. No `shared` path lies inside another.
+
+    `gpu_memory` is in bytes.
+    """
 
     name: str
     command: tuple[str, ...]
@@ -80,6 +84,9 @@ class Job:
     on_finish: str | None = None
     shared: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+    gpu_memory: int | None = None
+    compress: Compression | None = None
+    warm: bool = True
 
 
 @dataclass(frozen=True)

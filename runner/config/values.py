@@ -12,8 +12,9 @@ from .target import parse_target
 
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\t\n\r\f\b]|\\\\")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
+PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
 _HUB_REPOSITORY = re.compile(r"(datasets/)?(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_MEMORY = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([MG])(i?B)?", re.ASCII | re.IGNORECASE)
 _YEAR = 365 * 86400
 
 
@@ -53,6 +54,14 @@ def seconds(least: float) -> Callable[[object], float]:
         return value
 
     return read
+
+
+def memory(value: object) -> int:
+    """Bytes. GB counts as GiB, as it does on a graphics card's box."""
+    found = _MEMORY.fullmatch(value.strip()) if isinstance(value, str) else None
+    if not found or not (count := int(float(found[1]) * (1 << 30 if found[2] in "Gg" else 1 << 20))):
+        raise Invalid("must be an amount of memory above zero, with its unit", 'Write it like "6GiB" or "500MiB".')
+    return count
 
 
 def texts(value: object) -> tuple[str, ...]:
@@ -209,7 +218,7 @@ def command(value: object) -> tuple[str, ...]:
         raise Invalid("names nothing to run", 'Write it like "train.py --epochs 3" or "-m package.module".')
     path(words[0])
     for name in re.findall(r"\{\{(\w+)\}\}", " ".join(words)):
-        if name not in _PLACEHOLDERS and name.lower() in _PLACEHOLDERS:
+        if name not in PLACEHOLDERS and name.lower() in PLACEHOLDERS:
             raise Invalid(f"uses {{{{{name}}}}}", f"Write {{{{{name.lower()}}}}}.")
     return tuple(words)
 

@@ -5,17 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ..agent.record import UNKNOWN_JOB, Outcome, RankPhase, Record
-from ..agent.spec import is_quorum
+from ..agent.record import UNKNOWN_JOB, Outcome, RankPhase, Record, Waiting
+from ..agent.spec import Label, is_quorum
 from ..config.model import suggestion
 from ..errors import RankdeckError, UsageError
 from ..findings import Finding
+from ..text import plural
 from . import root_cause
 
 if TYPE_CHECKING:
     from ..nodes.cluster import Cluster
 
-State = Literal["starting", "running", "stopping", "succeeded", "failed", "stopped", "unknown"]
+State = Literal["queued", "starting", "running", "stopping", "succeeded", "failed", "stopped", "unknown"]
 LOCATE_PATIENCE = 2.0
 # A success was seen by all members. A stop makes ranks fail, so it outranks a failure.
 _PRECEDENCE: tuple[Outcome, ...] = ("succeeded", "stopped", "failed")
@@ -125,6 +126,34 @@ class Run:
         return self.attempts[-1].ended if self.over and self.attempts else None
 
     @property
+    def started(self) -> float | None:
+        """When the first attempt began. For a queued run that may be long after it was `created`."""
+        return self.attempts[0].started if self.attempts else None
+
+    @property
+    def label(self) -> Label:
+        return self.settings.label
+
+    @property
+    def waiting(self) -> Waiting | None:
+        """Why a run in the state `queued` has not started, from all its nodes."""
+        parts = [seen.record.waiting for seen in self.current if seen.record.waiting]
+        if self.state != "queued":
+            return None
+        reasons = dict.fromkeys(part.reason for part in parts if part.reason)
+        return Waiting(
+            "; ".join(reasons) or "it is about to start",
+            min(part.order for part in parts),
+            any(part.needs_operator for part in parts),
+        )
+
+    @property
+    def own_folders(self) -> dict[str, str]:
+        """A queued run's working folder on each node where it has started. A plain run has none."""
+        records = [seen for seen in self.current if not (seen.record.waiting or seen.record.cancelled)]
+        return {seen.via: seen.record.workdir for seen in records if seen.record.queued}
+
+    @property
     def settings(self) -> Record:
         """A record to read the run's command and limits from; all of `current` agree on those."""
         return self.current[0].record
@@ -158,11 +187,37 @@ def run_by_id(cluster: "Cluster", run_id: str) -> Run | None:
     return next((run for run in runs(cluster) if run.id == run_id), None)
 
 
+def waiting_runs(cluster: "Cluster") -> list[Run]:
+    """The runs in the state `queued`, in the order of their turns."""
+    turns = {(waiting.order, run.id): run for run in runs(cluster) if (waiting := run.waiting)}
+    return [turns[turn] for turn in sorted(turns)]
+
+
+def sweep_runs(cluster: "Cluster", name: str | None) -> list[Run]:
+    """The runs, oldest first, of the sweep whose id is or ends with `name`. Empty unless exactly one sweep fits."""
+    members = [run for run in runs(cluster) if name and (run.label.sweep or "").endswith(name)]
+    return members[::-1] if len({run.label.sweep for run in members}) == 1 else []
+
+
+def find_runs(cluster: "Cluster", name: str | None) -> list[Run]:
+    """The runs of the sweep `name`, or else the one that `find_run` gives."""
+    is_a_runs_own = any(name in (run.job, run.id) for run in runs(cluster))
+    return ([] if is_a_runs_own else sweep_runs(cluster, name)) or [find_run(cluster, name)]
+
+
 def find_run(cluster: "Cluster", name: str | None) -> Run:
-    """The newest run of the job `name`, the run whose id is, starts or ends with it, or the newest of all."""
+    """The newest run with that job or `--name`, the run whose id is, starts or ends with `name`, or the newest of all.
+
+    Where the newest was queued, one that is live goes first.
+    """
     known = runs(cluster)
-    if exact := [run for run in known if name in (None, run.id, run.job)]:
-        return exact[0]
+    exact = [run for run in known if name in (None, run.id, run.job)]
+    if exact := exact or [run for run in known if name == run.label.name]:
+        return next((run for run in exact if run.live), exact[0]) if exact[0].settings.queued else exact[0]
+    if members := sweep_runs(cluster, name):
+        raise UsageError(
+            f"`{name}` is a sweep of {plural(len(members), 'run')}.", f"Name one of them, such as {members[0].id}."
+        )
     partial = [run for run in known if name and (run.id.startswith(name) or run.id.endswith(name))]
     if len(partial) == 1:
         return partial[0]
@@ -215,6 +270,7 @@ async def locate_run(cluster: "Cluster", name: str | None) -> Run:
 
 def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Run:
     """One run from the records of its keepers. `online` are the nodes that have reported all their live ones."""
+    reports = _furthest(reports)
     # A stand-in for a damaged record speaks for the run only where there is nothing else.
     whole = [seen for seen in reports if seen.record.job != UNKNOWN_JOB] or reports
     generation = max(whole, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
@@ -261,6 +317,16 @@ def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Ru
     )
 
 
+def _furthest(reports: Sequence[ReportedRecord]) -> Sequence[ReportedRecord]:
+    """Leave out the nodes that have yet to hear what became of a queued run.
+
+    A keeper's record outranks a waiting one, and that a cancelled one: a node that is in sight could still start it.
+    """
+    started = [seen for seen in reports if not (seen.record.waiting or seen.record.cancelled)]
+    waiting = [seen for seen in reports if seen.record.waiting and seen.reachable]
+    return started or waiting or [seen for seen in reports if seen.record.cancelled] or reports
+
+
 def could_train(nodes: Sequence[str], settings: Record) -> bool:
     """Whether `nodes` could hold an attempt by themselves."""
     return bool(nodes) and len(nodes) >= settings.min_nodes and is_quorum(nodes, settings.nodes)
@@ -268,6 +334,10 @@ def could_train(nodes: Sequence[str], settings: Record) -> bool:
 
 def _state(current: Sequence[ReportedRecord], unseen: Sequence[str]) -> State:
     records = [seen.record for seen in current]
+    if records[0].waiting:
+        return "queued"
+    if records[0].cancelled:
+        return "stopped"
     latest = max(record.attempt for record in records)
     outcomes = {record.outcome for record in records if record.attempt == latest or record.outcome == "stopped"}
     outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)

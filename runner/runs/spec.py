@@ -42,6 +42,8 @@ def build_spec(
         on_finish=job.on_finish,
         shared=job.shared,
         inputs=job.inputs,
+        warm=job.warm,
+        gpu_memory=job.gpu_memory,
     )
 
 
@@ -70,6 +72,8 @@ def _node_spec(
     if "CUDA_DEVICE_ORDER" not in settings:
         settings = _visible_by_number(state, gpus) | settings
     settings = transport | settings
+    if job.compress:
+        settings["RANKDECK_COMPRESS"] = job.compress
     secret_names = [name for name, value in settings.items() if is_secret(name, value)]
     return NodeSpec(
         name=node.name,

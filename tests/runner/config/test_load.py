@@ -178,3 +178,20 @@ def test_what_is_secret():
     plain = "TOKENIZERS_PARALLELISM=false TOKENIZER_PATH=/t MAX_TOKENS=512 HTTPS_PROXY=http://p:1 PWD=/a BYPASS=x"
     plain += " NUM_PASSES=3 REPO=ssh://git@h/r MAIL=me@h"
     assert [line for line in f"{secret} {plain}".split() if is_secret(*line.split("="))] == secret.split()
+
+
+@pytest.mark.parametrize(("written", "count"), [("6GiB", 6 << 30), ("1.5 gb", 3 << 29), ("500M", 500 << 20)])
+def test_gpu_memory_is_read_with_its_unit(written, count):
+    assert parse_config(f'{JOB}gpu_memory = "{written}"', PATH).job().gpu_memory == count
+
+
+@pytest.mark.parametrize("written", ["6", '"6"', '"0GiB"', '"-1GiB"', '"6,5GiB"', "true"])
+def test_gpu_memory_without_a_clear_amount_is_refused(written):
+    with pytest.raises(UsageError, match="gpu_memory"):
+        parse_config(f"{JOB}gpu_memory = {written}", PATH)
+
+
+def test_compress_needs_a_python_command():
+    assert parse_config(f'{JOB}compress = "fp16"', PATH).job().compress == "fp16"
+    with pytest.raises(UsageError, match="needs a Python script"):
+        parse_config(f'{JOB}compress = "fp16"\nlauncher = "env"'.replace("x.py", "./x.sh"), PATH)
