@@ -60,7 +60,10 @@ class Wire:
 
 @dataclass(frozen=True)
 class Prediction:
-    """`waiting` is the part of the step spent on the network. `samples` is each node's share of a step."""
+    """How fast a set of nodes would train.
+
+    `waiting` is the part of the step spent on the network. `samples` is each node's share of a step.
+    """
 
     nodes: tuple[str, ...]
     sync: str
@@ -94,8 +97,9 @@ def split(total: int, ranks: Sequence[RankTiming], balance: bool) -> list[int]:
 
 @dataclass(frozen=True)
 class Model:
-    """`timings` are in rank order. `bus_bandwidth` is that of a real all-reduce over all of them.
+    """Predicts steps from the nodes' timings and the links between them.
 
+    `timings` are in rank order. `bus_bandwidth` is that of a real all-reduce over all nodes.
     Nodes that are one machine have no `wires`.
     """
 
@@ -117,9 +121,9 @@ class Model:
         return min(1, self.bus_bandwidth / whole.bytes_per_second) if whole and self.bus_bandwidth else _RING_EFFICIENCY
 
     def _waiting(self, nodes: Sequence[str], world: int, cost: ModeCost, overlap: float, on_cpu: bool) -> float:
-        """`overlap` is the seconds of the backward pass behind which a transfer can hide."""
+        """Seconds that a step waits for the network. A transfer can hide behind `overlap` seconds of computing."""
         sent = 2 * (world - 1) / world * cost.bytes_per_step
-        least = sent * _PROCESSOR_SECONDS_A_BYTE * on_cpu
+        least = sent * _PROCESSOR_SECONDS_A_BYTE if on_cpu else 0.0
         if not (ring := self._ring(nodes)):
             return sent / self.bus_bandwidth if self.bus_bandwidth and len(nodes) > 1 else least
         latency = ring.round_trip / 2
@@ -127,10 +131,10 @@ class Model:
         transfer += cost.all_reduces_per_step * 2 * (world - 1) * latency
         # An all-reduce far below TCP's rate is held up by the processors, which cannot train meanwhile.
         hides = cost.overlaps and not (on_cpu and self._efficiency < _PROCESSOR_BOUND_BELOW)
-        return max(least, latency + max(0, transfer - hides * overlap))
+        return max(least, latency + max(0, transfer - (overlap if hides else 0)))
 
     def predict(self, nodes: Sequence[str], sync: str | None = None) -> Prediction | None:
-        """With the job's own `--sync` unless one is given. None where the job cannot run like that."""
+        """A step on these nodes, with the job's own `--sync` unless one is given. None if the job cannot run so."""
         timings = [self.timings[node] for node in nodes]
         world, sync = sum(len(timing.ranks) for timing in timings), sync or timings[0].sync
         if world > timings[0].global_batch_size:
@@ -163,7 +167,13 @@ class Model:
         for node, count in zip(owners, counts, strict=True):
             samples[node] += count
         return Prediction(
-            tuple(nodes), sync, step, job.global_batch_size / step, step * job.steps, waiting / step, samples
+            nodes=tuple(nodes),
+            sync=sync,
+            step_seconds=step,
+            samples_per_second=job.global_batch_size / step,
+            total_seconds=step * job.steps,
+            waiting=waiting / step,
+            samples=samples,
         )
 
     def _best(self, sets: Sequence[Sequence[str]]) -> Prediction | None:
@@ -191,7 +201,7 @@ class Model:
 
 
 def recommend(sets: Sequence[Prediction]) -> Prediction:
-    """`sets` are fastest first."""
+    """The smallest set that is nearly as fast as the fastest. `sets` are fastest first."""
     near = [each for each in sets if each.step_seconds < WORTH_A_NODE * sets[0].step_seconds]
     return min(near, key=lambda each: len(each.nodes))
 

@@ -40,8 +40,10 @@ class Compression:
         if isinstance(parent, DistributedDataParallel) and name == "module":
 
             def at_first_pass(model: DistributedDataParallel, _: Any) -> None:
-                handle.remove()
-                self._tell(self._hook(model))
+                # A copy of the model, as for a moving average, carries this hook too.
+                if model is parent:
+                    handle.remove()
+                    self._tell(self._hook(model))
 
             handle = parent.register_forward_pre_hook(torch.compiler.disable(at_first_pass))
 

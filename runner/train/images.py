@@ -52,7 +52,7 @@ def load_images(options: Options) -> Images:
 
 
 def _renumbered(split: _Split, classes: list[str]) -> Samples:
-    """Another source may lack a class, or have them in another order."""
+    """The samples, labelled by the numbers of `classes`. Their source may lack a class, or order them otherwise."""
     samples = split.decode()
     if split.classes == classes:
         return samples

@@ -59,7 +59,7 @@ class Passes:
         return self._run(samples, ids, backward)
 
     def evaluate(self, samples: Samples, ids: list[int]) -> Totals | None:
-        """None means that not even one sample fits in memory."""
+        """The summed loss and right answers. None means that not even one sample fits in memory."""
         correct: list[torch.Tensor] = []
 
         def count(logits: torch.Tensor, labels: torch.Tensor, _: torch.Tensor, __: bool) -> None:
@@ -115,7 +115,7 @@ class Passes:
 
     @contextmanager
     def _norms_for(self, count: int) -> Iterator[None]:
-        """Batch norm cannot take statistics from one sample, so such a pass uses the running ones."""
+        """Make batch norm use its running statistics in a pass of one sample, from which it can take none."""
         paused = [norm for norm in self._norms if norm.training] if count == 1 else []
         for norm in paused:
             norm.eval()

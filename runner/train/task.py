@@ -100,7 +100,7 @@ class Course:
         self.steps = options.max_steps or math.ceil(options.epochs * len(ids) / options.global_batch_size)
 
     def batch(self, step: int) -> list[int]:
-        """Steps count from 1. A batch runs on into the next epoch, so each is full and none is dropped."""
+        """The samples of a step, counted from 1. A batch runs on into the next epoch, so each is full."""
         size = self._options.global_batch_size
         batch: list[int] = []
         while len(batch) < size:

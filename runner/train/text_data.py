@@ -1,6 +1,7 @@
 """The text that the flags name, from its files to samples."""
 
 import json
+import sys
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -66,9 +67,9 @@ def _begun(examples: Iterator[Example]) -> Iterator[Example] | None:
 
 
 def print_samples(samples: Samples, tokenizer: Any, count: int) -> None:
-    """Decodes the very tensors that the model would get."""
+    """Print the first samples, decoded from the very tensors that the model would get."""
     for each in samples.ids[:count]:
         inputs, labels = samples.load([each])
         shown = {"text": inputs["input_ids"][0], "learnt": labels[labels != IGNORED]}
         texts = {name: tokenizer.decode(ids, clean_up_tokenization_spaces=False) for name, ids in shown.items()}
-        print(json.dumps(texts, ensure_ascii=False))
+        print(json.dumps(texts, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))

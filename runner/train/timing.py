@@ -142,7 +142,7 @@ def _time_steps(options: Options, task: Task, weights: Weights, alone: RankGroup
 
 
 def _typical_pass(task: Task, batch: list[int], size: int, turn: int) -> list[int]:
-    """Training puts samples of like length in a pass. Turns spread over the short and the long ones."""
+    """Samples of like length, as training would put in a pass. Successive turns take short and long ones."""
     ordered = [each for _, each in sorted(zip(task.train.costs(batch), batch, strict=True))]
     golden = (math.sqrt(5) - 1) / 2
     start = int(turn * golden % 1 * (len(batch) // size)) * size

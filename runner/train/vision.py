@@ -15,7 +15,7 @@ from .task import Task, hold_out
 
 
 class SimpleCNN(nn.Module):
-    """It has no dropout or batch norm, so its loss does not depend on how a batch is split."""
+    """A small classifier. With no dropout or batch norm, its loss does not depend on how a batch is split."""
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()

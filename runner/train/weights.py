@@ -17,7 +17,7 @@ def adamw(parameters: list[torch.nn.Parameter], weight_decay: float) -> torch.op
 
 
 class Weights:
-    """Frozen parameters are not here, so they are never sent or saved."""
+    """The trained parameters. Frozen ones are not here, so they are never sent or saved."""
 
     def __init__(self, model: torch.nn.Module, weight_decay: float) -> None:
         # Last layer first: the order in which the backward pass finishes gradients.
@@ -64,7 +64,7 @@ class Weights:
         return all(math.isfinite(each.detach().sum()) for each in self.parameters)
 
     def average_statistics(self, group: RankGroup) -> None:
-        """Batch norm's running figures differ by rank. Training does not read them, so this can be rare."""
+        """Average batch norm's running figures over the ranks. Training does not read them, so this can be rare."""
         buffers = list(self._statistics.values())
         if buffers and group.size > 1:
             flat = torch.cat(buffers) / group.size

@@ -31,7 +31,7 @@ class Choice:
 
 
 def choose(footprint: Footprint, outline: Outline, longest: int, options: Options, group: RankGroup) -> Choice:
-    """`longest` is the most tokens in a sample."""
+    """Each rank's layers, and the size of a micro-batch. `longest` is the most tokens in a sample."""
     group.barrier()
     speed = _speed(outline.width, group) if options.balance else 1.0
     free = room(group.device)

@@ -41,7 +41,7 @@ class Pipeline:
         return totals if self._run(samples, ids, factor, totals) else None
 
     def evaluate(self, samples: Samples, ids: list[int]) -> Totals | None:
-        """None means that not even one sample fits in memory."""
+        """The summed loss and right answers. None means that not even one sample fits in memory."""
         batches = in_parts(ids, self._batch_size)
         self._stage.model.eval()
         with torch.no_grad():
@@ -109,7 +109,7 @@ class _Flow:
             self._wait(self._leaving.popleft())
 
     def _pass_rows(self, with_gradient: bool) -> None:
-        """The last rank looks up this batch's tokens for the first, so neither copies nor sums the whole matrix."""
+        """Send the first rank the embedding's rows for this batch, so that the whole matrix never travels."""
         stage, last, tag = self._stage, self._group.size - 1, len(self._batches)
         shape = (len(self._tokens), stage.outline.embedding_width)
         if stage.is_last:
@@ -193,7 +193,7 @@ class _Flow:
         return None
 
     def _shape(self, index: int) -> tuple[int, ...]:
-        """Every rank loads the same samples, so no shape need be sent."""
+        """The shape of a micro-batch's hidden states. Every rank loads the same samples, so none need be sent."""
         return *self._batches[index][1].shape, self._stage.outline.width
 
     def _send(self, tensor: torch.Tensor | None, shape: tuple[int, ...], rank: int, tag: int) -> None:

@@ -71,7 +71,7 @@ class Stage:
             self._received = torch.empty(0)
 
     def _load(self, source: ModelSource, skeleton: Any) -> Any:
-        """transformers reads from the files only those weights for which the model has a place."""
+        """Load this rank's part. transformers reads only those weights for which the model has a place."""
         if source.from_scratch:
             model = source.with_random_weights()
             self._put_stand_ins(model)

@@ -7,7 +7,7 @@ from ..weights import Weights
 
 
 class Sync:
-    """By itself, it sends nothing. Every rank calls the methods in the same order."""
+    """The base of the sync modes, which itself sends nothing. Every rank calls the methods in the same order."""
 
     name: str
     local = False
@@ -44,7 +44,7 @@ class Sync:
         return True
 
     def align(self) -> None:
-        """Make them so."""
+        """Make all ranks hold the same weights."""
 
     def restart(self) -> None:
         """The weights were replaced."""

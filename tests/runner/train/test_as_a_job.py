@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import transformers
 
 from tests.lab import wait_until
 from tests.runner.train.ranks import TINY_CNN, checkpoints, losses, metrics, train
@@ -84,3 +85,26 @@ def test_sigterm_from_outside_is_a_failure_and_a_stop_is_not(lab):
     assert [each["text"] for each in record()["incidents"] if each["fatal"]] == ["rank 1 was killed by SIGTERM"]
     log = lab.rankdeck("logs").stdout
     assert re.search(r"stopped after (\d+) steps", log)[1] == re.search(r"checkpoint of step (\d+)", log)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_split_model_is_dealt_again_when_the_first_node_is_lost(lab, tiny_llama):
+    config = transformers.AutoConfig.from_pretrained(tiny_llama, num_hidden_layers=3)
+    flags = "--model model --dataset synthetic_text --seq-len 8 --eval-samples 0 --split layers --checkpoint-every 3"
+    project = lab.project({"cluster.toml": CLUSTER.format(python=lab.python, flags=flags)})
+    transformers.LlamaForCausalLM(config).save_pretrained(project / "model")
+    for path in (project / "model").iterdir():
+        path.chmod(0o644)
+    second = lab["n2"].home / "rankdeck/resume"
+    lab.rankdeck("run", "--detach", check=True, timeout=240)
+    wait_until(lambda: ranks_at_last_step(second) == 3, timeout=200, what="training on three nodes")
+    lab["n1"].power_off()
+    reached = (second / "output/metrics.jsonl").read_text().count("\n")
+    wait_until(lambda: ranks_at_last_step(second) == 2, timeout=200, what="training on two nodes")
+    lab.rankdeck("stop")
+
+    records = metrics(second)
+    assert [record["step"] for record in records] == list(range(1, len(records) + 1))
+    assert sum(len(record["ranks"]) == 3 for record in records) >= reached - 3
+    assert sorted(rank["layers"] for rank in records[-1]["ranks"]) == [1, 2]
