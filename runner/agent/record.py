@@ -79,6 +79,8 @@ class Rank:
     pid: int | None = None
     exit_code: int | None = None
     ended: float | None = None
+    breakpoint: str = ""
+    """Where the rank waits for `rankdeck debug`, if it does."""
 
 
 @dataclass(frozen=True)

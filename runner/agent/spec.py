@@ -36,7 +36,8 @@ class NodeSpec:
 class Label:
     """What tells a run from others of its job. `dirty` says that the project's files differed from `commit`.
 
-    `settings` are its values in the `sweep`. `retry_of` is the run whose frozen code it runs again.
+    `settings` are its values in the `sweep`. A queued run has the id of its frozen `code`, and `retry_of` is the run
+    that it repeats. One that is `spread` takes any one GPU of its job's nodes.
     """
 
     name: str | None = None
@@ -45,6 +46,8 @@ class Label:
     sweep: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
     retry_of: str | None = None
+    code: str | None = None
+    spread: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from ..findings import Finding
 from ..nodes.cluster import Cluster
 from .logs import read_log
 from .merged import Run, in_full
-from .missing_input import with_cause
 from .root_cause import GENERIC_READINGS
 
 
@@ -21,8 +20,9 @@ async def explain_run(cluster: Cluster, run: Run) -> list[Finding]:
                     explainer.feed(line.text, line.node)
         # The keepers saw what happened first; the log can only add to that.
         known = {finding.id for finding in findings} | set(GENERIC_READINGS if findings else ())
+        if "input-not-sent" in known:
+            known.add("path-missing-on-worker")
         findings += [finding for finding in explainer.findings() if finding.id not in known]
-        findings = with_cause(cluster.config, run, findings)
     if run.unseen:
         summary = f"the logs of {', '.join(run.unseen)} could not be read"
         findings.append(Finding("node-unreachable", "info", None, summary, fix="`rankdeck status` says why."))

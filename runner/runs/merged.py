@@ -1,17 +1,20 @@
 """Runs as a user sees them: the records of all their keepers, merged."""
 
+import dataclasses
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from ..agent.record import UNKNOWN_JOB, Outcome, RankPhase, Record, Waiting
+from ..agent.shared import unshared
 from ..agent.spec import Label, is_quorum
 from ..config.model import suggestion
 from ..errors import RankdeckError, UsageError
 from ..findings import Finding
 from ..text import plural
 from . import root_cause
+from .missing_input import with_cause
 
 if TYPE_CHECKING:
     from ..nodes.cluster import Cluster
@@ -178,9 +181,16 @@ def runs(cluster: "Cluster") -> list[Run]:
     for run, reports in grouped.items():
         ordered, known = tuple(reports[folder] for folder in sorted(reports)), before.get(run)
         same = known and known.reports == ordered and came_or_went.isdisjoint(known.nodes)
-        now[run] = known if known and same else merge(ordered, online)
+        now[run] = known if known and same else _with_cause(cluster, merge(ordered, online))
     _merged[cluster] = online, now
     return sorted(now.values(), key=lambda run: (run.created, run.id), reverse=True)
+
+
+def _with_cause(cluster: "Cluster", run: Run) -> Run:
+    """`run`, led by the unsent file that made it fail, if one did. A checkpoint that only some nodes have is none."""
+    if run.state != "failed" or any(finding.id == unshared.NOTICE for finding in run.findings):
+        return run
+    return dataclasses.replace(run, findings=tuple(with_cause(cluster.config, run, run.findings)))
 
 
 def run_by_id(cluster: "Cluster", run_id: str) -> Run | None:
@@ -191,6 +201,15 @@ def waiting_runs(cluster: "Cluster") -> list[Run]:
     """The runs in the state `queued`, in the order of their turns."""
     turns = {(waiting.order, run.id): run for run in runs(cluster) if (waiting := run.waiting)}
     return [turns[turn] for turn in sorted(turns)]
+
+
+def gpu_holders(cluster: "Cluster", node: str) -> dict[str, list[Run]]:
+    """The project's live runs on each GPU of `node`, by the GPU's UUID."""
+    holders: dict[str, list[Run]] = {}
+    for run in runs(cluster):
+        for gpu in {gpu for seen in run.reports if seen.live and seen.via == node for gpu in seen.record.gpus}:
+            holders.setdefault(gpu, []).append(run)
+    return holders
 
 
 def sweep_runs(cluster: "Cluster", name: str | None) -> list[Run]:
@@ -257,7 +276,19 @@ async def in_full(cluster: "Cluster", run: Run) -> Run:
 
 
 async def locate_run(cluster: "Cluster", name: str | None) -> Run:
-    """`find_run` once the nodes have answered. Where a live run is found, it does not wait long for the rest."""
+    """`find_run` once the nodes have answered."""
+    await _await_answers(cluster, name)
+    return find_run(cluster, name)
+
+
+async def locate_runs(cluster: "Cluster", name: str | None) -> list[Run]:
+    """`find_runs` once the nodes have answered."""
+    await _await_answers(cluster, name)
+    return find_runs(cluster, name)
+
+
+async def _await_answers(cluster: "Cluster", name: str | None) -> None:
+    """Where a live run is found, the other nodes are not waited for long."""
     await cluster.await_first_contact(timeout=LOCATE_PATIENCE)
     await cluster.until(
         lambda: (
@@ -265,7 +296,6 @@ async def locate_run(cluster: "Cluster", name: str | None) -> Run:
             or any(run.live and name in (None, run.id, run.job) for run in runs(cluster))
         )
     )
-    return find_run(cluster, name)
 
 
 def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Run:

@@ -5,12 +5,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..agent.sync import files
 from ..config import Config, Job
 from ..config.ignore import Patterns, read_lines
 from ..findings import Finding, Severity
-from .merged import Run
+
+if TYPE_CHECKING:
+    from .merged import Run
 
 _NOT_FOUND = re.compile(r"No such file or directory|FileNotFoundError|does not exist|not found", re.IGNORECASE)
 _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'":,()]+)""")
@@ -20,7 +23,7 @@ def line_to_add(paths: Iterable[str]) -> str:
     return f"inputs = {json.dumps(list(dict.fromkeys(paths)), ensure_ascii=False)}"
 
 
-def with_cause(config: Config, run: Run, findings: Sequence[Finding]) -> list[Finding]:
+def with_cause(config: Config, run: "Run", findings: Sequence[Finding]) -> list[Finding]:
     """The `findings` of a failed run, led by the unsent file if one of them shows that the script missed one."""
     workdirs = {seen.record.node: seen.record.workdir for seen in run.reports}
     for finding in findings:

@@ -10,7 +10,6 @@ from ...runner.findings import Finding
 from ...runner.nodes.cluster import Cluster
 from ...runner.runs.logs import LogLine, read_log
 from ...runner.runs.merged import Run, run_by_id
-from ...runner.runs.missing_input import with_cause
 from ...runner.tasks import cancel
 from ...runner.text import duration, plural
 from . import output
@@ -120,7 +119,7 @@ class _News:
 
 
 def _conclude(cluster: Cluster, run: Run, told: set[Finding]) -> int:
-    for finding in with_cause(cluster.config, run, run.findings) if run.state == "failed" else run.findings:
+    for finding in run.findings:
         if run.state == "failed" or finding not in told:
             output.report(finding)
     if not run.over:
