@@ -178,7 +178,8 @@ class Fetch:
         def prepare() -> tuple[list[Part], list[str]]:
             plan = self._plan(entries)
             self._store.sweep({write.entry.content for write in plan.writes})
-            wanted = intake.shortfall(plan, "Free some space, name a PATH, or choose another folder with --to.")
+            remedy = "Free some space, name a PATH, or choose another folder with --to."
+            wanted = intake.shortfall(plan.copies(), remedy)
             parts = [(number, entries[number].path, start, entries[number].size) for number, start in wanted]
             return parts, unfinished.at_risk(plan)
 

@@ -93,7 +93,7 @@ class _Delivery:
         self._note_failures(await on_each(nodes, locate))
         if not places:
             return
-        tree = await asyncio.to_thread(_list, self._here, self._source.base)
+        tree = await asyncio.to_thread(list_input, self._here, self._source.base)
         transfer = Transfer(tree, self._source.name, self._report, overwrite)
         contents = await transfer.read(tree.found)
 
@@ -141,7 +141,7 @@ def _download_advice(name: str) -> str:
     return f"Download it on this machine: hf download {repository.removeprefix('datasets/')}{kind}"
 
 
-def _list(path: str, base: Base) -> Tree:
+def list_input(path: str, base: Base) -> Tree:
     """All files at `path`. A link that leads out of it is listed as what it points to, as it would dangle."""
     folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)
     # Two files of one folder must not share a cache of checksums, which `exclude` tells apart.

@@ -79,6 +79,22 @@ def uses_project_folder(config: Config, node: str) -> bool:
     return config.nodes[node].local and os.path.realpath(config.workdir(node)) == os.path.realpath(config.root)
 
 
+async def identify(config: Config, report: Report) -> list[str]:
+    """Note in the project's folder who it is, and return the marks for the nodes to keep."""
+    if not ownership.is_on_disk(config):
+        return []
+    # Read anew, as the screen may have written the name since it read the file.
+    if config.renamed and config.path and load_config(config.path).renamed:
+        try:
+            identity.write_name(config.path, config.name)
+        except OSError as error:
+            fix = f'The folder was renamed. To keep its runs, put name = "{config.name}" at the top of that file.'
+            raise RankdeckError(f"Cannot write {config.path}: {error.strerror}.", fix) from None
+        report(f'The folder was renamed. To keep its runs, {config.path} now has name = "{config.name}".')
+    identity.remember(config.root)
+    return await asyncio.to_thread(identity.marks, config)
+
+
 class _Sync:
     def __init__(
         self,
@@ -98,7 +114,7 @@ class _Sync:
         self.result = SyncResult()
 
     async def __aenter__(self) -> "_Sync":
-        self._marks = await self._identify()
+        self._marks = await identify(self._cluster.config, self._report)
         paths = self._project.found if self._receivers else filter(files.is_source, self._project.found)
         self._reading = [asyncio.create_task(self._transfer.read(paths))] if self._apart else []
         config = self._cluster.config
@@ -110,22 +126,6 @@ class _Sync:
 
     async def __aexit__(self, *exception: object) -> None:
         await cancel([*self._reading, *(task for _, task in self._folders.values())])
-
-    async def _identify(self) -> list[str]:
-        """Note in the project's folder who it is, and return the marks for the nodes to keep."""
-        config = self._cluster.config
-        if not ownership.is_on_disk(config):
-            return []
-        # Read anew, as the screen may have written the name since it read the file.
-        if config.renamed and config.path and load_config(config.path).renamed:
-            try:
-                identity.write_name(config.path, config.name)
-            except OSError as error:
-                fix = f'The folder was renamed. To keep its runs, put name = "{config.name}" at the top of that file.'
-                raise RankdeckError(f"Cannot write {config.path}: {error.strerror}.", fix) from None
-            self._report(f'The folder was renamed. To keep its runs, {config.path} now has name = "{config.name}".')
-        identity.remember(config.root)
-        return await asyncio.to_thread(identity.marks, config)
 
     async def perform(self, node: str) -> None:
         try:

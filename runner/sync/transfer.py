@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..agent.boot import machine_identity
 from ..agent.sync import files, receive
 from ..agent.sync.inputs import Place
+from ..agent.sync.listing import ListedFile
 from ..agent.sync.receive import Origin, Status
 from ..errors import RankdeckError
 from ..nodes.agent import Agent
@@ -82,7 +83,7 @@ class Transfer:
                     if status.state == "busy":
                         self._report(Progress(f"Waiting for another sync to {agent.node}"))
                     elif status.state == "open":
-                        await self._send(agent, contents, status, changing)
+                        await self.send(agent, contents.entries, status, changing)
                         return await agent.call(receive.finish, status.session, defer)
                     else:
                         return status
@@ -99,8 +100,11 @@ class Transfer:
             raise RankdeckError(f"{agent.node} did not finish the sync.", "Try again.")
         return status
 
-    async def _send(self, agent: Agent, contents: Contents, status: Status, changing: Callable[[], None]) -> None:
-        parts = await asyncio.to_thread(parts_wanted, agent.node, contents.entries, status)
+    async def send(
+        self, agent: Agent, entries: Sequence[ListedFile], status: Status, changing: Callable[[], None] = lambda: None
+    ) -> None:
+        """Send those of `entries` that an `open` status asks for."""
+        parts = await asyncio.to_thread(parts_wanted, agent.node, entries, status)
         sizes = {path: end - start for _, path, start, end in parts}
         await self._warn_of_size(sizes)
         changing()

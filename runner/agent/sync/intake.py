@@ -3,13 +3,13 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..wire import Refusal
 from . import files
 from .batches import Batch, keep_buffers
 from .listing import ListedFile
-from .plan import SyncPlan
+from .plan import SyncPlan, Write
 from .store import PARTIAL, Store
 
 # For a run's first logs, and for each entry's line in the manifest and in a stage.
@@ -25,13 +25,13 @@ class Intake:
     def _partial(self, entry: ListedFile) -> str:
         return f"{self._store.objects}/{entry.content}{PARTIAL}"
 
-    def shortfall(self, plan: SyncPlan, remedy: str) -> list[tuple[int, int]]:
+    def shortfall(self, copies: Iterable[tuple[Write, int]], remedy: str) -> list[tuple[int, int]]:
         """The numbers of the entries still needed, each with the bytes already here. Refuses what would not fit."""
         store, disk = self._store, os.statvfs(self._store.objects)
         held = {item.path: item.stat(follow_symlinks=False).st_size for item in os.scandir(store.objects)}
         numbers = {entry.path: number for number, entry in enumerate(self._entries)}
         wanted, needed, count = [], _SPARE_BYTES + _BYTES_PER_ENTRY * len(numbers), 0
-        for (entry, _), copy in plan.copies():
+        for (entry, _), copy in copies:
             if not files.is_file(entry.content) or held.get(store.object(entry.content, copy)) == entry.size:
                 continue
             needed += entry.size + -entry.size % max(1, disk.f_frsize)

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..facts.paths import path_facts
-from . import files, inputs
+from . import files, frozen, inputs, run_folders
 from .batches import Batch, Part, read_batches
+from .listing import ListedFile
 from .store import Known, Store
 
 PAGE = 2000
@@ -40,10 +41,17 @@ def find(workdir: str, paths: list[str], input_paths: list[str]) -> Iterator[lis
     store = Store(workdir)
     if paths:
         found = _named(store.root, paths)
+    elif started_with := run_folders.frozen_files(store.root):
+        found = _below(store.root, "", {entry.path: _as_frozen(entry) for entry in started_with})
     else:
         found = _below(store.root, "", store.read_manifest().files | inputs.delivered(store.root, input_paths))
     while page := list(itertools.islice(found, PAGE)):
         yield page
+
+
+def _as_frozen(entry: ListedFile) -> Known:
+    """Its stamp leaves out the ctime, which each new hard link to the file moves."""
+    return Known(entry.content, entry.mode, f"{entry.size}:{frozen.FROZEN_AT}", True)
 
 
 def absent(workdir: str, paths: list[str]) -> list[str]:
@@ -96,7 +104,7 @@ def _below(root: str, base: str, synced: dict[str, Known], named: bool = False) 
 
 
 def _is_as_synced(path: str, status: os.stat_result, known: Known) -> bool:
-    if known.stamp == files.stamp(status):
+    if known.stamp in (files.stamp(status), f"{status.st_size}:{status.st_mtime_ns}"):
         return True
     same_size = known.stamp.startswith(f"{status.st_size}:")
     return same_size and os.access(path, os.R_OK) and files.hash_file(path) == known.content

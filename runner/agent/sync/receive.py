@@ -19,7 +19,7 @@ from .plan import Reason, SyncPlan
 from .store import Manifest, Store
 
 NAMED_DIFFERENCES = 20
-_MAKE_ROOM = "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
+MAKE_ROOM = "Free some space, choose another `workdir`, or list big files in .gitignore or the job's `exclude`."
 _MAKE_ROOM_FOR_INPUT = "Free some space, or make that folder a link to a bigger disk."
 
 
@@ -74,10 +74,11 @@ def _done(plan: SyncPlan, written: int = 0, removed: int = 0, backup: str = "") 
     return replace(status, spared=len(plan.spared), first_spared=min(plan.spared, default=""))
 
 
-class _Session:
+class Session:
     def __init__(self, store: Store, version: str, packed: bytes, overwrite: bool) -> None:
         self.store, self.version, self.packed, self.overwrite = store, version, packed, overwrite
         self.listing = listing.unpack(packed)
+        self.id = os.urandom(8).hex()
         self.over = threading.Event()
         self.turn = threading.Condition()
         self.batches = 0
@@ -87,7 +88,7 @@ class _Session:
         return SyncPlan(self.store.root, self.listing, self.store.read_manifest().files, self.overwrite)
 
 
-_sessions: dict[str, _Session] = {}
+_sessions: dict[str, Session] = {}
 
 
 def is_origin(workdir: str, origin: Origin) -> bool:
@@ -115,34 +116,43 @@ def survey(
     store = Store(workdir, store_folder)
     store.create()
     with store.lock_file("transfer") as lock:
-        while not try_lock(lock):
-            yield Status("busy")
-            time.sleep(0.1)
+        yield from await_turn(lock)
         with store.changing():
             status, session = _assess(store, version, packed, overwrite)
         if session:
-            _sessions[status.session] = session
-            try:
-                yield status
-                while not session.over.wait(0.2):
-                    yield None
-            finally:
-                del _sessions[status.session]
-                with session.turn:
-                    session.over.set()
-                    session.turn.notify_all()
+            yield from hold_open(session, status)
             return
     yield status
 
 
-def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -> tuple[Status, _Session | None]:
+def await_turn(lock: int) -> Iterator[Status]:
+    while not try_lock(lock):
+        yield Status("busy")
+        time.sleep(0.1)
+
+
+def hold_open(session: Session, status: Status) -> Iterator[Status | None]:
+    """Yield `status`, and let `receive` take the session's files until it is over or the stream is dropped."""
+    _sessions[session.id] = session
+    try:
+        yield status
+        while not session.over.wait(0.2):
+            yield None
+    finally:
+        del _sessions[session.id]
+        with session.turn:
+            session.over.set()
+            session.turn.notify_all()
+
+
+def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -> tuple[Status, Session | None]:
     manifest = store.read_manifest()
     if manifest.version == version and manifest.whole and _untouched(store.root, manifest):
         store.sweep(())
         return Status("done"), None
     if packed is None:
         return Status("unsure"), None
-    session = _Session(store, version, packed, overwrite)
+    session = Session(store, version, packed, overwrite)
     plan = SyncPlan(store.root, session.listing, manifest.files, overwrite)
     store.sweep({write.entry.content for write in plan.writes})
     if not plan.changes:
@@ -150,12 +160,12 @@ def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -
             store.write_manifest(updated)
         return _done(plan), None
     wanted = session.intake.shortfall(
-        plan, _MAKE_ROOM_FOR_INPUT if listing.EVERYTHING in session.listing.kept else _MAKE_ROOM
+        plan.copies(), _MAKE_ROOM_FOR_INPUT if listing.EVERYTHING in session.listing.kept else MAKE_ROOM
     )
     if plan.known != manifest.files:
         # What was adopted need not be read again. What is spared stays as it was, for `finish` to report.
         store.write_manifest(Manifest(plan.known | {path: manifest.files[path] for path in plan.spared}))
-    return Status("open", os.urandom(8).hex(), wanted), session
+    return Status("open", session.id, wanted), session
 
 
 def _untouched(root: str, manifest: Manifest) -> bool:
@@ -174,7 +184,7 @@ def _untouched(root: str, manifest: Manifest) -> bool:
     return True
 
 
-def _find(session: str) -> _Session:
+def _find(session: str) -> Session:
     if found := _sessions.get(session):
         return found
     raise Refusal("The sync was interrupted.", "Try again; it carries on where it stopped.")

@@ -1,0 +1,120 @@
+"""The frozen code of a workdir's queued runs, in `.rankdeck/frozen`: a listing for each id, and each content once."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from .. import places
+from ..wire import Refusal
+from . import files, listing, receive
+from .batches import read_batches
+from .listing import ListedFile
+from .plan import Write
+from .receive import Session, Status
+from .store import Store, write_whole
+
+FROZEN_AT = 10**18
+"""Every frozen file's modification time, in 2001. A write moves it, so one `stat` shows that a file is unchanged."""
+_UNCLAIMED_LIFETIME = 3600
+
+
+def store_of(workdir: str) -> Store:
+    return Store(workdir, str(places.expand(workdir) / files.STORE / "frozen"))
+
+
+def has(workdir: str, code: str) -> bool:
+    return os.path.isfile(store_of(workdir).stage(code))
+
+
+def entries_of(store: Store, code: str) -> list[ListedFile]:
+    try:
+        with open(store.stage(code), "rb") as file:
+            return listing.unpack(file.read()).entries
+    except (FileNotFoundError, *listing.DAMAGED):
+        raise Refusal(f"The run's frozen code is gone from {store.folder}.", "Queue it again.") from None
+
+
+def is_unchanged(status: os.stat_result | None, entry: ListedFile) -> bool:
+    return status is not None and (status.st_size, status.st_mtime_ns) == (entry.size, FROZEN_AT)
+
+
+def holds(store: Store, entry: ListedFile) -> bool:
+    """Whether the store has the entry's content. A new file is checked and made read-only; a damaged one is dropped."""
+    status = files.status_of(path := store.object(entry.content))
+    if not status or is_unchanged(status, entry):
+        return bool(status)
+    if files.hash_file(path) != entry.content:
+        os.unlink(path)
+        return False
+    set_time_and_mode(path, read_only(entry.mode))
+    return True
+
+
+def read_only(mode: int) -> int:
+    return mode & 0o111 | 0o444
+
+
+def set_time_and_mode(path: str, mode: int) -> None:
+    # A Windows drive in WSL may refuse both.
+    with contextlib.suppress(PermissionError):
+        os.utime(path, ns=(FROZEN_AT, FROZEN_AT))
+        os.chmod(path, mode)
+
+
+def offer(workdir: str, code: str, packed: bytes) -> Iterator[Status | None]:
+    """Keep the listing under the id `code` and say `done`, or else say `open` and take the contents that are missing.
+
+    What the workdir has is copied from there, and so does not travel.
+    """
+    store = store_of(workdir)
+    Store(workdir).create()
+    store.create()
+    with store.lock_file("transfer") as lock:
+        yield from receive.await_turn(lock)
+        session = Session(store, code, packed, overwrite=False)
+        entries = session.listing.entries
+        for number, start in _missing(session):
+            entry = entries[number]
+            if files.has_size(path := f"{store.root}/{entry.path}", entry.size) and os.access(path, os.R_OK):
+                for batch in read_batches(store.root, [(number, entry.path, start, entry.size)]):
+                    session.intake.take(batch)
+                    yield None
+        if wanted := _missing(session):
+            yield from receive.hold_open(session, Status("open", session.id, wanted))
+            return
+        write_whole(store.stage(code), packed)
+    yield Status("done")
+
+
+def _missing(session: Session) -> list[tuple[int, int]]:
+    distinct = {entry.content: entry for entry in session.listing.entries if files.is_file(entry.content)}
+    lacking = [(Write(entry, None), 0) for entry in distinct.values() if not holds(session.store, entry)]
+    return session.intake.shortfall(lacking, f"{receive.MAKE_ROOM} `rankdeck clean` removes ended runs.")
+
+
+def free(workdir: str, needed: Sequence[str], released: Sequence[str]) -> int:
+    """Delete the frozen code that is not `needed`, and return its size.
+
+    New code stays unless it is `released`, as its runs may be on their way into the queue.
+    """
+    store = store_of(workdir)
+    if not os.path.isdir(store.stages):
+        return 0
+    with store.lock_file("transfer") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        contents: set[str] = set()
+        for code in list(os.scandir(store.stages)):
+            is_new = time.time() - code.stat().st_mtime < _UNCLAIMED_LIFETIME
+            if code.name in needed or (is_new and code.name not in released):
+                with contextlib.suppress(Refusal):
+                    contents.update(entry.content for entry in entries_of(store, code.name))
+            else:
+                os.unlink(code)
+        freed = 0
+        for item in list(os.scandir(store.objects)):
+            if item.name.partition(".")[0] not in contents:
+                freed += item.stat().st_size
+                os.unlink(item)
+        return freed

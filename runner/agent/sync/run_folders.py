@@ -1,0 +1,118 @@
+"""Makes a queued run's own working folder from its frozen code.
+
+Small files are copied. Large ones and inputs are read-only hard links, which cost no room. Root writes through any
+mode, and so may a container, so there a run gets copies; those that it leaves unchanged pass to a later run.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..spec import RunSpec
+from ..store import RunFolder, runs_folder
+from ..wire import Refusal
+from . import files, frozen
+from .listing import ListedFile
+from .store import PARTIAL, Store
+
+LARGE = 1 << 20
+_RUNS = f"/{files.STORE}/runs/"
+_CODE = f"{files.STORE}/code"
+"""In a run's folder: the id of its frozen code."""
+_BORROWS = f"{files.STORE}/borrows"
+"""In a run's folder: a mark that it holds copies which a later run can take."""
+
+
+def run_folder(workdir: str, run: str) -> str:
+    return f"{workdir}{_RUNS}{run}"
+
+
+def workdir_of(folder: str) -> str:
+    """The workdir that a run's folder lies in."""
+    return folder.rpartition(_RUNS)[0]
+
+
+def frozen_files(folder: str) -> list[ListedFile]:
+    """What a run's folder started with. Empty for any other folder, and where the frozen code is gone."""
+    try:
+        return frozen.entries_of(frozen.store_of(workdir_of(folder)), Path(folder, _CODE).read_text())
+    except (OSError, Refusal):
+        return []
+
+
+def make_folder(spec: RunSpec, node: str) -> None:
+    """Make the run's folder, whole or not at all. One that is there already stays as it is."""
+    folder = spec.node(node).workdir
+    store, unfinished = frozen.store_of(workdir_of(folder)), folder + PARTIAL
+    assert spec.label.code
+    entries = frozen.entries_of(store, spec.label.code)
+    try:
+        with store.changing():
+            if not os.path.isdir(folder):
+                shutil.rmtree(unfinished, ignore_errors=True)
+                os.makedirs(f"{unfinished}/{files.STORE}")
+                Path(unfinished, _CODE).write_text(spec.label.code)
+                _fill(unfinished, store, entries, spec, copies=not os.geteuid() or bool(spec.node(node).container))
+                os.rename(unfinished, folder)
+    except OSError as error:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        fix = "`rankdeck clean` frees what ended runs take. Then `rankdeck retry` this one."
+        raise Refusal(f"The run's folder {folder} cannot be made: {error.strerror}.", fix) from None
+
+
+def _fill(folder: str, store: Store, entries: list[ListedFile], spec: RunSpec, copies: bool) -> None:
+    # All folders before any link, so that nothing is written through one.
+    inner = {entry.path if entry.content == files.FOLDER else files.parent(entry.path) for entry in entries}
+    for path in inner:
+        os.makedirs(f"{folder}/{path}", exist_ok=True)
+    spares = _spare_copies(folder, spec.project) if copies else {}
+    for entry in (entry for entry in entries if files.is_file(entry.content)):
+        source, target = store.object(entry.content), f"{folder}/{entry.path}"
+        if not frozen.holds(store, entry):
+            raise Refusal(f"The frozen copy of {entry.path} is gone or damaged.", "Queue the run again.")
+        if entry.size >= LARGE or files.within(entry.path, spec.inputs):
+            if copies:
+                Path(folder, _BORROWS).touch()
+            with contextlib.suppress(OSError, KeyError):
+                if copies:
+                    os.rename(spares[entry], target)
+                    continue
+                if os.stat(source).st_mode & 0o777 == frozen.read_only(entry.mode):
+                    os.link(source, target)
+                    continue
+        shutil.copyfile(source, target)
+        frozen.set_time_and_mode(target, entry.mode)
+    for path, target in _links(store.root, entries, spec.inputs):
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(f"{folder}/{files.parent(path)}", exist_ok=True)
+            os.symlink(target, f"{folder}/{path}")
+
+
+def _spare_copies(folder: str, project: str) -> dict[ListedFile, str]:
+    """Where the files lie that one ended run beside `folder` has left unchanged. No other run is offered them."""
+    for mark in list(Path(folder).parent.glob(f"*/{_BORROWS}")):
+        other = mark.parents[1]
+        keepers = [RunFolder(path) for path in runs_folder(project).glob(f"{other.name}.*")]
+        if keepers and all((last := keeper.read()) and last.phase == "ended" and last.outcome for keeper in keepers):
+            mark.unlink()
+            paths = {entry: f"{other}/{entry.path}" for entry in frozen_files(str(other))}
+            return {entry: path for entry, path in paths.items() if frozen.is_unchanged(files.status_of(path), entry)}
+    return {}
+
+
+def _links(workdir: str, entries: list[ListedFile], inputs: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Each link's path and target. What lies outside the project is reached as it is from the workdir."""
+    for entry in entries:
+        if entry.content.startswith(files.LINK):
+            target = entry.content.removeprefix(files.LINK)
+            from_top = os.path.normpath(os.path.join(files.parent(entry.path), target))
+            yield entry.path, f"{workdir}/{from_top}" if from_top.partition("/")[0] == ".." else target
+    for path in inputs:
+        if path.startswith("../"):
+            beside = "/".join(path.split("/")[:2])
+            yield beside, f"{workdir}/{beside}"
+        elif files.is_plain(path) and os.path.exists(f"{workdir}/{path}"):
+            # Takes effect only for an input that the operator lacks, and so could not freeze.
+            yield path, f"{workdir}/{path}"
