@@ -4,11 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..agent import cleaning
 from ..agent.sync import files, receive
 from ..config import Config
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
+from ..runs.merged import Run
 from ..tasks import on_each
 from .fetch import Fetch, Fetched, is_safe
 from .meter import Meter
@@ -48,6 +50,44 @@ async def pull(
         return await Fetch(agent, workdir, folders[node], overwrite, meter).perform(wanted, inputs)
 
     return await on_each(nodes, fetch)
+
+
+async def pull_run(
+    cluster: Cluster,
+    run: Run,
+    report: Report,
+    paths: Sequence[str] = (),
+    to: Path | None = None,
+    overwrite: bool = False,
+    nodes: Sequence[str] | None = None,
+    readonly: bool = False,
+) -> dict[str, Fetched | RankdeckError | None]:
+    """Fetch `paths`, or all that a queued run wrote, into `RUN/NODE` below `to`.
+
+    Unless `readonly`, a node notes that an ended run's output was fetched whole, for `clean` to know.
+    """
+    if not run.settings.queued:
+        raise UsageError(
+            f"{run.id} was not queued, so it wrote into the workdir that all plain runs share.",
+            "`rankdeck pull` fetches from there. `rankdeck run --queue` gives a run a folder of its own.",
+        )
+    if not run.own_folders:
+        raise UsageError(f"{run.id} has not started, so it has no output.", f"`rankdeck show {run.id}` says why.")
+    wanted, meter = [_inside_workdir(path) for path in paths], Meter(report, "Fetching")
+    top = Path(os.path.abspath(to or cluster.config.root / DEFAULT_FOLDER), run.id)
+    # A node that is out of reach has sent no record, and is to be named as failed.
+    names = dict.fromkeys([*run.own_folders, *(node for node in run.unseen if node in cluster.nodes)])
+
+    async def fetch(node: str) -> Fetched | None:
+        agent, folder = cluster.agent(node), run.own_folders.get(node)
+        if not folder:
+            return Fetched(top / node)
+        result = await Fetch(agent, folder, top / node, overwrite, meter).perform(wanted)
+        if run.over and not (readonly or paths or result.missed):
+            await agent.call(cleaning.mark_pulled, folder)
+        return result
+
+    return await on_each((node for node in names if nodes is None or node in nodes), fetch)
 
 
 def _inside_workdir(path: str) -> str:

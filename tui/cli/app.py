@@ -16,6 +16,7 @@ from . import common, output, parsing
 COMMANDS = (
     *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks"),
     *("doctor", "net", "explain", "plan", "init", "add", "import_", "setup", "sync", "pull", "exec_"),
+    *("show", "compare", "clean"),
 )
 
 

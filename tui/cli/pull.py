@@ -8,9 +8,10 @@ import typer
 
 from ...runner.errors import RankdeckError
 from ...runner.text import plural, size
-from . import common, output
+from . import common, output, run_fields
 
 if TYPE_CHECKING:
+    from ...runner.nodes.cluster import Cluster
     from ...runner.sync.fetch import Fetched
 
 EXAMPLE = "rankdeck pull checkpoints --nodes laptop"
@@ -22,6 +23,10 @@ def pull(
         list[str] | None,
         typer.Argument(metavar="[PATH]...", help="Files, folders or patterns; else all that sync did not write."),
     ] = None,
+    run: Annotated[
+        str | None,
+        typer.Option("--run", metavar="RUN", help="A queued run's or a sweep's output, into pulled/RUN/NODE."),
+    ] = None,
     nodes: common.NodesOption = None,
     to: Annotated[
         Path | None, typer.Option("--to", metavar="DIR", help="Fetch into DIR/NODE instead of pulled/NODE.")
@@ -32,13 +37,36 @@ def pull(
     config: common.ConfigOption = None,
 ) -> None:
     """Fetch the nodes' outputs into pulled/NODE."""
-    from ...runner.sync.pull import pull as fetch
+    from ...runner.runs.merged import find_runs, gather_runs
+    from ...runner.sync import pull as pulling
 
     settings = common.load(config)
     names = settings.select(common.split_nodes(nodes))
-    results = common.connected(
-        settings, lambda cluster: fetch(cluster, names, output.report, paths or (), to, overwrite)
-    )
+    wanted, readonly = paths or (), common.invocation.readonly
+
+    async def from_workdirs(cluster: "Cluster") -> bool:
+        return _show_all(await pulling.pull(cluster, names, output.report, wanted, to, overwrite))
+
+    async def from_runs(cluster: "Cluster") -> bool:
+        await gather_runs(cluster)
+        runs, complete = find_runs(cluster, run), True
+        for each in runs:
+            if len(runs) > 1 and not each.own_folders:
+                output.note(f"{each.id} has not started.")
+                continue
+            results = await pulling.pull_run(cluster, each, output.report, wanted, to, overwrite, names, readonly)
+            complete &= _show_all(results, f"{each.id} on ")
+        # Some of a sweep's runs may be on those nodes alone.
+        if len(runs) > 1:
+            run_fields.exit_if_unreachable([node for node in run_fields.unreachable(cluster) if node in names])
+        return complete
+
+    work, history = (from_workdirs, 0) if run is None else (from_runs, None)
+    raise typer.Exit(0 if common.connected(settings, work, history) else 1)
+
+
+def _show_all(results: dict[str, "Fetched | RankdeckError | None"], prefix: str = "") -> bool:
+    """Print each node's result, and return whether everything was fetched."""
     failures = [result for result in results.values() if isinstance(result, RankdeckError)]
     fetched = []
     for name, result in results.items():
@@ -46,15 +74,14 @@ def pull(
             output.data(f"{name}: nothing to fetch; it uses the project folder itself")
         elif not isinstance(result, RankdeckError):
             fetched.append(result)
-            _show(name, result)
+            _show(prefix + name, result)
     absent = [path for path in fetched[0].absent if all(path in each.absent for each in fetched)] if fetched else []
     if absent and None not in results.values():
-        failures.append(
-            RankdeckError(f"No node has {', '.join(absent)}.", "`rankdeck exec -- ls` shows what they have.")
-        )
+        fix = "Without a PATH, all output is fetched." if prefix else "`rankdeck exec -- ls` shows what they have."
+        failures.append(RankdeckError(f"No node has {', '.join(absent)}.", fix))
     for failure in failures:
         output.error(failure)
-    raise typer.Exit(1 if failures or any(result.missed for result in fetched) else 0)
+    return not failures and not any(result.missed for result in fetched)
 
 
 def _show(node: str, result: "Fetched") -> None:

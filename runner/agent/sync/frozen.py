@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from .. import places
 from ..wire import Refusal
@@ -94,7 +94,7 @@ def _missing(session: Session) -> list[tuple[int, int]]:
     return session.intake.shortfall(lacking, f"{receive.MAKE_ROOM} `rankdeck clean` removes ended runs.")
 
 
-def free(workdir: str, needed: Sequence[str], released: Sequence[str]) -> int:
+def free(workdir: str, needed: list[str], released: list[str]) -> int:
     """Delete the frozen code that is not `needed`, and return its size.
 
     New code stays unless it is `released`, as its runs may be on their way into the queue.

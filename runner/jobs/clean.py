@@ -1,0 +1,96 @@
+"""Measures and removes ended runs: their records, logs and own folders, and frozen code that no run needs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..agent import cleaning
+from ..agent.sync import frozen
+from ..errors import RankdeckError, UsageError
+from ..nodes.cluster import Cluster
+from ..runs import merged
+from ..runs.merged import Run
+from ..tasks import gather_or_cancel, on_each
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The bytes that a run takes on each node, and the nodes that have output of it which was never pulled."""
+
+    run: Run
+    sizes: dict[str, int]
+    unpulled: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+
+def parse_age(text: str) -> float:
+    """Seconds, from a text such as `7d`."""
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw])", text.strip(), re.ASCII)):
+        raise UsageError(f"`{text}` is not an age.", "Write it like 30m, 12h, 7d or 2w.")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def obstacle(cluster: Cluster, run: Run) -> str | None:
+    """Why `run` must not be removed now."""
+    if run.state == "queued" or any(record.waiting for _, record in cluster.records() if record.run == run.id):
+        return "it waits in the queue"
+    if run.live:
+        return "it is live"
+    nodes = dict.fromkeys([*run.nodes, *(seen.via for seen in run.reports)])
+    down = [node for node in nodes if node in cluster.nodes and not cluster.nodes[node].online]
+    return f"{', '.join(down)} cannot be reached" if down else None
+
+
+def _by_node(runs: Sequence[Run]) -> dict[str, list[str]]:
+    held: dict[str, list[str]] = {}
+    for run in runs:
+        for node in dict.fromkeys(seen.via for seen in run.reports if seen.reachable):
+            held.setdefault(node, []).append(run.id)
+    return held
+
+
+async def measure(cluster: Cluster, runs: Sequence[Run]) -> list[Usage]:
+    held = _by_node(runs)
+    asked = (cluster.agent(node).call(cleaning.measure, cluster.config.name, ids) for node, ids in held.items())
+    answers = dict(zip(held, await gather_or_cancel(asked), strict=True))
+    usages = []
+    for run in runs:
+        parts = {node: answers[node][run.id] for node in sorted(answers) if run.id in answers[node]}
+        unpulled = tuple(node for node, part in parts.items() if part.unpulled)
+        usages.append(Usage(run, {node: part.size for node, part in parts.items()}, unpulled))
+    return usages
+
+
+async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
+    """Remove `runs` from all nodes, and return the bytes freed. The cluster must know the whole history."""
+    ids, known = [run.id for run in runs], merged.runs(cluster)
+    for run in known:
+        if run.id in ids and (why := obstacle(cluster, run)):
+            raise RankdeckError(f"{run.id} cannot be removed: {why}.", "Nothing was removed.")
+    needed = list({run.label.code for run in known if run.label.code and run.id not in ids})
+    released = list({run.label.code for run in runs if run.label.code})
+    machines: dict[str, list[str]] = {}
+    for name in (name for name, node in cluster.nodes.items() if node.online):
+        machines.setdefault(cluster.machine(name).identity, []).append(name)
+
+    async def clean(machine: str) -> int:
+        freed = 0
+        # In turn, as the nodes of one machine may have one folder of records.
+        for node in machines[machine]:
+            agent = cluster.agent(node)
+            freed += await agent.call(cleaning.remove, cluster.config.name, ids)
+            freed += await agent.call(frozen.free, cluster.config.workdir(node), needed, released)
+        return freed
+
+    total = 0
+    for result in (await on_each(machines, clean)).values():
+        if isinstance(result, RankdeckError):
+            raise result
+        total += result
+    await cluster.until(lambda: not any(record.run in ids for _, record in cluster.records()), 2)
+    return total

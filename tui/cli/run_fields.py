@@ -1,0 +1,84 @@
+"""What `runs`, `show`, `compare` and `clean` say of a run."""
+
+import time
+from typing import TYPE_CHECKING
+
+import typer
+
+from ...runner.text import duration
+from . import output
+
+if TYPE_CHECKING:
+    from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.last_progress import LastProgress
+    from ...runner.runs.merged import Run
+
+
+def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
+    label = run.label
+    return {
+        "id": run.id,
+        "job": run.job,
+        "name": label.name,
+        "state": run.state,
+        "attempt": run.attempt,
+        "nodes": run.members,
+        "unseen": run.unseen,
+        "created": run.created,
+        "started": started(run),
+        "ended": run.ended,
+        "command": run.settings.command,
+        "commit": label.commit,
+        "dirty": label.dirty,
+        "sweep": label.sweep,
+        "settings": label.settings,
+        "retry_of": label.retry_of,
+        "waiting": run.waiting.reason if run.waiting else None,
+        "folders": run.own_folders,
+        "transport": run.transport,
+        "progress": progress,
+        "save": run.save,
+        "findings": run.findings,
+    }
+
+
+def started(run: "Run") -> float:
+    """When the run was launched or left the queue. For one that has not, when it was queued."""
+    return (run.settings.queued and run.started) or run.created
+
+
+def when(moment: float) -> str:
+    return time.strftime("%b %d %H:%M", time.localtime(moment))
+
+
+def state(run: "Run") -> str:
+    return "saving" if run.saving else run.state
+
+
+def took(run: "Run") -> str:
+    until = run.ended or (time.time() if run.live and run.state != "queued" else None)
+    return duration(until - started(run)) if until else output.UNKNOWN
+
+
+def number(value: float | None) -> str:
+    return output.UNKNOWN if value is None else f"{value:.6g}"
+
+
+def step(progress: "LastProgress") -> str:
+    if progress.step is None:
+        return output.UNKNOWN
+    return f"{progress.step}/{progress.steps}" if progress.steps else str(progress.step)
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def unreachable(cluster: "Cluster") -> list[str]:
+    return [node.name for node in cluster.nodes.values() if not node.online]
+
+
+def exit_if_unreachable(down: list[str]) -> None:
+    if down:
+        output.note(f"Could not ask {', '.join(down)}; `rankdeck status` says why.")
+        raise typer.Exit(1)

@@ -1,0 +1,60 @@
+"""`rankdeck show`."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from . import common, output, run_fields
+
+if TYPE_CHECKING:
+    from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.last_progress import LastProgress
+    from ...runner.runs.merged import Run
+
+EXAMPLE = "rankdeck show finetune"
+
+
+def show(run: common.RunArgument = None, config: common.ConfigOption = None, json: common.JsonOption = False) -> None:
+    """Print what made a run, and how far it got."""
+
+    async def collect(cluster: "Cluster", found: "Run") -> tuple["Run", "LastProgress"]:
+        from ...runner.runs.last_progress import last_progress
+        from ...runner.runs.merged import in_full
+
+        found = await in_full(cluster, found)
+        return found, (await last_progress(cluster, [found]))[found.id]
+
+    found, progress = common.with_run(common.load(config), run, collect)
+    if json:
+        output.as_json({"runs": [run_fields.as_json(found, progress)]})
+        return
+    for name, value in _facts(found, progress):
+        if value:
+            output.data(f"{name:<11}{value}".replace("\n", " "))
+    output.findings(found.findings)
+
+
+def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]:
+    label, state = run.label, run_fields.state(run)
+    folders = run.own_folders if run.settings.queued else {seen.via: seen.record.workdir for seen in run.current}
+    changes = " (dirty: with uncommitted changes)" if label.dirty else ""
+    return [
+        ("run", run.id),
+        ("name", label.name),
+        ("job", run.job),
+        ("state", f"{state}: {run.waiting.reason}" if run.waiting else state),
+        ("command", shlex.join(run.settings.command)),
+        ("sweep", label.sweep),
+        ("settings", " ".join(f"{name}={value}" for name, value in label.settings.items())),
+        ("commit", label.commit + changes if label.commit else output.UNKNOWN),
+        ("code", label.code and f"frozen as {label.code[:7]}"),
+        ("retry of", label.retry_of),
+        ("queued", run_fields.when(run.created) if run.settings.queued else None),
+        ("started", run_fields.when(run_fields.started(run)) if run.attempts else None),
+        ("took", run_fields.took(run)),
+        ("attempts", ", ".join(f"{view.number} {view.outcome or state}" for view in run.attempts)),
+        ("nodes", ", ".join(run.members) + (" (via ssh)" if run.transport == "ssh" else "")),
+        ("unseen", ", ".join(run.unseen)),
+        ("step", run_fields.step(progress)),
+        ("loss", run_fields.number(progress.loss)),
+        *(("folder", f"{node}:{folder}") for node, folder in folders.items()),
+    ]
