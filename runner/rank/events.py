@@ -11,6 +11,15 @@ import time
 _writing = _thread.allocate_lock()
 
 
+def _renew_lock() -> None:
+    """A forked child may have inherited the lock while another thread held it."""
+    global _writing
+    _writing = _thread.allocate_lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def pipe_path(name: str) -> str:
     return os.path.join(os.environ["RANKDECK_PIPES"], name)
 

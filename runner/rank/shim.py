@@ -27,6 +27,8 @@ _STACK_SIGNAL = signal.SIGRTMIN + 7
 def main() -> None:
     local_rank = _apply_settings()
     events = os.environ["RANKDECK_EVENTS"] = pipe_path(f"{local_rank}.events")
+    if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
+        os.environ["PYTHONBREAKPOINT"] = f"{__package__}.debugger.set_trace"
     _split_off_supervisor(events)
     output = open_pipe(pipe_path(f"{local_rank}.out"))
     os.dup2(output, 1)
@@ -125,7 +127,7 @@ def _run(argv: list[str]) -> None:
 
 
 def _report(error: BaseException, events: str | None) -> None:
-    """A forked child has no `events`: it is not the rank, and may have inherited the pipe's lock while held."""
+    """A forked child has no `events`: it is not the rank."""
     import traceback
 
     frames = error.__traceback__

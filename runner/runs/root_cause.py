@@ -45,7 +45,7 @@ def run_findings(
     last = max(failures, default=0)
     incidents = _incidents(records)
     findings = list(failures.get(last) or attempt_findings(last, records)) if state == "failed" else []
-    findings += _alert_findings(live, records[0].nodes)
+    findings += _alert_findings(live, records[0].nodes) + _breakpoint_findings(live)
     for number, found in sorted(failures.items(), reverse=True):
         if found and not (state in ("failed", "stopping") and number == last):
             summary = f"attempt {number}: {found[0].summary}"
@@ -87,6 +87,23 @@ def _alert_findings(live: Sequence[Record], nodes: Sequence[str]) -> list[Findin
             finding = dataclasses.replace(finding, fix=_WAITING_ADVICE.format(node=alert.node))
         findings.append(finding)
     return findings
+
+
+def _breakpoint_findings(live: Sequence[Record]) -> list[Finding]:
+    return [
+        Finding(
+            "rank-at-breakpoint",
+            "warning",
+            record.node,
+            f"rank {rank.rank} waits at a breakpoint",
+            rank.breakpoint,
+            f"For its pdb prompt: rankdeck debug {record.run} --rank {rank.rank}",
+        )
+        for record in live
+        for attempt in record.attempts[-1:]
+        for rank in attempt.ranks
+        if rank.breakpoint
+    ]
 
 
 def _without_stale_advice(finding: Finding, records: Sequence[Record]) -> Finding:

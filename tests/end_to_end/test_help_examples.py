@@ -50,6 +50,7 @@ def test_every_example_works(make_lab):
     wait_until(lambda: "step" in lab.rankdeck("logs").stdout, 300)
     following += [lab.rankdeck_process(*words(name)) for name in ("attach", "logs")]
     assert "rank 1 on laptop" in example("stacks")
+    example("debug", status=1)
     assert example("restart").strip() in example("runs")
     example("stop")
     assert all("step" in process.communicate(timeout=120)[0] for process in following)

@@ -14,7 +14,7 @@ from . import common, output, parsing
 
 # Each is the function of that name in the module of that name; a trailing _ avoids a keyword.
 COMMANDS = (
-    *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks"),
+    *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks", "debug"),
     *("doctor", "net", "explain", "plan", "init", "add", "import_", "setup", "sync", "pull", "exec_"),
     *("show", "compare", "clean"),
 )

@@ -14,6 +14,7 @@ from .. import codec
 from ..record import IncidentKind, Rank, RankPhase
 from . import processes
 from .activity import Activity, out_of_memory_kills
+from .breakpoints import Breakpoints
 from .clock import uptime
 from .context import Failure, KeeperContext
 from .output import LineSplitter
@@ -35,6 +36,7 @@ class RankEvent:
     event: str
     at: float | None = None
     pid: int = 0
+    thread: int = 0
     code: int = 0
     message: str = ""
     traceback: str = ""
@@ -54,6 +56,7 @@ class RankWatch:
         self._context, self._store_port, pipes = context, store_port, context.folder.pipes
         self._pulse = Pulse(rank, context.node, place="not yet started by its launcher")
         self._lines, self._stack = LineSplitter(), bytearray()
+        self._breakpoints = Breakpoints(pipes, local_rank)
         self._activity: Activity | None = None
         self._measuring: asyncio.Task[None] | None = None
         self._moved = self._computed = self._measured = uptime()
@@ -78,7 +81,7 @@ class RankWatch:
         for pipe in self._pipes:
             pipe.close()
         self._context.log.add(self.state.rank, self._lines.close())
-        self.state = dataclasses.replace(self.state, phase="exited")
+        self.state = dataclasses.replace(self.state, phase="exited", breakpoint="")
 
     @property
     def running(self) -> bool:
@@ -104,8 +107,12 @@ class RankWatch:
             self.frozen_since = None
         frozen = self.frozen_since and now - self.frozen_since > _FROZEN_AFTER
         phase: RankPhase = "frozen" if frozen else "saving" if self._saving else "running"
-        if phase != self.state.phase:
-            self.state = dataclasses.replace(self.state, phase=phase)
+        place = self._breakpoints.place()
+        if (phase, place) != (self.state.phase, self.state.breakpoint):
+            self.state = dataclasses.replace(self.state, phase=phase, breakpoint=place)
+        # A run stalls only when all its ranks are still, so this also excuses the peers that wait for it.
+        if place:
+            self._moved = now
         if now - self._measured > _MEASURE_EVERY:
             self._measured = now
             self._memory_kills = [self._memory_kills[1], out_of_memory_kills()]
@@ -158,6 +165,8 @@ class RankWatch:
             return
         if event.event == "hello":
             self._greet(event)
+        elif event.event == "breakpoint":
+            self._breakpoints.hear(event.thread, self._find(event.pid) if event.place else None, event.place[:200])
         elif event.event == "saving":
             self._saving = event.active
             if not event.active:
@@ -175,16 +184,18 @@ class RankWatch:
 
     def _greet(self, event: RankEvent) -> None:
         self._pulse = dataclasses.replace(self._pulse, place="")
-        marker, self._stack_signal = str(self._context.folder.path), event.signal
-        self.process = (
-            processes.find_contained(event.pid, marker) if self._context.contained else processes.find(event.pid)
-        )
+        self.process, self._stack_signal = self._find(event.pid), event.signal
         if self.process:
             self._activity = Activity(self.process, self._store_port, uptime())
             self.state = dataclasses.replace(self.state, phase="running", pid=self.process.pid)
 
+    def _find(self, pid: int) -> psutil.Process | None:
+        marker = str(self._context.folder.path)
+        return processes.find_contained(pid, marker) if self._context.contained else processes.find(pid)
+
     def _exited(self, code: int) -> None:
-        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=self._context.clock.now())
+        ended = self._context.clock.now()
+        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=ended, breakpoint="")
         before, after = self._memory_kills[0], out_of_memory_kills()
         if code == -signal.SIGKILL and before is not None and after != before:
             self._fail(
@@ -214,6 +225,7 @@ class RankWatch:
         if self.process and self.running:
             family = processes.below(self.process) if whole_group else []
             processes.send([self.process, *family], signal.SIGTERM, signal.SIGCONT)
+        self._breakpoints.release()
 
 
 def _short(path: str) -> str:

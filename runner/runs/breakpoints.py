@@ -1,0 +1,70 @@
+"""The ranks that wait in `breakpoint()`, and a conversation with the debugger of one."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+
+from ..agent import debugging
+from ..errors import RankdeckError, UsageError
+from ..nodes.cluster import Cluster
+from .merged import Run
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    rank: int
+    node: str
+    place: str
+
+
+def waiting_ranks(run: Run) -> list[Breakpoint]:
+    """The ranks in sight that wait at a breakpoint, lowest first."""
+    found = [
+        Breakpoint(rank.rank, seen.record.node, rank.breakpoint)
+        for seen in run.current
+        if seen.live
+        for attempt in seen.record.attempts[-1:]
+        for rank in attempt.ranks
+        if rank.breakpoint
+    ]
+    return sorted(found, key=lambda waiting: waiting.rank)
+
+
+def choose(run: Run, rank: int | None) -> list[Breakpoint]:
+    """The waiting rank of that number, or all of them. Raises where there is none."""
+    waiting = waiting_ranks(run)
+    if chosen := [each for each in waiting if rank in (None, each.rank)]:
+        return chosen
+    name, others = f"{run.job} ({run.id})", ", ".join(f"rank {each.rank} on {each.node}" for each in waiting)
+    if waiting:
+        raise UsageError(f"Rank {rank} of {name} is not at a breakpoint.", f"Waiting now: {others}.")
+    if run.unseen:
+        fix = f"Out of sight: {', '.join(run.unseen)}. `rankdeck status` says why."
+    elif run.live:
+        fix = "Put `breakpoint()` in the script, then `rankdeck restart`. `rankdeck stacks` shows where the ranks are."
+    else:
+        fix = "Put `breakpoint()` in the script, then `rankdeck run`."
+    raise RankdeckError(f"No rank of {name} waits at a breakpoint; its state is {run.state}.", fix)
+
+
+Answer = Callable[[str], Awaitable[None]]
+
+
+@contextlib.asynccontextmanager
+async def debugger(
+    cluster: Cluster, run: Run, waiting: Breakpoint
+) -> AsyncIterator[tuple[AsyncIterator[tuple[str, str]], Answer]]:
+    """What the rank's debugger says (see `debugging.prompt`), and the way to type a line. Leaving lets it wait on."""
+    seen = next(seen for seen in run.current if seen.record.node == waiting.node)
+    local_rank = [rank.rank for rank in seen.record.attempts[-1].ranks].index(waiting.rank)
+    agent, token = cluster.agent(seen.via), secrets.token_hex(8)
+
+    async def answer(line: str) -> None:
+        if len(line.encode()) > debugging.MAX_LINE:
+            raise UsageError(f"A line at the prompt may have {debugging.MAX_LINE:,} bytes.", "The rank waits on.")
+        await agent.call(debugging.answer, token, line)
+
+    said = agent.stream(debugging.prompt, cluster.config.name, seen.record.folder, local_rank, token)
+    async with contextlib.aclosing(said):
+        yield said, answer
