@@ -103,11 +103,16 @@ def _become(argv: list[str]) -> None:
         os._exit(127)
 
 
-def _run(argv: list[str]) -> None:
-    """What `python ARGV` would do. The script's module stays `__main__` to the end, for pickle and atexit."""
+def make_main() -> None:
+    """Put an empty `__main__` in place, for the script. It stays to the end, for pickle and atexit."""
     script = types.ModuleType("__main__")
     script.__dict__["__builtins__"] = builtins
-    sys.modules[f"{__package__}.shim"], sys.modules["__main__"] = sys.modules["__main__"], script
+    sys.modules[f"{__package__}.started"], sys.modules["__main__"] = sys.modules["__main__"], script
+
+
+def _run(argv: list[str]) -> None:
+    """What `python ARGV` would do."""
+    script = sys.modules["__main__"]
     # Both ways of being started put a first entry on the path, unless PYTHONSAFEPATH forbids it.
     first_entry = slice(0, 0 if getattr(sys.flags, "safe_path", False) else 1)
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
@@ -145,4 +150,5 @@ def _report(error: BaseException, events: str | None) -> None:
 
 
 if __name__ == "__main__":
+    make_main()
     main()
