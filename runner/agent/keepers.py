@@ -1,15 +1,15 @@
 """What an operator asks of the keepers on this node."""
 
-import contextlib
 import dataclasses
 import fcntl
 import os
 import shutil
+import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from . import codec, places, ports, watch
 from .boot import boot_identity
@@ -27,18 +27,33 @@ _LAST_WORDS = 1.0
 def already_running(job: str, run: str) -> Refusal:
     return Refusal(
         f"{job} is already running ({run}).",
-        f"Watch it with `rankdeck attach {job}`, or use `rankdeck restart {job}` or `rankdeck stop {job}`.",
+        f"Watch it with `rankdeck attach {job}`, or use `rankdeck restart {job}` or `rankdeck stop {job}`. "
+        "`rankdeck run --queue` adds another.",
     )
 
 
 def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iterator[int | None]:
     """Start a keeper and yield its port. Unless it has had the Go by then, it ends when this stream does."""
     folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
-    with _start(folder, _claim(folder, spec, node), Invitation(spec, key), secrets, port=0) as port:
+    with ports.listen(0) as listener:
+        port, lock = listener.getsockname()[1], _claim(folder, first_record(spec, node), spec)
+        operator = _start(folder, lock, Invitation(spec, key), node, secrets, listener)
+    with operator:
+        watch.wake()
         yield port
         while True:
             time.sleep(0.05)
             yield None
+
+
+def start_queued(
+    spec: RunSpec, node: str, key: str, secrets: dict[str, str], listener: socket.socket, now: float
+) -> None:
+    """Start the keeper of a run whose turn has come. The spec is complete, and the keeper gives itself the Go."""
+    folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
+    with listener:
+        lock = _claim(folder, dataclasses.replace(first_record(spec, node), updated=now), spec)
+        _start(folder, lock, Invitation(spec, key), node, secrets, listener).close()
 
 
 def invite(project: str, name: str) -> Invitation:
@@ -66,23 +81,26 @@ def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: floa
             dataclasses.replace(record, phase="waiting", boot=boot_identity(), updated=max(now, record.updated)),
             durable=True,
         )
+        listener = ports.listen(spec.node(node).keeper_port)
     except BaseException:
         os.close(lock)
         raise
-    with _start(folder, lock, invitation, secrets, port=spec.node(node).keeper_port):
+    with listener, _start(folder, lock, invitation, node, secrets, listener):
+        watch.wake()
         introduce(spec, node, now)
 
 
-@contextlib.contextmanager
-def _start(folder: RunFolder, lock: int, invitation: Invitation, secrets: dict[str, str], port: int) -> Iterator[int]:
-    """Start a keeper that inherits `lock`, and give its port. Leaving the block tells it that the operator has left."""
+def _start(
+    folder: RunFolder, lock: int, invitation: Invitation, node: str, secrets: dict[str, str], peers: socket.socket
+) -> IO[bytes]:
+    """Start a keeper that inherits `lock` and `peers`. Closing the pipe returned says that the operator has left."""
     try:
         # Made here, so that the operator need not wait for the keeper to start.
-        with ports.listen(port) as peers, folder.listen(lock) as commands:
+        with folder.listen(lock) as commands:
             folder.pipes.mkdir(mode=0o700, exist_ok=True)
             folder.log.touch(mode=0o600)
             folder.crash_log.touch(mode=0o600)
-            port, descriptors = peers.getsockname()[1], [lock, peers.fileno(), commands.fileno()]
+            descriptors = [lock, peers.fileno(), commands.fileno()]
             with folder.crash_log.open("wb") as errors:
                 keeper = subprocess.Popen(
                     module_command("keeper.main", str(folder.path), *map(str, descriptors)),
@@ -101,24 +119,24 @@ def _start(folder: RunFolder, lock: int, invitation: Invitation, secrets: dict[s
         os.close(lock)
     threading.Thread(target=keeper.wait, daemon=True).start()
     assert keeper.stdin
-    with keeper.stdin:
-        keeper.stdin.write(codec.dumps((invitation, secrets)) + b"\n")
-        keeper.stdin.flush()
-        watch.wake()
-        yield port
+    keeper.stdin.write(codec.dumps((invitation, secrets)) + b"\n")
+    keeper.stdin.flush()
+    return keeper.stdin
 
 
-def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
+def _claim(folder: RunFolder, first: Record, spec: RunSpec) -> int:
+    """Make the keeper's folder. A job has one plain run at a time, as those share the workdir."""
     runs = runs_folder(spec.project)
     try:
         places.make_private(runs)
         with open(runs.parent / "lock", "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as project:
             fcntl.flock(project, fcntl.LOCK_EX)
-            for other in (RunFolder(path) for path in runs.iterdir()):
+            for other in () if spec.queued else map(RunFolder, runs.iterdir()):
                 record = (other.read() or other.ask_record()) if other.is_alive() else None
-                if record and record.job == spec.job and record.run != spec.id and record.phase != "ended":
+                is_live = record and record.phase != "ended" and not record.queued
+                if record and is_live and record.job == spec.job and record.run != spec.id:
                     raise already_running(spec.job, record.run)
-            return folder.create(_first_record(spec, node))
+            return folder.create(first)
     except FileExistsError:
         raise Refusal(f"{spec.job} is being restarted already.", "Wait until it trains.") from None
     except OSError as error:
@@ -127,7 +145,7 @@ def _claim(folder: RunFolder, spec: RunSpec, node: str) -> int:
         raise Refusal(f"The run's records cannot be written in {runs}: {error.strerror}.", fix) from None
 
 
-def _first_record(spec: RunSpec, name: str) -> Record:
+def first_record(spec: RunSpec, name: str) -> Record:
     node = spec.node(name)
     return Record(
         run=spec.id,
@@ -143,7 +161,7 @@ def _first_record(spec: RunSpec, name: str) -> Record:
         min_nodes=spec.min_nodes,
         workdir=node.workdir,
         python=node.python,
-        gpus=(node.gpus or ())[: node.nproc],
+        gpus=node.used_gpus,
         container=node.container,
         stop_grace=spec.stop_grace,
         node_timeout=spec.node_timeout,

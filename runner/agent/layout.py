@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from .spec import NodeSpec, RunSpec
 from .tunnel.plan import INTERFACE, rank_environment
 
+PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
+
 
 @dataclass(frozen=True)
 class Placement:

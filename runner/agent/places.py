@@ -9,8 +9,17 @@ def expand(path: str) -> Path:
     return Path.home() / os.path.expanduser(path)
 
 
+def state_root() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "rankdeck"
+
+
 def state_folder(project: str) -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "rankdeck" / project
+    return state_root() / project
+
+
+def machine_folder() -> Path:
+    """What all projects on this machine have in common. Other machines may share the home folder."""
+    return state_root() / ".machines" / os.uname().nodename.replace("/", "_")
 
 
 def environment_folder(project: str) -> Path:

@@ -114,8 +114,8 @@ class Record:
     `alive` is not trusted from disk: the agent sets it. `torch` is what the waiting launcher found. `saved_at` is the
     time of the save of the `shared` paths that this node holds.
 
-    A `queued` run's `workdir` is its own. While it is `waiting` it has no keeper, and the agent makes its record from
-    the queue's files. One that was `cancelled` left the queue without ever starting.
+    A `queued` run's `workdir` is its own. While it is `waiting` it has no keeper, and its record comes from the queue.
+    One that was `cancelled` left the queue without ever starting.
     """
 
     run: str
@@ -183,6 +183,15 @@ class Record:
     @property
     def attempt(self) -> int:
         return self.attempts[-1].number if self.attempts else 0
+
+
+@dataclass(frozen=True)
+class RecordChanges:
+    """Records that are new or have changed. `complete` is False while more of the same change follows."""
+
+    records: tuple[Record, ...] = ()
+    removed: tuple[str, ...] = ()
+    complete: bool = True
 
 
 def folder_name(run: str, generation: int, node: str) -> str:

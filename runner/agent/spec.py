@@ -31,6 +31,11 @@ class NodeSpec:
     interface: str = ""
     keeper_port: int = 0
 
+    @property
+    def used_gpus(self) -> tuple[str, ...]:
+        """The GPUs that have a rank."""
+        return (self.gpus or ())[: self.nproc]
+
 
 @dataclass(frozen=True)
 class Label:
@@ -57,6 +62,7 @@ class RunSpec:
     A restart repeats what the user gave beyond the job: the `args` that end `command`, and the `chosen` nodes.
     `tunnel` is filled in with the nodes' addresses. `may_tunnel` is known sooner, in time for the launcher's start.
     A `queued` run goes through the nodes' queues, and each node's `workdir` is a folder of that run's own.
+    `imports` are the script's leading import statements, if the operator has the script.
     """
 
     id: str
@@ -79,6 +85,7 @@ class RunSpec:
     shared: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     warm: bool = True
+    imports: tuple[str, ...] | None = None
     gpu_memory: int | None = None
     label: Label = field(default_factory=Label)
     queued: bool = False

@@ -8,7 +8,7 @@ import socket
 import time
 from pathlib import Path
 
-from . import codec, places
+from . import codec, places, unix_sockets
 from .locks import try_lock
 from .record import UNKNOWN_JOB, Notice, Record
 from .requests import ControlRequest
@@ -19,11 +19,6 @@ RECORD_ROOM = 128 << 10
 
 def runs_folder(project: str) -> Path:
     return places.state_folder(project) / "runs"
-
-
-def _control_address(folder: int) -> str:
-    """The control socket's name through a descriptor of its folder: a socket's path may have only 107 bytes."""
-    return f"/proc/self/fd/{folder}/control"
 
 
 def _private(path: str, flags: int) -> int:
@@ -70,7 +65,7 @@ class RunFolder:
     def listen(self, lock: int) -> socket.socket:
         """Make the control socket, named through `lock`, which must stay open: asyncio looks the name up."""
         (self.path / "control").unlink(missing_ok=True)
-        return socket.create_server(_control_address(lock), family=socket.AF_UNIX)
+        return socket.create_server(f"/proc/self/fd/{lock}/control", family=socket.AF_UNIX)
 
     def is_alive(self) -> bool:
         try:
@@ -167,14 +162,10 @@ class RunFolder:
 
     def connect(self, timeout: float, request: ControlRequest) -> socket.socket:
         """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
-        folder, connection = os.open(self.path, os.O_PATH), socket.socket(socket.AF_UNIX)
+        connection = unix_sockets.connect(self.path / "control", timeout)
         try:
-            connection.settimeout(timeout)
-            connection.connect(_control_address(folder))
             connection.sendall(codec.dumps(request) + b"\n")
         except OSError:
             connection.close()
             raise
-        finally:
-            os.close(folder)
         return connection

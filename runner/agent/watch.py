@@ -1,30 +1,23 @@
-"""Streams a project's run records: from their keepers while those live, and from disk afterwards."""
+"""Streams a project's run records: from the queue, then from their keepers, and from disk afterwards."""
 
 import contextlib
 import dataclasses
 import os
+import select
 import selectors
 import socket
 import time
 from collections.abc import Iterator
 
 from . import codec
-from .record import Record
+from .queue.client import WaitingRuns
+from .record import Record, RecordChanges
 from .requests import ControlRequest
 from .store import RunFolder, runs_folder
 
 _BATCH = 100
 _SCAN_INTERVAL = 0.5
 _wakers: set[socket.socket] = set()
-
-
-@dataclasses.dataclass(frozen=True)
-class RecordChanges:
-    """Records that are new or have changed. `complete` is False while more of the same change follows."""
-
-    records: tuple[Record, ...] = ()
-    removed: tuple[str, ...] = ()
-    complete: bool = True
 
 
 def wake() -> None:
@@ -59,7 +52,8 @@ class _Watcher:
         self._feeds: dict[str, bytearray] = {}
         self._listed: set[str] = set()
         self._listed_at: int | None = None
-        self._selector = selectors.DefaultSelector()
+        self._waiting = WaitingRuns(project)
+        self._selector = selectors.EpollSelector()
         self._alarm, self._waker = socket.socketpair()
         self._selector.register(self._alarm, selectors.EVENT_READ)
         _wakers.add(self._waker)
@@ -67,30 +61,40 @@ class _Watcher:
     def close(self) -> None:
         _wakers.discard(self._waker)
         self._waker.close()
+        self._waiting.close()
         for key in self._selector.get_map().values():
             assert isinstance(key.fileobj, socket.socket)
             key.fileobj.close()
         self._selector.close()
 
     def first_look(self, history: int | None, known: tuple[str, ...]) -> dict[str, Record | None]:
-        names = self._list()
+        waiting, names = self._waiting.subscribe(), self._list()
         runs = sorted({name.partition(".")[0] for name in names}, reverse=True)
         wanted = {*runs[:history], *known}
         wanted.update(name.partition(".")[0] for name in names if RunFolder(self._runs / name).is_alive())
         self._ended = {name for name in names if name.partition(".")[0] not in wanted}
-        return self._scan()
+        return self._with_waiting(self._scan(), waiting)
 
     def changes(self) -> dict[str, Record | None]:
         # A keeper without a feed is about to start or to end, and someone is waiting for that.
         in_transit = self._live.keys() - self._feeds.keys()
         changes: dict[str, Record | None] = {}
-        for key, _ in self._selector.select(0.02 if in_transit else _SCAN_INTERVAL):
+        feed = self._waiting.feed
+        ready = select.select([self._selector, *filter(None, [feed])], [], [], 0.02 if in_transit else _SCAN_INTERVAL)[
+            0
+        ]
+        waiting = self._waiting.hear() if feed and feed.fileno() in ready else self._waiting.subscribe()
+        for key, _ in self._selector.select(0):
             assert isinstance(key.fileobj, socket.socket)
             if key.fileobj is self._alarm:
                 self._alarm.recv(4096)
             elif record := self._hear(key.data, key.fileobj):
                 changes[key.data] = self._live[key.data] = record
-        return changes | self._scan()
+        return self._with_waiting(changes | self._scan(), waiting)
+
+    def _with_waiting(self, changes: dict[str, Record | None], waiting: set[str]) -> dict[str, Record | None]:
+        """Add the changes of the `waiting` records, but not for a run that has a folder by now."""
+        return {name: self._waiting.records.get(name) for name in waiting - self._ended - self._live.keys()} | changes
 
     def _list(self) -> set[str]:
         try:

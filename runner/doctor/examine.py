@@ -27,7 +27,7 @@ from ..network.rules.containers import NOT_STARTED
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs.merged import runs
-from ..runs.spec import build_spec, new_run_id, with_routes
+from ..runs.spec import build_spec, new_run_ids, with_routes
 from ..sync import push
 from ..tasks import gather_or_cancel, on_each
 from ..text import plural
@@ -187,7 +187,7 @@ def _spec(cluster: Cluster, job: Job, findings: list[Finding]) -> RunSpec:
                 Finding("more-ranks-than-gpus", "error", state.name, "a GPU is missing", error.message, fix)
             )
             config = _without_gpus_key(config, state.name)
-    return build_spec(config, job, states, new_run_id(now), now)
+    return build_spec(config, job, states, new_run_ids(now, 1, ())[0], now)
 
 
 def _without_gpus_key(config: Config, node: str) -> Config:

@@ -20,7 +20,7 @@ from .rules.case import release
 
 def refuse_second_run(cluster: Cluster, job: Job) -> None:
     for run in runs(cluster):
-        if run.job == job.name and run.live:
+        if run.job == job.name and run.live and not run.settings.queued:
             refusal = already_running(job.name, run.id)
             raise RankdeckError(refusal.message, refusal.fix)
 
@@ -76,9 +76,9 @@ def warnings(cluster: Cluster, job: Job, spec: RunSpec, environ: Mapping[str, st
     for run in runs(cluster):
         for seen in run.current if run.id != spec.id else ():
             for node in spec.nodes if seen.live else ():
-                if shared := set(seen.record.gpus) & set((node.gpus or ())[: node.nproc]):
+                if shared := set(seen.record.gpus) & set(node.used_gpus):
                     summary = f"{run.job} is training on the same GPU; they will share its memory and time"
-                    fix = f"Stop it with `rankdeck stop {run.job}`, or choose other nodes with --nodes."
+                    fix = f"Stop it with `rankdeck stop {run.job}`, wait for it with --queue, or choose other --nodes."
                     findings.append(
                         Finding("gpu-shared", "warning", node.name, summary, ", ".join(sorted(shared)), fix)
                     )

@@ -1,7 +1,8 @@
 """What a launch would run on each node, without starting it."""
 
+import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..agent.layout import place
 from ..agent.ports import FIRST_PORT
@@ -12,19 +13,35 @@ from ..network.check import check_network
 from ..nodes.cluster import Cluster
 from ..reporting import Report
 from ..runs.prepare import job_spec
-from ..runs.spec import with_routes
+from ..runs.spec import on_each_gpu, with_routes
+from . import sweep
 
 
 async def dry_run(
-    cluster: Cluster, job: Job, report: Report, nodes: Sequence[str] | None = None, args: Sequence[str] = ()
+    cluster: Cluster,
+    job: Job,
+    report: Report,
+    nodes: Sequence[str] | None = None,
+    args: Sequence[str] = (),
+    settings: Sequence[Mapping[str, str]] = ({},),
+    spread: bool = False,
 ) -> str:
-    """A shell script's worth of lines for each node. Secrets are named, never shown."""
+    """A shell script's worth of lines for each node, for the first of `settings`. Secrets are named, never shown."""
     spec = await job_spec(cluster, job, job.nodes if nodes is None else cluster.config.select(nodes), args)
+    commands = [sweep.filled(spec.command, each) for each in settings]
+    spec = dataclasses.replace(
+        spec, command=commands[0], nodes=on_each_gpu(spec.nodes[0])[:1] if spread else spec.nodes
+    )
     network = await check_network(cluster, spec.names, job.port, thorough=False, launcher=job.launcher)
     for finding in [*guards.python_findings(cluster, spec), *network.findings]:
         report(finding)
     spec = with_routes(spec, network.routes)
     sections = [] if job.port else [f"# The port is the first free one from {FIRST_PORT}."]
+    if commands[1:]:
+        listed = (f"#   {shown_command(command, ())}" for command in commands)
+        sections.insert(
+            0, "\n".join([f"# The sweep has {len(commands)} runs, and the first is shown in full:", *listed])
+        )
     for node in spec.nodes:
         placement = place(spec, node.name, spec.names, 1, job.port or FIRST_PORT)
         inside = f", in the container {node.container}" if node.container else ""

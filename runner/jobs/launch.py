@@ -13,17 +13,17 @@ from ..agent.record import Record, folder_name
 from ..agent.spec import RunSpec
 from ..config import Job
 from ..doctor import guards
-from ..errors import ChecksFailed, RankdeckError
-from ..findings import Finding, by_urgency, has_error
+from ..errors import RankdeckError, UsageError
 from ..network.rules.tunnel_offer import tunnel_not_up
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs import root_cause
 from ..runs.merged import ReportedRecord, Run, could_train, run_by_id
-from ..runs.prepare import job_spec
+from ..runs.prepare import job_spec, project_label
 from ..runs.spec import secret_values, with_routes
 from ..tasks import gather_or_cancel, on_each, uninterrupted
 from ..text import plural
+from .judge import Judge
 from .stop import KILL_TIME
 
 IMPORT_TIMEOUT = 600.0
@@ -37,6 +37,7 @@ async def start(
     nodes: Sequence[str] | None = None,
     args: Sequence[str] = (),
     force: bool = False,
+    name: str | None = None,
 ) -> str:
     """Launch `job`, on `nodes` in place of its own if given, and return the run's id once it has the Go.
 
@@ -44,11 +45,12 @@ async def start(
     """
     chosen = () if nodes is None else cluster.config.select(nodes)
     report(Progress("Connecting"))
+    label = await project_label(cluster.config, name)
     await cluster.await_first_contact(chosen or job.nodes)
     # Another node of the project may be running this job, but a dead one must not hold up the launch.
     await cluster.await_first_contact(timeout=1)
     guards.refuse_second_run(cluster, job)
-    spec = dataclasses.replace(await job_spec(cluster, job, chosen or job.nodes, args), chosen=chosen)
+    spec = dataclasses.replace(await job_spec(cluster, job, chosen or job.nodes, args), chosen=chosen, label=label)
     await _Launch(cluster, job, spec, report, force).perform(None)
     return spec.id
 
@@ -61,6 +63,9 @@ async def restart(
     Returns the id of the run that now trains.
     """
     job, settings = cluster.config.job(run.job), run.settings
+    if settings.queued:
+        fix = f"Once it has ended, `rankdeck retry {run.id}` runs that code again. `rankdeck run` takes your edits."
+        raise UsageError(f"{run.id} was queued, so its code is frozen and it cannot be restarted.", fix)
     chosen = tuple(nodes or [node for node in settings.chosen if node in cluster.config.nodes])
     await cluster.await_first_contact(
         {*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)}
@@ -76,7 +81,8 @@ async def restart(
     if job.min_nodes and len(wanted) > len(online) >= job.min_nodes:
         report(f"Going without {', '.join(node for node in wanted if node not in online)}: unreachable.")
         wanted = tuple(online)
-    spec = dataclasses.replace(await job_spec(cluster, job, wanted, settings.args), chosen=chosen)
+    label = await project_label(cluster.config, run.label.name)
+    spec = dataclasses.replace(await job_spec(cluster, job, wanted, settings.args), chosen=chosen, label=label)
     if run.live and run.state != "stopping":
         generation = 1 + max(seen.record.generation for seen in run.reports if seen.record.launched or seen.live)
         guards.refuse_second_restart(run)
@@ -89,11 +95,11 @@ async def restart(
 
 class _Launch:
     def __init__(self, cluster: Cluster, job: Job, spec: RunSpec, report: Report, force: bool) -> None:
-        self._cluster, self._job, self._report, self._force = cluster, job, report, force
+        self._cluster, self._job, self._report = cluster, job, report
+        self._judge = Judge(f"{job.name} was not launched.", report, force)
         self._spec = dataclasses.replace(spec, may_tunnel=cluster.config.tunnel in ("auto", "always"))
         self._key = secrets.token_hex(32)
         self._ports: dict[str, int] = {}
-        self._told: set[Finding] = set()
         self._seen: set[str] = set()
 
     def _folder(self, node: str) -> str:
@@ -183,14 +189,6 @@ class _Launch:
         self._spec = spec = dataclasses.replace(spec, nodes=nodes)
         agents = map(self._cluster.agent, spec.names)
         await gather_or_cancel(agent.call(keepers.introduce, spec, agent.node, time.time()) for agent in agents)
-
-    def _judge(self, findings: Sequence[Finding]) -> None:
-        news = [finding for finding in by_urgency(findings) if finding not in self._told]
-        self._told.update(news)
-        if has_error(news) and not self._force:
-            raise ChecksFailed(f"{self._job.name} was not launched.", "Mend that, or pass --force to try anyway.", news)
-        for finding in news:
-            self._report(finding)
 
     def _records(self) -> dict[str, Record]:
         run = run_by_id(self._cluster, self._spec.id)

@@ -1,20 +1,33 @@
 """Stops a run, and confirms that nothing is left of it."""
 
 import asyncio
+from collections.abc import Sequence
 
 from ..agent import keepers
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
-from ..runs.merged import ReportedRecord, Run, could_train, run_by_id
-from ..tasks import cancel
+from ..runs.merged import ReportedRecord, Run, could_train, run_by_id, runs
+from ..tasks import cancel, on_each
+from . import waiting
 
 KILL_TIME = 30.0
 """Seconds allowed beyond the grace. A process stuck in the GPU driver outlasts even SIGKILL."""
 
 
+async def stop_all(cluster: Cluster, chosen: Sequence[Run], report: Report, now: bool = False) -> None:
+    """Stop several runs. Those that wait leave the queue first, so that none takes the place of one that ends."""
+    await waiting.cancel(cluster, chosen)
+    ids = {run.id for run in chosen if not run.over or run.live}
+    unconfirmed = {run.id: run for run in runs(cluster) if run.id in ids and (run.live or run.unseen or not run.over)}
+    for error in (await on_each(unconfirmed, lambda run: stop(cluster, unconfirmed[run], report, now))).values():
+        if error:
+            raise error
+
+
 async def stop(cluster: Cluster, run: Run, report: Report, now: bool = False) -> None:
     """SIGTERM, the job's `stop_grace` unless `now`, then SIGKILL. Raises unless every node confirms."""
+    await waiting.cancel(cluster, [run])
     told: dict[str, asyncio.Task[str | None]] = {}
     changed = asyncio.Event()
     grace = 0 if now else run.settings.stop_grace
@@ -56,7 +69,13 @@ async def _tell(cluster: Cluster, seen: ReportedRecord, grace: float) -> str | N
 
 
 def _confirm(run: Run | None, problems: list[str]) -> None:
-    if run and run.unseen:
+    if run and (run.state == "queued" or run.settings.cancelled):
+        if run.state == "queued" or could_train(run.unseen, run.settings):
+            raise RankdeckError(
+                f"The stop is not final: {', '.join(run.unseen or run.nodes)} may still start {run.id}.",
+                "Run `rankdeck stop` again when they are back; `rankdeck status` says why they are down.",
+            )
+    elif run and run.unseen:
         names = ", ".join(run.unseen)
         if could_train(run.unseen, run.settings) and not run.over:
             raise RankdeckError(

@@ -1,5 +1,6 @@
 """Chooses a tunnel's addresses and ports, the logins worth trying, and the links to keep. Pure."""
 
+import dataclasses
 import ipaddress
 import itertools
 import random
@@ -41,19 +42,18 @@ class TunnelHost:
 def place_nodes(hosts: Sequence[TunnelHost], chance: random.Random) -> tuple[TunnelNode, ...]:
     """A loopback address and a relay port for each node, at random, so that other tunnels keep clear of them."""
     taken = {port for each in hosts for port in each.facts.taken_ports}
+    nodes = [TunnelNode(each.name, each.host.identity, "", 0, each.facts.user, each.host_keys) for each in hosts]
+    return placed_anew(nodes, taken, chance)
+
+
+def placed_anew(nodes: Sequence[TunnelNode], taken: set[int], chance: random.Random) -> tuple[TunnelNode, ...]:
+    """`nodes` at other addresses, and at ports that are not `taken`."""
     offers = chance.sample(_FIRST_PORTS, 100)
-    first = next((port for port in offers if taken.isdisjoint(range(port, port + len(hosts)))), offers[0])
-    block = _FIRST_BLOCK + _FIRST_PORTS.index(first) * _BLOCK_SIZE
+    first_port = next((port for port in offers if taken.isdisjoint(range(port, port + len(nodes)))), offers[0])
+    block = _FIRST_BLOCK + _FIRST_PORTS.index(first_port) * _BLOCK_SIZE
     return tuple(
-        TunnelNode(
-            name=each.name,
-            machine=each.host.identity,
-            address=str(block + (index + 1) % _BLOCK_SIZE),
-            port=first + index,
-            user=each.facts.user,
-            host_keys=each.host_keys,
-        )
-        for index, each in enumerate(hosts)
+        dataclasses.replace(node, address=str(block + (index + 1) % _BLOCK_SIZE), port=first_port + index)
+        for index, node in enumerate(nodes)
     )
 
 

@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TextIO, cast
 
 from .events import tell
 
@@ -133,7 +133,7 @@ class _Debugger(pdb.Pdb):
     """pdb that never ends the run: quitting leaves the rank waiting for the next operator."""
 
     def __init__(self, console: _Console, header: str) -> None:
-        self._stream: Any = console
+        self._stream = cast(TextIO, console)
         super().__init__(stdin=self._stream, stdout=self._stream, nosigint=True)
         self._console, self._header = console, f"{header}\n" if header else ""
 

@@ -16,7 +16,7 @@ import signal
 import sys
 import types
 
-from . import pulse
+from . import own_code, pulse
 from .events import open_pipe, pipe_path, tell
 
 _PR_SET_PDEATHSIG = 1
@@ -116,6 +116,7 @@ def _run(argv: list[str]) -> None:
     # Both ways of being started put a first entry on the path, unless PYTHONSAFEPATH forbids it.
     first_entry = slice(0, 0 if getattr(sys.flags, "safe_path", False) else 1)
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    source_file = own_code.install(argv[0])
     if argv[0] == "-m":
         sys.argv[:], sys.path[first_entry] = ["-m", *argv[2:]], [os.getcwd()]
         run_module(argv[1])
@@ -126,7 +127,7 @@ def _run(argv: list[str]) -> None:
         script.__file__ = path = os.path.abspath(argv[0])
         script.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
         sys.argv[:], sys.path[first_entry] = argv, [os.path.dirname(os.path.realpath(path))]
-        with open(path, "rb") as source:
+        with open(path if source_file == argv[0] else source_file, "rb") as source:
             code = compile(source.read(), path, "exec", dont_inherit=True)
         exec(code, script.__dict__)
 

@@ -1,6 +1,7 @@
 """Runs as a user sees them: the records of all their keepers, merged."""
 
 import dataclasses
+import shlex
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,12 @@ class Run:
     @property
     def label(self) -> Label:
         return self.settings.label
+
+    @property
+    def arguments(self) -> str:
+        """The run's settings in its sweep, or else what the user added to the job's command."""
+        swept = " ".join(f"{name}={value}" for name, value in self.label.settings.items())
+        return swept or shlex.join(self.settings.args)
 
     @property
     def waiting(self) -> Waiting | None:
@@ -350,11 +357,11 @@ def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Ru
 def _furthest(reports: Sequence[ReportedRecord]) -> Sequence[ReportedRecord]:
     """Leave out the nodes that have yet to hear what became of a queued run.
 
-    A keeper's record outranks a waiting one, and that a cancelled one: a node that is in sight could still start it.
+    A keeper's record outranks a cancelled one, and that a waiting one.
     """
     started = [seen for seen in reports if not (seen.record.waiting or seen.record.cancelled)]
     waiting = [seen for seen in reports if seen.record.waiting and seen.reachable]
-    return started or waiting or [seen for seen in reports if seen.record.cancelled] or reports
+    return started or [seen for seen in reports if seen.record.cancelled] or waiting or reports
 
 
 def could_train(nodes: Sequence[str], settings: Record) -> bool:

@@ -1,15 +1,21 @@
 """Gets as far as a run's spec: the nodes online, their Pythons found."""
 
+import asyncio
+import dataclasses
+import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
-from ..agent.spec import RunSpec
-from ..config import Job
-from ..errors import RankdeckError
+from ..agent.spec import Label, RunSpec
+from ..config import Config, Job
+from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..nodes.snapshot import Down
 from ..tasks import gather_or_cancel
-from .spec import build_spec, new_run_id
+from .merged import runs
+from .spec import build_spec, new_run_ids
+
+_LONGEST_NAME = 200
 
 
 class NodesUnreachable(RankdeckError):
@@ -28,5 +34,23 @@ async def job_spec(cluster: Cluster, job: Job, nodes: Sequence[str], args: Seque
     if down := {node: why for node in nodes if (why := cluster.nodes[node].down)}:
         raise NodesUnreachable(down, [node for node in nodes if node not in down])
     await gather_or_cancel(cluster.python(node) for node in nodes)
-    now = time.time()
-    return build_spec(cluster.config, job, [cluster.nodes[node] for node in nodes], new_run_id(now), now, args)
+    now, states = time.time(), cluster.nodes
+    (run,) = new_run_ids(now, 1, [run.id for run in runs(cluster)])
+    spec = build_spec(cluster.config, job, [states[node] for node in nodes], run, now, args)
+    machines = [(name, state.machine.identity) for name, state in states.items() if state.machine]
+    slots = {name: [each for _, each in machines[:at]].count(machine) for at, (name, machine) in enumerate(machines)}
+    return dataclasses.replace(spec, nodes=tuple(dataclasses.replace(n, slot=slots[n.name]) for n in spec.nodes))
+
+
+async def project_label(config: Config, name: str | None) -> Label:
+    """A run's `name`, with the project's git commit and whether tracked files differ from it."""
+    if name is not None and not 0 < len(name.strip()) <= _LONGEST_NAME:
+        raise UsageError(f"A run's name has 1 to {_LONGEST_NAME} characters.", "Give --name another text.")
+    status = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no", "."]
+    try:
+        answer = await asyncio.to_thread(subprocess.run, status, cwd=config.root, capture_output=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return Label(name)
+    lines = answer.stdout.decode(errors="replace").splitlines()
+    commit = lines[0].removeprefix("# branch.oid ") if lines else ""
+    return Label(name, commit, any(line[0] != "#" for line in lines)) if commit.isalnum() else Label(name)

@@ -32,7 +32,7 @@ _IDS_AND_FIXES = {
     "stalled": ("rank-stalled", _STALL_ADVICE),
     "repeats": ("rank-failed", "More attempts would fail alike. The first finding names the error."),
     "log-truncated": ("log-truncated", "Free some space on {node}, or have the script print less."),
-    "code-changed": ("code-changed", "`rankdeck restart` gives every node the same code."),
+    "code-changed": ("code-changed", "Those files have changed since. `rankdeck restart` picks up your edits."),
     "on-finish": ("on-finish-failed", "Try the job's `on_finish` command by hand on {node}."),
     "unknown": ("newer-release", "A newer rankdeck recorded this. Upgrade to read its advice."),
 }

@@ -1,7 +1,7 @@
 """Config and the nodes' facts in, a run's spec out. Pure."""
 
 import dataclasses
-import secrets
+import random
 import time
 from collections.abc import Mapping, Sequence
 
@@ -12,10 +12,15 @@ from ..errors import UsageError
 from ..nodes.snapshot import NodeState
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+_DISTINCT_IDS = 5000
 
 
-def new_run_id(now: float) -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{secrets.token_hex(2)}"
+def new_run_ids(now: float, count: int, known: Sequence[str]) -> list[str]:
+    """Ids whose last four digits differ from each other's and the newest `known` runs', as users type only those."""
+    taken = {run[-4:] for run in known[:_DISTINCT_IDS]}
+    drawn = (f"{number:04x}" for number in random.SystemRandom().sample(range(1 << 16), count + len(taken)))
+    ends = [end for end in drawn if end not in taken][:count]
+    return [f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{end}" for end in ends]
 
 
 def build_spec(
@@ -51,6 +56,17 @@ def with_routes(spec: RunSpec, routes: Mapping[str, tuple[str, str]]) -> RunSpec
     """`spec` with each node's training address and interface filled in."""
     nodes = [dataclasses.replace(n, address=routes[n.name][0], interface=routes[n.name][1]) for n in spec.nodes]
     return dataclasses.replace(spec, nodes=tuple(nodes))
+
+
+def on_each_gpu(node: NodeSpec) -> tuple[NodeSpec, ...]:
+    """`node` with a single rank, once for each of its GPUs."""
+    if not node.gpus:
+        return (dataclasses.replace(node, nproc=1),)
+    visible = node.env[VISIBLE_GPUS].split(",") if VISIBLE_GPUS in node.env else node.gpus
+    return tuple(
+        dataclasses.replace(node, nproc=1, gpus=(gpu,), env={**node.env, VISIBLE_GPUS: number.strip()})
+        for gpu, number in zip(node.gpus, visible, strict=False)
+    )
 
 
 def secret_values(node: Node, job: Job, environ: Mapping[str, str]) -> dict[str, str]:

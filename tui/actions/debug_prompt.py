@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 from ...runner.nodes.cluster import Cluster
 from ...runner.runs import breakpoints
@@ -103,8 +103,8 @@ async def _readable(unless: "asyncio.Future[tuple[str, str]]") -> bool:
     if select.select([_STDIN], [], [], 0)[0]:
         return True
     loop = asyncio.get_running_loop()
-    typed: asyncio.Future[None] = loop.create_future()
-    loop.add_reader(_STDIN, lambda: typed.done() or typed.set_result(None))
+    typed: asyncio.Future[Any] = loop.create_future()
+    loop.add_reader(_STDIN, typed.cancel)
     try:
         await asyncio.wait([typed, unless], return_when=asyncio.FIRST_COMPLETED)
     finally:

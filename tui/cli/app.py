@@ -16,7 +16,7 @@ from . import common, output, parsing
 COMMANDS = (
     *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks", "debug"),
     *("doctor", "net", "explain", "plan", "init", "add", "import_", "setup", "sync", "pull", "exec_"),
-    *("show", "compare", "clean"),
+    *("queue", "wait", "retry", "show", "compare", "clean"),
 )
 
 

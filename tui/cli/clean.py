@@ -37,6 +37,7 @@ def clean(
 ) -> None:
     """List what ended runs take on each node, and remove them after asking."""
     from ...runner.jobs import clean as cleaning
+    from ...runner.jobs.waiting import drop_outdated
     from ...runner.runs.merged import gather_runs
 
     if not dry_run:
@@ -47,6 +48,9 @@ def clean(
     before = time.time() - cleaning.parse_age(older_than) if older_than is not None else float("inf")
 
     async def work(cluster: "Cluster") -> list[str]:
+        await gather_runs(cluster)
+        if not dry_run:
+            await drop_outdated(cluster)
         runs = _removable(cluster, await gather_runs(cluster), names)
         runs = [run for run in runs if run.state in (states or _ENDED) and (run.ended or run.created) <= before]
         if runs:

@@ -42,6 +42,15 @@ RunArgument = Annotated[
     ),
 ]
 
+RunsArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[RUN]",
+        autocompletion=completion.job_names,
+        help="A run's or a sweep's id, or a job's name; else the newest run.",
+    ),
+]
+
 
 @dataclass
 class Invocation:
@@ -106,7 +115,12 @@ def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], histo
     async def session() -> T:
         async with Cluster(config, terminal_prompter(), history) as cluster:
             asyncio.get_running_loop().call_later(1, gc.enable)
-            return await work(cluster)
+            result = await work(cluster)
+            if not invocation.readonly and any(record.waiting for _, record in cluster.records()):
+                from ...runner.jobs.waiting import drop_outdated
+
+                await drop_outdated(cluster)
+            return result
 
     try:
         return asyncio.run(session())
@@ -123,4 +137,15 @@ def with_run(config: "Config", name: str | None, work: Callable[["Cluster", "Run
         return await work(cluster, await locate_run(cluster, name))
 
     # The newest of all is among the last few. A name may be that of any.
+    return connected(config, locate, history=None if name else 5)
+
+
+def with_runs(config: "Config", name: str | None, work: Callable[["Cluster", list["Run"]], Awaitable[T]]) -> T:
+    """Run `work` on the runs of the sweep `name`, or else on the one run that it stands for."""
+
+    async def locate(cluster: "Cluster") -> T:
+        from ...runner.runs.merged import locate_runs
+
+        return await work(cluster, await locate_runs(cluster, name))
+
     return connected(config, locate, history=None if name else 5)

@@ -21,6 +21,7 @@ def demo(
 ) -> None:
     """Train a small model on two nodes that are both this machine. Needs no config."""
     from ...runner.enrol.demo import demo_project, find_torch, forget_training
+    from ...runner.jobs.launch import start
     from ...runner.nodes.local import can_be_a_node
     from .foreground import launch
 
@@ -41,7 +42,9 @@ def demo(
     if not training:
         forget_training(config)
     if not on_screen:
-        raise typer.Exit(common.connected(config, lambda cluster: launch(cluster, config.job())))
+        raise typer.Exit(
+            common.connected(config, lambda cluster: launch(cluster, start(cluster, config.job(), output.report)))
+        )
     from ..app import open_screen
 
     open_screen(config, start_job=None if training else config.job().name)

@@ -12,7 +12,7 @@ from ...runner.runs.logs import LogLine, read_log
 from ...runner.runs.merged import Run, run_by_id
 from ...runner.tasks import cancel
 from ...runner.text import duration, plural
-from . import output
+from . import output, run_fields
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -93,6 +93,7 @@ class _News:
         self._cluster, self._run_id = cluster, run_id
         self._run: Run | None = None
         self._unseen: tuple[str, ...] = ()
+        self._reason = ""
         self.told: set[Finding] = set()
         self.stranded = asyncio.Event()
 
@@ -101,6 +102,9 @@ class _News:
         if not run or run is self._run or run.over:
             return
         self._run = run
+        if run.waiting and run.waiting.reason != self._reason:
+            self._reason = run.waiting.reason
+            output.note(f"It waits: {self._reason}.")
         unseen = tuple(node for node in run.unseen if node in self._cluster.nodes and self._cluster.nodes[node].down)
         for node in set(unseen) - set(self._unseen):
             output.note(f"{node} is out of sight from here. That does not end the run; reconnecting.")
@@ -130,7 +134,7 @@ def _conclude(cluster: Cluster, run: Run, told: set[Finding]) -> int:
         return 1
     if run.unseen:
         output.note(f"The last lines of {', '.join(run.unseen)} are missing; `rankdeck logs` has them once it is back.")
-    took = f" after {duration(run.ended - run.created)}" if run.ended else ""
+    took = f" after {duration(run.ended - run_fields.started(run))}" if run.ended else ""
     attempts = f" and {plural(run.attempt, 'attempt')}" if took and run.attempt > 1 else ""
     output.note(f"{run.job} ({run.id}) {run.state}{took}{attempts}.")
     # A script that goes on after `rankdeck run` must not take a stopped run for a finished one.

@@ -1,29 +1,22 @@
-"""A run tied to the terminal: launched, followed, and stopped by Ctrl-C."""
+"""A run or a sweep tied to the terminal: launched, followed, and stopped by Ctrl-C."""
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from typing import Any
 
-from ...runner.config import Job
-from ...runner.jobs.launch import start
-from ...runner.jobs.stop import stop
+from ...runner.jobs.stop import stop_all
 from ...runner.nodes.cluster import Cluster
-from ...runner.runs.merged import run_by_id
+from ...runner.runs.merged import Run, runs
 from ...runner.tasks import cancel
 from . import output
 from .following import INTERRUPTED, follow, on_interrupt
+from .outcomes import await_outcomes
 
 
-async def launch(
-    cluster: Cluster,
-    job: Job,
-    nodes: Sequence[str] | None = None,
-    args: Sequence[str] = (),
-    force: bool = False,
-    detach: bool = False,
-) -> int:
-    """Returns the exit status."""
-    starting = asyncio.create_task(start(cluster, job, output.report, nodes, args, force))
+async def launch(cluster: Cluster, start: Coroutine[Any, Any, str], detach: bool = False) -> int:
+    """`start` gives the id of a run or a sweep. Returns the exit status."""
+    starting = asyncio.create_task(start)
     presses = [asyncio.Event() for _ in range(3)]
 
     def interrupted() -> None:
@@ -39,7 +32,9 @@ async def launch(
         if detach and not presses[0].is_set():
             output.data(run_id)
             return 0
-        following = asyncio.create_task(follow(cluster, run_id))
+        members = _members(cluster, run_id)
+        watching = await_outcomes(cluster, members) if members and members[0].label.sweep else follow(cluster, run_id)
+        following = asyncio.create_task(watching)
         stopping = asyncio.create_task(_stop_on(presses, cluster, run_id))
         try:
             await asyncio.wait([following, stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -51,21 +46,25 @@ async def launch(
                     await following
             return INTERRUPTED
         except output.Unwritable:
-            output.note(f"Left {job.name} as it is. `rankdeck attach {job.name}` follows it again.")
+            output.note(f"Left the run as it is. `rankdeck attach {run_id}` follows it again.")
             raise
         finally:
             await cancel([following, stopping])
+
+
+def _members(cluster: Cluster, name: str) -> list[Run]:
+    return [run for run in reversed(runs(cluster)) if name in (run.id, run.label.sweep)]
 
 
 async def _stop_on(presses: Sequence[asyncio.Event], cluster: Cluster, run_id: str) -> bool:
     """The first Ctrl-C stops and the second kills. False where a third gave up waiting."""
     await presses[0].wait()
     for now, next_press in ((False, presses[1]), (True, presses[2])):
-        if not (run := run_by_id(cluster, run_id)):
+        if not (chosen := _members(cluster, run_id)):
             break
-        output.note("Killing." if now else f"Stopping within {run.settings.stop_grace:g} s. Ctrl-C again kills.")
+        output.note("Killing." if now else f"Stopping within {chosen[0].settings.stop_grace:g} s. Ctrl-C again kills.")
         stopping, pressed = (
-            asyncio.create_task(stop(cluster, run, output.report, now)),
+            asyncio.create_task(stop_all(cluster, chosen, output.report, now)),
             asyncio.create_task(next_press.wait()),
         )
         try:

@@ -29,6 +29,20 @@ def run(
     nodes: common.NodesOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each node's command and environment.")] = False,
     force: common.ForceOption = False,
+    name: Annotated[str | None, typer.Option("--name", metavar="TEXT", help="A name to know the run by.")] = None,
+    queue: Annotated[bool, typer.Option("--queue", help="Freeze the code, and start when the GPUs are free.")] = False,
+    after: Annotated[
+        str | None, typer.Option("--after", metavar="RUN", help="Queue it, to start once that has succeeded.")
+    ] = None,
+    first: Annotated[bool, typer.Option("--first", help="Queue it ahead of the runs that wait.")] = False,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="NAME=A,B", help="Queue a run for each combination; may be repeated."),
+    ] = None,
+    at_once: Annotated[
+        int | None, typer.Option("--at-once", metavar="N", min=1, help="Train at most N runs of the sweep at a time.")
+    ] = None,
+    spread: Annotated[bool, typer.Option("--spread", help="Queue it for any one free GPU of the nodes.")] = False,
     config: common.ConfigOption = None,
 ) -> None:
     """Launch a job, stream its output and exit as it does. Ctrl-C stops it; a second one kills it."""
@@ -39,20 +53,42 @@ def run(
         raise UsageError(f"`{names[1]}` is one word too many.", "Put the script's own arguments after --.")
     loaded = common.load(config)
     job, chosen = loaded.job(names[0] if names else None), common.split_nodes(nodes)
+    if at_once and not sweep:
+        raise UsageError("--at-once limits a sweep.", "Add --sweep NAME=A,B, or leave it out.")
+    from ...runner.jobs.sweep import combinations
+
+    settings = combinations(sweep or ())
     if dry_run:
-        common.connected(loaded, lambda cluster: _describe(cluster, job, chosen, args))
+        common.connected(loaded, lambda cluster: _describe(cluster, job, chosen, args, settings, spread))
         return
     common.require_writable()
     from .foreground import launch
     from .tunnel_offer import offering_tunnel
 
-    async def start(cluster: "Cluster") -> int:
-        return await offering_tunnel(cluster, lambda: launch(cluster, job, chosen, args, force, detach))
+    async def start(cluster: "Cluster") -> str:
+        if queue or first or sweep or spread or after is not None:
+            from ...runner.jobs.enqueue import QueueOptions, enqueue
 
-    raise typer.Exit(common.connected(loaded, start))
+            options = QueueOptions(name, tuple(sweep or ()), spread, at_once, first, after)
+            return await enqueue(cluster, job, output.report, options, chosen, args, force)
+        from ...runner.jobs.launch import start
+
+        return await start(cluster, job, output.report, chosen, args, force, name)
+
+    async def work(cluster: "Cluster") -> int:
+        return await offering_tunnel(cluster, lambda: launch(cluster, start(cluster), detach))
+
+    raise typer.Exit(common.connected(loaded, work, history=0 if after is None else None))
 
 
-async def _describe(cluster: "Cluster", job: "Job", nodes: Sequence[str] | None, args: Sequence[str]) -> None:
+async def _describe(
+    cluster: "Cluster",
+    job: "Job",
+    nodes: Sequence[str] | None,
+    args: Sequence[str],
+    settings: list[dict[str, str]],
+    spread: bool,
+) -> None:
     from ...runner.jobs.dry_run import dry_run
 
-    output.data(await dry_run(cluster, job, output.report, nodes, args))
+    output.data(await dry_run(cluster, job, output.report, nodes, args, settings, spread))

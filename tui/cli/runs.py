@@ -1,6 +1,5 @@
 """`rankdeck runs`."""
 
-import shlex
 from typing import TYPE_CHECKING
 
 from . import common, output, run_fields
@@ -36,13 +35,12 @@ async def _collect(cluster: "Cluster") -> tuple[list["Run"], dict[str, "LastProg
 
 def _row(run: "Run", progress: "LastProgress") -> tuple[str, ...]:
     first = run.findings[0] if run.findings else None
-    swept = " ".join(f"{name}={value}" for name, value in run.label.settings.items())
     return (
         *(run.id, run.job, run_fields.state(run), str(run.attempt)),
         *(run_fields.when(run_fields.started(run)), run_fields.took(run)),
         ",".join(run.members) if len(run.members) <= 4 else f"{len(run.members)} nodes",
         run_fields.clipped(run.label.name or output.UNKNOWN, 30),
-        run_fields.clipped(swept or shlex.join(run.settings.args) or output.UNKNOWN, 40),
+        run_fields.clipped(run.arguments or output.UNKNOWN, 40),
         run_fields.number(progress.loss),
         f"{first.id}{f' on {first.node}' if first.node else ''}: {first.summary}"[:90] if first else "",
     )

@@ -59,7 +59,7 @@ class RunView(View):
 
 def _about(run: Run, training: TrainingProgress, width: int) -> list[Line]:
     now = time.time()
-    lines = [
+    lines: list[Line] = [
         run_text.standing(run),
         [(shlex.join(run.settings.command), "muted")],
         run_text.completion(run, training, width),

@@ -7,9 +7,11 @@ from .. import ports
 from ..layout import place
 from ..record import IncidentKind, Phase
 from ..spec import RunSpec
+from ..sync import sources
 from ..wire import Refusal
 from . import handover
 from .attempt_processes import AttemptProcesses
+from .causes import QUICK_FAILURE
 from .checkpoints import CheckpointWatch
 from .clock import uptime
 from .consensus import Consensus
@@ -21,7 +23,6 @@ FAILURE_GRACE = 5.0
 """After a failure no joint checkpoint is possible, so ranks get at most this much of `stop_grace`."""
 REPORTING_TIME = 1.0
 """Seconds for the other ranks to say how a failure looked to them."""
-QUICK_FAILURE = 60.0
 MAX_BACKOFF = 30.0
 _PORT_PATIENCE = 5.0
 
@@ -57,7 +58,9 @@ class Attempts:
     async def run(self) -> None:
         """Make attempts until the run is over and nothing of it is left here."""
         consensus = self._consensus
-        first = not consensus.state.first_attempt
+        first = self.phase == "preparing"
+        if first and self.spec.queued:
+            await self._make_own_folder()
         while await self._until(lambda: not consensus.cut_off):
             self.current = current = AttemptProcesses(self._context, self.spec)
             try:
@@ -69,6 +72,14 @@ class Attempts:
             first = False
         if self.sharing:
             await self.sharing.close()
+
+    async def _make_own_folder(self) -> None:
+        from ..sync.run_folders import make_folder
+
+        try:
+            await asyncio.to_thread(make_folder, self.spec, self._context.node)
+        except Refusal as refusal:
+            self._context.failed(Failure("launch", f"{refusal.message} {refusal.fix}"))
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
@@ -148,12 +159,18 @@ class Attempts:
             following.cancel()
 
     async def _compare_sources(self) -> None:
-        if not self.spec.restarts:
+        """Keep the first attempt's Python files for the retries, as another job's launch may replace them."""
+        if not self.spec.restarts or self.spec.queued:
             return
-        stamps = await asyncio.to_thread(handover.source_stamps, self.spec.node(self._context.node).workdir)
-        self._sources = launched = stamps if self._sources is None else self._sources
-        if changed := sorted(name for name in launched if stamps.get(name) != launched[name]):
-            self._notice("code-changed", f"this attempt runs other code than the first did: {', '.join(changed[:5])}")
+        workdir = self.spec.node(self._context.node).workdir
+        stamps = await asyncio.to_thread(handover.source_stamps, workdir)
+        if self._sources is None:
+            self._sources = stamps
+            await asyncio.to_thread(sources.keep, workdir, stamps, self._context.folder.pipes)
+        elif changed := sorted(name for name, stamp in self._sources.items() if stamps.get(name) != stamp):
+            self._notice(
+                "code-changed", f"this attempt keeps to the code that the run began with: {', '.join(changed[:5])}"
+            )
 
     async def _reserve_port(self) -> ports.Reservation | None:
         deadline = uptime() + _PORT_PATIENCE

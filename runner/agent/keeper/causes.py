@@ -4,6 +4,8 @@ import re
 
 from ..record import Incident, Record
 
+QUICK_FAILURE = 60.0
+"""Seconds after its start within which an attempt counts as having failed at once."""
 MAX_REPEATS = 5
 """The same failure this many times in a row, each soon after its start, ends the run."""
 _PEER_GONE = re.compile(r"(?s)(?=.*(?:gloo|NCCL|c10d|TCPStore)).*(?:by (?:remote )?peer|Broken pipe|[Tt]imed? ?out)")
@@ -16,14 +18,25 @@ def first_cause(record: Record) -> Incident | None:
     return min(own, key=lambda incident: incident.time, default=None)
 
 
+def immediate_error(record: Record) -> str:
+    """What a run failed with soon after each start, without the numbers that differ from run to run; else nothing."""
+    lasted = max(((attempt.ended or record.updated) - attempt.started for attempt in record.attempts), default=0)
+    return _likeness(first_cause(record))[:200] if record.outcome == "failed" and lasted < QUICK_FAILURE else ""
+
+
+def _likeness(cause: Incident | None) -> str:
+    """A lost node or a kill comes from outside, and may not come again, so it is like nothing."""
+    counts = cause and not cause.witnesses and not re.search("SIGKILL|SIGTERM", cause.text)
+    # Ranks, sizes and addresses differ from one time to the next.
+    return re.sub(r"\d+", "#", cause.text) if cause and counts else ""
+
+
 class Repeats:
     def __init__(self) -> None:
         self._likeness, self._count = "", 0
 
     def hopeless(self, cause: Incident | None, quick: bool) -> bool:
-        """Call once for each failed attempt. A lost node or a kill comes from outside, and may not come again."""
-        counts = cause and quick and not cause.witnesses and not re.search("SIGKILL|SIGTERM", cause.text)
-        # Ranks, sizes and addresses differ from one time to the next.
-        likeness = re.sub(r"\d+", "", cause.text) if cause and counts else ""
+        """Call once for each failed attempt."""
+        likeness = _likeness(cause) if quick else ""
         self._likeness, self._count = likeness, self._count + 1 if likeness == self._likeness else 1
         return bool(likeness) and self._count >= MAX_REPEATS

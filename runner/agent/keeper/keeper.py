@@ -13,7 +13,7 @@ from ..store import RunFolder
 from ..wire import Refusal
 from . import causes, handover, processes
 from .attempt_processes import AttemptProcesses
-from .attempts import QUICK_FAILURE, Attempts
+from .attempts import Attempts
 from .clock import RunClock, uptime
 from .consensus import Consensus
 from .context import Failure, KeeperContext
@@ -57,7 +57,7 @@ class Keeper:
             retract=self.journal.retract,
         )
         self.attempts = Attempts(self._context, spec, self.consensus, self._key, self._notice, self._attempt_ended)
-        signer, sharing = Signer(self._key, self.consensus.last_heard), self.attempts.sharing
+        signer, sharing = Signer(self._key, self.consensus.last_heard, Heartbeat), self.attempts.sharing
         self._peers = Peers(signer, self._hear, self._refused, sharing.serve if sharing else None)
         self._health = HealthMonitor(spec, self.consensus, self.clock)
         # Numbered from the time, so that a keeper that replaces a dead one is not taken for a replay.
@@ -72,6 +72,9 @@ class Keeper:
 
     async def run(self, listener: socket.socket) -> None:
         await self._peers.listen(listener)
+        if self.attempts.spec.queued and not self.consensus.state.first_attempt:
+            self.introduce(self.attempts.spec, self.clock.now())
+            self.go(1)
         ticking = processes.background(self._tick())
         spills = processes.background(warn_of_spills(self._context, self.attempts.spec.node(self._context.node).gpus))
         await self.attempts.run()
@@ -108,7 +111,7 @@ class Keeper:
         self.journal.update(transport="ssh")
         self._peers.listen_only_on(me.address, me.keeper_port)
         try:
-            self._context.transport.open(spec, self._key)
+            self._context.transport.open(spec.tunnel, self._key, spec.node_timeout)
         except Refusal as refusal:
             self._failed(Failure("launch", f"{refusal.message} {refusal.fix}"))
 
@@ -267,7 +270,7 @@ class Keeper:
                 outcome = "stopped" if state.regrouping else "failed"
             ranks = tuple(rank.state for rank in current.ranks)
             self.journal.update_attempt(ended=self.clock.now(), outcome=outcome, ranks=ranks)
-            quick = uptime() - self.attempts.started_at < QUICK_FAILURE
+            quick = uptime() - self.attempts.started_at < causes.QUICK_FAILURE
             if not state.outcome and self._repeats.hopeless(causes.first_cause(self.journal.record), quick):
                 self._notice("repeats", f"gave up: the same failure came {causes.MAX_REPEATS} times in a row, at once")
                 self.consensus.conclude("failed")

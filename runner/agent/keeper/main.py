@@ -9,9 +9,8 @@ import shutil
 import signal
 import socket
 import sys
-import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import cache, codec, places
 from ..locks import try_lock
@@ -44,7 +43,7 @@ async def _keep(
 ) -> NoReturn:
     loop, record = asyncio.get_running_loop(), folder.read()
     assert record
-    loop.set_exception_handler(_crash)
+    loop.set_exception_handler(processes.exit_on_error)
     keeper = Keeper(folder, record, invitation, secrets)
 
     def abandon() -> None:
@@ -86,11 +85,3 @@ async def _restore_if_deleted(keeper: Keeper, folder: RunFolder) -> None:
                 try_lock(lock)
                 keeper.restore_files()
                 await _take_commands(keeper, folder.listen(lock))
-
-
-def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """Exit at once: a keeper that has lost a task cannot be trusted. Its guard ends the ranks and records why."""
-    error = context.get("exception")
-    if error and not isinstance(error, OSError):
-        traceback.print_exception(error)
-        os._exit(1)

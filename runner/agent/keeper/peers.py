@@ -1,4 +1,4 @@
-"""Signed heartbeats between a run's keepers.
+"""Signed heartbeats between a run's keepers, or between queues.
 
 Each dials every other, as ranks do. After the Go, heartbeats go both ways on every connection: a firewall that is
 turned on mid-run lets such connections live, as it does the ranks' own.
@@ -10,6 +10,7 @@ import hmac
 import socket
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 from .. import codec
 from ..record import Incident
@@ -30,6 +31,20 @@ _BROKEN = (OSError, EOFError, codec.Malformed)
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
+class Message(Protocol):
+    """The whole state of `node`. One that `may_answer` also goes back over the connections that peers have dialled."""
+
+    @property
+    def node(self) -> str: ...
+    @property
+    def sequence(self) -> int: ...
+    @property
+    def may_answer(self) -> bool: ...
+
+
+M = TypeVar("M", bound=Message)
+
+
 @dataclass(frozen=True)
 class Heartbeat:
     """A keeper's whole state.
@@ -46,34 +61,42 @@ class Heartbeat:
     daemons: dict[str, str] = field(default_factory=dict)
     checkpoints: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def node(self) -> str:
+        return self.state.node
 
-class Signer:
-    """Signs heartbeats, and lets through only those that a peer has signed for this run."""
+    @property
+    def may_answer(self) -> bool:
+        """Before the Go, being heard must prove that this node's own dials get through."""
+        return bool(self.state.first_attempt)
 
-    def __init__(self, key: str, peers: Iterable[str]) -> None:
-        self._key = key.encode()
-        self._peers = set(peers)
 
-    def sign(self, heartbeat: Heartbeat) -> bytes:
+class Signer(Generic[M]):
+    """Signs heartbeats, and lets through only those that a peer has signed with the same key."""
+
+    def __init__(self, key: str, peers: Iterable[str], kind: type[M]) -> None:
+        self._key, self._peers, self._kind = key.encode(), set(peers), kind
+
+    def sign(self, heartbeat: M) -> bytes:
         body = codec.dumps(heartbeat)
         return hmac.digest(self._key, body, "sha256") + body
 
-    def open(self, message: bytes) -> Heartbeat | None:
+    def open(self, message: bytes) -> M | None:
         signature, body = message[:_SIGNATURE], message[_SIGNATURE:]
         if not hmac.compare_digest(signature, hmac.digest(self._key, body, "sha256")):
             return None
-        heartbeat = codec.loads(Heartbeat, body)
-        return heartbeat if heartbeat.state.node in self._peers else None
+        heartbeat = codec.loads(self._kind, body)
+        return heartbeat if heartbeat.node in self._peers else None
 
 
-class Peers:
+class Peers(Generic[M]):
     """Keeps a connection to each peer. `other` takes over a connection that opens with `OTHER_BUSINESS`."""
 
     def __init__(
         self,
-        signer: Signer,
-        heard: Callable[[Heartbeat], None],
-        refused: Callable[[str], None],
+        signer: Signer[M],
+        heard: Callable[[M], None],
+        refused: Callable[[str], None] = lambda node: None,
         other: Callable[[asyncio.StreamReader, asyncio.StreamWriter, Callable[[], None]], Awaitable[None]]
         | None = None,
     ) -> None:
@@ -84,23 +107,30 @@ class Peers:
         self._latest: dict[str, int] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._frame = b""
+        self._server: asyncio.Server | None = None
 
     async def listen(self, listener: socket.socket) -> None:
         self._server = await asyncio.start_server(self._accept, sock=listener)
 
     def listen_only_on(self, address: str, port: int) -> None:
         """Move the listener from every address to one."""
+        assert self._server
         self._server.close()
         self._moving = background(self.listen(socket.create_server((address, port))))
 
     def dial(self, nodes: Iterable[NodeSpec], transport: Transport) -> None:
         self._tasks = self._tasks or [background(self._stay_connected(node, transport)) for node in nodes]
 
-    def send(self, heartbeat: Heartbeat) -> None:
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for open_end in filter(None, (self._server, *self._incoming.values(), *self._strangers)):
+            open_end.close()
+
+    def send(self, heartbeat: M) -> None:
         message = self._signer.sign(heartbeat)
         self._frame = len(message).to_bytes(4, "big") + message
-        # Before the Go, being heard must prove that this node's own dials get through.
-        answered = self._incoming.values() if heartbeat.state.first_attempt else ()
+        answered = self._incoming.values() if heartbeat.may_answer else ()
         for writer in (*self._outgoing.values(), *answered):
             # The next heartbeat says it all again, so none is queued behind a blocked one.
             if not writer.is_closing() and not writer.transport.get_write_buffer_size():
@@ -138,7 +168,7 @@ class Peers:
                 await self._other(reader, writer, forget_stranger)
                 header = b""
             while header and (heartbeat := await self._read(reader, header)):
-                node = heartbeat.state.node
+                node = heartbeat.node
                 # The latest may have come over the other connection first. An older one may be a replay.
                 if writer in self._strangers and heartbeat.sequence >= self._latest.get(node, 0):
                     forget_stranger()
@@ -150,13 +180,13 @@ class Peers:
                 header = await reader.readexactly(4)
         forget_stranger()
 
-    async def _read(self, reader: asyncio.StreamReader, header: bytes) -> Heartbeat | None:
+    async def _read(self, reader: asyncio.StreamReader, header: bytes) -> M | None:
         size = int.from_bytes(header, "big")
         return self._signer.open(await reader.readexactly(size)) if size <= MAX_HEARTBEAT else None
 
-    def _take(self, heartbeat: Heartbeat) -> None:
-        if heartbeat.sequence > self._latest.get(heartbeat.state.node, 0):
-            self._latest[heartbeat.state.node] = heartbeat.sequence
+    def _take(self, heartbeat: M) -> None:
+        if heartbeat.sequence > self._latest.get(heartbeat.node, 0):
+            self._latest[heartbeat.node] = heartbeat.sequence
             self._heard(heartbeat)
 
 

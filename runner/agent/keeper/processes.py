@@ -11,6 +11,7 @@ import re
 import signal
 import subprocess
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,14 @@ def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     task = asyncio.create_task(work)
     task.add_done_callback(ended)
     return task
+
+
+def exit_on_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A loop's exception handler. A process that has lost a task cannot be trusted, so it ends at once."""
+    error = context.get("exception")
+    if error and not isinstance(error, OSError):
+        traceback.print_exception(error)
+        os._exit(1)
 
 
 class Children:

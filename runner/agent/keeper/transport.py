@@ -4,7 +4,8 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from ..record import Notice
-from ..spec import NodeSpec, RunSpec
+from ..spec import NodeSpec
+from ..tunnel.plan import TunnelPlan
 
 if TYPE_CHECKING:
     from ..tunnel.tunnel import Tunnel
@@ -16,20 +17,21 @@ _TUNNEL_DIAL_TIMEOUT = 15.0
 
 
 class Transport:
-    """Direct, until `open` is given a spec that has a tunnel."""
+    """Direct, until `open` is given a tunnel."""
 
     def __init__(self, node: str) -> None:
         self._node = node
         self._tunnel: Tunnel | None = None
 
-    def open(self, spec: RunSpec, key: str) -> None:
-        """Bring the tunnel up, if the run has one. Raises Refusal."""
-        if spec.tunnel and not self._tunnel:
+    def open(self, plan: TunnelPlan | None, key: str, patience: float) -> None:
+        """Bring the tunnel up, if there is one. Raises Refusal."""
+        if plan and not self._tunnel:
             # Imported late, so that a direct run pays nothing for it.
             from ..tunnel.tunnel import Tunnel
 
-            self._tunnel = Tunnel(spec.tunnel, self._node, key, spec.node_timeout)
-            self._tunnel.start()
+            tunnel = Tunnel(plan, self._node, key, patience)
+            tunnel.start()
+            self._tunnel = tunnel
 
     def close(self) -> None:
         if self._tunnel:

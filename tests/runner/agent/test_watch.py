@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from rankdeck.runner.agent import watch
-from rankdeck.runner.agent.record import Record
+from rankdeck.runner.agent.record import Record, RecordChanges
 from rankdeck.runner.agent.store import RunFolder, runs_folder
 from rankdeck.runner.nodes.cluster import RECENT_RUNS
 
@@ -64,7 +64,7 @@ def test_a_deleted_run_is_forgotten(cleanup):
     changes = news(cleanup)
     assert next(changes).records == (ended,)
     shutil.rmtree(runs_folder("p"))
-    assert next(changes) == watch.RecordChanges(removed=(ended.folder,))
+    assert next(changes) == RecordChanges(removed=(ended.folder,))
 
 
 def test_what_cannot_be_opened_or_is_no_run_hides_nothing(cleanup, monkeypatch):

@@ -12,25 +12,25 @@ from rankdeck.runner.agent.keeper.peers import MAX_HEARTBEAT, Heartbeat, Peers, 
 
 
 def beat(sequence, node="b", key="key"):
-    return Signer(key, []).sign(Heartbeat(sequence, 0, PeerState(node, outcome="stopped")))
+    return Signer(key, [], Heartbeat).sign(Heartbeat(sequence, 0, PeerState(node, outcome="stopped")))
 
 
 def test_forged_and_reflected_heartbeats_are_ignored():
     messages = [beat(1, key="another run"), beat(2), beat(3, node="a")]
-    assert [bool(Signer("key", ["b"]).open(message)) for message in messages] == [False, True, False]
+    assert [bool(Signer("key", ["b"], Heartbeat).open(message)) for message in messages] == [False, True, False]
 
 
 @given(st.integers(0, len(beat(1)) - 1), st.integers(1, 255))
 def test_any_changed_byte_breaks_the_signature(position, flip):
     message = bytearray(beat(1))
     message[position] ^= flip
-    assert Signer("key", ["b"]).open(bytes(message)) is None
+    assert Signer("key", ["b"], Heartbeat).open(bytes(message)) is None
 
 
 async def test_strangers_are_hung_up_on_and_do_not_crowd_out_a_peer():
     heard = asyncio.Queue()
     listener = socket.create_server(("127.0.0.1", 0))
-    peers = Peers(Signer("key", ["b"]), heard.put_nowait, print)
+    peers = Peers(Signer("key", ["b"], Heartbeat), heard.put_nowait, print)
     await peers.listen(listener)
 
     async def dial(data):

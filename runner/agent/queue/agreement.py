@@ -1,0 +1,262 @@
+"""How the queues of several nodes agree on where a run starts, as one pure state machine.
+
+A node claims a run once the run has its turn and its GPUs there. It may withdraw a claim until the run has started.
+
+- A run that takes several nodes is claimed by its first node only while it is clear on all, and then by the others. The
+  first node starts it when all have claimed. No node holds GPUs while it waits for another's, so there is no deadlock.
+- Any other run starts on the node whose claim a quorum votes for. A vote stands until its voter hears that the claim
+  was withdrawn. Two quorums share a node, so no run starts twice.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator
+
+from ..record import Outcome, Waiting
+from ..spec import is_quorum
+from .model import Fate, Ledger, QueueState, Stance, Ticket, Vote
+
+SILENCE = 10.0
+"""Seconds without a message after which a peer is out of hearing."""
+MISSING_LIMIT = 60.0
+"""Seconds for which a peer may lack a run that waits here. Then the operator has left it half queued."""
+FAILURES_TO_PAUSE = 3
+
+
+class Agreement:
+    """One node's decisions. Call `turns`, and then `advance` with those that have GPUs. Store `ledger` before acting.
+
+    `numbers` must never repeat or go down, also after a reboot.
+    """
+
+    def __init__(self, node: str, ledger: Ledger, numbers: Iterator[int]) -> None:
+        self.node, self.ledger, self._numbers = node, ledger, numbers
+        self.tickets: dict[str, Ticket] = {}
+        self.claims: dict[str, int] = {}
+        self.peers: dict[str, QueueState] = {}
+        self.without_secrets: set[str] = set()
+        self.held: dict[str, Waiting] = {}
+        """Why each run that waits for something other than a GPU does so."""
+        self._heard_at: dict[str, float] = {}
+        self._hears: tuple[str, ...] = ()
+        self._linked: dict[str, QueueState] = {}
+        self._clear: Collection[str] = ()
+        self._missing_since: dict[str, float] = {}
+
+    @property
+    def waiting(self) -> list[str]:
+        return [run for run in self.tickets if run not in self.ledger.fates]
+
+    @property
+    def started_here(self) -> list[str]:
+        return [run for run, fate in self.ledger.fates.items() if self.node in fate.nodes and not fate.outcome]
+
+    @property
+    def is_done(self) -> bool:
+        """Whether no run is left to start or to watch here, and no peer in hearing has yet to learn of one's fate."""
+        return not (self.waiting or self.started_here or self._news(self._linked.values()))
+
+    def order(self, run: str) -> float:
+        return self.ledger.orders.get(run, self.tickets[run].order)
+
+    def hear(self, peer: QueueState, now: float) -> None:
+        self.peers[peer.node], self._heard_at[peer.node] = peer, now
+        told = peer.ledger
+        for run in told.fates.keys() & self.tickets.keys():
+            self.learn(run, told.fates[run])
+        for run, order in told.orders.items():
+            self.move(run, order)
+        for run, outcome in told.results.items():
+            self.note_result(run, outcome)
+        self.ledger.forgiven.update(dict.fromkeys(told.forgiven.keys() & self.tickets.keys(), True))
+
+    def move(self, run: str, order: float) -> None:
+        """Move a run forward. It never moves back, so all nodes come to one order."""
+        if run in self.tickets and order < self.order(run):
+            self.ledger.orders[run] = order
+
+    def note_result(self, run: str, outcome: Outcome) -> None:
+        """Say how a run ended that others may follow. A node that was cut off from a success saw a failure."""
+        if self.ledger.results.get(run) != "succeeded" and any(run in each.after for each in self.tickets.values()):
+            self.ledger.results[run] = outcome
+
+    def resume(self, sweep: str | None) -> None:
+        for run, fate in self.ledger.fates.items():
+            if fate.error and self.tickets[run].spec.label.sweep == sweep:
+                self.ledger.forgiven[run] = True
+
+    def end(self, run: str, outcome: Outcome, error: str = "", why: str = "") -> None:
+        self.ledger.fates[run] = Fate(self.ledger.fates[run].nodes, outcome, error, why)
+
+    def turns(self, now: float) -> list[str]:
+        """The waiting runs that could start here but for GPUs."""
+        self._hears = tuple(node for node, heard in self._heard_at.items() if now - heard < SILENCE)
+        self._linked = {node: self.peers[node] for node in self._hears if self.node in self.peers[node].hears}
+        self._cancel_hopeless(now)
+        self.held = self._held_by_sweeps()
+        for run in self.waiting:
+            if run not in self.held and (waiting := self._held_alone(run)):
+                self.held[run] = waiting
+        return [run for run in self.waiting if run not in self.held and self._is_open(run)]
+
+    def advance(self, clear: Collection[str]) -> None:
+        """`clear` are the runs of `turns` that have their GPUs here. Those in `claims` keep theirs."""
+        self._clear, fates = clear, self.ledger.fates
+        for run in self.waiting:
+            if self.tickets[run].takes_several:
+                self._claim_together(run)
+            else:
+                self._claim_alone(run)
+        self.claims = {run: number for run, number in self.claims.items() if run not in fates}
+        for run in self.ledger.votes.keys() & fates.keys():
+            del self.ledger.votes[run]
+
+    def state(self) -> QueueState:
+        stances: dict[str, Stance] = {}
+        for run in self.tickets:
+            if run not in self.ledger.fates:
+                stances[run] = "held" if run in self.held else "clear" if run in self._clear else "waiting"
+            elif not self.ledger.fates[run].outcome:
+                stances[run] = "started"
+        ledger = dataclasses.replace(self.stored(), fates=self._news(self.peers.values()))
+        return QueueState(self.node, next(self._numbers), self._hears, stances, dict(self.claims), ledger=ledger)
+
+    def stored(self) -> Ledger:
+        """A copy of the ledger as it is now."""
+        return Ledger(**{name: dict(part) for name, part in vars(self.ledger).items()})
+
+    def forget_ended(self, peers: Collection[str]) -> None:
+        """Drop the runs whose end all `peers` know of, unless their sweep goes on."""
+        ended = {run for run, fate in self.ledger.fates.items() if fate.outcome}
+        going_on = {ticket.spec.label.sweep for run, ticket in self.tickets.items() if run not in ended} - {None}
+        for run in ended if self.peers.keys() >= set(peers) else ():
+            is_known = not any(run in peer.stances for peer in self.peers.values())
+            if is_known and self.tickets[run].spec.label.sweep not in going_on:
+                for part in (self.tickets, self.ledger.fates, self.ledger.orders, self.ledger.forgiven):
+                    part.pop(run, None)
+
+    def _news(self, peers: Collection[QueueState]) -> dict[str, Fate]:
+        """The fates that one of `peers` lacks."""
+        return {
+            run: fate
+            for run, fate in self.ledger.fates.items()
+            if any(run in peer.stances and (fate.outcome or peer.stances[run] != "started") for peer in peers)
+        }
+
+    def learn(self, run: str, told: Fate) -> None:
+        """Take in a run's fate. A cancellation comes too late for a run that has started on one node."""
+        known = self.ledger.fates.get(run)
+        if not known and self.node in told.nodes and not told.outcome and run not in self.claims:
+            why = f"{self.node} lost touch with {told.nodes[0]} just as the run was to start"
+            self.ledger.fates[run] = Fate(told.nodes, "failed", why=why)
+        elif not known:
+            self.ledger.fates[run] = told
+        elif told.outcome and not known.outcome and (told.nodes or self.tickets[run].takes_several):
+            self.end(run, told.outcome, told.error, told.why)
+
+    def _cancel_hopeless(self, now: float) -> None:
+        missing_since, self._missing_since = self._missing_since, {}
+        for run in self.waiting:
+            for earlier in self.tickets[run].after:
+                if (result := self.ledger.results.get(earlier, "succeeded")) != "succeeded":
+                    ended = "was stopped" if result == "stopped" else "failed"
+                    self.learn(run, Fate(outcome="stopped", why=f"it was to follow {earlier}, which {ended}"))
+            if lacking := [node for node, peer in self._linked.items() if run not in peer.stances]:
+                self._missing_since[run] = missing_since.get(run, now)
+                if now - self._missing_since[run] > MISSING_LIMIT:
+                    self.learn(run, Fate(outcome="stopped", why=f"it is not in the queue of {lacking[0]}"))
+
+    def _held_by_sweeps(self) -> dict[str, Waiting]:
+        sweeps = collections.defaultdict(list)
+        for run in sorted(self.tickets, key=lambda run: self.tickets[run].order):
+            if sweep := self.tickets[run].spec.label.sweep:
+                sweeps[sweep].append(run)
+        held, fates = dict[str, Waiting](), self.ledger.fates
+        for runs in sweeps.values():
+            unfinished = [run for run in runs if run not in fates or not fates[run].outcome]
+            if error := self._repeated_error(runs):
+                reason = f"its sweep is paused, as {FAILURES_TO_PAUSE} runs in a row failed at once: {error}"
+                held |= {run: Waiting(reason, self.order(run), needs_operator=True) for run in unfinished}
+            # Only the first few may start. A node that has missed an end is then too careful, and never too bold.
+            elif at_once := self.tickets[runs[0]].at_once:
+                reason = f"its sweep runs {at_once} at once"
+                held |= {run: Waiting(reason, self.order(run)) for run in unfinished[at_once:]}
+        return held
+
+    def _repeated_error(self, runs: Iterable[str]) -> str:
+        fates = (self.ledger.fates.get(run) for run in runs if run not in self.ledger.forgiven)
+        last = [fate.error for fate in fates if fate and fate.nodes and fate.outcome][-FAILURES_TO_PAUSE:]
+        return last[0] if len(last) == FAILURES_TO_PAUSE and len(set(last)) == 1 else ""
+
+    def _held_alone(self, run: str) -> Waiting | None:
+        ticket, order = self.tickets[run], self.order(run)
+        nodes = ticket.spec.names
+        unheard = [node for node in nodes if node != self.node and node not in self._linked]
+        if run in self.without_secrets:
+            return Waiting(f"{self.node} has lost its secrets, which are kept in memory only", order, True)
+        if earlier := [other for other in ticket.after if other not in self.ledger.results]:
+            return Waiting(f"it follows {earlier[0]}", order)
+        if unheard and (ticket.takes_several or not is_quorum(set(nodes) - set(unheard), nodes)):
+            return Waiting(f"{self.node} does not hear {', '.join(unheard)}", order)
+        return None
+
+    def _others(self, run: str) -> list[QueueState]:
+        """The run's other nodes that are in hearing, and where it still waits."""
+        linked = (self._linked[node] for node in self.tickets[run].spec.names if node in self._linked)
+        return [peer for peer in linked if peer.stances.get(run, "started") != "started"]
+
+    def _is_open(self, run: str) -> bool:
+        """Whether this node could get the run, for all that it knows of the others."""
+        ticket, others = self.tickets[run], self._others(run)
+        nodes = ticket.spec.names
+        if self.node not in nodes:
+            return False
+        if ticket.takes_several:
+            return sum(peer.stances[run] != "held" for peer in others) == len(nodes) - 1
+        # Of two that claim at once, the later in the run's nodes gives way.
+        rivals = {peer.node for peer in others if run in peer.claims}
+        if rivals and (run not in self.claims or not rivals.isdisjoint(nodes[: nodes.index(self.node)])):
+            return False
+        votes = {self.node: self.ledger.votes.get(run)} | {peer.node: peer.ledger.votes.get(run) for peer in others}
+        winnable = {self.node, *(peer.node for peer in others)}
+        return is_quorum([voter for voter, vote in votes.items() if not vote or vote.node in winnable], nodes)
+
+    def _claim_together(self, run: str) -> None:
+        nodes, others = self.tickets[run].spec.names, self._others(run)
+        number = None
+        if run in self._clear and self.node != nodes[0]:
+            number = self._linked[nodes[0]].claims.get(run)
+        elif run in self._clear and all(peer.stances[run] == "clear" for peer in others):
+            number = self.claims.get(run) or next(self._numbers)
+            if all(peer.claims.get(run) == number for peer in others):
+                self.ledger.fates[run] = Fate(nodes)
+        self._set_claim(run, number)
+
+    def _claim_alone(self, run: str) -> None:
+        nodes, others, votes = self.tickets[run].spec.names, self._others(run), self.ledger.votes
+        self._set_claim(run, self.claims.get(run) or next(self._numbers) if run in self._clear else None)
+        if run in votes and self._was_withdrawn(run, votes[run]):
+            del votes[run]
+        claims = {self.node: self.claims.get(run)} | {peer.node: peer.claims.get(run) for peer in others}
+        for node in nodes if self.node in nodes else ():
+            if number := claims.get(node):
+                votes.setdefault(run, Vote(node, number))
+        if run in self.claims:
+            cast = {self.node: votes[run]} | {peer.node: peer.ledger.votes.get(run) for peer in others}
+            if is_quorum([voter for voter, vote in cast.items() if vote == Vote(self.node, self.claims[run])], nodes):
+                self.ledger.fates[run] = Fate((self.node,))
+
+    def _set_claim(self, run: str, number: int | None) -> None:
+        if number:
+            self.claims[run] = number
+        else:
+            self.claims.pop(run, None)
+
+    def _was_withdrawn(self, run: str, vote: Vote) -> bool:
+        if vote.node == self.node:
+            return self.claims.get(run) != vote.number
+        # A claimant that no longer lists the run as waiting may have run it.
+        peer = self.peers.get(vote.node)
+        if not peer or peer.sequence < vote.number or peer.stances.get(run, "started") == "started":
+            return False
+        return peer.claims.get(run) != vote.number

@@ -1,0 +1,138 @@
+"""What an operator asks of this machine's queue. The queue is started when there is something for it to do."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import threading
+import time
+
+from .. import codec, places, ports, unix_sockets
+from ..environment import module_command
+from ..record import Record, RecordChanges
+from ..wire import Refusal
+from . import store
+from .model import Fate, PeerGroup, QueueRequest, Ticket
+
+_ANSWER_TIMEOUT = 30.0
+_RESTART_PAUSE = 1.0
+
+
+def groups(project: str) -> list[PeerGroup]:
+    """The peer groups that the project's runs here are in."""
+    found = []
+    for path in store.project_folder(project).glob("*/group.json"):
+        with contextlib.suppress(OSError, codec.Malformed):
+            found.append(store.read(path, PeerGroup))
+    return found
+
+
+def free_port() -> int:
+    with ports.listen(0) as listener:
+        return int(listener.getsockname()[1])
+
+
+def add(group: PeerGroup, node: str, tickets: tuple[Ticket, ...], secrets: dict[str, str]) -> None:
+    _ask(QueueRequest("add", group.project, node, group, tickets, secrets=secrets))
+
+
+def end(project: str, fates: dict[str, Fate]) -> None:
+    """Take runs out of the queue. One that has a keeper here by now is left to it."""
+    _ask(QueueRequest("end", project, fates=fates))
+
+
+def move(project: str, orders: dict[str, float]) -> None:
+    _ask(QueueRequest("move", project, orders=orders))
+
+
+def resume(project: str, node: str, runs: tuple[str, ...], secrets: dict[str, str]) -> None:
+    """Give `runs` their secrets again, and go on with their sweeps."""
+    _ask(QueueRequest("resume", project, node, runs=runs, secrets=secrets))
+
+
+def _ask(request: QueueRequest) -> None:
+    # A queue that had nothing left to do may have ended just as it was asked.
+    for _ in range(3):
+        with contextlib.suppress(ConnectionError), _send(request) as connection, connection.makefile("rb") as answers:
+            if answer := answers.readline():
+                if problem := codec.loads(str, answer):
+                    raise Refusal(problem, "Free some space there.")
+                return
+    raise Refusal("The queue does not answer.", f"Its last words are in {store.folder() / 'crash.log'}.")
+
+
+def _send(request: QueueRequest) -> socket.socket:
+    places.make_private(folder := store.folder())
+    with open(folder / "start.lock", "a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        try:
+            connection = unix_sockets.connect(folder / "control", _ANSWER_TIMEOUT)
+        except (FileNotFoundError, ConnectionRefusedError):
+            _start()
+            connection = unix_sockets.connect(folder / "control", _ANSWER_TIMEOUT)
+    connection.sendall(codec.dumps(request) + b"\n")
+    return connection
+
+
+def _start() -> None:
+    with unix_sockets.listen(store.folder() / "control") as listener, open(store.folder() / "crash.log", "ab") as log:
+        queue = subprocess.Popen(
+            module_command("queue.main", str(listener.fileno())),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            cwd="/",
+            start_new_session=True,
+        )
+    threading.Thread(target=queue.wait, daemon=True).start()
+
+
+class WaitingRuns:
+    """Follows the records of a project's waiting runs. It starts the queue again after a reboot."""
+
+    def __init__(self, project: str) -> None:
+        self.records: dict[str, Record] = {}
+        self.feed: socket.socket | None = None
+        self._project, self._unread, self._tried_at = project, b"", -_RESTART_PAUSE
+        self._is_whole = False
+
+    def subscribe(self) -> set[str]:
+        """Connect to the queue if the project has runs in it. Returns the names of the records that have changed."""
+        if self.feed or time.monotonic() - self._tried_at < _RESTART_PAUSE:
+            return set()
+        before = self.records
+        if not os.path.isdir(store.project_folder(self._project)):
+            self.records = {}
+            return set(before)
+        self._tried_at, self.records, self._unread, self._is_whole = time.monotonic(), {}, b"", False
+        with contextlib.suppress(OSError):
+            self.feed = _send(QueueRequest("watch", self._project))
+        while self.feed and not self._is_whole:
+            self.hear()
+        if not self._is_whole:
+            self.records = before
+        return {*before, *self.records}
+
+    def hear(self) -> set[str]:
+        """Read from the feed. Returns the names of the records that have changed."""
+        assert self.feed
+        data, names = b"", set[str]()
+        with contextlib.suppress(OSError):
+            data = self.feed.recv(1 << 20)
+        if not data:
+            self.close()
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            changes, self._is_whole = codec.loads(RecordChanges, line), True
+            self.records |= {record.folder: record for record in changes.records}
+            for name in changes.removed:
+                del self.records[name]
+            names.update(changes.removed, (record.folder for record in changes.records))
+        return names
+
+    def close(self) -> None:
+        if self.feed:
+            self.feed.close()
+            self.feed = None

@@ -1,0 +1,78 @@
+"""Finds this machine's keepers, of every project: plain runs hold GPUs too."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import os
+import socket
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from .. import places
+from ..boot import boot_identity
+from ..record import Record
+from ..requests import ControlRequest
+from ..store import RunFolder, runs_folder
+from .leases import Lease, units_of
+
+
+class KeeperScan:
+    """Calls `changed` whenever the record of a keeper that it has found changes."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed, self._boot = changed, boot_identity()
+        self._ended: dict[Path, set[str]] = collections.defaultdict(set)
+        self._watched: set[Path] = set()
+
+    def leases(self) -> list[Lease]:
+        leases = []
+        for runs in places.state_root().glob("*/runs"):
+            for name in set(_names(runs)) - self._ended[runs]:
+                folder = RunFolder(runs / name)
+                # One that died keeps its socket, and may be revived.
+                is_final = (folder.path / "record.json").exists() and not (folder.path / "control").exists()
+                if folder.is_alive():
+                    self._watch(folder)
+                    record = folder.read()
+                    if record and record.phase != "ended" and record.boot == self._boot:
+                        leases.append(Lease(record.run, units_of(record.gpus, record.slot), record.gpu_memory))
+                elif is_final:
+                    self._ended[runs].add(name)
+        return leases
+
+    def _watch(self, folder: RunFolder) -> None:
+        def hear(feed: socket.socket) -> None:
+            self._changed()
+            with contextlib.suppress(OSError):
+                if feed.recv(1 << 20):
+                    return
+            loop.remove_reader(feed)
+            feed.close()
+            self._watched.remove(folder.path)
+
+        loop = asyncio.get_running_loop()
+        with contextlib.suppress(OSError):
+            if folder.path not in self._watched:
+                feed = folder.connect(0.1, ControlRequest("watch"))
+                loop.add_reader(feed, hear, feed)
+                self._watched.add(folder.path)
+
+
+def records_of(project: str, runs: Collection[str]) -> dict[str, list[Record]]:
+    """This machine's records of `runs`. That of a keeper that has died counts as ended."""
+    found = collections.defaultdict(list)
+    for name in _names(runs_folder(project)) if runs else ():
+        if name.partition(".")[0] in runs:
+            folder = RunFolder.named(project, name)
+            alive, record = folder.is_alive(), folder.read()
+            if record := record or (None if alive else folder.salvage()):
+                found[record.run].append(record if alive else dataclasses.replace(record, phase="ended"))
+    return found
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

@@ -1,0 +1,82 @@
+"""Which waiting runs get which GPUs of this machine. Pure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..readings import Gpu
+
+BEHIND = "earlier runs go first"
+_FILLED = 0.5
+"""The share of a GPU's memory from which someone else's processes make it busy."""
+_DESKTOP = 0.1
+"""The share that a display takes, and will not give back."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A run's hold on `units`: GPUs, or the slot of a node that has none. `memory` is what it declares for each."""
+
+    run: str
+    units: tuple[str, ...]
+    memory: int | None = None
+
+
+def units_of(gpus: Sequence[str], slot: int) -> tuple[str, ...]:
+    return tuple(gpus) or (f"slot {slot}",)
+
+
+class Dealer:
+    """Deals out GPUs, first come, first served. Offer it the waiting runs in their order."""
+
+    def __init__(self, leases: Iterable[Lease], gpus: Iterable[Gpu]) -> None:
+        self._leases = list(leases)
+        self._training = {lease.run for lease in self._leases}
+        self._gpus = {gpu.uuid or str(gpu.index): gpu for gpu in gpus}
+        self._awaited: set[str] = set()
+
+    def deal(self, choices: Sequence[Lease]) -> int | str:
+        """Grant the first of a run's `choices` that is free, and return its position; or else return why none is."""
+        obstacles = []
+        for position, wanted in enumerate(choices):
+            found = [obstacle for unit in wanted.units if (obstacle := self._obstacle(unit, wanted))]
+            if not found:
+                self._leases.append(wanted)
+                return position
+            obstacles += found
+        # No later run may take these, or a run that needs several could wait for ever.
+        self._awaited.update(unit for wanted in choices for unit in wanted.units)
+        return next((obstacle for obstacle in obstacles if obstacle != BEHIND), BEHIND)
+
+    def _obstacle(self, unit: str, wanted: Lease) -> str | None:
+        if unit in self._awaited:
+            return BEHIND
+        gpu = self._gpus.get(unit)
+        holders = [lease for lease in self._leases if unit in lease.units and lease.run != wanted.run]
+        name = f"GPU {gpu.index}" if gpu else "it"
+        if gpu and gpu.error:
+            return f"{name} does not answer"
+        if holders:
+            if gpu and wanted.memory and _has_room(gpu, wanted.memory, holders):
+                return None
+            return f"{holders[0].run} holds {name}" if holders[0].run in self._training else BEHIND
+        if gpu and gpu.memory_used and gpu.memory_total:
+            share = gpu.memory_used / gpu.memory_total
+            too_little = wanted.memory and not _has_room(gpu, wanted.memory, ())
+            if share > _DESKTOP and too_little if wanted.memory else share >= _FILLED:
+                return f"{name} is filled by {_user_of(gpu)}"
+        return None
+
+
+def _has_room(gpu: Gpu, memory: int, holders: Sequence[Lease]) -> bool:
+    if not gpu.memory_total or not all(lease.memory for lease in holders):
+        return False
+    declared = sum(lease.memory or 0 for lease in holders)
+    # Where processes are not listed, as on WSL2, the holders are taken to use what they declare.
+    sizes = [process.memory for process in gpu.processes or () if process.run and process.memory]
+    foreign = max(0, (gpu.memory_used or 0) - (sum(sizes) if gpu.processes else declared))
+    return declared + memory + foreign <= gpu.memory_total
+
+
+def _user_of(gpu: Gpu) -> str:
+    largest = max(gpu.processes or (), key=lambda process: process.memory or 0, default=None)
+    return f"{largest.command or 'a process'} (pid {largest.pid})" if largest else "another program"

@@ -1,0 +1,141 @@
+"""The queue's process. Its argument is the descriptor of its socket. It ends when it has no run left to see to."""
+
+import asyncio
+import contextlib
+import fcntl
+import itertools
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from .. import cache, codec
+from ..gpus import Gpus
+from ..keeper.clock import uptime
+from ..keeper.processes import exit_on_error
+from ..record import RecordChanges, Waiting, folder_name
+from . import records, store
+from .keeper_scan import KeeperScan, records_of
+from .leases import Dealer
+from .member import BEAT, Member
+from .model import PeerGroup, QueueRequest
+
+_FIRST_REQUEST = 2.0
+_LARGEST_REQUEST = 64 << 20
+
+
+def main() -> None:
+    # Waits for a predecessor that is on its way out.
+    fcntl.flock(os.open(store.folder() / "alive.lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
+    cache.tend_in_background()
+    asyncio.run(Queue().run(socket.socket(fileno=int(sys.argv[1]))))
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._numbers = itertools.count(store.first_number())
+        self._members: dict[Path, Member] = {}
+        self._watchers: dict[asyncio.StreamWriter, tuple[str, dict[str, Waiting] | None]] = {}
+        self._changed, self._turn = asyncio.Event(), asyncio.Lock()
+        self._gpus, self._keepers = Gpus(), KeeperScan(self._changed.set)
+
+    async def run(self, listener: socket.socket) -> NoReturn:
+        asyncio.get_running_loop().set_exception_handler(exit_on_error)
+        self._load()
+        await asyncio.start_unix_server(self._serve, sock=listener, limit=_LARGEST_REQUEST)
+        began = uptime()
+        # Where the state folder has been deleted, nobody could see or stop the runs that wait.
+        while (store.folder() / "control").exists() and (self._members or uptime() - began < _FIRST_REQUEST):
+            self._changed.clear()
+            async with self._turn:
+                await self._step()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), BEAT)
+        os._exit(0)
+
+    def _load(self) -> None:
+        for folder in list(store.folder().glob("projects/*/*")):
+            try:
+                if (folder / "tickets.json").exists():
+                    self._member(store.read(folder / "group.json", PeerGroup), folder.name.partition(".")[2]).load()
+                    continue
+            except (OSError, codec.Malformed) as error:
+                self._members.pop(folder, None)
+                records.write_damaged(folder, error)
+            store.remove(folder)
+
+    def _member(self, group: PeerGroup, node: str) -> Member:
+        folder = store.member_folder(group.project, group.id, node)
+        if folder not in self._members:
+            self._members[folder] = Member(group, node, self._numbers, self._changed.set)
+        return self._members[folder]
+
+    async def _step(self) -> None:
+        members = list(self._members.values())
+        for member in members:
+            await member.connect()
+        tickets = (member.agreement.tickets[run] for member in members for run in member.agreement.waiting)
+        needs_gpus = any(seat.gpus for ticket in tickets for seat in ticket.seats)
+        gpus = await asyncio.to_thread(self._gpus.read) if needs_gpus else ()
+        for member in members:
+            member.follow(records_of(member.group.project, member.awaited_runs))
+        turns = [(member.agreement.order(run), run, member) for member in members for run in member.turns()]
+        # A run that has been started is in both.
+        leases = dict.fromkeys([*self._keepers.leases(), *(lease for member in members for lease in member.leases())])
+        dealer = Dealer(leases, gpus)
+        for _, run, member in sorted(turns, key=lambda turn: turn[:2]):
+            member.ask(dealer, run)
+        for member in members:
+            member.advance()
+            if member.is_done:
+                self._members.pop(member.folder).close()
+        for writer in self._watchers:
+            self._publish(writer)
+
+    def _publish(self, writer: asyncio.StreamWriter) -> None:
+        """Send a watcher what has changed. The first line comes even if nothing waits."""
+        project, told = self._watchers[writer]
+        members = (member for member in self._members.values() if member.group.project == project)
+        waiting, changed = {}, []
+        for member in members:
+            for ticket, why in member.waiting():
+                waiting[name := folder_name(ticket.spec.id, 1, member.node)] = why
+                if not told or told.get(name) != why:
+                    changed.append(records.of_waiting(ticket, member.node, why))
+        if waiting != told and not writer.is_closing():
+            writer.write(codec.dumps(RecordChanges(tuple(changed), tuple((told or {}).keys() - waiting))) + b"\n")
+        self._watchers[writer] = project, waiting
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer one request: with what went wrong, or with an empty text."""
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            request = codec.loads(QueueRequest, await reader.readline())
+            if request.do == "watch":
+                self._watchers[writer] = request.project, None
+                self._changed.set()
+                try:
+                    await reader.read()
+                finally:
+                    del self._watchers[writer]
+                return
+            async with self._turn:
+                problem = self._carry_out(request)
+                await self._step()
+            writer.write(codec.dumps(problem) + b"\n")
+            await writer.drain()
+
+    def _carry_out(self, request: QueueRequest) -> str:
+        if request.do == "add" and request.group:
+            try:
+                self._member(request.group, request.node).add(request.tickets, request.secrets)
+            except OSError as error:
+                return f"The queue cannot be written in {store.folder()}: {error.strerror}."
+        for member in (member for member in self._members.values() if member.group.project == request.project):
+            for run, order in request.orders.items():
+                member.agreement.move(run, order)
+            for run, fate in request.fates.items():
+                member.end(run, fate)
+            if member.node == request.node:
+                member.resume(request.runs, request.secrets)
+        return ""

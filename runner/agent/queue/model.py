@@ -1,0 +1,122 @@
+"""What a queue stores, what it is asked, and what it tells the queues on other nodes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..record import Outcome
+from ..spec import FORMAT, NodeSpec, RunSpec
+from ..tunnel.plan import TunnelPlan
+
+Stance = Literal["held", "waiting", "clear", "started"]
+"""`held` waits for something other than a GPU. `clear` has its turn and its GPUs on this node."""
+
+
+@dataclass(frozen=True)
+class PeerGroup:
+    """Nodes whose queues talk to each other, at each node's `address` and `keeper_port`. Many runs share one."""
+
+    id: str
+    project: str
+    nodes: tuple[NodeSpec, ...]
+    key: str = field(repr=False)
+    tunnel: TunnelPlan | None = None
+    format: int = FORMAT
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(node.name for node in self.nodes)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One node's copy of a queued run. Runs with a lower `order` go first.
+
+    `seats` are the ways in which this node could take part: one for each GPU if the run is spread, and none if the node
+    only reports on the runs in `after`. `clock_offset` is the operator's time less the node's.
+    """
+
+    spec: RunSpec
+    key: str = field(repr=False)
+    order: float
+    seats: tuple[NodeSpec, ...]
+    after: tuple[str, ...] = ()
+    at_once: int | None = None
+    needs_secrets: bool = False
+    clock_offset: float = 0.0
+
+    @property
+    def takes_several(self) -> bool:
+        """Whether the run needs several nodes at once."""
+        return len(self.spec.nodes) > 1 and not self.spec.label.spread
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What became of a run that no longer waits. It has no `nodes` if it never started, and no `outcome` until it ends.
+
+    `error` is what it failed with at once, without numbers. `why` is the reason that the queue itself ended it.
+    """
+
+    nodes: tuple[str, ...] = ()
+    outcome: Outcome | None = None
+    error: str = ""
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Vote:
+    """For the claim with that `number`, which `node` made."""
+
+    node: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What must outlive a reboot, by run.
+
+    `orders` replace the tickets' own. `results` are those of the runs that others come after. The failures of
+    `forgiven` runs no longer pause their sweep.
+    """
+
+    fates: dict[str, Fate] = field(default_factory=dict)
+    votes: dict[str, Vote] = field(default_factory=dict)
+    orders: dict[str, float] = field(default_factory=dict)
+    results: dict[str, Outcome] = field(default_factory=dict)
+    forgiven: dict[str, bool] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class QueueState:
+    """All that a queue tells its peers, so that a lost or repeated message does no harm.
+
+    `stances` cover every run that has not ended. `claims` are the runs for which the node holds GPUs, and `ports`
+    where their keepers will listen. `sequence` is above the number of every claim that the node has ever made.
+    """
+
+    node: str
+    sequence: int = field(default=0, compare=False)
+    hears: tuple[str, ...] = ()
+    stances: dict[str, Stance] = field(default_factory=dict)
+    claims: dict[str, int] = field(default_factory=dict)
+    ports: dict[str, int] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
+
+    @property
+    def may_answer(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class QueueRequest:
+    """What an agent asks of the queue. Fields may only be added: a queue outlives an upgrade."""
+
+    do: Literal["watch", "add", "end", "move", "resume"]
+    project: str
+    node: str = ""
+    group: PeerGroup | None = None
+    tickets: tuple[Ticket, ...] = ()
+    runs: tuple[str, ...] = ()
+    fates: dict[str, Fate] = field(default_factory=dict)
+    orders: dict[str, float] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)

@@ -1,0 +1,75 @@
+"""The records of queued runs that have no keeper, and what the queue reads from those that have one."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import places
+from ..keepers import first_record
+from ..record import UNKNOWN_JOB, Incident, Notice, Outcome, Record, Waiting
+from ..store import RunFolder
+from .model import Fate, Ticket
+
+
+def now(ticket: Ticket) -> float:
+    """The time on the run's clock."""
+    return max(ticket.spec.created, time.time() + ticket.clock_offset)
+
+
+def of_waiting(ticket: Ticket, node: str, waiting: Waiting) -> Record:
+    return dataclasses.replace(first_record(ticket.spec, node), waiting=waiting)
+
+
+def write_unstarted(ticket: Ticket, node: str, fate: Fate) -> None:
+    """Record a run that was cancelled, or that failed before it had a keeper on `node`."""
+    record = dataclasses.replace(first_record(ticket.spec, node), updated=now(ticket), outcome=fate.outcome)
+    if fate.outcome == "stopped":
+        notice = Notice("run-cancelled", None, fate.why, fix=f"`rankdeck retry {record.run}` queues it again.")
+        record = dataclasses.replace(record, cancelled=True, notices=(notice,) if fate.why else ())
+    else:
+        incidents = (Incident("launch", node, 0, record.updated, fate.why, fatal=True),) if fate.why else ()
+        record = dataclasses.replace(record, nodes=fate.nodes, launched=True, incidents=incidents)
+    _write_ended(ticket.spec.project, record)
+
+
+def write_damaged(member: Path, error: Exception) -> None:
+    """Tell of waiting runs whose files cannot be read, in a record of its own."""
+    node, moment = member.name.partition(".")[2], time.time()
+    text = f"the queue's files on {node} cannot be read, so the runs that waited there are gone"
+    record = Record(
+        run=time.strftime("%Y%m%d-%H%M%S-lost", time.gmtime(moment)),
+        generation=1,
+        node=node,
+        job=UNKNOWN_JOB,
+        created=moment,
+        nodes=(node,),
+        command=(),
+        outcome="stopped",
+        cancelled=True,
+        notices=(Notice("run-cancelled", node, text, str(error), "Queue them again."),),
+    )
+    _write_ended(member.parent.name, record)
+
+
+def _write_ended(project: str, record: Record) -> None:
+    record, folder = dataclasses.replace(record, phase="ended"), RunFolder.named(project, record.folder)
+    if not folder.read():
+        places.make_private(folder.path.parent)
+        lock = folder.reopen() if folder.path.exists() else folder.create(record)
+        if lock is not None:
+            try:
+                folder.log.touch(mode=0o600)
+                folder.seal(record)
+            finally:
+                os.close(lock)
+
+
+def result_of(records: Sequence[Record]) -> Outcome | None:
+    """How a run has ended, from its records on one machine. None if it has not, or if only other nodes can tell."""
+    if any(record.phase != "ended" for record in records):
+        return None
+    last = max(records, key=lambda record: (record.launched, record.generation))
+    goes_on_without = len(last.nodes) > 1 and last.attempts_left
+    return last.outcome or (None if goes_on_without else "failed")

@@ -1,0 +1,79 @@
+"""What can be done with runs that wait in the queue: cancel them, move them first, and resume them."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from ..agent.queue import client
+from ..agent.queue.model import Fate
+from ..errors import RankdeckError, UsageError
+from ..nodes.cluster import Cluster
+from ..runs.merged import Run, runs, waiting_runs
+from ..runs.spec import secret_values
+from ..tasks import gather_or_cancel, on_each
+
+STEP = 1e-4
+"""Between the orders of runs that are queued together."""
+
+
+def front_orders(cluster: Cluster, count: int) -> list[float]:
+    """Orders that go ahead of every waiting run, also of other projects."""
+    first = min([-time.time(), *(waiting.order for run in waiting_runs(cluster) if (waiting := run.waiting))])
+    return [first - (count - number) * STEP for number in range(count)]
+
+
+def _holders(cluster: Cluster, ids: set[str]) -> set[str]:
+    """The nodes in reach where one of those runs waits."""
+    nodes = cluster.nodes
+    return {via for via, record in cluster.records() if record.waiting and record.run in ids and nodes[via].online}
+
+
+async def _end(cluster: Cluster, fates: dict[str, Fate]) -> list[RankdeckError]:
+    ids = set(fates)
+    holders = _holders(cluster, ids)
+    results = await on_each(holders, lambda node: cluster.agent(node).call(client.end, cluster.config.name, fates))
+    if not any(results.values()):
+        await cluster.until(lambda: not _holders(cluster, ids), 5)
+    return [error for error in results.values() if error]
+
+
+async def cancel(cluster: Cluster, chosen: Sequence[Run]) -> None:
+    """Take those of `chosen` that wait out of the queue. The nodes in reach tell the others."""
+    for error in await _end(cluster, {run.id: Fate(outcome="stopped") for run in chosen if run.state == "queued"}):
+        raise error
+
+
+async def drop_outdated(cluster: Cluster) -> None:
+    """Tell a node that was away of runs that have ended meanwhile. Its peers' queues may have ended too."""
+    fates = {
+        run.id: Fate(() if run.settings.cancelled else run.nodes, run.state)
+        for run in runs(cluster)
+        if run.settings.queued and run.state in ("succeeded", "failed", "stopped")
+    }
+    await _end(cluster, fates)
+
+
+async def move_first(cluster: Cluster, chosen: Sequence[Run]) -> None:
+    if not (ids := [run.id for run in chosen if run.state == "queued"]):
+        name = chosen[0].label.sweep if len(chosen) > 1 else chosen[0].id
+        raise UsageError(f"{name} does not wait.", "`rankdeck queue` lists what does.")
+    orders = dict(zip(ids, front_orders(cluster, len(ids)), strict=True))
+    await gather_or_cancel(
+        cluster.agent(node).call(client.move, cluster.config.name, orders) for node in _holders(cluster, set(ids))
+    )
+    await cluster.until(lambda: all(run.id in orders for run in waiting_runs(cluster)[:1]), 2)
+
+
+async def resume(cluster: Cluster) -> int:
+    """Go on with paused sweeps, and give runs the secrets that a reboot lost. Returns how many runs were held."""
+    held: dict[tuple[str, str, str], list[str]] = {}
+    for run in waiting_runs(cluster):
+        for seen in run.current:
+            if seen.reachable and seen.record.waiting and seen.record.waiting.needs_operator:
+                held.setdefault((seen.via, seen.record.node, run.job), []).append(run.id)
+    config = cluster.config
+    for (via, node, job), ids in held.items():
+        hidden = secret_values(config.nodes.get(node, config.nodes[via]), config.job(job), os.environ)
+        await cluster.agent(via).call(client.resume, config.name, node, tuple(ids), hidden)
+    await cluster.until(lambda: not any(run.waiting and run.waiting.needs_operator for run in runs(cluster)), 2)
+    return len({run for ids in held.values() for run in ids})

@@ -1,0 +1,36 @@
+"""`rankdeck retry`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...runner.errors import UsageError
+from . import common, output
+
+if TYPE_CHECKING:
+    from ...runner.nodes.cluster import Cluster
+    from ...runner.runs.merged import Run
+
+EXAMPLE = "rankdeck retry finetune --first"
+
+
+def retry(
+    run: common.RunsArgument = None,
+    first: Annotated[bool, typer.Option("--first", help="Go ahead of the runs that wait.")] = False,
+    force: common.ForceOption = False,
+    config: common.ConfigOption = None,
+) -> None:
+    """Queue a run again from its frozen code, and print the new id. Of a sweep, those that did not succeed."""
+    common.require_writable()
+
+    async def work(cluster: "Cluster", found: list["Run"]) -> None:
+        from ...runner.jobs import enqueue
+        from .tunnel_offer import offering_tunnel
+
+        chosen = enqueue.worth_retrying(found) if len(found) > 1 else found
+        if not chosen:
+            raise UsageError("No run of that sweep has failed or been stopped.", f"Name one, such as {found[0].id}.")
+        ids = await offering_tunnel(cluster, lambda: enqueue.retry(cluster, chosen, output.report, first, force))
+        output.data("\n".join(ids))
+
+    common.with_runs(common.load(config), run, work)
