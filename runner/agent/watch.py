@@ -80,9 +80,8 @@ class _Watcher:
         in_transit = self._live.keys() - self._feeds.keys()
         changes: dict[str, Record | None] = {}
         feed = self._waiting.feed
-        ready = select.select([self._selector, *filter(None, [feed])], [], [], 0.02 if in_transit else _SCAN_INTERVAL)[
-            0
-        ]
+        sources = [source.fileno() for source in (self._selector, feed) if source]
+        ready, _, _ = select.select(sources, [], [], 0.02 if in_transit else _SCAN_INTERVAL)
         waiting = self._waiting.hear() if feed and feed.fileno() in ready else self._waiting.subscribe()
         for key, _ in self._selector.select(0):
             assert isinstance(key.fileobj, socket.socket)

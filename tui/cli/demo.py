@@ -42,9 +42,8 @@ def demo(
     if not training:
         forget_training(config)
     if not on_screen:
-        raise typer.Exit(
-            common.connected(config, lambda cluster: launch(cluster, start(cluster, config.job(), output.report)))
-        )
+        job = config.job()
+        raise typer.Exit(common.connected(config, lambda cluster: launch(cluster, start(cluster, job, output.report))))
     from ..app import open_screen
 
     open_screen(config, start_job=None if training else config.job().name)

@@ -168,9 +168,7 @@ class Attempts:
             self._sources = stamps
             await asyncio.to_thread(sources.keep, workdir, stamps, self._context.folder.pipes)
         elif changed := sorted(name for name, stamp in self._sources.items() if stamps.get(name) != stamp):
-            self._notice(
-                "code-changed", f"this attempt keeps to the code that the run began with: {', '.join(changed[:5])}"
-            )
+            self._notice("code-changed", f"this attempt keeps the run's first code of {', '.join(changed[:5])}")
 
     async def _reserve_port(self) -> ports.Reservation | None:
         deadline = uptime() + _PORT_PATIENCE

@@ -19,16 +19,19 @@ def first_cause(record: Record) -> Incident | None:
 
 
 def immediate_error(record: Record) -> str:
-    """What a run failed with soon after each start, without the numbers that differ from run to run; else nothing."""
+    """What a run failed with soon after each start; else nothing."""
     lasted = max(((attempt.ended or record.updated) - attempt.started for attempt in record.attempts), default=0)
-    return _likeness(first_cause(record))[:200] if record.outcome == "failed" and lasted < QUICK_FAILURE else ""
+    return _own_error(first_cause(record))[:200] if record.outcome == "failed" and lasted < QUICK_FAILURE else ""
 
 
-def _likeness(cause: Incident | None) -> str:
-    """A lost node or a kill comes from outside, and may not come again, so it is like nothing."""
-    counts = cause and not cause.witnesses and not re.search("SIGKILL|SIGTERM", cause.text)
-    # Ranks, sizes and addresses differ from one time to the next.
-    return re.sub(r"\d+", "#", cause.text) if cause and counts else ""
+def _own_error(cause: Incident | None) -> str:
+    """Nothing for a lost node or a kill: those come from outside, and may not come again."""
+    return cause.text if cause and not cause.witnesses and not re.search("SIGKILL|SIGTERM", cause.text) else ""
+
+
+def likeness(error: str) -> str:
+    """`error` without its ranks, sizes and addresses, which differ from one time to the next."""
+    return re.sub(r"\d+", "", error)
 
 
 class Repeats:
@@ -37,6 +40,6 @@ class Repeats:
 
     def hopeless(self, cause: Incident | None, quick: bool) -> bool:
         """Call once for each failed attempt."""
-        likeness = _likeness(cause) if quick else ""
-        self._likeness, self._count = likeness, self._count + 1 if likeness == self._likeness else 1
-        return bool(likeness) and self._count >= MAX_REPEATS
+        alike = likeness(_own_error(cause)) if quick else ""
+        self._likeness, self._count = alike, self._count + 1 if alike == self._likeness else 1
+        return bool(alike) and self._count >= MAX_REPEATS

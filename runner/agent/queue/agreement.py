@@ -12,6 +12,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
 
+from ..keeper.causes import likeness
 from ..record import Outcome, Waiting
 from ..spec import is_quorum
 from .model import Fate, Ledger, QueueState, Stance, Ticket, Vote
@@ -42,6 +43,9 @@ class Agreement:
         self._linked: dict[str, QueueState] = {}
         self._clear: Collection[str] = ()
         self._missing_since: dict[str, float] = {}
+        self._began: float | None = None
+        self.has_listened = False
+        """Whether the peers have had time to be heard. Until then a run that needs them keeps its place."""
 
     @property
     def waiting(self) -> list[str]:
@@ -92,6 +96,8 @@ class Agreement:
         """The waiting runs that could start here but for GPUs."""
         self._hears = tuple(node for node, heard in self._heard_at.items() if now - heard < SILENCE)
         self._linked = {node: self.peers[node] for node in self._hears if self.node in self.peers[node].hears}
+        self._began = now if self._began is None else self._began
+        self.has_listened = now - self._began >= SILENCE
         self._cancel_hopeless(now)
         self.held = self._held_by_sweeps()
         for run in self.waiting:
@@ -186,7 +192,7 @@ class Agreement:
     def _repeated_error(self, runs: Iterable[str]) -> str:
         fates = (self.ledger.fates.get(run) for run in runs if run not in self.ledger.forgiven)
         last = [fate.error for fate in fates if fate and fate.nodes and fate.outcome][-FAILURES_TO_PAUSE:]
-        return last[0] if len(last) == FAILURES_TO_PAUSE and len(set(last)) == 1 else ""
+        return last[-1] if len(last) == FAILURES_TO_PAUSE and len(set(map(likeness, last))) == 1 else ""
 
     def _held_alone(self, run: str) -> Waiting | None:
         ticket, order = self.tickets[run], self.order(run)
@@ -196,7 +202,7 @@ class Agreement:
             return Waiting(f"{self.node} has lost its secrets, which are kept in memory only", order, True)
         if earlier := [other for other in ticket.after if other not in self.ledger.results]:
             return Waiting(f"it follows {earlier[0]}", order)
-        if unheard and (ticket.takes_several or not is_quorum(set(nodes) - set(unheard), nodes)):
+        if self.has_listened and unheard and (ticket.takes_several or not is_quorum(set(nodes) - set(unheard), nodes)):
             return Waiting(f"{self.node} does not hear {', '.join(unheard)}", order)
         return None
 
@@ -212,7 +218,9 @@ class Agreement:
         if self.node not in nodes:
             return False
         if ticket.takes_several:
-            return sum(peer.stances[run] != "held" for peer in others) == len(nodes) - 1
+            return all(peer.stances[run] != "held" for peer in others)
+        if not self.has_listened and not is_quorum([self.node, *(peer.node for peer in others)], nodes):
+            return True
         # Of two that claim at once, the later in the run's nodes gives way.
         rivals = {peer.node for peer in others if run in peer.claims}
         if rivals and (run not in self.claims or not rivals.isdisjoint(nodes[: nodes.index(self.node)])):
@@ -224,9 +232,10 @@ class Agreement:
     def _claim_together(self, run: str) -> None:
         nodes, others = self.tickets[run].spec.names, self._others(run)
         number = None
-        if run in self._clear and self.node != nodes[0]:
+        is_possible = run in self._clear and len(others) == len(nodes) - 1
+        if is_possible and self.node != nodes[0]:
             number = self._linked[nodes[0]].claims.get(run)
-        elif run in self._clear and all(peer.stances[run] == "clear" for peer in others):
+        elif is_possible and all(peer.stances[run] == "clear" for peer in others):
             number = self.claims.get(run) or next(self._numbers)
             if all(peer.claims.get(run) == number for peer in others):
                 self.ledger.fates[run] = Fate(nodes)

@@ -48,7 +48,7 @@ class Member:
         self._transport = Transport(node)
         self._peers = Peers(Signer(group.key, [peer.name for peer in self._others], QueueState), self._hear)
         self._connected = False
-        self._sent, self._sent_at, self._opened_at = QueueState(node), 0.0, uptime()
+        self._sent, self._sent_at = QueueState(node), 0.0
 
     def load(self) -> None:
         """Take up what an earlier queue left on disk."""
@@ -235,7 +235,7 @@ class Member:
     @property
     def is_done(self) -> bool:
         # After a reboot the peers need a moment to be heard.
-        has_listened = len(self.agreement.peers) == len(self._others) or uptime() - self._opened_at > SILENCE
+        has_listened = len(self.agreement.peers) == len(self._others) or self.agreement.has_listened
         return self.agreement.is_done and has_listened and self._stored == self.agreement.ledger
 
     def close(self) -> None:

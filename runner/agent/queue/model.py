@@ -54,7 +54,7 @@ class Ticket:
 class Fate:
     """What became of a run that no longer waits. It has no `nodes` if it never started, and no `outcome` until it ends.
 
-    `error` is what it failed with at once, without numbers. `why` is the reason that the queue itself ended it.
+    `error` is what it failed with at once. `why` is the reason that the queue itself ended it.
     """
 
     nodes: tuple[str, ...] = ()

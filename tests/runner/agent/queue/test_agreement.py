@@ -157,7 +157,7 @@ def test_a_run_that_needs_two_nodes_is_not_overtaken_on_the_one_that_is_free():
 def test_a_node_out_of_hearing_holds_up_only_the_runs_that_need_it(lost):
     world = World("abc")
     world.settle()
-    world.cut, world.now = {frozenset((lost, other)) for other in "abc"}, SILENCE
+    world.cut, world.now = {frozenset((lost, other)) for other in "abc"}, SILENCE + 1
     world.queue(ticket("all", "abc", 0))
     for number in range(3):
         world.queue(ticket(f"any{number}", "abc", 1 + number, spread=True))
@@ -179,10 +179,9 @@ def test_a_vote_outlasts_a_claimant_that_has_forgotten_the_run():
     world.machines["a"].members[0] = Agreement("a", Ledger(), world.machines["a"].numbers)
     world.settle()
     assert world.training() == {}
-    world.now += MISSING_LIMIT + 1
-    world.settle()
-    world.now += MISSING_LIMIT + 1
-    world.settle()
+    while world.now < MISSING_LIMIT + SILENCE:
+        world.now += SILENCE / 2
+        world.settle()
     assert world.machines["c"].members[0].ledger.fates["run"] == Fate((), "stopped", why="it is not in the queue of a")
 
 
