@@ -1,12 +1,14 @@
 """How the agent's own and the training processes are started."""
 
 import os
+import resource
 import sys
 from collections.abc import Mapping
 
 from . import places
 
 _WSL_PROGRAMS = "/usr/lib/wsl/lib"
+_MOST_FILES = 1 << 20
 # Inherited from a login shell, these would change what torchrun does behind the spec's back.
 _MEDDLING = ("PET_", "PYTHON_EXEC", "TORCH_ELASTIC_WORKER_IDENTICAL", "TORCHELASTIC_")
 
@@ -21,6 +23,12 @@ def process_environment(python: str, settings: Mapping[str, str]) -> dict[str, s
         environment["PATH"] = _joined(environment["PATH"], _WSL_PROGRAMS)
     environment["PYTHONPATH"] = _joined(environment.get("PYTHONPATH"), str(places.rank_library()))
     return environment
+
+
+def raise_file_limit() -> None:
+    """Loader workers pass tensors as descriptors, and run out at the usual soft limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
 
 
 def module_command(module: str, *arguments: str) -> list[str]:

@@ -1,5 +1,6 @@
 """What an operator asks of the keepers on this node."""
 
+import contextlib
 import dataclasses
 import fcntl
 import os
@@ -11,7 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-from . import codec, places, ports, watch
+from . import codec, places, ports, warm, watch
 from .boot import boot_identity
 from .environment import module_command
 from .record import Record, folder_name
@@ -96,11 +97,14 @@ def _start(
     """Start a keeper that inherits `lock` and `peers`. Closing the pipe returned says that the operator has left."""
     try:
         # Made here, so that the operator need not wait for the keeper to start.
-        with folder.listen(lock) as commands:
+        with folder.listen(lock) as commands, contextlib.ExitStack() as opened:
             folder.pipes.mkdir(mode=0o700, exist_ok=True)
             folder.log.touch(mode=0o600)
             folder.crash_log.touch(mode=0o600)
             descriptors = [lock, peers.fileno(), commands.fileno()]
+            # Not the keeper's child, as it may outlive this run.
+            if waiting_python := warm.hold(invitation.spec, invitation.spec.node(node), secrets):
+                descriptors.append(opened.enter_context(waiting_python).fileno())
             with folder.crash_log.open("wb") as errors:
                 keeper = subprocess.Popen(
                     module_command("keeper.main", str(folder.path), *map(str, descriptors)),

@@ -1,10 +1,10 @@
 """Turns a spec, an attempt's members and its number into one node's ranks, environment and command. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .spec import NodeSpec, RunSpec
-from .tunnel.plan import INTERFACE, rank_environment
+from .tunnel.plan import INTERFACE, VARIABLE, rank_environment
 
 PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
 
@@ -34,6 +34,14 @@ def base_environment(node: NodeSpec) -> dict[str, str]:
         environment |= {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": f"={node.interface}"}
         environment["NCCL_SOCKET_FAMILY"] = "AF_INET6" if ":" in node.address else "AF_INET"
     return environment | node.env
+
+
+def launcher_environment(spec: RunSpec, node: NodeSpec) -> dict[str, str]:
+    """What a launcher starts with. The addresses come later, with the order to start."""
+    settings = base_environment(replace(node, interface=""))
+    if spec.may_tunnel:
+        settings.setdefault(VARIABLE, "")
+    return settings
 
 
 def place(spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: int) -> Placement:

@@ -16,16 +16,20 @@ def _address(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def listen(path: Path) -> socket.socket:
+def listen(path: Path, kind: int = socket.SOCK_STREAM) -> socket.socket:
     """Listen in place of any socket that is there, for another process to accept on."""
     path.unlink(missing_ok=True)
-    with _address(path) as address:
-        return socket.create_server(address, family=socket.AF_UNIX)
+    with contextlib.ExitStack() as unless_bound, _address(path) as address:
+        listener = unless_bound.enter_context(socket.socket(socket.AF_UNIX, kind))
+        listener.bind(address)
+        listener.listen(128)
+        unless_bound.pop_all()
+    return listener
 
 
-def connect(path: Path, timeout: float) -> socket.socket:
+def connect(path: Path, timeout: float | None, kind: int = socket.SOCK_STREAM) -> socket.socket:
     with contextlib.ExitStack() as unless_connected, _address(path) as address:
-        connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX))
+        connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX, kind))
         connection.settimeout(timeout)
         connection.connect(address)
         unless_connected.pop_all()

@@ -97,7 +97,7 @@ class _Launch:
     def __init__(self, cluster: Cluster, job: Job, spec: RunSpec, report: Report, force: bool) -> None:
         self._cluster, self._job, self._report = cluster, job, report
         self._judge = Judge(f"{job.name} was not launched.", report, force)
-        self._spec = dataclasses.replace(spec, may_tunnel=cluster.config.tunnel in ("auto", "always"))
+        self._spec = spec
         self._key = secrets.token_hex(32)
         self._ports: dict[str, int] = {}
         self._seen: set[str] = set()

@@ -155,7 +155,7 @@ class Submission:
         tunnel = with_keys(TunnelPlan(placed_anew(plan.nodes, self._taken, random.SystemRandom()), plan.links), key)
         self._taken.update(node.port for node in tunnel.nodes)
         routes = {node.name: (node.address, self._between_ranks.routes[node.name][1]) for node in tunnel.nodes}
-        return with_routes(dataclasses.replace(spec, tunnel=tunnel, may_tunnel=True), routes)
+        return with_routes(dataclasses.replace(spec, tunnel=tunnel), routes)
 
     async def _group(self) -> PeerGroup:
         """A peer group of these nodes that still fits the network, or else a new one."""

@@ -35,8 +35,8 @@ def _code() -> dict[str, bytes]:
                 files[f"{entry}/rankdeck/runner/{path.relative_to(RUNNER)}"] = path.read_bytes()
     for path in sorted((RUNNER / "rank").glob("tunnel-*.so")):
         files[f"ranks/rankdeck/runner/rank/{path.name}"] = path.read_bytes()
-    # The trainer decodes text files as the rest of rankdeck does.
-    for name in ("agent/__init__.py", "agent/encoding.py"):
+    # The trainer decodes text files as the rest of rankdeck does, and the launcher reads the keeper's orders.
+    for name in ("agent/__init__.py", "agent/encoding.py", "agent/orders.py"):
         files[f"ranks/rankdeck/runner/{name}"] = (RUNNER / name).read_bytes()
     # Lightning finds rank/lightning.py by these entry points.
     files["ranks/rankdeck_ranks-0.dist-info/METADATA"] = b"Metadata-Version: 2.1\nName: rankdeck-ranks\nVersion: 0\n"

@@ -15,12 +15,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..agent.orders import Order
 from .events import pipe_path, tell
 
 
-def launch(order: dict[str, Any], settings: dict[str, Any], shim: list[str], daemon: Callable[[], str]) -> int:
+def launch(order: Order, settings: dict[str, Any], shim: list[str], daemon: Callable[[], str]) -> int:
     """Run mpirun on the first node, and on the others the daemon that it asks for."""
-    placement, interface, scratch = order["placement"], order["interface"], order["scratch"]
+    interface, scratch = order.interface, order.scratch
     # mpirun hands its own MCA settings to every rank, so each node's are set again by the shim.
     own = {"OMPI_MCA_btl_tcp_if_include": interface, "OMPI_MCA_btl_vader_backing_directory": scratch}
     # Open MPI would listen from port 1024 up, outside the firewall rule that the doctor prints.
@@ -31,7 +32,7 @@ def launch(order: dict[str, Any], settings: dict[str, Any], shim: list[str], dae
     os.environ["RANKDECK_SETTINGS"] = json.dumps({**settings, "env": {**own, **settings["env"]}})
     # Python and folder differ from node to node, so ranks take their command from their daemon's environment.
     os.environ.update(RANKDECK_START=shlex.join(shim), TMPDIR=scratch)
-    if placement["node_rank"]:
+    if order.node_rank:
         command = daemon()
         # It carries the first node's interface, and a remote shell that is not here and is never used.
         for name, value in (("(?:oob_tcp|prte)_if_include", interface), ("plm_[rs]sh_agent", "/bin/false")):
@@ -41,7 +42,7 @@ def launch(order: dict[str, Any], settings: dict[str, Any], shim: list[str], dae
     with open(remote_shell, "w", opener=lambda path, flags: os.open(path, flags, 0o700)) as script:
         script.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__name__} "$@"\n')
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1", SHELL="/bin/sh")
-    flags = placement["argv"][: placement["argv"].index("--bind-to") + 2]
+    flags = list(order.argv[: order.argv.index("--bind-to") + 2])
     try:
         flags += _daemon_flags(remote_shell, interface)
         return subprocess.call([*flags, "--wdir", "/", "/bin/sh", "-c", 'eval exec "$RANKDECK_START"'])

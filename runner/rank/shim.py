@@ -25,15 +25,22 @@ _STACK_SIGNAL = signal.SIGRTMIN + 7
 
 
 def main() -> None:
-    local_rank = _apply_settings()
+    make_main()
+    local_rank = apply_settings()
+    _split_off_supervisor(pipe_path(f"{local_rank}.events"))
+    run_rank(local_rank)
+
+
+def run_rank(local_rank: int, printed: bytes = b"") -> None:
+    """`printed` is the output of imports that were done ahead of time."""
     events = os.environ["RANKDECK_EVENTS"] = pipe_path(f"{local_rank}.events")
     if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
         os.environ["PYTHONBREAKPOINT"] = f"{__package__}.debugger.set_trace"
-    _split_off_supervisor(events)
     output = open_pipe(pipe_path(f"{local_rank}.out"))
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.write(1, printed)
     if sys.argv[1] == "--program":
         tell(events, "hello", pid=os.getpid())
         _become(sys.argv[2:])
@@ -59,7 +66,7 @@ def main() -> None:
         sys.exit(1)
 
 
-def _apply_settings() -> int:
+def apply_settings() -> int:
     """Apply what the keeper decided over what the launcher set, and return the local rank."""
     settings = json.loads(os.environ.pop("RANKDECK_SETTINGS"))
     os.environ.update(settings["env"])
@@ -151,5 +158,4 @@ def _report(error: BaseException, events: str | None) -> None:
 
 
 if __name__ == "__main__":
-    make_main()
     main()

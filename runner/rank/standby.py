@@ -5,6 +5,7 @@ Orders come from the keeper on standard input, a line of JSON each. It ends when
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
@@ -13,54 +14,65 @@ import socket
 import subprocess
 import sys
 import threading
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
 
-from . import preload
+from ..agent.orders import Order
+from . import preload, torch_facts
 from .compiler import avoid_missing_compiler
 from .events import pipe_path, tell
 
 SHIM = f"{__package__}.shim"
+_FOLDER = os.path.dirname(__file__)
+_STORE_PATIENCE = 5.0
 
 
 def main() -> None:
     preload.load()
-    launcher, events = sys.argv[1], pipe_path("launcher.events")
-    orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    launch(sys.argv[1], lambda command: None)
+
+
+def launch(launcher: str, fork_address: Callable[[list[str]], str | None]) -> None:
+    """`fork_address` says where to ask for forked ranks of a command, unless they must start fresh."""
+    events = pipe_path("launcher.events")
+    orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
     keeper = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_read_orders, args=(keeper, orders), daemon=True).start()
-    library = sys.path[0]
     avoid_missing_compiler()
-    tell(events, "ready", torch=_import_torchrun() if launcher == "torchrun" else None)
-    while (order := orders.get())["do"] == "check":
-        problem = _network_problem(order["address"], order["peers"])
+    if launcher == "torchrun":
+        import_torchrun()
+    tell(events, "ready", torch=torch_facts.collect() if launcher == "torchrun" else None)
+    while (order := orders.get()).do == "check":
+        problem = _network_problem(order.address, order.peers)
         tell(events, "error" if problem else "reachable", message=problem)
-    placement = order["placement"]
     for stale in ("RANK", "LOCAL_RANK"):
         os.environ.pop(stale, None)
-    os.environ.update(placement["env"])
-    _complete_paths(library)
+    os.environ.update(order.env)
+    os.chdir(order.workdir)
+    command = list(order.command) if order.in_python else ["--program", *order.command]
+    rank = [sys.executable, "-u", "-m", SHIM, *command]
+    if address := fork_address(command):
+        rank = [sys.executable, "-I", "-S", os.path.join(_FOLDER, "stand_in.py"), address, *command]
+    _complete_paths(_FOLDER.removesuffix("/rankdeck/runner/rank"))
     preload.pass_on()
-    env = {name: os.environ[name] for name in placement["env"] if name in os.environ}
-    os.chdir(order["workdir"])
-    settings = {"env": env, "workdir": order["workdir"], "first_rank": placement["ranks"][0]}
-    command = placement["command"] if order["in_python"] else ["--program", *placement["command"]]
-    shim = [sys.executable, "-u", "-m", SHIM, *command]
+    env = {name: os.environ[name] for name in order.env if name in os.environ}
+    settings = {"env": env, "workdir": order.workdir, "first_rank": order.ranks[0]}
     if launcher == "mpirun":
         from . import mpi
 
-        sys.exit(mpi.launch(order, settings, shim, lambda: orders.get()["command"]))
+        sys.exit(mpi.launch(order, settings, rank, lambda: orders.get().shell_line))
     os.environ["RANKDECK_SETTINGS"] = json.dumps(settings)
     if launcher == "torchrun":
-        _torchrun(placement["argv"], command, order["scratch"])
+        _torchrun(order, rank)
     else:
-        _start_ranks(shim, placement["ranks"])
+        _start_ranks(rank, order.ranks)
 
 
-def _read_orders(keeper: int, orders: queue.SimpleQueue[dict[str, Any]]) -> None:
-    with open(keeper, "rb") as lines:
+def _read_orders(keeper: int, orders: queue.SimpleQueue[Order]) -> None:
+    with contextlib.suppress(ConnectionError), open(keeper, "rb") as lines:
         for line in lines:
-            orders.put(json.loads(line))
+            orders.put(Order(**json.loads(line)))
     os._exit(1)
 
 
@@ -73,19 +85,16 @@ def _complete_paths(library: str) -> None:
         os.environ["PATH"] = programs + os.pathsep + os.environ["PATH"]
 
 
-def _import_torchrun() -> dict[str, str]:
+def import_torchrun() -> None:
     # Collecting garbage all through the import finds none, and takes a good part of its time.
     gc.disable()
     import torch.distributed.run  # noqa: F401
 
-    from .torch_facts import collect
-
     gc.freeze()
     gc.enable()
-    return collect()
 
 
-def _network_problem(address: str, peers: list[tuple[str, str, int]]) -> str:
+def _network_problem(address: str, peers: Sequence[tuple[str, str, int]]) -> str:
     step = f"does not have the node's address {address}"
     try:
         socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
@@ -97,17 +106,28 @@ def _network_problem(address: str, peers: list[tuple[str, str, int]]) -> str:
     return ""
 
 
-def _torchrun(argv: list[str], command: list[str], scratch: str) -> None:
+def _await_store(address: str, port: int) -> None:
+    """Wait until the first node listens. torch's own client would sleep for half a second after a refusal."""
+    deadline = time.monotonic() + _STORE_PATIENCE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection((address, port), _STORE_PATIENCE):
+            return
+        time.sleep(0.01)
+
+
+def _torchrun(order: Order, rank: list[str]) -> None:
     from torch.distributed import run
 
-    flags = argv[argv.index("torch.distributed.run") + 1 : argv.index("--")]
-    options = run.parse_args([*flags, f"--log-dir={scratch}", "--module", SHIM])
+    if order.node_rank:
+        _await_store(order.env["MASTER_ADDR"], int(order.env["MASTER_PORT"]))
+    flags = order.argv[order.argv.index("torch.distributed.run") + 1 : order.argv.index("--")]
+    options = run.parse_args([*flags, f"--log-dir={order.scratch}", "--no-python", rank[0]])
     # Past the parser, which would take `--log` for one of its own flags. torchrun turns `$$` into `$`.
-    options.training_script_args = [word.replace("$", "$$") for word in command]
+    options.training_script_args = [word.replace("$", "$$") for word in rank[1:]]
     run.run(options)
 
 
-def _start_ranks(shim: list[str], ranks: list[int]) -> None:
+def _start_ranks(shim: list[str], ranks: Sequence[int]) -> None:
     # The list keeps the handles alive; the supervisors never end by themselves.
     started = [
         subprocess.Popen(shim, env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(local_rank)})

@@ -11,6 +11,7 @@ from ..config import Config, Job
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..nodes.snapshot import Down
+from ..rank.leading_imports import leading_imports, needs_packages
 from ..tasks import gather_or_cancel
 from .merged import runs
 from .spec import build_spec, new_run_ids
@@ -39,7 +40,14 @@ async def job_spec(cluster: Cluster, job: Job, nodes: Sequence[str], args: Seque
     spec = build_spec(cluster.config, job, [states[node] for node in nodes], run, now, args)
     machines = [(name, state.machine.identity) for name, state in states.items() if state.machine]
     slots = {name: [each for _, each in machines[:at]].count(machine) for at, (name, machine) in enumerate(machines)}
-    return dataclasses.replace(spec, nodes=tuple(dataclasses.replace(n, slot=slots[n.name]) for n in spec.nodes))
+    placed = tuple(dataclasses.replace(node, slot=slots[node.name]) for node in spec.nodes)
+    return dataclasses.replace(spec, nodes=placed, imports=script_imports(cluster.config, job))
+
+
+def script_imports(config: Config, job: Job) -> tuple[str, ...] | None:
+    """What a waiting Python is to import before the script has reached its node. None if the script is not here."""
+    imports = leading_imports(job.command, str(config.root)) if job.command else None
+    return imports if imports is None or needs_packages(imports) else ()
 
 
 async def project_label(config: Config, name: str | None) -> Label:

@@ -1,25 +1,29 @@
-"""The processes of one attempt on this node: a launcher that waits with torch imported, then its ranks."""
+"""The processes of one attempt on this node: a launcher that waits with torch imported, then its ranks.
+
+The launcher is forked from the waiting Python where there is one, and is else the keeper's own child.
+"""
 
 import asyncio
 import contextlib
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 from .. import codec, containers, places
 from ..environment import process_environment
-from ..layout import Placement, base_environment, runs_in_python
+from ..layout import Placement, launcher_environment, runs_in_python
+from ..orders import Order
 from ..readings import RUN_MARKER
 from ..spec import RunSpec
 from ..sync.inputs import for_container
-from ..tunnel.plan import VARIABLE as TUNNEL_VARIABLE
 from . import processes
 from .clock import uptime
 from .context import Failure, KeeperContext
@@ -33,6 +37,7 @@ class _News:
     event: str
     torch: dict[str, str] | None = None
     host: int = 0
+    code: int = 0
     message: str = ""
 
 
@@ -46,9 +51,12 @@ class AttemptProcesses:
         self._awaited = {"ready"}
         self._ordered: set[str] = set()
         self._deadline = float("inf")
-        self._signalled = False
+        self._signalled = self._has_exited = False
+        self._argv: list[str] = []
+        self._environment: dict[str, str] = {}
         self._scratch = self._engine = ""
-        self._launcher: subprocess.Popen[bytes] | None = None
+        self._orders: IO[bytes] | socket.SocketIO | None = None
+        self._forked: socket.socket | None = None
         self._lines = LineSplitter()
         self._pipes: list[Pipe] = []
 
@@ -63,25 +71,48 @@ class AttemptProcesses:
             output = Pipe(context.folder.pipes / "launcher.out", self._printed)
             self._pipes = [output, EventPipe(context.folder.pipes / "launcher.events", self._hear)]
             self._scratch = tempfile.mkdtemp(prefix="rankdeck-")
-            argv, environment = await context.children.in_thread(self._command)
+            self._argv, self._environment = await context.children.in_thread(self._command)
             with output.path.open("wb") as sink:
-                self._launcher = context.children.start(
-                    argv,
-                    self._launcher_exited,
-                    env=environment,
-                    stdin=subprocess.PIPE,
-                    stdout=sink,
-                    stderr=sink,
-                    bufsize=0,
-                )
+                self._forked = context.warm.fork(self._environment, sink)
+            if self._forked:
+                self._orders = self._forked.makefile("wb", buffering=0)
+                asyncio.get_running_loop().add_reader(self._forked, self._forked_launcher_gone)
+            else:
+                self._start_fresh_launcher()
         except (OSError, containers.Unusable) as error:
             context.failed(Failure("launch", f"the launcher could not be started: {error}"))
 
+    def _start_fresh_launcher(self) -> None:
+        with self._pipes[0].path.open("wb") as sink:
+            streams = {"stdin": subprocess.PIPE, "stdout": sink, "stderr": sink, "bufsize": 0}
+            launcher = self._context.children.start(self._argv, self._launcher_exited, env=self._environment, **streams)
+        self._orders = launcher.stdin
+
+    def _forked_launcher_gone(self) -> None:
+        self._close_orders()
+        self._pipes[1].drain()
+        if self.ready or self._has_exited:
+            if not self._has_exited:
+                self._failed(Failure("launch", "the process that the ranks were forked from was killed"))
+            return
+        # The waiting Python has died first.
+        try:
+            self._start_fresh_launcher()
+        except OSError as error:
+            self._failed(Failure("launch", f"the launcher could not be started: {error}"))
+
+    def _close_orders(self) -> None:
+        if self._orders:
+            self._orders.close()
+        if self._forked and self._forked.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._forked)
+            self._forked.close()
+        self._orders = None
+
     def _command(self) -> tuple[list[str], dict[str, str]]:
         node, folder = self._node, self._context.folder
-        settings = base_environment(node) | {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
-        if self._spec.may_tunnel:
-            settings.setdefault(TUNNEL_VARIABLE, "")
+        settings = launcher_environment(self._spec, node)
+        settings |= {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
         library = str(places.rank_library())
         program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.standby import main; main()"
         argv = [node.python, "-c", program, self._spec.launcher]
@@ -108,7 +139,7 @@ class AttemptProcesses:
         peers = [(peer.name, peer.address, peer.keeper_port) for peer in nodes]
         if self._node.container:
             self._awaited.add("reachable")
-            self._order("check", address=spec.node(self._node.name).address, peers=peers)
+            self._order(Order("check", address=spec.node(self._node.name).address, peers=tuple(peers)))
 
     def start(self, spec: RunSpec, placement: Placement, port: int) -> None:
         context, node = self._context, spec.node(self._context.node)
@@ -118,24 +149,29 @@ class AttemptProcesses:
         except OSError as error:
             context.failed(Failure("launch", f"the ranks could not be started: {error}"))
             return
-        self._order(
+        order = Order(
             "start",
-            placement=placement,
+            argv=placement.argv,
+            command=placement.command,
+            in_python=runs_in_python(spec),
+            env=placement.env,
+            ranks=placement.ranks,
+            node_rank=placement.node_rank,
             workdir=node.workdir,
             scratch=self._scratch,
             interface=node.interface,
-            in_python=runs_in_python(spec),
         )
+        self._order(order)
 
-    def run_daemon(self, command: str) -> None:
-        self._order("daemon", command=command)
+    def run_daemon(self, shell_line: str) -> None:
+        self._order(Order("daemon", shell_line=shell_line))
 
-    def _order(self, kind: str, **details: object) -> None:
+    def _order(self, order: Order) -> None:
         """Send an order to the launcher, each kind only once."""
-        if kind not in self._ordered and self._launcher and self._launcher.stdin:
-            self._ordered.add(kind)
+        if order.do not in self._ordered and self._orders:
+            self._ordered.add(order.do)
             with contextlib.suppress(OSError):
-                self._launcher.stdin.write(codec.dumps({"do": kind, **details}) + b"\n")
+                self._orders.write(codec.dumps(order) + b"\n")
 
     def _printed(self, data: bytes) -> None:
         # How the launcher complains of being ended would read as an error of the run's.
@@ -151,9 +187,12 @@ class AttemptProcesses:
             self.daemons[news.host] = news.message
         elif news.event == "error":
             self._failed(Failure("launch", news.message))
+        elif news.event == "exit":
+            self._launcher_exited(news.code)
         self._context.changed()
 
     def _launcher_exited(self, code: int) -> None:
+        self._has_exited = True
         self._pipes[0].drain()
         how = f"was killed by {processes.signal_name(code)}" if code < 0 else f"exited with status {code}"
         name = (
@@ -192,8 +231,7 @@ class AttemptProcesses:
         told = [rank for rank in self.ranks if rank.running]
         # The launcher stays until then: on the first node it holds the store, which a checkpoint may need.
         await self._while(lambda: any(rank.running for rank in told))
-        if self._launcher and self._launcher.stdin:
-            self._launcher.stdin.close()
+        self._close_orders()
         if not self.ranks:
             self.hurry(0)
         processes.send(self._remaining(), signal.SIGTERM, signal.SIGCONT)
@@ -214,7 +252,8 @@ class AttemptProcesses:
         # Docker's processes are the daemon's children. Podman's own helpers must live to clean up.
         if self._engine:
             return processes.marked(str(self._context.folder.path))
-        return [each for each in processes.below(psutil.Process()) if not self._context.transport.owns(each.pid)]
+        own = [each for each in processes.below(psutil.Process()) if not self._context.transport.owns(each.pid)]
+        return own + processes.family_of(str(self._context.folder.path)) if self._forked else own
 
     def _tidy(self) -> None:
         for rank in self.ranks:

@@ -120,7 +120,8 @@ class Attempts:
     async def _back_off(self, current: AttemptProcesses) -> bool:
         quick = uptime() - self.started_at < QUICK_FAILURE
         self._quick_failures = self._quick_failures + 1 if quick else 0
-        resume = uptime() + min(MAX_BACKOFF, 0.5 * 2 ** min(self._quick_failures, 10))
+        # The first retry does not wait: most failures do not come twice.
+        resume = uptime() + min(MAX_BACKOFF, 2 ** min(self._quick_failures - 1, 10) - 1)
         return await self._until(lambda: current.ready and uptime() >= resume)
 
     async def _train(self, current: AttemptProcesses) -> None:

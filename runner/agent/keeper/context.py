@@ -9,6 +9,7 @@ from .clock import RunClock
 from .output import LogWriter
 from .processes import Children
 from .transport import Transport
+from .warm_launcher import WarmLauncher
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class KeeperContext:
     clock: RunClock
     children: Children
     transport: Transport
+    warm: WarmLauncher
     failed: Callable[[Failure], None]
     changed: Callable[[], None]
     saved: Callable[[], None]

@@ -25,6 +25,7 @@ from .sharing import STOP_PATIENCE
 from .spill import warn_of_spills
 from .stalls import Pulse
 from .transport import TUNNEL_DOWN, Transport
+from .warm_launcher import WarmLauncher
 
 TICK = 0.25
 _ANNOUNCE_PATIENCE = 10.0
@@ -32,7 +33,14 @@ _SHARED_DETAIL = 3000
 
 
 class Keeper:
-    def __init__(self, folder: RunFolder, record: Record, invitation: Invitation, secrets: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        record: Record,
+        invitation: Invitation,
+        secrets: Mapping[str, str],
+        waiting_python: socket.socket | None,
+    ) -> None:
         spec, self._key = invitation.spec, invitation.key
         self.clock = RunClock(record.updated)
         self.journal = Journal(folder, record, self.clock)
@@ -50,6 +58,7 @@ class Keeper:
             clock=self.clock,
             children=processes.Children(),
             transport=Transport(record.node),
+            warm=WarmLauncher(waiting_python, record.node, self.journal.notify),
             failed=self._failed,
             changed=self.changed,
             saved=self._saved,
@@ -79,6 +88,7 @@ class Keeper:
         spills = processes.background(warn_of_spills(self._context, self.attempts.spec.node(self._context.node).gpus))
         await self.attempts.run()
         spills.cancel()
+        self._context.warm.release(linger=self.attempts.spec.queued and self.consensus.state.outcome != "stopped")
         launched = self.journal.record.launched
         while launched and self.consensus.announces is None:
             await self._next_step()

@@ -1,10 +1,12 @@
-"""The keeper's entry point. Arguments: its folder, then the descriptors of its lock and its two sockets."""
+"""The keeper's entry point. Arguments: its folder, then the descriptors of its lock and its sockets.
+
+Those are for its peers, for commands, and to the waiting Python if it has one.
+"""
 
 import asyncio
 import contextlib
 import functools
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import cache, codec, places
+from ..environment import raise_file_limit
 from ..locks import try_lock
 from ..requests import Invitation
 from ..store import RunFolder
@@ -21,30 +24,32 @@ from .keeper import TICK, Keeper
 
 GO_PATIENCE = 2.0
 """Seconds to wait for a peer to pass on the Go, after the operator has vanished."""
-_MOST_FILES = 1 << 20
 
 
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
-    lock, peers, commands = map(int, sys.argv[2:])
+    lock, *descriptors = map(int, sys.argv[2:])
     invitation, secrets = codec.decode(tuple[Invitation, dict[str, str]], codec.parse(sys.stdin.buffer.readline()))
-    guard.split_off(folder, close=[peers, commands])
+    guard.split_off(folder, close=descriptors)
     os.set_inheritable(lock, False)
     processes.adopt_orphans()
     cache.tend_in_background()
-    # Loader workers pass tensors as descriptors, and run out at the usual soft limit.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
-    asyncio.run(_keep(folder, invitation, secrets, socket.socket(fileno=peers), socket.socket(fileno=commands)))
+    raise_file_limit()
+    asyncio.run(_keep(folder, invitation, secrets, *(socket.socket(fileno=number) for number in descriptors)))
 
 
 async def _keep(
-    folder: RunFolder, invitation: Invitation, secrets: dict[str, str], peers: socket.socket, commands: socket.socket
+    folder: RunFolder,
+    invitation: Invitation,
+    secrets: dict[str, str],
+    peers: socket.socket,
+    commands: socket.socket,
+    waiting_python: socket.socket | None = None,
 ) -> NoReturn:
     loop, record = asyncio.get_running_loop(), folder.read()
     assert record
     loop.set_exception_handler(processes.exit_on_error)
-    keeper = Keeper(folder, record, invitation, secrets)
+    keeper = Keeper(folder, record, invitation, secrets, waiting_python)
 
     def abandon() -> None:
         if not keeper.consensus.state.first_attempt:

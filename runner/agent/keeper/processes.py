@@ -146,6 +146,16 @@ def marked(marker: str) -> list[psutil.Process]:
     return found
 
 
+def family_of(marker: str) -> list[psutil.Process]:
+    """The marked processes and all below them, which may have dropped the marker."""
+    found = {process.pid: process for process in marked(marker)}
+    for process in list(found.values()):
+        with contextlib.suppress(*_UNREADABLE):
+            if process.ppid() not in found:
+                found |= {child.pid: child for child in below(process)}
+    return list(found.values())
+
+
 def find_contained(pid: int, marker: str) -> psutil.Process | None:
     """The marked process that goes by `pid` inside its container."""
     for process in marked(marker):

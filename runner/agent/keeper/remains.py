@@ -21,7 +21,7 @@ def close_abandoned(folder: RunFolder, record: Record, how: str = "was killed") 
     """End what a dead keeper left, and close its record. None where the run never had its Go."""
     rebooted = record.boot != boot_identity()
     if not rebooted:
-        processes.kill_all(lambda: processes.marked(str(folder.path)), KILL_TIME)
+        processes.kill_all(lambda: processes.family_of(str(folder.path)), KILL_TIME)
     key_lines.remove_stale()
     if record.container:
         with contextlib.suppress(containers.Unusable):

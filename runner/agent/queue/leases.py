@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from ..readings import Gpu
 
 BEHIND = "earlier runs go first"
-_FILLED = 0.5
-"""The share of a GPU's memory from which someone else's processes make it busy."""
-_DESKTOP = 0.1
-"""The share that a display takes, and will not give back."""
+_UNDECLARED_SHARE = 0.75
+"""A run that declares no memory starts once others' processes leave it this much of a GPU."""
+_LAST_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -55,28 +54,27 @@ class Dealer:
         name = f"GPU {gpu.index}" if gpu else "it"
         if gpu and gpu.error:
             return f"{name} does not answer"
-        if holders:
-            if gpu and wanted.memory and _has_room(gpu, wanted.memory, holders):
-                return None
+        if holders and not (gpu and wanted.memory and _has_room(gpu, wanted.memory, holders)):
             return f"{holders[0].run} holds {name}" if holders[0].run in self._training else BEHIND
-        if gpu and gpu.memory_used and gpu.memory_total:
-            share = gpu.memory_used / gpu.memory_total
-            too_little = wanted.memory and not _has_room(gpu, wanted.memory, ())
-            if share > _DESKTOP and too_little if wanted.memory else share >= _FILLED:
-                return f"{name} is filled by {_user_of(gpu)}"
+        if gpu and not holders and _is_filled(gpu, wanted.memory):
+            largest = max(gpu.processes or (), key=lambda process: process.memory or 0, default=None)
+            user = f"{largest.command or 'a process'} (pid {largest.pid})" if largest else "another program"
+            return f"{name} is filled by {user}"
         return None
+
+
+def _is_filled(gpu: Gpu, memory: int | None) -> bool:
+    if not gpu.memory_total:
+        return False
+    # WSL2 and containers do not list what others use. Nor is a display's memory a process's.
+    if gpu.memory_total - (gpu.memory_used or 0) < gpu.memory_total * _LAST_SHARE:
+        return True
+    return not _has_room(gpu, memory or int(gpu.memory_total * _UNDECLARED_SHARE), ())
 
 
 def _has_room(gpu: Gpu, memory: int, holders: Sequence[Lease]) -> bool:
     if not gpu.memory_total or not all(lease.memory for lease in holders):
         return False
-    declared = sum(lease.memory or 0 for lease in holders)
-    # Where processes are not listed, as on WSL2, the holders are taken to use what they declare.
-    sizes = [process.memory for process in gpu.processes or () if process.run and process.memory]
-    foreign = max(0, (gpu.memory_used or 0) - (sum(sizes) if gpu.processes else declared))
-    return declared + memory + foreign <= gpu.memory_total
-
-
-def _user_of(gpu: Gpu) -> str:
-    largest = max(gpu.processes or (), key=lambda process: process.memory or 0, default=None)
-    return f"{largest.command or 'a process'} (pid {largest.pid})" if largest else "another program"
+    runs = {lease.run for lease in holders}
+    foreign = sum(process.memory or 0 for process in gpu.processes or () if process.run not in runs)
+    return sum(lease.memory or 0 for lease in holders) + memory + foreign <= gpu.memory_total

@@ -4,10 +4,8 @@ It reads its settings from standard input, and ends when that does. It writes `R
 """
 
 import contextlib
-import gc
 import hmac
 import os
-import resource
 import signal
 import socket
 import sys
@@ -18,6 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from .. import codec
+from ..environment import raise_file_limit
 from . import key_lines, streams
 from .client import LaneClient
 from .lanes import LANES, Greeting, entry_token
@@ -27,7 +26,6 @@ from .router import Router
 
 _GREETING_SECONDS = 30.0
 _LINGER_SECONDS = 3.0
-_MOST_FILES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,7 @@ class RelayNews:
 def main() -> None:
     entry, local = (socket.socket(fileno=int(number)) for number in sys.argv[1:])
     settings = codec.loads(RelaySettings, sys.stdin.buffer.readline())
-    gc.enable()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
+    raise_file_limit()
     plan, node = settings.plan, settings.node
     reporter = _Reporter()
     router = Router(plan, node, settings.patience, reporter.broken)

@@ -24,7 +24,7 @@ def lease(run, gibibytes=None, index=0):
         ([], gpu(used=1), None, 0),
         ([], gpu(used=1), 16, 0),
         ([], gpu(THEIRS), None, "GPU 0 is filled by ollama (pid 2)"),
-        ([], gpu(used=12), None, "GPU 0 is filled by another program"),
+        ([], gpu(used=14), None, "GPU 0 is filled by another program"),
         ([], gpu(THEIRS), 6, 0),
         ([], gpu(THEIRS), 8, "GPU 0 is filled by ollama (pid 2)"),
         ([], gpu(error="lost"), None, "GPU 0 does not answer"),

@@ -1,0 +1,28 @@
+"""What a keeper tells its launcher, a line of JSON each. Both ends import this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Order:
+    """`check` has a container prove that it has `address` and reaches `peers`. `daemon` is mpirun's `shell_line`.
+
+    `start` has the rest: `argv` is the launcher's command line, which ends with `command`, the user's own words.
+    """
+
+    do: Literal["check", "start", "daemon"]
+    address: str = ""
+    peers: tuple[tuple[str, str, int], ...] = ()
+    shell_line: str = ""
+    argv: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    in_python: bool = True
+    env: dict[str, str] = field(default_factory=dict)
+    ranks: tuple[int, ...] = ()
+    node_rank: int = 0
+    workdir: str = ""
+    scratch: str = ""
+    interface: str = ""

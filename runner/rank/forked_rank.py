@@ -1,0 +1,37 @@
+"""Makes a rank that was forked from the waiting Python what a fresh one would be, and runs its script."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from typing import Any
+
+from . import shim
+from .process_title import show_as
+
+
+def run(asked: tuple[list[str], dict[str, str]], printed: bytes) -> None:
+    """`asked` are the command and the launcher's environment. `printed` is the output of the imports."""
+    command, environment = asked
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv[:] = [shim.__file__, *command]
+    sys.orig_argv[:] = [sys.executable, "-u", "-m", shim.__name__, *command]
+    show_as(sys.orig_argv)
+    local_rank = shim.apply_settings()
+    _renew_imported_state()
+    gc.unfreeze()
+    shim.run_rank(local_rank, printed)
+
+
+def _renew_imported_state() -> None:
+    """What these modules draw or read as they are imported. Python's own `random` reseeds itself at a fork."""
+    modules: dict[str, Any] = sys.modules
+    if numpy_random := modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := modules.get("torch"):
+        # Not `torch.seed`, which would also give every GPU this seed.
+        torch.default_generator.seed()
+    if process := modules.get("multiprocessing.process"):
+        process.current_process().authkey, process.ORIGINAL_DIR = os.urandom(32), os.getcwd()
