@@ -7,7 +7,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from rich.style import Style
@@ -25,13 +25,15 @@ from ..runner.findings import Finding
 from ..runner.network.port_monitor import PortMonitor
 from ..runner.nodes.cluster import Cluster
 from ..runner.runs.merged import Run
-from ..runner.text import printable
-from .actions import config_file, leave, nodes, runs
+from ..runner.text import plural, printable
+from .actions import config_file, leave, nodes, queue, runs
 from .actions.add_node import add_node
+from .actions.debug import debug
 from .actions.tensorboard import open_tensorboard
 from .actions.ui import ActionUi
 from .keys import ACTIONS, KeyMap
 from .render import findings, look
+from .screens.compare import CompareView
 from .screens.dialog import Dialog
 from .screens.dialogs import DialogPrompter, Problem
 from .screens.doctor import DoctorView
@@ -56,6 +58,7 @@ VIEWS: dict[str, type[View]] = {
     "node": NodeView,
     "run": RunView,
     "runs": RunsView,
+    "compare": CompareView,
     "logs": LogsView,
     "findings": FindingsView,
     "stacks": StacksView,
@@ -64,9 +67,16 @@ VIEWS: dict[str, type[View]] = {
 }
 HANDLERS: dict[str, Callable[[ActionUi, Selected], Coroutine[Any, Any, None]]] = {
     "start": runs.start,
+    "start_with": runs.start_with,
     "stop": runs.stop,
     "kill": functools.partial(runs.stop, now=True),
     "restart": runs.restart,
+    "debug": debug,
+    "pull": queue.pull_output,
+    "retry": queue.retry,
+    "first": queue.move_first,
+    "remove": queue.remove,
+    "resume": queue.resume,
     "tensorboard": open_tensorboard,
     "add": add_node,
     "shell": nodes.open_shell,
@@ -138,6 +148,8 @@ class RankdeckApp(App[None]):
         self.spawn("Checking ports", self._check_ports())
         if not self.state.readonly:
             self.spawn("Bringing nodes back", nodes.rejoin_rebooted(self))
+            self.spawn("Tidying the queue", queue.drop_outdated(self))
+            self.spawn("Warming up", runs.keep_warm(self))
         if self._start_job:
             self.spawn("Start", runs.start_job(self, self._start_job))
 
@@ -175,10 +187,16 @@ class RankdeckApp(App[None]):
             view.tick(changed)
 
     def _announce(self, ended: Sequence[Run], errors: Sequence[Finding]) -> None:
-        for run in ended:
+        going_on = {run.label.sweep for run in self.state.runs if not run.over}
+        for run in (run for run in ended if run.state == "failed" or not run.label.sweep):
             failed = run.state == "failed"
-            cause = findings.sentence(run.findings[0]) if failed and run.findings else run.id
+            cause = (
+                findings.sentence(run.findings[0]) if run.findings and (failed or run.settings.cancelled) else run.id
+            )
             self.tell(f"{run.job} {run.state}", cause, "error" if failed else "information")
+            self.bell()
+        for sweep in {run.label.sweep for run in ended} - going_on - {None}:
+            self.tell("The sweep has ended", f"{sweep}; {self.state.keys.shown('runs')} lists its runs.")
             self.bell()
         if errors:
             self.tell(errors[0].id, findings.first_of(errors), "error")
@@ -262,21 +280,24 @@ class RankdeckApp(App[None]):
         await self.state.ports.run()
 
     async def hand_over(self, argv: Sequence[str], greeting: str) -> int:
-        outcome: int | OSError = 0
+        async def run() -> int:
+            print(printable(greeting), flush=True)
+            return await (await asyncio.create_subprocess_exec(*argv)).wait()
+
+        try:
+            return await self.step_aside(run)
+        except OSError as error:
+            raise RankdeckError(f"`{argv[0]}` did not start: {error.strerror}.", f"Install {argv[0]} here.") from None
+
+    async def step_aside(self, work: Callable[[], Awaitable[T]]) -> T:
         try:
             # Nothing may be drawn meanwhile, and `suspend` does not resume after an exception.
             with self.batch_update(), self._absent(), self.suspend():
-                try:
-                    print(printable(greeting), file=sys.__stdout__, flush=True)
-                    outcome = await (await asyncio.create_subprocess_exec(*argv)).wait()
-                except OSError as error:
-                    outcome = error
+                await asyncio.wait([working := asyncio.ensure_future(work())])
         except SuspendNotSupported:
             raise RankdeckError("This terminal cannot be handed to a shell.") from None
         self.refresh(layout=True)
-        if isinstance(outcome, OSError):
-            raise RankdeckError(f"`{argv[0]}` did not start: {outcome.strerror}.", f"Install {argv[0]} here.")
-        return outcome
+        return working.result()
 
     @contextlib.contextmanager
     def _absent(self) -> Iterator[None]:
@@ -300,3 +321,5 @@ def open_screen(config: Config, *, readonly: bool = False, start_job: str | None
         sys.exit(app.return_code)
     for run in (run for run in app.state.live_runs if run.state != "stopping"):
         print(printable(f"{run.job} goes on training. `rankdeck stop {run.id}` stops it."), file=sys.stderr)
+    if queued := sum(run.state == "queued" for run in app.state.runs):
+        print(f"The queue goes on with {plural(queued, 'run')}. `rankdeck queue` lists them.", file=sys.stderr)

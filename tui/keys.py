@@ -22,15 +22,17 @@ class Action:
 
 ACTIONS = {
     "start": Action("s", "Start", "Start the job; with several, choose one", changes=True),
+    "start_with": Action("S", "Start with", "Start with arguments, or queue a run or a sweep", changes=True),
     "stop": Action("x", "Stop", "Stop the run, giving it time to save", changes=True),
     "restart": Action("r", "Restart", "Restart the run with the project's present files", changes=True),
     "kill": Action("K", "Kill", "Kill the run at once", changes=True),
     "run": Action("v", "Run", "Show the run's ranks and plots"),
-    "runs": Action("h", "History", "List past and present runs"),
+    "runs": Action("h", "History", "List past, present and waiting runs"),
     "next_run": Action("]", "Next run", "Watch the next of the runs that are training"),
     "logs": Action("l", "Logs", "Read the run's log"),
     "findings": Action("f", "Findings", "Read the findings and their fixes"),
     "stacks": Action("T", "Stacks", "Show every rank's Python stack"),
+    "debug": Action("b", "Debug", "Take the pdb prompt of a rank that waits at a breakpoint", changes=True),
     "tensorboard": Action("t", "TensorBoard", "Open TensorBoard through an SSH tunnel", changes=True),
     "network": Action("n", "Network", "Test the links between the nodes"),
     "doctor": Action("d", "Doctor", "Check the whole cluster"),
@@ -56,6 +58,13 @@ ACTIONS = {
     "copy": Action("c", "Copy", "Copy the fix, or the text, to the clipboard"),
     "again": Action("u", "Again", "Look again"),
     "speed": Action("m", "Measure", "Measure throughput and a real all-reduce", changes=True),
+    "mark": Action("space", "Mark", "Mark the run or the sweep; the keys then act on all that are marked"),
+    "compare": Action("C", "Compare", "Plot the runs' losses together"),
+    "pull": Action("p", "Pull", "Fetch the output into pulled/"),
+    "retry": Action("R", "Retry", "Queue it again from its frozen code", changes=True),
+    "first": Action("F", "First", "Move it to the front of the queue", changes=True),
+    "remove": Action("D", "Remove", "Remove an ended run from the nodes", changes=True),
+    "resume": Action("U", "Resume", "Go on with paused sweeps, and with runs that lost their secrets", changes=True),
     "follow": Action("space", "Pause", "Pause the log, or follow it again"),
     "search": Action("/", "Search", "Search the log"),
     "next_match": Action("n", "Next", "Go to the next match"),
@@ -68,12 +77,23 @@ ACTIONS = {
 }
 EVERYWHERE = tuple(ACTIONS)[: tuple(ACTIONS).index("quit") + 1]
 _FOR_LOGS = tuple(ACTIONS)[tuple(ACTIONS).index("follow") :]
+_FOR_HISTORY = tuple(ACTIONS)[tuple(ACTIONS).index("mark") : tuple(ACTIONS).index("follow")]
+_GIVING_WAY = ("start_with", "debug", *_FOR_HISTORY)
+"""A `[keys]` table that is older than these actions may have their keys. They are then only in the palette."""
+_NO_KEY = "f24"
 _SHARED = ("next_tab", "previous_tab", "copy", "again")
 # Actions that can meet in one view, and so need different keys.
 _GROUPS = (
-    [name for name in ACTIONS if name not in (*_FOR_LOGS, "next_tab")],
+    [name for name in ACTIONS if name not in (*_FOR_LOGS, *_FOR_HISTORY, "next_tab")],
+    [*EVERYWHERE, *_FOR_HISTORY, "open", "filter"],
     [*EVERYWHERE, *_SHARED],
-    [*(name for name in EVERYWHERE if name != "network"), *_FOR_LOGS, *_SHARED, "shell", "reconnect"],
+    [
+        *(name for name in EVERYWHERE if name not in ("network", "start_with")),
+        *_FOR_LOGS,
+        *_SHARED,
+        "shell",
+        "reconnect",
+    ],
 )
 _FIXED = ("up", "down", "left", "right", "pageup", "pagedown", "home", "end", "ctrl+p", "ctrl+q")
 _NAMES = {key.value for key in Keys if not key.value.startswith("<")} | {"space"}
@@ -115,16 +135,20 @@ class KeyMap:
                 self.changed[name] = spelt
         while clash := self._clash():
             name, other = clash
+            if other in _GIVING_WAY and other not in self.changed:
+                self.changed[other] = _NO_KEY
+                continue
             key = self.changed.pop(name)
             self.problems.append(f"`{key}`, given for `{name}`, is the key of `{other}`. Move that one too.")
 
     def _clash(self) -> tuple[str, str] | None:
-        pairs = ((name, other) for group in _GROUPS for name in self.changed if name in group for other in group)
+        chosen = [name for name, key in self.changed.items() if key != _NO_KEY or name not in _GIVING_WAY]
+        pairs = ((name, other) for group in _GROUPS for name in chosen if name in group for other in group)
         return next((pair for pair in pairs if pair[0] != pair[1] and len(set(map(self.key, pair))) == 1), None)
 
     def key(self, name: str) -> str:
         return self.changed.get(name, ACTIONS[name].key)
 
     def shown(self, name: str) -> str:
-        key = self.key(name)
+        key = self.key("palette" if self.key(name) == _NO_KEY and name in _GIVING_WAY else name)
         return key if len(key) == 1 else _SHOWN.get(key, key.title().replace("+", "-"))

@@ -60,6 +60,12 @@ def remove(project: str, runs: list[str]) -> int:
     return freed
 
 
+def frozen_codes(project: str) -> list[str]:
+    """The frozen code that the records here name."""
+    records = (RunFolder(path).read() for path in runs_folder(project).glob("*"))
+    return list({record.label.code for record in records if record and record.label.code})
+
+
 def _keepers(project: str, runs: list[str]) -> dict[str, list[RunFolder]]:
     found: dict[str, list[RunFolder]] = {}
     for path in runs_folder(project).glob("*"):

@@ -24,9 +24,9 @@ _MEMORY_TO_START, _MEMORY_TO_STAY = 2 << 30, 1 << 30
 
 @dataclasses.dataclass(frozen=True)
 class WarmStatus:
-    """What a waiting Python has imported. `problem` is why CUDA does not start after a fork."""
+    """What a waiting Python says once it is ready. `problem` is why CUDA does not start after a fork."""
 
-    imports: tuple[str, ...] = ()
+    forks_ranks: bool = False
     problem: str = ""
 
 

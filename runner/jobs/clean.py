@@ -67,7 +67,7 @@ async def measure(cluster: Cluster, runs: Sequence[Run]) -> list[Usage]:
 
 
 async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
-    """Remove `runs` from all nodes, and return the bytes freed. The cluster must know the whole history."""
+    """Remove `runs` from all nodes, and return the bytes freed."""
     ids, known = [run.id for run in runs], merged.runs(cluster)
     for run in known:
         if run.id in ids and (why := obstacle(cluster, run)):
@@ -84,7 +84,9 @@ async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
         for node in machines[machine]:
             agent = cluster.agent(node)
             freed += await agent.call(cleaning.remove, cluster.config.name, ids)
-            freed += await agent.call(frozen.free, cluster.config.workdir(node), needed, released)
+            # The cluster may not know the oldest runs.
+            kept = [*needed, *await agent.call(cleaning.frozen_codes, cluster.config.name)]
+            freed += await agent.call(frozen.free, cluster.config.workdir(node), kept, released)
         return freed
 
     total = 0

@@ -136,7 +136,7 @@ class _WaitingPython:
         while True:
             for holder in newcomers:
                 with contextlib.suppress(OSError):
-                    holder.send(json.dumps({"imports": self.imports.done, "problem": self._problem}).encode())
+                    holder.send(json.dumps({"forks_ranks": self._forks_ranks, "problem": self._problem}).encode())
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass

@@ -210,15 +210,6 @@ def waiting_runs(cluster: "Cluster") -> list[Run]:
     return [turns[turn] for turn in sorted(turns)]
 
 
-def gpu_holders(cluster: "Cluster", node: str) -> dict[str, list[Run]]:
-    """The project's live runs on each GPU of `node`, by the GPU's UUID."""
-    holders: dict[str, list[Run]] = {}
-    for run in runs(cluster):
-        for gpu in {gpu for seen in run.reports if seen.live and seen.via == node for gpu in seen.record.gpus}:
-            holders.setdefault(gpu, []).append(run)
-    return holders
-
-
 def sweep_runs(cluster: "Cluster", name: str | None) -> list[Run]:
     """The runs, oldest first, of the sweep whose id is or ends with `name`. Empty unless exactly one sweep fits."""
     members = [run for run in runs(cluster) if name and (run.label.sweep or "").endswith(name)]

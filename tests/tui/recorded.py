@@ -5,7 +5,7 @@ import dataclasses
 import math
 from pathlib import Path
 
-from rankdeck.runner.agent import busiest, keepers, logfile
+from rankdeck.runner.agent import busiest, keepers, log_tails, logfile
 from rankdeck.runner.agent.network.dial import Probe
 from rankdeck.runner.agent.network.facts import Address, Interface, ListeningPort, NetworkFacts, network_facts
 from rankdeck.runner.agent.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
@@ -122,6 +122,8 @@ class RecordedAgent:
         if function is keepers.stacks:
             where = "train.py:24 in load_batch" if self._name == "laptop" else "train.py:31 in backward"
             return [(TRAINING.index(self._name), f"train.py:40 in <module>\n{where}")]
+        if function is log_tails.tails:
+            return [(self._cluster.logs.get(self._name, b""), False) for _ in arguments[1]]
         assert function is network_facts
         card = Interface("eth0", "cable", (Address(f"192.0.2.{NAMES.index(self._name) + 1}", 24),), True, 1500, 1000)
         return NetworkFacts((card,), (), (32768, 60999), "ufw", listening=(ListeningPort("0.0.0.0", 22),))

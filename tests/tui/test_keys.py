@@ -36,7 +36,15 @@ def test_spellings_of_a_key():
 def test_no_table_leaves_two_actions_on_one_key(wanted):
     keys = KeyMap(wanted)
     assert len({keys.key(name) for name in EVERYWHERE}) == len(EVERYWHERE)
-    assert len(keys.changed) + len(keys.problems) == len(wanted) and keys.changed.keys() <= ACTIONS.keys()
+    assert (
+        len(keys.changed.keys() & wanted) + len(keys.problems) >= len(wanted) and keys.changed.keys() <= ACTIONS.keys()
+    )
+
+
+def test_a_table_from_before_an_action_existed_keeps_its_key():
+    keys = KeyMap({"start": "S", "stop": "p"})
+    assert not keys.problems
+    assert [keys.shown(name) for name in ("start", "stop", "start_with", "pull")] == ["S", "p", ":", ":"]
 
 
 def test_the_manual_lists_every_action_with_its_key():

@@ -1,19 +1,34 @@
 """The keys that start and stop runs. Each asks what it must, then calls what its command calls."""
 
-from collections.abc import Awaitable, Callable
+import shlex
+from collections.abc import Awaitable, Callable, Sequence
 
 from ...runner.config import Job
 from ...runner.errors import ChecksFailed, RankdeckError
-from ...runner.jobs import launch
+from ...runner.jobs import enqueue, launch, sweep
 from ...runner.jobs import stop as stopping
 from ...runner.runs.merged import Run
 from ...runner.runs.prepare import NodesUnreachable
 from ...runner.text import plural
-from ..screens.dialogs import Choose, Confirm, Problem
+from ..screens.dialogs import Choose, Confirm, Form, Problem
 from ..screens.ui import Selected
 from ..state.work import Work
+from . import queue
 from .tunnel import offer_tunnel
 from .ui import ActionUi
+
+_FIELDS = {
+    "Arguments for the script": "--epochs 5",
+    "Sweep: a run for each combination": "lr=1e-4,3e-4 seed=1,2",
+    "Name": "wider layers",
+    "Only after this run has succeeded": "the end of its id",
+}
+_WAYS = {
+    "now": "Start at once, in the workdir",
+    "queue": "Freeze the code; wait for all the nodes' GPUs",
+    "spread": "Freeze the code; wait for any one GPU",
+    "first": "As `queue`, but ahead of the runs that wait",
+}
 
 
 def require_run(ui: ActionUi, selected: Selected) -> Run | None:
@@ -27,8 +42,8 @@ async def start(ui: ActionUi, selected: Selected) -> None:
     await start_job(ui)
 
 
-async def start_job(ui: ActionUi, name: str | None = None) -> None:
-    """Start the job of that name, else the only one, else the one that the user chooses."""
+async def _choose_job(ui: ActionUi, name: str | None = None) -> Job | None:
+    """The job of that name, else the only one, else the one that the user chooses."""
     config = ui.state.cluster.config
     if name is None and len(config.jobs) > 1:
         training = {run.job for run in ui.state.live_runs}
@@ -36,21 +51,71 @@ async def start_job(ui: ActionUi, name: str | None = None) -> None:
             job.name: "running" if job.name in training else " ".join(job.command) for job in config.jobs.values()
         }
         if not (name := await ui.ask(Choose("Start which job?", choices))):
-            return
-    job = config.job(name)
-    if any(run.job == job.name for run in ui.state.live_runs):
-        keys = ui.state.keys
-        advice = f"Press {keys.shown('restart')} to restart it, or {keys.shown('stop')} to stop it."
-        ui.state.watch(next(run.id for run in ui.state.live_runs if run.job == job.name))
+            return None
+    return config.job(name)
+
+
+async def start_job(ui: ActionUi, name: str | None = None) -> None:
+    if job := await _choose_job(ui, name):
+        await _start_now(ui, job)
+
+
+async def _start_now(ui: ActionUi, job: Job, args: Sequence[str] = (), name: str | None = None) -> None:
+    if live := [run for run in ui.state.live_runs if run.job == job.name and not run.settings.queued]:
+        again, end, another = map(ui.state.keys.shown, ("restart", "stop", "start_with"))
+        advice = f"Press {again} to restart it, {end} to stop it, or {another} to queue another."
+        ui.state.watch(live[0].id)
         ui.tell(f"{job.name} is already running", advice, "warning")
         return
     nodes, cluster = _chosen(ui, job), ui.state.cluster
-    await _launch(ui, "Starting", job, lambda work, force: launch.start(cluster, job, work.report, nodes, force=force))
+    await _launch(
+        ui, "Starting", job, lambda work, force: launch.start(cluster, job, work.report, nodes, args, force, name)
+    )
+
+
+async def start_with(ui: ActionUi, selected: Selected) -> None:
+    """Ask for arguments, a name and a sweep; then start the job, or queue it."""
+    if not (job := await _choose_job(ui)):
+        return
+    if not (typed := await ui.ask(Form(f"Start {job.name}", _FIELDS, ui.state.last_form))):
+        return
+    ui.state.last_form = typed
+    try:
+        args, axes = shlex.split(typed[0]), tuple(shlex.split(typed[1]))
+    except ValueError as error:
+        raise RankdeckError(f"{error}.", "Quote the text as in a shell.") from None
+    name, after, count = typed[2].strip() or None, typed[3].strip() or None, len(sweep.combinations(axes))
+    ways = {way: text for way, text in _WAYS.items() if way != "now" or not (axes or after)}
+    if not (way := await ui.ask(Choose(f"Start {plural(count, 'run')} how?", ways))):
+        return
+    if way == "now":
+        await _start_now(ui, job, args, name)
+        return
+    options = enqueue.QueueOptions(name, axes, spread=way == "spread", first=way == "first", after=after)
+    nodes, cluster = _chosen(ui, job), ui.state.cluster
+    await _launch(
+        ui, "Queueing", job, lambda work, force: enqueue.enqueue(cluster, job, work.report, options, nodes, args, force)
+    )
+
+
+async def keep_warm(ui: ActionUi) -> None:
+    """Keep a waiting Python ready for the job that last ran, else the first."""
+
+    def wanted() -> tuple[Job, list[str]] | None:
+        jobs = ui.state.cluster.config.jobs
+        name = next((name for name in (*(run.job for run in ui.state.runs), *jobs) if name in jobs), None)
+        return (jobs[name], [node for node in jobs[name].nodes if node not in ui.state.left_out]) if name else None
+
+    await ui.state.cluster.await_first_contact(timeout=3)
+    await ui.state.warm.run(wanted)
 
 
 async def restart(ui: ActionUi, selected: Selected) -> None:
     if not (run := selected.run):
         ui.tell("There is no run to restart", f"Press {ui.state.keys.shown('start')} to start one.")
+        return
+    if run.settings.queued and run.over:
+        await queue.retry(ui, selected)
         return
     cluster = ui.state.cluster
     job = cluster.config.job(run.job)
@@ -67,6 +132,9 @@ async def restart(ui: ActionUi, selected: Selected) -> None:
 async def stop(ui: ActionUi, selected: Selected, now: bool = False) -> None:
     run = selected.run
     verb = "Kill" if now else "Stop"
+    if len(selected.all_runs) > 1 or (run and run.waiting):
+        await _stop_all(ui, [run for run in selected.all_runs if run.live or not run.over], verb, now)
+        return
     if not run or (run.over and not run.live):
         if launches := ui.state.launches:
             if await ui.ask(Confirm("Cancel the launch?", "Nothing is left on the nodes.", verb)):
@@ -83,6 +151,16 @@ async def stop(ui: ActionUi, selected: Selected, now: bool = False) -> None:
         title = f"{'Killing' if now else 'Stopping'} {run.job}"
         with ui.working(title, run.job) as work:
             await stopping.stop(ui.state.cluster, run, work.report, now)
+
+
+async def _stop_all(ui: ActionUi, chosen: Sequence[Run], verb: str, now: bool) -> None:
+    waiting = sum(run.state == "queued" for run in chosen)
+    text = f"Training: {len(chosen) - waiting}. Waiting in the queue: {waiting}."
+    if not chosen:
+        ui.tell(f"Nothing to {verb.lower()}", "These runs have ended.")
+    elif await ui.ask(Confirm(f"{verb} {plural(len(chosen), 'run')}?", text, verb, dangerous=True)):
+        with ui.working(f"Stopping {plural(len(chosen), 'run')}") as work:
+            await stopping.stop_all(ui.state.cluster, chosen, work.report, now)
 
 
 def _chosen(ui: ActionUi, job: Job) -> tuple[str, ...] | None:

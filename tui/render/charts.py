@@ -10,6 +10,7 @@ from ...runner.runs.progress import Curve, TrainingProgress
 from .run import speed
 from .units import GIB, figure
 
+NO_LOSS = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
 _SPANS = (60, 120, 240, 600)
 
 
@@ -37,20 +38,19 @@ class Chart:
     empty: str = "Not reported."
 
 
-def _series(curve: Curve) -> Series:
+def series_of(curve: Curve) -> Series:
     return Series([x for x, _ in curve.points], [y for _, y in curve.points])
 
 
 def run_charts(training: TrainingProgress) -> list[Chart]:
     attempts = {training.attempt: training.losses} | dict(reversed(training.earlier.items()))
     labels = [f"attempt {number}" for number in attempts] if len(attempts) > 1 else []
-    speeds = _series(training.speeds)
+    speeds = series_of(training.speeds)
     along = "by step" if training.by_step else "by reading"
     loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
-    unread = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
     pace, top = f"Throughput {speed(training) or ''}".rstrip(), max(speeds.ys, default=0) * 1.1
     return [
-        Chart(loss, [_series(curve) for curve in attempts.values()], labels, empty=unread),
+        Chart(loss, [series_of(curve) for curve in attempts.values()], labels, empty=NO_LOSS),
         Chart(pace, [speeds], top=top, empty="Not known."),
     ]
 

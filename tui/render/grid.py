@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ...runner.agent.readings import Gpu, Sample
+from ...runner.agent.record import Record
 from ...runner.doctor.live import HARMFUL_THROTTLES
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import STALE_AFTER, NodeState
@@ -78,12 +79,13 @@ def rows(nodes: Collection[NodeState], wanted: str, order: str, now: float) -> l
     return keys
 
 
-def columns(nodes: Collection[NodeState], width: int) -> tuple[dict[str, int], int]:
-    """Each column's width, and the gap between them."""
+def columns(nodes: Collection[NodeState], width: int, names_runs: bool) -> tuple[dict[str, int], int]:
+    """Each column's width, and the gap between them. A column `names_runs` where several may be at work."""
     name = max((len(node.name) for node in nodes), default=0)
     models = {(gpu.name, len(node.gpus) > 1): gpu for node in nodes for gpu in node.gpus}
     model = max((len(gpu_name(gpu)) + 2 * several for (_, several), gpu in models.items()), default=8)
-    widths = {"NODE": min(max(4, name), 8), "STATE": 0, "RANK": 4, "GPU": min(max(8, model), 11), "LOAD": 4}
+    widths = {"NODE": min(max(4, name), 8), "STATE": 0, "RUN": 6 if names_runs else 0, "RANK": 4}
+    widths |= {"GPU": min(max(8, model), 11), "LOAD": 4}
     widths |= {"VRAM": 8, "TEMP": 4, "POWER": 5, "CPU": 0, "RAM": 0, "NET": 9, "PING": 6, "PORTS": 8}
     gap = 1
 
@@ -95,6 +97,7 @@ def columns(nodes: Collection[NodeState], width: int) -> tuple[dict[str, int], i
         if spare() < 0:
             widths[column] = 0
     wishes = [("PORTS", 10), ("NODE", min(name, 14)), ("LOAD", 13), ("gap", 2), ("GPU", min(model, 16))]
+    wishes += [("RUN", 20)] if names_runs else []
     wishes += [("LOAD", 19), ("STATE", 9), ("CPU", 4), ("RAM", 9), ("NET", 11), ("TEMP", 9), ("PORTS", 12)]
     wishes += [("NODE", min(name, 30)), ("GPU", min(model, 30))]
     for column, size in wishes:
@@ -110,11 +113,24 @@ def columns(nodes: Collection[NodeState], width: int) -> tuple[dict[str, int], i
     return {column: size for column, size in widths.items() if size}, gap
 
 
+def _held_by(holders: Sequence[Run], gpu: Gpu | None, watched: Run | None, width: int) -> Span:
+    """The end of the run's id, and what tells it apart. Another project's run is known by its processes."""
+    if not holders:
+        other = next((process.run for process in (gpu and gpu.processes) or () if process.run), None)
+        return other[-4:] if other else UNKNOWN, "muted"
+    run = holders[0]
+    about = (
+        f"+{len(holders) - 1}" if holders[1:] else f" {run.arguments if run.label.sweep else run.label.name or run.job}"
+    )
+    return run.id[-4:] + (about if holders[1:] or width > 10 else ""), "accent" if watched in holders else ""
+
+
 @dataclass(frozen=True)
 class Grid:
     nodes: Mapping[str, NodeState]
     history: Mapping[str, History]
     run: Run | None
+    live_runs: Sequence[Run]
     left_out: Collection[str]
     local: Collection[str]
     ports: Callable[[str], "PortStatus | None"]
@@ -138,7 +154,13 @@ class Grid:
             mark = [("  left out", "warning")] if node.name in self.left_out else []
             return [*self._fit("NODE", cells["NODE"]), (" " * self.gap, ""), *absence(node, self.now), *mark]  # type: ignore[list-item]
         gpu = node.gpus[position] if node.gpus else None
-        cells = {"RANK": (self._ranks(node, gpu), ""), **cells}
+        holders = self._holders(node, gpu)
+        shown = self.run if self.run in holders or not holders else holders[0]
+        cells = {
+            "RUN": _held_by(holders, gpu, self.run, self.widths.get("RUN", 0)),
+            "RANK": (self._ranks(shown, node, gpu), ""),
+            **cells,
+        }
         cells |= self._gpu_cells(node, gpu, position) if gpu else self._cpu_cells(node, node.sample)
         if leads:
             cells |= self._node_cells(node, node.sample)
@@ -154,8 +176,15 @@ class Grid:
         text, role = content
         return [cell(text, self.widths[column], role, column in _NUMBERS)]  # type: ignore[arg-type]
 
-    def _ranks(self, node: NodeState, gpu: Gpu | None) -> str:
-        run = self.run
+    def _holders(self, node: NodeState, gpu: Gpu | None) -> list[Run]:
+        def holds(record: Record) -> bool:
+            return not record.gpus if gpu is None else gpu.uuid in record.gpus or str(gpu.index) in record.gpus
+
+        return [
+            run for run in self.live_runs if any(s.live and s.via == node.name and holds(s.record) for s in run.current)
+        ]
+
+    def _ranks(self, run: Run | None, node: NodeState, gpu: Gpu | None) -> str:
         if not run or run.over:
             return UNKNOWN
         record = next((seen.record for seen in run.current if seen.via == node.name), None)

@@ -8,7 +8,7 @@ from .frame import bottom_edge, top_edge
 from .line import Line, Role, Span, cell, joined, paragraph
 from .units import figure
 
-_CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "strong", "trend", "moss")
+CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "strong", "trend", "moss")
 _BRAILLE = 0x2800
 # A cell's dots by their column, then by their row from the top.
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
@@ -55,7 +55,7 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
 
 
 def _role(position: int) -> Role:
-    return _CURVE_ROLES[position % len(_CURVE_ROLES)]
+    return CURVE_ROLES[position % len(CURVE_ROLES)]
 
 
 def _points(curve: Series, chart: Chart, most: int) -> list[tuple[float, float]]:

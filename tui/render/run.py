@@ -1,16 +1,15 @@
-"""A run's state and progress, its ranks, and the list of runs."""
+"""A run's state and progress, and its ranks."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection
 
-from ...runner.runs.merged import AttemptView, Run
+from ...runner.runs.breakpoints import waiting_ranks
+from ...runner.runs.merged import Run
 from ...runner.runs.progress import TrainingProgress
 from ...runner.text import duration, plural
-from .findings import sentence
 from .line import UNKNOWN, Line, Role, Span, cell, joined, length, table
 from .units import figure, meter, sparkline, thinned
 
-_WHOLE_IDS_FROM = 110
 _STATES: dict[str, tuple[str, Role]] = {
     "running": ("●", "good"),
     "succeeded": ("✓", "good"),
@@ -18,6 +17,7 @@ _STATES: dict[str, tuple[str, Role]] = {
     "frozen": ("✗", "error"),
     "stopped": ("■", "muted"),
     "restarted": ("■", "muted"),
+    "queued": ("○", "muted"),
     "unknown": ("?", "warning"),
 }
 
@@ -37,7 +37,7 @@ def age(run: Run, now: float) -> str:
     """How long it has lasted, or how long ago it ended."""
     if run.over:
         return f"{duration(now - run.ended)} ago" if run.ended else ""
-    return duration(now - run.created)
+    return duration(now - ((run.settings.queued and run.started) or run.created))
 
 
 def _steps(training: TrainingProgress) -> str | None:
@@ -48,7 +48,8 @@ def _steps(training: TrainingProgress) -> str | None:
 
 def title(run: Run, training: TrainingProgress, now: float, width: int) -> Line:
     left = training.seconds_left if run.state == "running" and not training.silence(now) else None
-    words = [run.job, _steps(training), f"{duration(left)} left" if left else None]
+    name = " ".join(filter(None, [run.label.name or run.job, run.arguments if run.label.sweep else ""]))
+    words = [name, _steps(training), f"{duration(left)} left" if left else None]
     whole, short = (joined([(word, "")] for word in words[first:] if word) for first in (0, 1))
     return short if short and length(whole) > width else whole
 
@@ -69,6 +70,10 @@ def standing(run: Run) -> Line:
 
 def delay(run: Run, training: TrainingProgress, now: float) -> Line:
     """What holds the run up, if anything does."""
+    if run.waiting:
+        return [(run.waiting.reason, "warning" if run.waiting.needs_operator else "")]
+    if waiting := waiting_ranks(run):
+        return [(f"rank {waiting[0].rank} waits at a breakpoint", "warning")]
     if run.state == "running" and (silence := training.silence(now)):
         return [(f"no new step for {duration(silence)}", "warning")]
     slow = training.laggard
@@ -99,6 +104,14 @@ def summary(run: Run, training: TrainingProgress, now: float, width: int) -> lis
     return [*lines, *filter(None, [completion(run, training, width), delay(run, training, now)])]
 
 
+def readiness(queued: int, warm: Collection[str]) -> Line:
+    """How many runs wait, and on how many nodes a Python waits with the job's imports done."""
+    count = sum(state == "warm" for state in warm)
+    word = "warming" if "warming" in warm else "warm"
+    parts = [f"{queued} queued" if queued else "", f"{word} {count}/{len(warm)}" if warm else ""]
+    return joined([(part, "")] for part in parts if part)
+
+
 def completion(run: Run, training: TrainingProgress, width: int) -> Line:
     if not training.steps or training.step is None:
         return []
@@ -125,36 +138,3 @@ def rank_table(run: Run, training: TrainingProgress) -> list[Line]:
         rows.append(row)
     heading = ["RANK", "NODE", "STATE", "PID", *(["SHARE", "WAITING", ""] if balanced else [])]
     return table(heading, rows, right=(0, 3, 4, 5))
-
-
-def history(runs: Sequence[Run], now: float, width: int) -> tuple[list[tuple[str, int | None]], list[Line]]:
-    """A row for each run and, where it had several, each attempt; and the run and attempt of each row."""
-    keys: list[tuple[str, int | None]] = []
-    rows: list[list[str | Span]] = []
-    for run in runs:
-        keys.append((run.id, None))
-        cause = sentence(run.findings[0]) if run.findings and run.state == "failed" else ""
-        # Commands take the end of an id, too.
-        name = run.id if width >= _WHOLE_IDS_FROM else run.id.rpartition("-")[2]
-        spent = _spent(run.created, run.ended if run.over else now)
-        rows.append([run.job, badge(state_word(run)), f"{duration(now - run.created)} ago", spent, name, cause])
-        for attempt in reversed(run.attempts if len(run.attempts) > 1 else ()):
-            keys.append((run.id, attempt.number))
-            rows.append(_attempt_row(run, attempt, now))
-    return keys, table(["JOB", "STATE", "STARTED", "TOOK", "RUN", "CAUSE"], rows, right=(2, 3))
-
-
-def _spent(began: float, ended: float | None) -> str:
-    return duration(ended - began) if ended else UNKNOWN
-
-
-def _attempt_row(run: Run, attempt: AttemptView, now: float) -> list[str | Span]:
-    lasting = attempt.number == run.attempt and not run.over
-    return [
-        (f" attempt {attempt.number}", "muted"),
-        badge(attempt.outcome or (run.state if attempt.number == run.attempt else "unknown")),
-        (f"{duration(now - attempt.started)} ago", "muted"),
-        (_spent(attempt.started, attempt.ended or (now if lasting else None)), "muted"),
-        "",
-        sentence(attempt.findings[0]) if attempt.findings else (f"on {', '.join(attempt.members)}", "muted"),
-    ]

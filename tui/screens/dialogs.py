@@ -1,5 +1,6 @@
 """Small windows that ask one thing, or tell of one failure."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, cast
 
@@ -56,6 +57,31 @@ class Ask(Dialog[str]):
 
     def action_submit(self) -> None:
         self.action_answer(self.query_one(Input).value)
+
+
+class Form(Dialog[list[str]]):
+    """Answers with a text for each of `fields`, which are labels with an example each."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("down", "app.focus_next"), Binding("up", "app.focus_previous")]
+
+    def __init__(self, title: str, fields: Mapping[str, str], values: Sequence[str]) -> None:
+        super().__init__(
+            title,
+            [("Enter", "Go on", "submit"), ("Tab", "Next", "app.focus_next"), ("Esc", "Cancel", "answer(None)")],
+            "form",
+        )
+        self._fields, self._values = fields, values
+
+    def body(self) -> ComposeResult:
+        for (label, example), value in zip(self._fields.items(), self._values, strict=True):
+            yield text_page(functools.partial(paragraph, label, role="muted"), focus=False)
+            yield Input(value, placeholder=example, compact=True)
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+    def action_submit(self) -> None:
+        self.action_answer([field.value for field in self.query(Input)])
 
 
 class Choose(Dialog[str]):

@@ -141,7 +141,7 @@ class LogsView(LogKeys):
     NEEDS_RUN = True
     KEYS = LogKeys.LOG_KEYS
     HINTS = ("back", "follow", "search", "first_error", "only", "wrap", "fold", "save", "next_match", "top")
-    HIDDEN = ("network",)
+    HIDDEN = ("network", "start_with")
     AUTO_FOCUS = "LogView"
 
     def body(self) -> ComposeResult:

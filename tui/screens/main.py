@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from textual import events
 from textual.app import ComposeResult
 
+from ...runner.runs.breakpoints import waiting_ranks
 from ...runner.text import plural
 from ..keys import ACTIONS
 from ..render import findings, grid
@@ -29,8 +30,8 @@ class MainView(View):
     NAME = "Nodes"
     KEYS = ("open", "leave_out", "shell", "reconnect", "filter", "sort")
     HINTS = (
-        *("start", "stop", "restart", "open", "network", "doctor", "logs", "filter", "run", "findings"),
-        *("runs", "leave_out", "sort", "shell", "kill", "stacks", "tensorboard", "add", "palette"),
+        *("start", "stop", "restart", "open", "network", "doctor", "logs", "runs", "start_with", "filter", "run"),
+        *("findings", "leave_out", "sort", "shell", "kill", "stacks", "tensorboard", "add", "palette"),
     )
     AUTO_FOCUS = "#grid"
 
@@ -61,6 +62,8 @@ class MainView(View):
         names: Sequence[str] = self.HINTS
         if not self.state.cluster.config.path:
             names = ("add", "open", "doctor", "shell", "palette")
+        elif self.run and waiting_ranks(self.run):
+            names = ("debug", *names)
         elif len(self.state.live_runs) > 1:
             names = (*names[:3], "next_run", *names[3:])
         return [(name, "Node" if name == "open" else ACTIONS[name].label) for name in names]
@@ -71,8 +74,10 @@ class MainView(View):
         height = self._share_height(max(1, len(rows)) + 1 + _BORDER)
         local = [node.name for node in state.cluster.config.nodes.values() if node.local]
         ports = state.ports.status if state.ports else lambda node: None
-        layout = grid.columns(state.nodes.values(), self.app.size.width - 4)
-        drawn = grid.Grid(state.nodes, state.history, state.run, state.left_out, local, ports, now, *layout)
+        live, queued = state.live_runs, sum(run.state == "queued" for run in state.runs)
+        several = bool(queued) or len(live) > 1 or any(run.settings.queued for run in live)
+        layout = grid.columns(state.nodes.values(), self.app.size.width - 4, several)
+        drawn = grid.Grid(state.nodes, state.history, state.run, live, state.left_out, local, ports, now, *layout)
 
         def row(index: int) -> Line:
             return drawn.row(rows[index], leads=not index or rows[index - 1][0] != rows[index][0])
@@ -123,17 +128,20 @@ class MainView(View):
 
     def _run_lines(self, width: int) -> list[Line]:
         run, config, keys = self.state.run, self.state.cluster.config, self.state.keys
+        ready = run_text.readiness(
+            sum(run.state == "queued" for run in self.state.runs), self.state.warm.states.values()
+        )
         if job := self.launching:
-            self._summary.set_title([(job, "")])
+            self._summary.set_title([(job, "")], ready)
             return [
                 [run_text.badge("starting")],
                 *paragraph("No rank starts until every node is ready.", width, "muted"),
             ]
         if run:
             training = self.state.feed(run).training
-            self._summary.set_title(run_text.title(run, training, time.time(), width - 3))
+            self._summary.set_title(run_text.title(run, training, time.time(), width - 3), ready)
             return run_text.summary(run, training, time.time(), width)
-        self._summary.set_title([("Run" if config.path else "No cluster.toml here", "")])
+        self._summary.set_title([("Run" if config.path else "No cluster.toml here", "")], ready)
         if not config.path:
             text = f"This is your machine alone. Press {keys.shown('add')} to add another, "
             text += "or run `rankdeck init HOST...`."

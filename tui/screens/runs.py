@@ -1,49 +1,100 @@
-"""Past and present runs, with their attempts."""
+"""Past, present and waiting runs, with their attempts."""
 
+import asyncio
 import time
 
 from textual.app import ComposeResult
+from textual.worker import Worker
 
+from ...runner.runs.last_progress import last_progress
 from ...runner.runs.merged import Run
-from ..render import run as run_text
+from ..render.history import HistoryTable, RowKey
 from ..widgets.lines import Table
 from ..widgets.prompt import Prompt
 from .ui import Selected
 from .view import View
 
+_LOSS_INTERVAL = 2.0
+
 
 class RunsView(View):
     NAME = "History"
-    KEYS = ("open", "filter")
-    HINTS = ("back", "open", "logs", "findings", "filter", "start", "stop", "restart")
+    KEYS = ("open", "filter", "mark", "compare", "pull", "retry", "first", "remove", "resume")
+    HINTS = ("back", "open", "mark", "compare", "pull", "retry", "first", "remove", "stop", "logs", "filter")
 
     def __init__(self) -> None:
         super().__init__()
         self._table, self._prompt = Table("runs", "panel"), Prompt()
-        self._rows: list[tuple[str, int | None]] = []
+        self._rows: list[RowKey] = []
         self._wanted = ""
+        self._marked: set[str] = set()
+        self._unfolded: set[str] = set()
+        self._losses: dict[str, float | None] = {}
+        self._reading: Worker[None] | None = None
+
+    @property
+    def _row_runs(self) -> list[Run]:
+        """The run under the cursor, or those of the sweep there, oldest first."""
+        name = self._rows[self._table.cursor].id if self._rows else ""
+        return [run for run in reversed(self.state.runs) if name in (run.id, run.label.sweep)]
 
     @property
     def run(self) -> Run | None:
-        return self.state.run_by_id(self._rows[self._table.cursor][0]) if self._rows else None
+        runs = self._row_runs
+        return next((run for run in runs if run.live), runs[0] if runs else None)
 
     @property
     def selected(self) -> Selected:
-        return Selected(self.run, attempt=self._rows[self._table.cursor][1] if self._rows else None)
+        row = self._rows[self._table.cursor] if self._rows else RowKey("")
+        marked = [run for run in reversed(self.state.runs) if run.id in self._marked]
+        is_sweep = not marked and any(run.label.sweep == row.id for run in self._row_runs)
+        return Selected(self.run, attempt=row.attempt, runs=tuple(marked or self._row_runs), is_sweep=is_sweep)
 
     def body(self) -> ComposeResult:
         yield from (self._table, self._prompt)
 
+    def enter(self, selected: Selected) -> None:
+        super().enter(selected)
+        self._marked = set()
+        self._reading = self.ui.spawn("Reading the losses", self._read_losses())
+
+    def leave(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+
+    async def _read_losses(self) -> None:
+        read: dict[str, Run] = {}
+        while True:
+            changed = [run for run in self.state.runs if run.attempts and (run.live or read.get(run.id) is not run)]
+            progress = await last_progress(self.state.cluster, changed)
+            self._losses |= {run: last.loss for run, last in progress.items()}
+            read |= {run.id: run for run in changed}
+            self.state.redraw_soon()
+            await asyncio.sleep(_LOSS_INTERVAL)
+
     def draw(self) -> None:
         words = self._wanted.lower().split()
-        runs = [run for run in self.state.runs if all(w in f"{run.job} {run.id} {run.state}".lower() for w in words)]
-        self._rows, (heading, *lines) = run_text.history(runs, time.time(), self.app.size.width)
+        runs = [run for run in self.state.runs if all(word in _searched(run) for word in words)]
+        unfolded = {run.label.sweep or "" for run in runs} if words else self._unfolded
+        drawn = HistoryTable(self._losses, self._marked, unfolded, time.time(), self.app.size.width)
+        self._rows, (heading, *lines) = drawn.rows(runs)
         self._table.show_rows(heading, self._rows, lines.__getitem__, "No run fits." if words else "No run yet.")
-        title = f"History · {len(runs)}"
-        self._table.set_title([(f"{title} · /{self._wanted}" if words else title, "")])
+        marks = sum(run.id in self._marked for run in self.state.runs)
+        parts = ["History", str(len(runs)), f"/{self._wanted}" if words else "", f"{marks} marked" if marks else ""]
+        self._table.set_title([(" · ".join(filter(None, parts)), "")])
 
     def action_open(self) -> None:
-        self.ui.act("logs" if self.selected.attempt else "run", self.selected)
+        if self._rows and self.run and self.run.label.sweep == self._rows[self._table.cursor].id:
+            self._unfolded ^= {self._rows[self._table.cursor].id}
+            self.tick(True)
+        else:
+            self.ui.act("logs" if self.selected.attempt else "run", self.selected)
+
+    def action_mark(self) -> None:
+        ids = {run.id for run in self._row_runs}
+        self._marked = self._marked - ids if ids <= self._marked else self._marked | ids
+        self._table.action_move(1)
+        self.tick(True)
 
     def action_findings(self) -> None:
         if run := self.run:
@@ -51,14 +102,19 @@ class RunsView(View):
         self.ui.act("findings", self.selected)
 
     def action_filter(self) -> None:
-        self._prompt.open("Filter by job, id or state", self._wanted, self._filter, live=True)
+        self._prompt.open("Filter by name, setting, id or state", self._wanted, self._filter, live=True)
 
     def _filter(self, wanted: str) -> None:
         self._wanted = wanted.strip()
         self.tick(True)
 
     def action_back(self) -> None:
-        if self._wanted:
+        if self._wanted or self._marked:
+            self._marked = set()
             self._filter("")
         else:
             super().action_back()
+
+
+def _searched(run: Run) -> str:
+    return f"{run.job} {run.id} {run.state} {run.label.name or ''} {run.arguments}".lower()

@@ -18,11 +18,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Selected:
-    """What a key acts on, in the view where it was pressed."""
+    """What a key acts on, in the view where it was pressed. `runs` are the marked ones, or those of a sweep."""
 
     run: Run | None = None
     node: str | None = None
     attempt: int | None = None
+    runs: tuple[Run, ...] = ()
+    is_sweep: bool = False
+
+    @property
+    def all_runs(self) -> tuple[Run, ...]:
+        return self.runs or ((self.run,) if self.run else ())
 
 
 class Ui(Protocol):

@@ -8,6 +8,7 @@ from textual.worker import Worker
 
 from ...runner.doctor.current import current_findings, with_earlier, with_waiting_time
 from ...runner.findings import Finding, by_urgency
+from ...runner.jobs.keep_warm import KeepWarm
 from ...runner.network.port_monitor import PortMonitor
 from ...runner.network.report import NetworkReport
 from ...runner.nodes.cluster import Cluster
@@ -42,6 +43,9 @@ class ScreenState:
         self.doctor_findings: list[Finding] = []
         self.launch_findings: list[Finding] = []
         self.config_problem: Finding | None = None
+        self.warm = KeepWarm(cluster)
+        self.last_form = ["", "", "", ""]
+        """What was last typed into the form that starts a job."""
         self.pacer = Pacer()
         self._spawn = spawn
         self._watched: str | None = None
@@ -136,7 +140,7 @@ class ScreenState:
         for run in self.runs:
             if run.id in before and run.over and not before[run.id].over:
                 self._ended.append(run)
-            elif run.id not in before and run.live and not (watched and watched.live):
+            elif run.live and not (run.id in before and before[run.id].live) and not (watched and watched.live):
                 self._watched = None
             # A node that was away brings lines that were missed.
             read = run.id in self._feeds and self._feeds[run.id][0].complete

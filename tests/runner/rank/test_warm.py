@@ -39,8 +39,8 @@ if __name__ == "__main__":
     print("seen", json.dumps({
         "argv": sys.argv, "path": sys.path, "main": sorted(vars(sys.modules["__main__"])), "file": __file__,
         "cwd": os.getcwd(), "flags": str(sys.flags), "ps": me.cmdline(), "ps_rank": me.environ()["RANK"],
-        "environ": {name: value for name, value in os.environ.items() if not name.startswith(("RANKDECK_", "MASTER_PORT"))
-                    and name not in ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "PYTEST_CURRENT_TEST")},
+        "environ": {name: value for name, value in os.environ.items()
+                    if not name.startswith(("RANKDECK_", "MASTER_PORT", "TORCHELASTIC_RUN", "TORCHELASTIC_ERROR"))},
         "signals": [str(signal.getsignal(number)) for number in range(1, 32)], "timer": signal.getitimer(0),
         "blocked": list(signal.pthread_sigmask(0, [])), "wakeup": signal.set_wakeup_fd(-1),
         "descriptors": me.num_fds(), "stdin": sys.stdin.read(), "seekable": sys.stdout.seekable(),
@@ -52,7 +52,8 @@ if __name__ == "__main__":
                  for way in (("fork", "spawn") if os.environ["RANK"] == "0" else ())],
     }))
     key = multiprocessing.current_process().authkey.hex()
-    print("drawn", json.dumps([mark.PID != os.getpid(), random.random(), numpy.random.rand(), torch.rand(1).item(), key]))
+    numbers = [random.random(), numpy.random.rand(), torch.rand(1).item(), key]
+    print("drawn", json.dumps([mark.PID != os.getpid(), *numbers]))
 """
 SHORT = """
 import os, sys, time

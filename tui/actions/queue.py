@@ -1,0 +1,82 @@
+"""The keys for queued runs and their results. Each asks what it must, then calls what its command calls."""
+
+import asyncio
+
+from ...runner.errors import RankdeckError
+from ...runner.jobs import clean, enqueue, waiting
+from ...runner.runs.merged import Run
+from ...runner.sync import pull
+from ...runner.sync.fetch import Fetched
+from ...runner.text import plural, size
+from ..screens.dialogs import Confirm
+from ..screens.ui import Selected
+from .ui import ActionUi
+
+_TIDY_INTERVAL = 5.0
+
+
+def _chosen(selected: Selected) -> tuple[Run, ...]:
+    if not selected.all_runs:
+        raise RankdeckError("There is no run yet.")
+    return selected.all_runs
+
+
+async def retry(ui: ActionUi, selected: Selected) -> None:
+    chosen = list(_chosen(selected))
+    if selected.is_sweep and not (chosen := enqueue.worth_retrying(chosen)):
+        raise RankdeckError("No run of this sweep has failed or been stopped.", "Open it, and select a run.")
+    text = "They get" if chosen[1:] else "It gets"
+    if await ui.ask(Confirm(f"Retry {plural(len(chosen), 'run')}?", f"{text} the same frozen code again.", "Queue")):
+        with ui.working("Queueing again") as work:
+            await enqueue.retry(ui.state.cluster, chosen, work.report, first=False, force=False)
+        ui.tell(f"Queued {plural(len(chosen), 'run')} again")
+
+
+async def move_first(ui: ActionUi, selected: Selected) -> None:
+    await waiting.move_first(ui.state.cluster, _chosen(selected))
+    ui.tell("Moved to the front of the queue")
+
+
+async def resume(ui: ActionUi, selected: Selected) -> None:
+    ui.tell(f"Resumed {plural(await waiting.resume(ui.state.cluster), 'run')}")
+
+
+async def pull_output(ui: ActionUi, selected: Selected) -> None:
+    """Fetch each queued run's own folder, and for plain runs the workdir that they share."""
+    cluster, chosen = ui.state.cluster, _chosen(selected)
+    results: list[Fetched | RankdeckError | None] = []
+    with ui.working("Pulling") as work:
+        if nodes := {node for run in chosen if not run.settings.queued for node in run.nodes if node in cluster.nodes}:
+            results += (await pull.pull(cluster, sorted(nodes), work.report)).values()
+        for run in (run for run in chosen if run.own_folders):
+            results += (await pull.pull_run(cluster, run, work.report, readonly=ui.state.readonly)).values()
+    fetched = [result for result in results if isinstance(result, Fetched)]
+    amount = f"{plural(sum(each.written for each in fetched), 'file')} ({size(sum(each.size for each in fetched))})"
+    ui.tell(f"Pulled {amount}", f"They are in {cluster.config.root / pull.DEFAULT_FOLDER}" if fetched else "")
+    for failure in (result for result in results if isinstance(result, RankdeckError)):
+        raise failure
+    if missed := [f"{path}: {why}" for each in fetched for path, why in each.missed.items()]:
+        raise RankdeckError(f"{plural(len(missed), 'file')} could not be fetched.", "\n".join(missed[:10]))
+
+
+async def remove(ui: ActionUi, selected: Selected) -> None:
+    cluster, chosen = ui.state.cluster, _chosen(selected)
+    if not (ended := [run for run in chosen if not clean.obstacle(cluster, run)]):
+        stop = ui.state.keys.shown("stop")
+        why = clean.obstacle(cluster, chosen[0])
+        raise RankdeckError(f"{chosen[0].id} cannot be removed: {why}.", f"{stop} stops a run that trains or waits.")
+    with ui.working("Measuring"):
+        usages = await clean.measure(cluster, ended)
+    text = f"Their records, logs and own folders take {size(sum(usage.size for usage in usages))}, and go for good."
+    if unpulled := sum(bool(usage.unpulled) for usage in usages):
+        text += f"\nThe output of {plural(unpulled, 'run')} was never pulled; {ui.state.keys.shown('pull')} fetches it."
+    if await ui.ask(Confirm(f"Remove {plural(len(ended), 'ended run')}?", text, "Remove", dangerous=True, enter=False)):
+        with ui.working("Removing"):
+            ui.tell(f"Freed {size(await clean.remove(cluster, ended))}")
+
+
+async def drop_outdated(ui: ActionUi) -> None:
+    """Tell nodes that come back of the runs that have ended meanwhile, for as long as the screen is open."""
+    while True:
+        await asyncio.sleep(_TIDY_INTERVAL)
+        await waiting.drop_outdated(ui.state.cluster)
