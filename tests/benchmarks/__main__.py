@@ -10,6 +10,8 @@ names = [
     "launch",
     "faults",
     "shared",
+    "queue",
+    "tunnel",
     "network",
     "doctor",
     "explain",

@@ -1,39 +1,57 @@
-"""Launch, restart and stop on three hosts, beside ssh + torchrun and mpirun.
+"""Launch, restart, recovery and stop on three hosts, beside ssh + torchrun and mpirun.
 
-Run as root: python -m tests.benchmarks.launch [ROUNDS]. Rounds alternate between the tools; the first is a warm-up. All
+Run as root: python -m tests.benchmarks.launch [ROUNDS]. Rounds alternate between the tools, after one to warm up. All
 hosts share one clock, so the script itself says when it had its first collective and each later step.
 """
 
+import asyncio
 import re
 import signal
 import sys
 import time
 
+from rankdeck.runner.config import load_config
 from tests.benchmarks.figures import spread
-from tests.end_to_end.project import Project, ranks, read_until
+from tests.end_to_end.project import Project, processes, ranks, read_until
 from tests.lab import Lab, wait_until
+from tests.tui.driving import opened
 
 SCRIPT = """
 import os, time
-for ours, theirs in (("RANK", "OMPI_COMM_WORLD_RANK"), ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")):
-    os.environ.setdefault(ours, os.environ.get(theirs, ""))
 import torch, torch.distributed as dist
+{imports}
 
 dist.init_process_group("gloo")
-dist.all_reduce(torch.ones(1))
-if dist.get_rank() == 0:
-    print("first collective at", time.time(), flush=True)
 while True:
     dist.all_reduce(torch.ones(1))
     if dist.get_rank() == 0:
         with open("steps", "a") as steps:
-            print(os.environ.get("TORCHELASTIC_RESTART_COUNT"), time.time(), file=steps)
+            print(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0), time.time(), file=steps)
+    if os.path.exists("crash"):
+        os.remove("crash")
+        raise RuntimeError("on purpose")
     time.sleep(0.02)
 """
+BY_HAND, MPIRUN = "ssh + torchrun", "mpirun"
 
 
-def first_collective(process):
-    return float(read_until(process, "first collective at").split()[-1])
+class Steps:
+    """The times of rank 0's collectives, by attempt."""
+
+    def __init__(self, lab):
+        self._path = lab.hosts[0].home / "rankdeck/project/steps"
+        self._path.unlink(missing_ok=True)
+        self.began = time.time()
+
+    def of(self, attempt):
+        text = self._path.read_text() if self._path.exists() else ""
+        return [float(moment) for moment in re.findall(rf"(?m)^{attempt - 1} (.*)\n", text)]
+
+    def launch(self):
+        return wait_until(lambda: self.of(1), 300)[0] - self.began
+
+    def pause_before(self, attempt):
+        return wait_until(lambda: self.of(attempt), 300)[0] - self.of(attempt - 1)[-1]
 
 
 def until_nothing_is_left(lab, began):
@@ -43,69 +61,82 @@ def until_nothing_is_left(lab, began):
 
 
 def by_hand(lab):
-    began, master = time.time(), lab.hosts[0].address
+    steps, master = Steps(lab), lab.hosts[0].address
     torchrun = f"cd rankdeck/project && GLOO_SOCKET_IFNAME=eth0 exec {lab.python} -m torch.distributed.run"
-    shells = [
+    for rank, host in enumerate(lab.hosts):
         lab.operator.popen(
             "ssh", host.name, f"{torchrun} --nnodes 3 --node-rank {rank} --master-addr {master} train.py"
         )
-        for rank, host in enumerate(lab.hosts)
-    ]
-    took = first_collective(shells[0]) - began
+    took = steps.launch()
     for process in [process for host in lab.hosts for process in ranks(host)]:
         process.kill()
-    until_nothing_is_left(lab, began)
-    return {"ssh + torchrun: launch": took}
+    until_nothing_is_left(lab, 0)
+    return {BY_HAND: took}
 
 
 def with_mpirun(lab):
-    settings = ["GLOO_SOCKET_IFNAME=eth0", f"MASTER_ADDR={lab.hosts[0].address}", "MASTER_PORT=29500"]
+    settings = f"GLOO_SOCKET_IFNAME=eth0 MASTER_ADDR={lab.hosts[0].address} MASTER_PORT=29500 WORLD_SIZE=3"
     options = ["--host", "n1,n2,n3", "--mca", "plm_rsh_no_tree_spawn", "1", "--wdir", "/home/ops/rankdeck/project"]
-    mpirun = lab.operator.popen("mpirun", *options, "--bind-to", "none", "env", *settings, lab.python, "train.py")
-    first_collective(mpirun)
-    began = time.time()
+    steps, command = Steps(lab), f"{settings} RANK=$OMPI_COMM_WORLD_RANK exec {lab.python} train.py"
+    mpirun = lab.operator.popen("mpirun", *options, "--bind-to", "none", "sh", "-c", command)
+    took, began = steps.launch(), time.time()
     mpirun.send_signal(signal.SIGINT)
     mpirun.wait()
-    return {"mpirun: Ctrl-C": until_nothing_is_left(lab, began)}
+    return {MPIRUN: took, "mpirun: Ctrl-C": until_nothing_is_left(lab, began)}
 
 
-def with_rankdeck(lab, by_command):
-    steps = lab.hosts[0].home / "rankdeck/project/steps"
-    steps.unlink(missing_ok=True)
-    began = time.time()
-    running = lab.rankdeck_process("run")
-    figures = {"rankdeck: launch": first_collective(running) - began}
-    lab.rankdeck("restart", check=True)
-    resumed = first_collective(running)
-    figures["rankdeck: restart's pause"] = resumed - float(re.findall(r"(?m)^0 (.*)$", steps.read_text())[-1])
-    began = time.time()
-    if by_command:
-        running.kill()
-        lab.rankdeck("stop", check=True)
-    else:
-        running.send_signal(signal.SIGINT)
-        running.wait()
-    return figures | {f"rankdeck: {'stop' if by_command else 'Ctrl-C'}": until_nothing_is_left(lab, began)}
+def cold(lab):
+    steps, running = Steps(lab), lab.rankdeck_process("run")
+    read_until(running, "attempt 1")
+    took, began = steps.launch(), time.time()
+    running.send_signal(signal.SIGINT)
+    running.wait()
+    return {"cold `rankdeck run`": took, "rankdeck: Ctrl-C": until_nothing_is_left(lab, began)}
+
+
+async def on_the_screen(lab, project):
+    async with opened(load_config(project.folder / "cluster.toml")) as screen:
+        await screen.shows("warm 3/3", timeout=300)
+        (waiting,) = processes(lab.hosts[0], "rankdeck-waiting-python")
+        figures, steps = {"the waiting Python, MiB": waiting.memory_info().rss / 2**20}, Steps(lab)
+        await screen.type("s")
+        figures["`s` on an open screen"] = await asyncio.to_thread(steps.launch)
+        await screen.shows("● running")
+        await screen.press("r", "y")
+        figures["the pause of a restart"] = await asyncio.to_thread(steps.pause_before, 2)
+        lab.hosts[1].write("rankdeck/project/crash", "")
+        figures["the pause after a crash"] = await asyncio.to_thread(steps.pause_before, 3)
+        await screen.press("K", "y")
+        await screen.shows("■ stopped")
+    until_nothing_is_left(lab, 0)
+    return figures
+
+
+def report(title, rounds):
+    print(f"\n| {title} | Seconds | To {BY_HAND} | To {MPIRUN} |\n|---|---|---|---|")
+    for name in rounds[0]:
+        baselines = [None, "mpirun: Ctrl-C"] if "Ctrl-C" in name else [None] * 2 if "MiB" in name else [BY_HAND, MPIRUN]
+        ratios = [spread([each[name] / each[baseline] for each in rounds if baseline]) for baseline in baselines]
+        print(f"| {name} | {spread([each[name] for each in rounds])} | {' | '.join(ratios)} |", flush=True)
 
 
 def main(count=5):
     with Lab(3) as lab:
-        project = Project(lab, SCRIPT)
+        project = Project(lab, SCRIPT.format(imports=""), restarts=1)
         # As a new user has it: rankdeck finds the Python.
         del project.config["defaults"]
         project.save()
         for host in lab.hosts:
             host.run("ln", "-s", lab.python.removesuffix("/bin/python"), "venv")
+        report("Plain torch", [cold(lab) | by_hand(lab) | with_mpirun(lab) for _ in range(count + 1)][1:])
+        lab.project({"train.py": SCRIPT.format(imports="from transformers import AutoModelForCausalLM, Trainer")})
+        cold(lab)
         rounds = []
-        for _ in range(count + 1):
-            rounds.append(with_rankdeck(lab, True) | by_hand(lab) | with_mpirun(lab) | with_rankdeck(lab, False))
-    baselines = {"launch": "ssh + torchrun: launch", "restart's pause": "ssh + torchrun: launch"}
-    print("| | Seconds | Ratio to its baseline |\n|---|---|---|")
-    for name in sorted(rounds[0]):
-        tool, _, what = name.partition(": ")
-        baseline = baselines.get(what, "mpirun: Ctrl-C")
-        ratios = [figures[name] / figures[baseline] for figures in rounds[1:] if tool == "rankdeck"]
-        print(f"| {name} | {spread([figures[name] for figures in rounds[1:]])} | {spread(ratios)} |")
+        for _ in range(count):
+            with lab.as_operator():
+                figures = asyncio.run(on_the_screen(lab, project))
+            rounds.append(figures | by_hand(lab) | {MPIRUN: with_mpirun(lab)[MPIRUN]})
+        report("With transformers", rounds)
 
 
 if __name__ == "__main__":

@@ -42,9 +42,9 @@ def test_no_table_leaves_two_actions_on_one_key(wanted):
 
 
 def test_a_table_from_before_an_action_existed_keeps_its_key():
-    keys = KeyMap({"start": "S", "stop": "p"})
+    keys = KeyMap({"start": "b", "stop": "p"})
     assert not keys.problems
-    assert [keys.shown(name) for name in ("start", "stop", "start_with", "pull")] == ["S", "p", ":", ":"]
+    assert [keys.shown(name) for name in ("start", "stop", "debug", "pull")] == ["b", "p", ":", ":"]
 
 
 def test_the_manual_lists_every_action_with_its_key():
