@@ -24,7 +24,7 @@ def test_every_toml_block_is_a_valid_config():
     found = [(page, block) for page in GUIDES.glob("*.md") for block in blocks(page, "toml")]
     assert found
     for page, block in found:
-        whole = block if "nodes" in tomli.loads(block) else f"{block}\n[nodes.any]\n"
+        whole = block if "nodes" in tomli.loads(block) else f"{block}\n[nodes.a]\n[nodes.b]\n"
         assert parse_config(whole, page).nodes
 
 

@@ -8,6 +8,7 @@ from rankdeck.runner.agent import codec, commands, logfile, wire
 from rankdeck.runner.agent.keeper import output, peers
 from rankdeck.runner.config import load_config, parse_config
 from rankdeck.runner.errors import RankdeckError, UsageError
+from rankdeck.runner.jobs import sweep
 from rankdeck.runner.nodes.cluster import Cluster
 
 MIB = 1 << 20
@@ -22,6 +23,7 @@ def test_the_manual_gives_the_sizes_that_the_code_has():
         f"A log line | {logfile.MAX_LINE >> 10} KiB",
         f"restart | {output.MAX_LOG >> 30} GiB",
         f"disk is full | {output.MAX_BACKLOG >> 20} MiB",
+        f"waiting in a project | {sweep.MOST_RUNS:,}",
     ):
         assert row in manual
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import os
 import shutil
 import socket
@@ -15,6 +14,7 @@ from typing import IO, Any
 from . import codec, places, ports, warm, watch
 from .boot import boot_identity
 from .environment import module_command
+from .locks import locked
 from .record import Record, folder_name
 from .requests import ControlRequest, Invitation
 from .spec import RunSpec
@@ -133,8 +133,7 @@ def _claim(folder: RunFolder, first: Record, spec: RunSpec) -> int:
     runs = runs_folder(spec.project)
     try:
         places.make_private(runs)
-        with open(runs.parent / "lock", "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as project:
-            fcntl.flock(project, fcntl.LOCK_EX)
+        with locked(runs.parent / "lock"):
             for other in () if spec.queued else map(RunFolder, runs.iterdir()):
                 record = (other.read() or other.ask_record()) if other.is_alive() else None
                 is_live = record and record.phase != "ended" and not record.queued

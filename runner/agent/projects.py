@@ -1,10 +1,10 @@
 """Which project a name belongs to on this node, by the marks that its operators left (see config/identity.py)."""
 
 import contextlib
-import fcntl
 import json
 
 from . import places
+from .locks import locked
 from .sync.store import write_whole
 
 _FILE = "project.json"
@@ -31,11 +31,11 @@ def claim(project: str, marks: list[str], folder: str, join: bool) -> str | None
     # A full disk is for the sync or the launch to report.
     with contextlib.suppress(OSError):
         places.make_private(state)
-        with (state / "project.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(state / "project.lock"):
             if not join and (other := rival(project, marks)):
                 return other
             if not set(marks) <= set(known := _read(project)[1]):
                 kept = [*(mark for mark in known if mark not in marks), *marks][-_MOST_MARKS:]
                 write_whole(str(state / _FILE), json.dumps({"folder": folder, "marks": kept}).encode())
+                (state / _FILE).chmod(0o600)
     return None

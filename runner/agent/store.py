@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from . import codec, places, unix_sockets
-from .locks import try_lock
+from .locks import private, try_lock
 from .record import UNKNOWN_JOB, Notice, Record
 from .requests import ControlRequest
 
@@ -19,10 +19,6 @@ RECORD_ROOM = 128 << 10
 
 def runs_folder(project: str) -> Path:
     return places.state_folder(project) / "runs"
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)
 
 
 class RunFolder:
@@ -82,7 +78,7 @@ class RunFolder:
 
     def _replace(self, content: bytes, durable: bool) -> None:
         """Replace the record atomically. The old file becomes the spare, so no block is ever freed."""
-        with open(self._spare, "r+b", opener=_private) as file:
+        with open(self._spare, "r+b", opener=private) as file:
             file.write(content.ljust(RECORD_ROOM))
             file.truncate()
             if durable:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import os
 import select
@@ -10,10 +9,12 @@ import socket
 import subprocess
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from . import codec, places, unix_sockets
 from .environment import process_environment, raise_file_limit
 from .layout import launcher_environment, runs_in_python
+from .locks import locked
 from .spec import NodeSpec, RunSpec
 from .sync.run_folders import workdir_of
 
@@ -53,15 +54,23 @@ def hold(spec: RunSpec, node: NodeSpec, secrets: Mapping[str, str]) -> socket.so
     path = places.machine_folder() / "warm" / name
     with contextlib.suppress(OSError):
         places.make_private(path.parent)
-        with open(path.with_name(".lock"), "a") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with locked(path.with_name(".lock")):
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                 return unix_sockets.connect(path, None, socket.SOCK_SEQPACKET)
+            _remove_dead_sockets(path.parent)
             with unix_sockets.listen(path, socket.SOCK_SEQPACKET) as listener:
                 places_on_disk = {"socket_path": str(path), "notes_folder": str(places.code_folder())}
                 _start(node.python, workdir, variables, listener, settings | places_on_disk)
                 return unix_sockets.connect(path, None, socket.SOCK_SEQPACKET)
     return None
+
+
+def _remove_dead_sockets(folder: Path) -> None:
+    """Those that a reboot or a kill has left. Each is named in the kernel's list for as long as it listens."""
+    listening = Path("/proc/net/unix").read_text(errors="replace")
+    for path in folder.glob("[!.]*"):
+        if f"/{path.name}\n" not in listening:
+            path.unlink(missing_ok=True)
 
 
 def _start(

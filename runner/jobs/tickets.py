@@ -123,7 +123,7 @@ class Submission:
                     self._seats(spec.node(name)) if takes_part else (),
                     after,
                     at_once,
-                    bool(hidden),
+                    tuple(hidden),
                     offset,
                 )
                 for spec, key, order in zip(specs, keys, orders, strict=True)

@@ -64,10 +64,14 @@ async def move_first(cluster: Cluster, chosen: Sequence[Run]) -> None:
     await cluster.until(lambda: all(run.id in orders for run in waiting_runs(cluster)[:1]), 2)
 
 
+def _need_operator(cluster: Cluster) -> list[Run]:
+    return [run for run in runs(cluster) if run.waiting and run.waiting.needs_operator]
+
+
 async def resume(cluster: Cluster) -> int:
     """Go on with paused sweeps, and give runs the secrets that a reboot lost. Returns how many runs were held."""
     held: dict[tuple[str, str, str], list[str]] = {}
-    for run in waiting_runs(cluster):
+    for run in _need_operator(cluster):
         for seen in run.current:
             if seen.reachable and seen.record.waiting and seen.record.waiting.needs_operator:
                 held.setdefault((seen.via, seen.record.node, run.job), []).append(run.id)
@@ -75,5 +79,8 @@ async def resume(cluster: Cluster) -> int:
     for (via, node, job), ids in held.items():
         hidden = secret_values(config.nodes.get(node, config.nodes[via]), config.job(job), os.environ)
         await cluster.agent(via).call(client.resume, config.name, node, tuple(ids), hidden)
-    await cluster.until(lambda: not any(run.waiting and run.waiting.needs_operator for run in runs(cluster)), 2)
+    await cluster.until(lambda: not _need_operator(cluster), 2)
+    for run in _need_operator(cluster):
+        if unset := [name for name in config.job(run.job).pass_env if name not in os.environ]:
+            raise RankdeckError(f"{run.id} needs {unset[0]}, which is not set here.", f"export {unset[0]}=...")
     return len({run for ids in held.values() for run in ids})

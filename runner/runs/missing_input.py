@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,9 @@ def with_cause(config: Config, run: "Run", findings: Sequence[Finding]) -> list[
         for line in finding.evidence.splitlines():
             if cause := from_log_line(config, run.job, finding.node, workdirs.get(finding.node or "", ""), line):
                 # That one's advice to sync would not help.
-                return [cause, *(other for other in findings if other.id != "path-missing-on-worker")]
+                moot = {other.fix for other in findings if other.id == "path-missing-on-worker"}
+                others = (other for other in findings if other.id != "path-missing-on-worker")
+                return [cause, *(replace(other, fix=cause.fix) if other.fix in moot else other for other in others)]
     return list(findings)
 
 

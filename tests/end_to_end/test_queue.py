@@ -155,6 +155,7 @@ def test_a_waiting_run_survives_a_reboot_and_its_secrets_are_never_on_disk(make_
     project.end()
     assert "n1 has lost its secrets" in project.reasons()[with_secret]
     project.await_tags(node, "first", "plain")
+    assert "needs TOKEN" in lab.rankdeck("queue", "--resume").stderr
     lab.rankdeck("queue", "--resume", check=True, **secret)
     project.await_tags(node, "first", "plain", "secret")
     assert project.begun(node)[-1]["token"]

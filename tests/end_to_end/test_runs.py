@@ -150,7 +150,7 @@ def test_a_run_whose_output_cannot_be_written_trains_on_and_says_so(make_lab):
         running = lab.rankdeck_process("run", stdout=full, stderr=subprocess.PIPE)
     said = running.communicate(timeout=60)[1]
     assert running.returncode == 1 and "Traceback" not in said
-    assert "No space left" in said and "`rankdeck attach train`" in said and ranks(lab["n1"])
+    assert "No space left" in said and "`rankdeck attach " in said and ranks(lab["n1"])
 
 
 @pytest.mark.slow
@@ -241,7 +241,7 @@ def test_keepers_leave_when_the_operator_is_killed_before_the_go(lab):
     lab["n3"].write("slow/torch/__init__.py", "import time; time.sleep(600)")
     project = Project(lab, DDP, {"n3": {"env": {"PYTHONPATH": "/home/ops/slow"}}})
     running = lab.rankdeck_process("run")
-    wait_until(lambda: processes(lab["n3"], "standby"))
+    wait_until(lambda: processes(lab["n3"], "rankdeck-waiting-python"))
     running.kill()
     project.await_nothing_left()
     assert project.runs() == []
@@ -251,7 +251,7 @@ def test_a_stop_during_prepare_ends_the_launch(lab):
     lab["n3"].write("slow/torch/__init__.py", "import time; time.sleep(600)")
     project = Project(lab, DDP, {"n3": {"env": {"PYTHONPATH": "/home/ops/slow"}}})
     running = lab.rankdeck_process("run")
-    wait_until(lambda: processes(lab["n3"], "standby"))
+    wait_until(lambda: processes(lab["n3"], "rankdeck-waiting-python"))
     lab.rankdeck("stop", check=True)
     assert running.wait(60) == 1
     project.await_nothing_left()

@@ -19,7 +19,7 @@ def calls(monkeypatch):
     """What the keys ask of the runner."""
     made = []
 
-    async def start(cluster, job, report, nodes=None, args=(), force=False):
+    async def start(cluster, job, report, nodes=None, args=(), force=False, name=None):
         made.append(("start", job.name, nodes))
         return RUN
 
@@ -204,7 +204,9 @@ async def test_the_mouse_and_the_palette():
         await screen.shows("PORTS")
         await screen.press(":")
         await screen.type("history")
-        await screen.until(lambda: "List past and present runs" in screen.text and "Start the job" not in screen.text)
+        await screen.until(
+            lambda: "List past, present and waiting runs" in screen.text and "Start the job" not in screen.text
+        )
         await screen.press("enter")
         await screen.shows("STARTED")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...runner.nodes.cluster import Cluster
 from ...runner.runs.merged import Run, runs
-from . import output
+from . import output, run_fields
 
 
 async def await_outcomes(cluster: Cluster, chosen: Sequence[Run]) -> int:
@@ -20,13 +20,17 @@ async def await_outcomes(cluster: Cluster, chosen: Sequence[Run]) -> int:
             if line not in told:
                 told.add(line)
                 output.note(line)
-        return all(run.over for run in latest.values())
+        # One whose only record is damaged will never say how it ended.
+        return all(run.over or (run.state == "unknown" and not (run.live or run.unseen)) for run in latest.values())
 
     await cluster.until(all_over)
     states = collections.Counter(run.state for run in latest.values())
     if len(latest) > 1:
         summary = ", ".join(f"{count} {state}" for state, count in states.most_common())
         output.note(f"{summary}. `rankdeck compare {chosen[0].label.sweep}` shows the results.")
+    if chosen[0].label.spread and len(chosen) > 1 and (down := run_fields.unreachable(cluster)):
+        output.note(f"Could not ask {', '.join(down)}, which may have more of its runs; `rankdeck status` says why.")
+        return 1
     return 0 if set(states) == {"succeeded"} else 1
 
 

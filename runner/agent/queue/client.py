@@ -1,7 +1,6 @@
 """What an operator asks of this machine's queue. The queue is started when there is something for it to do."""
 
 import contextlib
-import fcntl
 import os
 import socket
 import subprocess
@@ -10,6 +9,7 @@ import time
 
 from .. import codec, places, ports, unix_sockets
 from ..environment import module_command
+from ..locks import locked, private
 from ..record import Record, RecordChanges
 from ..wire import Refusal
 from . import store
@@ -64,8 +64,7 @@ def _ask(request: QueueRequest) -> None:
 
 def _send(request: QueueRequest) -> socket.socket:
     places.make_private(folder := store.folder())
-    with open(folder / "start.lock", "a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with locked(folder / "start.lock"):
         try:
             connection = unix_sockets.connect(folder / "control", _ANSWER_TIMEOUT)
         except (FileNotFoundError, ConnectionRefusedError):
@@ -76,7 +75,8 @@ def _send(request: QueueRequest) -> socket.socket:
 
 
 def _start() -> None:
-    with unix_sockets.listen(store.folder() / "control") as listener, open(store.folder() / "crash.log", "ab") as log:
+    folder = store.folder()
+    with unix_sockets.listen(folder / "control") as listener, open(folder / "crash.log", "ab", opener=private) as log:
         queue = subprocess.Popen(
             module_command("queue.main", str(listener.fileno())),
             stdin=subprocess.DEVNULL,

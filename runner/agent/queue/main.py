@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import os
 import socket
@@ -14,6 +13,7 @@ from .. import cache, codec
 from ..gpus import Gpus
 from ..keeper.clock import uptime
 from ..keeper.processes import exit_on_error
+from ..locks import locked
 from ..record import RecordChanges, Waiting, folder_name
 from . import records, store
 from .keeper_scan import KeeperScan, records_of
@@ -27,9 +27,9 @@ _LARGEST_REQUEST = 64 << 20
 
 def main() -> None:
     # Waits for a predecessor that is on its way out.
-    fcntl.flock(os.open(store.folder() / "alive.lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
-    cache.tend_in_background()
-    asyncio.run(Queue().run(socket.socket(fileno=int(sys.argv[1]))))
+    with locked(store.folder() / "alive.lock"):
+        cache.tend_in_background()
+        asyncio.run(Queue().run(socket.socket(fileno=int(sys.argv[1]))))
 
 
 class Queue:

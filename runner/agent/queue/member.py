@@ -60,7 +60,7 @@ class Member:
         fates = {run: fate for run, fate in self._stored.fates.items() if run in self._stored_runs}
         self.agreement.ledger = dataclasses.replace(self._stored, fates=fates)
         self._stored = self.agreement.stored()
-        self.agreement.without_secrets = {ticket.spec.id for ticket in tickets if ticket.needs_secrets}
+        self.agreement.without_secrets = {ticket.spec.id for ticket in tickets if ticket.secret_names}
         self._recorded = {run for run, fate in fates.items() if fate.outcome}
 
     def add(self, tickets: Sequence[Ticket], secrets: Mapping[str, str]) -> None:
@@ -78,9 +78,10 @@ class Member:
         agreement = self.agreement
         for sweep in {agreement.tickets[run].spec.label.sweep for run in runs if run in agreement.tickets}:
             agreement.resume(sweep)
-        for run in agreement.without_secrets.intersection(runs) if secrets else ():
-            agreement.without_secrets.remove(run)
-            self._secrets[run] = secrets
+        for run in agreement.without_secrets.intersection(runs):
+            if secrets.keys() >= set(agreement.tickets[run].secret_names):
+                agreement.without_secrets.remove(run)
+                self._secrets[run] = secrets
 
     def end(self, run: str, fate: Fate) -> None:
         """Take a run out of the queue, unless it has a keeper here by now."""

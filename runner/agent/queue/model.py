@@ -41,7 +41,7 @@ class Ticket:
     seats: tuple[NodeSpec, ...]
     after: tuple[str, ...] = ()
     at_once: int | None = None
-    needs_secrets: bool = False
+    secret_names: tuple[str, ...] = ()
     clock_offset: float = 0.0
 
     @property

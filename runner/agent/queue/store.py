@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import codec, places
+from ..locks import private
 
 
 def folder() -> Path:
@@ -30,7 +31,7 @@ def write(path: Path, value: object) -> None:
     """Replace the file in one step, so that it outlasts a loss of power."""
     places.make_private(path.parent)
     draft = path.with_suffix(".draft")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(draft, "wb", opener=private) as file:
         file.write(codec.dumps(value))
         file.flush()
         os.fsync(file.fileno())

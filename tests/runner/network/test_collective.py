@@ -9,6 +9,7 @@ from rankdeck.runner.network.collective import TrialOutput, parse_output, trial_
 from rankdeck.runner.rank.all_reduce import MARKER
 from rankdeck.runner.runs.prepare import job_spec
 from rankdeck.runner.runs.spec import with_routes
+from tests.end_to_end.project import processes
 from tests.lab import wait_until
 from tests.runner.network.network_lab import configure, connected
 
@@ -22,7 +23,7 @@ async def routed_spec(cluster):
 
 
 def ranks_on(host):
-    return [process for process in host.processes() if "all_reduce" in " ".join(process.cmdline())]
+    return processes(host, "all_reduce")
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent import codec
 from rankdeck.runner.agent.record import IncidentKind, Outcome, Phase, Rank, Record
+from rankdeck.runner.runs.last_progress import LastProgress
 from rankdeck.runner.runs.merged import ReportedRecord, merge
 from rankdeck.tui.cli import runs as command
 
@@ -50,7 +51,7 @@ def readable(fields):
 def test_any_records_that_can_be_read_can_be_listed(records):
     reports = [ReportedRecord(record, "a", reachable) for record, reachable in records if record]
     run = merge(reports or [ReportedRecord(readable({}), "a", True)])
-    assert command._row(run)[2] in (run.state, "saving")
+    assert command._row(run, LastProgress())[2] in (run.state, "saving")
     assert json.loads(json.dumps(command._as_json(run, None), default=dataclasses.asdict))["id"] == "r"
 
 

@@ -40,7 +40,9 @@ async def test_scroll_search_and_first_error(cluster):
         await screen.until(lambda: view.marked == 4502)
         await screen.press("n")
         await screen.until(lambda: view.marked == 4500)
-        await screen.press("N", "space")
+        await screen.press("N")
+        await screen.until(lambda: view.marked == 4502)
+        await screen.press("space")
         await screen.shows("following")
         assert "END" not in screen.text
         await screen.press("w")

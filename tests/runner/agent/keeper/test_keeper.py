@@ -87,7 +87,7 @@ def test_a_restart_passes_over_what_a_user_left_among_the_runs(keep):
 
 def test_the_control_sockets_name_holds_in_the_keeper_too(keep):
     """From Python 3.13 on, asyncio looks it up, and fails where it leads into something that is no folder."""
-    fault = "import os, socket, sys; os.stat(socket.fromfd(int(sys.argv[-1]), socket.AF_UNIX, 1).getsockname())"
+    fault = "import os, socket, sys; os.stat(socket.fromfd(int(sys.argv[4]), socket.AF_UNIX, 1).getsockname())"
     assert last_record(keep("", fault)).outcome == "succeeded"
 
 
