@@ -119,7 +119,7 @@ async def test_readonly_changes_nothing(calls):
 async def test_long_work_shows_progress_and_can_be_cancelled(monkeypatch):
     withdrawn = []
 
-    async def start(cluster, job, report, nodes=None, force=False):
+    async def start(cluster, job, report, nodes, args, force, name):
         report(Progress("Copying weights.bin", 0.4))
         try:
             await asyncio.Event().wait()

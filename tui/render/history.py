@@ -50,7 +50,7 @@ class HistoryTable:
             for run in reversed(members) if name in self.unfolded else ():
                 rows |= self._run_rows(run, " ".join(map("=".join, settings[run.id].items())) or run.arguments, "  ")
         heading = ["  NAME", "STATE", "SETTINGS", "LOSS", "STARTED", "TOOK", "RUN", "WHY"]
-        shown = [column for column, title in enumerate(heading) if self.width > 100 or title != "STARTED"]
+        shown = [column for column, title in enumerate(heading) if self.width >= 100 or title != "STARTED"]
         cells = ([row[column] for column in shown] for row in rows.values())
         return list(rows), table([heading[column] for column in shown], cells, right=range(3, len(shown) - 2))
 

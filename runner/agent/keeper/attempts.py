@@ -107,7 +107,8 @@ class Attempts:
             return False
         self._enter("starting")
         if spec.generation > 1:
-            await handover.end_predecessors(self._context.folder, spec)
+            # Their last lines must sort before this attempt's first.
+            self._context.clock.catch_up(await handover.end_predecessors(self._context.folder, spec))
         if self.staged and not consensus.state.outcome:
             from ..sync.commit import commit
 

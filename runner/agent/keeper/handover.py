@@ -20,8 +20,8 @@ ANNOUNCE_LIMIT = 600.0
 _MAX_SOURCES = 5000
 
 
-async def end_predecessors(folder: RunFolder, spec: RunSpec) -> None:
-    """Stop this run's earlier keepers on this machine, and wait until their ranks are gone."""
+async def end_predecessors(folder: RunFolder, spec: RunSpec) -> float:
+    """Stop this run's earlier keepers on this machine, and wait until their ranks are gone. Returns their last time."""
     names = tuple(folder_name(spec.id, generation, "") for generation in range(1, spec.generation))
     earlier = [RunFolder(path) for path in folder.path.parent.iterdir() if path.name.startswith(names)]
     for other in earlier:
@@ -30,6 +30,7 @@ async def end_predecessors(folder: RunFolder, spec: RunSpec) -> None:
     for other in earlier:
         while other.is_alive() and (record := other.read()) and record.phase != "ended":
             await asyncio.sleep(0.01)
+    return max((record.updated for other in earlier if (record := other.read())), default=0)
 
 
 def source_stamps(workdir: str) -> dict[str, tuple[int, int]]:

@@ -12,6 +12,7 @@ from rankdeck.runner.agent import codec
 from rankdeck.runner.agent.record import IncidentKind, Outcome, Phase, Rank, Record
 from rankdeck.runner.runs.last_progress import LastProgress
 from rankdeck.runner.runs.merged import ReportedRecord, merge
+from rankdeck.tui.cli import run_fields
 from rankdeck.tui.cli import runs as command
 
 name, small = st.sampled_from(["a", "b", "../\x1b[2J"]), st.sampled_from([1, 2, 0, -1, 1 << 63])
@@ -52,7 +53,7 @@ def test_any_records_that_can_be_read_can_be_listed(records):
     reports = [ReportedRecord(record, "a", reachable) for record, reachable in records if record]
     run = merge(reports or [ReportedRecord(readable({}), "a", True)])
     assert command._row(run, LastProgress())[2] in (run.state, "saving")
-    assert json.loads(json.dumps(command._as_json(run, None), default=dataclasses.asdict))["id"] == "r"
+    assert json.loads(json.dumps(run_fields.as_json(run, LastProgress()), default=dataclasses.asdict))["id"] == "r"
 
 
 @pytest.mark.parametrize(
