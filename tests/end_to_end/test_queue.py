@@ -80,7 +80,7 @@ def test_runs_take_their_turns_with_the_operator_gone(make_lab):
     after_success = project.add("last", "--after", small, "--nodes", "n1")
     dropped = project.add("dropped", "--queue")
     assert project.reasons() == {
-        both: f"on n1, {plain} holds it",
+        both: f"n1 is held by {plain}",
         small: "earlier runs go first",
         failing: "earlier runs go first",
         after_failure: f"it follows {failing}",

@@ -34,7 +34,7 @@ async def test_a_sweep_is_queued_moved_compared_pulled_retried_and_removed_with_
         await screen.press("h")
         await screen.shows("4 runs: lr", "2 running, 2 queued", "1.05")
         await screen.press("enter", "G", "F")
-        await screen.until(lambda: "holds it" in screen.row("lr=4"))
+        await screen.until(lambda: "is held by" in screen.row("lr=4"))
         for host in lab.hosts:
             host.write("end", "")
         await screen.shows("1 failed, 3 succeeded")

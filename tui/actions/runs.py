@@ -7,7 +7,7 @@ from ...runner.config import Job
 from ...runner.errors import ChecksFailed, RankdeckError
 from ...runner.jobs import enqueue, launch, sweep
 from ...runner.jobs import stop as stopping
-from ...runner.runs.merged import Run
+from ...runner.runs.merged import Run, run_by_id
 from ...runner.runs.prepare import NodesUnreachable
 from ...runner.text import plural
 from ..screens.dialogs import Choose, Confirm, Form, Problem
@@ -182,7 +182,9 @@ async def _launch(ui: ActionUi, verb: str, job: Job, attempt: Callable[[Work, bo
             with ui.working(f"{verb} {job.name}", job.name) as work:
                 work.is_launch = True
                 ui.state.launch_findings = work.findings
-                ui.state.watch(await attempt(work, force))
+                started = run_by_id(ui.state.cluster, run_id := await attempt(work, force))
+                # A run that has to wait does not take the place of one that trains.
+                ui.state.watch(None if started and started.waiting else run_id)
                 (ui.state.narrowed.add if narrowed else ui.state.narrowed.discard)(job.name)
                 if work.notes:
                     ui.tell("\n".join(work.notes[-3:]))

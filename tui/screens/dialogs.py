@@ -62,7 +62,11 @@ class Ask(Dialog[str]):
 class Form(Dialog[list[str]]):
     """Answers with a text for each of `fields`, which are labels with an example each."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("down", "app.focus_next"), Binding("up", "app.focus_previous")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        # With priority, so that text which is typed ahead lands in the right field.
+        Binding("tab,down", "app.focus_next", priority=True),
+        Binding("shift+tab,up", "app.focus_previous", priority=True),
+    ]
 
     def __init__(self, title: str, fields: Mapping[str, str], values: Sequence[str]) -> None:
         super().__init__(

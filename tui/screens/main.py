@@ -64,6 +64,8 @@ class MainView(View):
             names = ("add", "open", "doctor", "shell", "palette")
         elif self.run and waiting_ranks(self.run):
             names = ("debug", *names)
+        elif any(run.settings.queued and not run.over for run in self.state.runs):
+            names = ("runs", "start_with", "next_run", *(name for name in names if name not in ("runs", "start_with")))
         elif len(self.state.live_runs) > 1:
             names = (*names[:3], "next_run", *names[3:])
         return [(name, "Node" if name == "open" else ACTIONS[name].label) for name in names]

@@ -9,6 +9,7 @@ from textual.worker import Worker
 from ...runner.runs.last_progress import last_progress
 from ...runner.runs.merged import Run
 from ..render.history import HistoryTable, RowKey
+from ..render.line import Line
 from ..widgets.lines import Table
 from ..widgets.prompt import Prompt
 from .ui import Selected
@@ -26,6 +27,8 @@ class RunsView(View):
         super().__init__()
         self._table, self._prompt = Table("runs", "panel"), Prompt()
         self._rows: list[RowKey] = []
+        self._lines: list[Line] = []
+        self._table.moved = self.state.redraw_soon
         self._wanted = ""
         self._marked: set[str] = set()
         self._unfolded: set[str] = set()
@@ -77,11 +80,17 @@ class RunsView(View):
         runs = [run for run in self.state.runs if all(word in _searched(run) for word in words)]
         unfolded = {run.label.sweep or "" for run in runs} if words else self._unfolded
         drawn = HistoryTable(self._losses, self._marked, unfolded, time.time(), self.app.size.width)
-        self._rows, (heading, *lines) = drawn.rows(runs)
-        self._table.show_rows(heading, self._rows, lines.__getitem__, "No run fits." if words else "No run yet.")
-        marks = sum(run.id in self._marked for run in self.state.runs)
-        parts = ["History", str(len(runs)), f"/{self._wanted}" if words else "", f"{marks} marked" if marks else ""]
-        self._table.set_title([(" · ".join(filter(None, parts)), "")])
+        self._rows, (heading, *self._lines) = drawn.rows(runs)
+        self._table.show_rows(heading, self._rows, self._lines.__getitem__, "No run fits." if words else "No run yet.")
+        self._show_title(len(runs))
+
+    def _show_title(self, count: int) -> None:
+        """The foot has the end of the selected row, which a narrow screen cuts off."""
+        words, marks = self._wanted.split(), sum(run.id in self._marked for run in self.state.runs)
+        parts = ["History", str(count), f"/{self._wanted}" if words else "", f"{marks} marked" if marks else ""]
+        self._table.set_title(
+            [(" · ".join(filter(None, parts)), "")], self._lines[self._table.cursor][-1:] if self._lines else []
+        )
 
     def action_open(self) -> None:
         if self._rows and self.run and self.run.label.sweep == self._rows[self._table.cursor].id:

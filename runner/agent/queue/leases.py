@@ -33,11 +33,11 @@ class Dealer:
         self._gpus = {gpu.uuid or str(gpu.index): gpu for gpu in gpus}
         self._awaited: set[str] = set()
 
-    def deal(self, choices: Sequence[Lease]) -> int | str:
+    def deal(self, choices: Sequence[Lease], node: str) -> int | str:
         """Grant the first of a run's `choices` that is free, and return its position; or else return why none is."""
         obstacles = []
         for position, wanted in enumerate(choices):
-            found = [obstacle for unit in wanted.units if (obstacle := self._obstacle(unit, wanted))]
+            found = [obstacle for unit in wanted.units if (obstacle := self._obstacle(unit, wanted, node))]
             if not found:
                 self._leases.append(wanted)
                 return position
@@ -46,16 +46,16 @@ class Dealer:
         self._awaited.update(unit for wanted in choices for unit in wanted.units)
         return next((obstacle for obstacle in obstacles if obstacle != BEHIND), BEHIND)
 
-    def _obstacle(self, unit: str, wanted: Lease) -> str | None:
+    def _obstacle(self, unit: str, wanted: Lease, node: str) -> str | None:
         if unit in self._awaited:
             return BEHIND
         gpu = self._gpus.get(unit)
         holders = [lease for lease in self._leases if unit in lease.units and lease.run != wanted.run]
-        name = f"GPU {gpu.index}" if gpu else "it"
+        name = f"GPU {gpu.index} of {node}" if gpu else node
         if gpu and gpu.error:
             return f"{name} does not answer"
         if holders and not (gpu and wanted.memory and _has_room(gpu, wanted.memory, holders)):
-            return f"{holders[0].run} holds {name}" if holders[0].run in self._training else BEHIND
+            return f"{name} is held by {holders[0].run}" if holders[0].run in self._training else BEHIND
         if gpu and not holders and _is_filled(gpu, wanted.memory):
             largest = max(gpu.processes or (), key=lambda process: process.memory or 0, default=None)
             user = f"{largest.command or 'a process'} (pid {largest.pid})" if largest else "another program"

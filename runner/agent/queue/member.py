@@ -15,7 +15,7 @@ from ..spec import NodeSpec
 from ..wire import Refusal
 from . import records, store
 from .agreement import SILENCE, Agreement
-from .leases import BEHIND, Dealer, Lease, units_of
+from .leases import Dealer, Lease, units_of
 from .model import Fate, Ledger, PeerGroup, QueueState, Ticket
 
 BEAT = 1.0
@@ -141,11 +141,11 @@ class Member:
             self._offers[run] = self._holds[run].seat
             return
         seats = self.agreement.tickets[run].seats
-        answer = dealer.deal([self._lease(run, seat) for seat in seats])
+        answer = dealer.deal([self._lease(run, seat) for seat in seats], self.node)
         if isinstance(answer, int):
             self._offers[run] = seats[answer]
         else:
-            self._reasons[run] = answer if answer == BEHIND else f"on {self.node}, {answer}"
+            self._reasons[run] = answer
 
     def advance(self) -> None:
         """Decide, store the decisions, and only then act on them."""

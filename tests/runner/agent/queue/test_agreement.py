@@ -40,7 +40,7 @@ class Machine:
         turns = [(member.order(run), run) for member in self.members for run in member.turns(now)]
         held = self.holding()
         dealer = Dealer([Lease(run, ("gpu",)) for run in held], ())
-        clear = {run for _, run in sorted(turns) if run in held or dealer.deal([Lease(run, ("gpu",))]) == 0}
+        clear = {run for _, run in sorted(turns) if run in held or dealer.deal([Lease(run, ("gpu",))], self.name) == 0}
         for member in self.members:
             member.advance(clear)
 

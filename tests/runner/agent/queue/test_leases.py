@@ -23,30 +23,30 @@ def lease(run, gibibytes=None, index=0):
     [
         ([], gpu(used=1), None, 0),
         ([], gpu(used=1), 16, 0),
-        ([], gpu(THEIRS), None, "GPU 0 is filled by ollama (pid 2)"),
-        ([], gpu(used=14), None, "GPU 0 is filled by another program"),
+        ([], gpu(THEIRS), None, "GPU 0 of a is filled by ollama (pid 2)"),
+        ([], gpu(used=14), None, "GPU 0 of a is filled by another program"),
         ([], gpu(THEIRS), 6, 0),
-        ([], gpu(THEIRS), 8, "GPU 0 is filled by ollama (pid 2)"),
-        ([], gpu(error="lost"), None, "GPU 0 does not answer"),
-        ([lease("old")], gpu(), 1, "old holds GPU 0"),
-        ([lease("old", 6)], gpu(OURS), None, "old holds GPU 0"),
+        ([], gpu(THEIRS), 8, "GPU 0 of a is filled by ollama (pid 2)"),
+        ([], gpu(error="lost"), None, "GPU 0 of a does not answer"),
+        ([lease("old")], gpu(), 1, "GPU 0 of a is held by old"),
+        ([lease("old", 6)], gpu(OURS), None, "GPU 0 of a is held by old"),
         ([lease("old", 6)], gpu(OURS), 10, 0),
-        ([lease("old", 6)], gpu(), 11, "old holds GPU 0"),
-        ([lease("old", 6)], gpu(OURS, THEIRS), 2, "old holds GPU 0"),
+        ([lease("old", 6)], gpu(), 11, "GPU 0 of a is held by old"),
+        ([lease("old", 6)], gpu(OURS, THEIRS), 2, "GPU 0 of a is held by old"),
         ([lease("old", 6)], gpu(used=6), 10, 0),
     ],
 )
 def test_a_gpu_is_free_or_says_why_not(held, state, declared, answer):
-    assert Dealer(held, [state]).deal([lease("new", declared)]) == answer
+    assert Dealer(held, [state]).deal([lease("new", declared)], "a") == answer
 
 
 def test_a_small_run_does_not_overtake_a_large_one():
     dealer = Dealer([lease("old", 6)], [gpu(OURS), gpu(index=1)])
-    assert dealer.deal([lease("large", 12)]) == "old holds GPU 0"
-    assert dealer.deal([lease("small", 2)]) == BEHIND
-    assert dealer.deal([lease("any", 2), lease("any", 2, index=1)]) == 1
+    assert dealer.deal([lease("large", 12)], "a") == "GPU 0 of a is held by old"
+    assert dealer.deal([lease("small", 2)], "a") == BEHIND
+    assert dealer.deal([lease("any", 2), lease("any", 2, index=1)], "a") == 1
 
 
 def test_a_node_without_a_gpu_is_one_slot_whatever_runs_declare():
     dealer = Dealer([], [])
-    assert [dealer.deal([Lease(run, ("slot 0",), GIB)]) for run in "ab"] == [0, BEHIND]
+    assert [dealer.deal([Lease(run, ("slot 0",), GIB)], "a") for run in "ab"] == [0, BEHIND]
