@@ -13,9 +13,11 @@ _MOST_FILES = 1 << 20
 _MEDDLING = ("PET_", "PYTHON_EXEC", "TORCH_ELASTIC_WORKER_IDENTICAL", "TORCHELASTIC_")
 
 
-def process_environment(python: str, settings: Mapping[str, str]) -> dict[str, str]:
+def process_environment(
+    python: str, settings: Mapping[str, str], login: Mapping[str, str] = os.environ
+) -> dict[str, str]:
     """The login's variables, then `settings`, with `python`'s bin first on PATH and rankdeck's path entry last."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_MEDDLING)}
+    environment = {name: value for name, value in login.items() if not name.startswith(_MEDDLING)}
     environment.update(settings)
     environment["PATH"] = _joined(os.path.dirname(python), environment.get("PATH", os.defpath))
     # WSL2 puts nvidia-smi on PATH only for its own terminals, not over SSH.

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from . import codec, places, ports, warm, watch
@@ -48,13 +48,19 @@ def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iter
 
 
 def start_queued(
-    spec: RunSpec, node: str, key: str, secrets: dict[str, str], listener: socket.socket, now: float
+    spec: RunSpec,
+    node: str,
+    key: str,
+    secrets: dict[str, str],
+    login: Mapping[str, str],
+    listener: socket.socket,
+    now: float,
 ) -> None:
     """Start the keeper of a run whose turn has come. The spec is complete, and the keeper gives itself the Go."""
     folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
     with listener:
         lock = _claim(folder, dataclasses.replace(first_record(spec, node), updated=now), spec)
-        _start(folder, lock, Invitation(spec, key), node, secrets, listener).close()
+        _start(folder, lock, Invitation(spec, key), node, secrets, listener, login).close()
 
 
 def invite(project: str, name: str) -> Invitation:
@@ -92,7 +98,13 @@ def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: floa
 
 
 def _start(
-    folder: RunFolder, lock: int, invitation: Invitation, node: str, secrets: dict[str, str], peers: socket.socket
+    folder: RunFolder,
+    lock: int,
+    invitation: Invitation,
+    node: str,
+    secrets: dict[str, str],
+    peers: socket.socket,
+    login: Mapping[str, str] = os.environ,
 ) -> IO[bytes]:
     """Start a keeper that inherits `lock` and `peers`. Closing the pipe returned says that the operator has left."""
     try:
@@ -103,7 +115,7 @@ def _start(
             folder.crash_log.touch(mode=0o600)
             descriptors = [lock, peers.fileno(), commands.fileno()]
             # Not the keeper's child, as it may outlive this run.
-            if waiting_python := warm.hold(invitation.spec, invitation.spec.node(node), secrets):
+            if waiting_python := warm.hold(invitation.spec, invitation.spec.node(node), secrets, login):
                 descriptors.append(opened.enter_context(waiting_python).fileno())
             with folder.crash_log.open("wb") as errors:
                 keeper = subprocess.Popen(
@@ -113,6 +125,7 @@ def _start(
                     stderr=errors,
                     pass_fds=descriptors,
                     cwd="/",
+                    env=login,
                     start_new_session=True,
                 )
     except OSError:

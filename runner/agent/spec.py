@@ -42,7 +42,7 @@ class Label:
     """What tells a run from others of its job. `dirty` says that the project's files differed from `commit`.
 
     `settings` are its values in the `sweep`. A queued run has the id of its frozen `code`, and `retry_of` is the run
-    that it repeats. One that is `spread` takes any one GPU of its job's nodes.
+    that it repeats. One that is `spread` takes any one GPU of its job's nodes. `at_once` limits its sweep.
     """
 
     name: str | None = None
@@ -53,6 +53,7 @@ class Label:
     retry_of: str | None = None
     code: str | None = None
     spread: bool = False
+    at_once: int | None = None
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,13 @@ def is_wanted(spec: RunSpec, node: NodeSpec) -> bool:
     return spec.warm and has_imports and runs_in_python(spec) and spec.launcher != "mpirun" and not node.container
 
 
-def hold(spec: RunSpec, node: NodeSpec, secrets: Mapping[str, str]) -> socket.socket | None:
+def hold(
+    spec: RunSpec, node: NodeSpec, secrets: Mapping[str, str], login: Mapping[str, str] = os.environ
+) -> socket.socket | None:
     """A connection to the waiting Python, which lives while it has one. None where ranks are to start fresh."""
     if not is_wanted(spec, node):
         return None
-    variables = process_environment(node.python, {**launcher_environment(spec, node), **secrets})
+    variables = process_environment(node.python, {**launcher_environment(spec, node), **secrets}, login)
     if variables.get("PYTHONSAFEPATH"):
         return None
     # torchrun sets it only later, and it is read as torch is imported.

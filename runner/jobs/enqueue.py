@@ -9,7 +9,7 @@ from ..config import Job
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
-from ..runs.merged import Run, find_runs, gather_runs, runs, waiting_runs
+from ..runs.merged import Run, find_runs, gather_runs, require_whole_sweep, runs, waiting_runs
 from ..runs.prepare import job_spec, project_label
 from ..runs.spec import new_run_ids
 from ..sync import freeze, push
@@ -46,10 +46,10 @@ async def enqueue(
     report(Progress("Connecting"))
     base = dataclasses.replace(await job_spec(cluster, job, chosen or job.nodes, args), chosen=chosen)
     _refuse_too_many(cluster, len(combinations))
-    turn = Turn(options.first, await _unfinished(cluster, options.after), options.at_once)
+    turn = Turn(options.first, await _unfinished(cluster, options.after))
     sweep_id, *ids = new_run_ids(base.created, 1 + len(combinations), [run.id for run in runs(cluster)])
     label = dataclasses.replace(await project_label(cluster.config, options.name), spread=options.spread)
-    label = dataclasses.replace(label, sweep=f"sweep-{sweep_id}" if options.sweep else None)
+    label = dataclasses.replace(label, sweep=f"sweep-{sweep_id}" if options.sweep else None, at_once=options.at_once)
     specs = [
         dataclasses.replace(
             base,
@@ -149,6 +149,7 @@ async def _unfinished(cluster: Cluster, name: str | None) -> tuple[Run, ...]:
         return ()
     await gather_runs(cluster)
     earlier = find_runs(cluster, name)
+    require_whole_sweep(cluster, earlier)
     retried = {run.label.retry_of for run in earlier}
     for run in earlier:
         if run.over and run.state != "succeeded" and run.id not in retried:

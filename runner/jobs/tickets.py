@@ -32,11 +32,10 @@ _OVER_BY_ITS_TURN = ("gpu-shared", "orphan-holds-gpu", "cuda-oom", "port-in-use"
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """When runs may start: ahead of all that wait, only `after` others have succeeded, or only so many `at_once`."""
+    """When runs may start: ahead of all that wait, or only `after` others have succeeded."""
 
     first: bool = False
     after: tuple[Run, ...] = ()
-    at_once: int | None = None
 
 
 class Submission:
@@ -110,7 +109,7 @@ class Submission:
         orders = front_orders(cluster, len(specs)) if self._turn.first else orders
         keys = [secrets.token_hex(32) for _ in specs]
         specs = [self._completed(spec, key, number) for number, (spec, key) in enumerate(zip(specs, keys, strict=True))]
-        after, at_once = tuple(run.id for run in self._turn.after), self._turn.at_once
+        after = tuple(run.id for run in self._turn.after)
 
         async def add(name: str) -> None:
             takes_part, offset = name in self._model.names, -(cluster.nodes[name].clock_offset or 0)
@@ -122,7 +121,6 @@ class Submission:
                     order,
                     self._seats(spec.node(name)) if takes_part else (),
                     after,
-                    at_once,
                     tuple(hidden),
                     offset,
                 )

@@ -30,8 +30,9 @@ def _holders(cluster: Cluster, ids: set[str]) -> set[str]:
 
 async def _end(cluster: Cluster, fates: dict[str, Fate]) -> list[RankdeckError]:
     ids = set(fates)
-    holders = _holders(cluster, ids)
-    results = await on_each(holders, lambda node: cluster.agent(node).call(client.end, cluster.config.name, fates))
+    # Also a node that only reports on an earlier run has a ticket, though it shows no record.
+    online = [node.name for node in cluster.nodes.values() if node.online and fates]
+    results = await on_each(online, lambda node: cluster.agent(node).call(client.end, cluster.config.name, fates))
     if not any(results.values()):
         await cluster.until(lambda: not _holders(cluster, ids), 5)
     return [error for error in results.values() if error]
@@ -48,9 +49,10 @@ async def drop_outdated(cluster: Cluster) -> None:
     fates = {
         run.id: Fate(() if run.settings.cancelled else run.nodes, run.state)
         for run in runs(cluster)
-        if run.settings.queued and run.state in ("succeeded", "failed", "stopped")
+        if run.state in ("succeeded", "failed", "stopped")
     }
-    await _end(cluster, fates)
+    if any(record.queued for _, record in cluster.records()):
+        await _end(cluster, fates)
 
 
 async def move_first(cluster: Cluster, chosen: Sequence[Run]) -> None:

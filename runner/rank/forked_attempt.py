@@ -37,6 +37,8 @@ def run(launcher: str, can_fork: Callable[[list[str]], bool]) -> tuple[list[str]
     with socket.create_server(address, family=socket.AF_UNIX, backlog=128) as listener:
         if not (launcher_pid := os.fork()):
             listener.close()
+            # It holds the keeper's line too, whose end is how the keeper learns that this process was killed.
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
             _launch(launcher, lambda command: address[1:] if can_fork(command) else None)
         asked = _supervise(listener, launcher_pid)
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from . import shim
 from .process_title import show_as
 
 
-def run(asked: tuple[list[str], dict[str, str]], printed: bytes) -> None:
-    """`asked` are the command and the launcher's environment. `printed` is the output of the imports."""
+def run(asked: tuple[list[str], dict[str, str]], printed: bytes, folders: Iterable[str]) -> None:
+    """`asked` are the command and the launcher's environment. The imports `printed`, and made temporary `folders`."""
     command, environment = asked
     os.environ.clear()
     os.environ.update(environment)
@@ -21,6 +23,11 @@ def run(asked: tuple[list[str], dict[str, str]], printed: bytes) -> None:
     show_as(sys.orig_argv)
     local_rank = shim.apply_settings()
     _renew_imported_state()
+    # An earlier rank has removed them as it ended.
+    for folder in folders:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    # A folder on the path may have come with the sync.
+    importlib.invalidate_caches()
     gc.unfreeze()
     shim.run_rank(local_rank, printed)
 

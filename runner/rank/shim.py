@@ -122,6 +122,9 @@ def _run(argv: list[str]) -> None:
     script = sys.modules["__main__"]
     # Both ways of being started put a first entry on the path, unless PYTHONSAFEPATH forbids it.
     first_entry = slice(0, 0 if getattr(sys.flags, "safe_path", False) else 1)
+    # The waiting Python has held the place, and an import may have put something ahead of it.
+    if os.devnull in sys.path:
+        first_entry = slice(at := sys.path.index(os.devnull), at + 1)
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     source_file = own_code.install(argv[0])
     if argv[0] == "-m":

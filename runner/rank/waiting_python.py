@@ -13,9 +13,11 @@ import hashlib
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -53,7 +55,8 @@ def main() -> None:
     waiting = _WaitingPython(_Settings(**json.loads(sys.argv[1])))
     waiting.prepare()
     waiting.serve()
-    forked_rank.run(forked_attempt.run(waiting.launcher, waiting.can_fork), waiting.imports.output)
+    asked = forked_attempt.run(waiting.launcher, waiting.can_fork)
+    forked_rank.run(asked, waiting.imports.output, [folder.name for folder in waiting.temporary_folders])
 
 
 class _WaitingPython:
@@ -63,6 +66,8 @@ class _WaitingPython:
         self._library, self._program, self._first_environment = sys.path[0], sys.orig_argv[:-1], dict(os.environ)
         self._inode = os.stat(settings.socket_path).st_ino
         self.imports = WarmImports(self._library)
+        self.temporary_folders: list[tempfile.TemporaryDirectory[str]] = []
+        self._package_folders = [entry for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
         self._packages = self._installed()
         self._stamps: dict[str, int] = {}
         self._set_by_imports: dict[str, str] = {}
@@ -97,6 +102,8 @@ class _WaitingPython:
             # The launcher says what is wrong with torch.
             with contextlib.suppress(Exception), self._ending_if_abandoned():
                 standby.import_torchrun()
+        gc.unfreeze()
+        self.temporary_folders = [each for each in gc.get_objects() if type(each) is tempfile.TemporaryDirectory]
         gc.freeze()
         gc.enable()
         self._stamps = {path: _stamp(path) for path in _module_files()}
@@ -177,7 +184,9 @@ class _WaitingPython:
         """Whether a forked rank would be what a fresh one is, for the script as it is now. Call it in its folder."""
         done, now = self.imports.done, leading_imports(command, os.getcwd()) or ()
         loaded = self.imports.looked_for | {name.partition(".")[0] for name in sys.modules}
-        shadowing = project_modules(first_path_entry(command, os.getcwd())) & loaded
+        on_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        own = [entry for entry in on_path if entry != self._library and entry not in self._package_folders]
+        shadowing = loaded & set().union(*map(project_modules, [first_path_entry(command, os.getcwd()), *own]))
         if not self._forks_ranks or not _begins_with(now, done) or shadowing - {"__main__"} or self._is_outdated():
             return False
         os.environ.update(self._set_by_imports)
@@ -185,7 +194,7 @@ class _WaitingPython:
 
     def _installed(self) -> list[list[str]]:
         """What is in each folder of packages. An installation or an upgrade changes that."""
-        folders = [entry for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
+        folders = filter(os.path.isdir, self._package_folders)
         return [sorted(set(os.listdir(folder)) - {"__pycache__"}) for folder in folders]
 
     def _is_outdated(self) -> bool:
@@ -200,14 +209,16 @@ class _WaitingPython:
         os.execve(sys.executable, [*self._program, json.dumps(dataclasses.asdict(settings))], self._first_environment)
 
     def _end(self) -> NoReturn:
+        for folder in self.temporary_folders:
+            shutil.rmtree(folder.name, ignore_errors=True)
         with contextlib.suppress(OSError):
             if os.stat(self._settings.socket_path).st_ino == self._inode:
                 os.unlink(self._settings.socket_path)
         os._exit(0)
 
     def _notes_path(self) -> str:
-        """What has been found out about an environment holds until its packages change."""
-        digest = hashlib.sha256(json.dumps([sys.executable, self._packages]).encode()).hexdigest()
+        """What has been found out holds until the packages change, or the settings that the socket is named for."""
+        digest = hashlib.sha256(json.dumps([self._settings.socket_path, self._packages]).encode()).hexdigest()
         return os.path.join(self._settings.notes_folder, f"warm-{digest[:16]}.json")
 
     def _read_notes(self) -> dict[str, str]:

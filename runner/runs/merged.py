@@ -216,6 +216,18 @@ def sweep_runs(cluster: "Cluster", name: str | None) -> list[Run]:
     return members[::-1] if len({run.label.sweep for run in members}) == 1 else []
 
 
+def require_whole_sweep(cluster: "Cluster", members: Sequence[Run]) -> None:
+    """Raise if some of a spread sweep's runs may be unknown: only the node that has taken one has its record."""
+    first, config = members[0], cluster.config
+    nodes = first.settings.chosen or (config.jobs[first.job].nodes if first.job in config.jobs else ())
+    down = [node for node in nodes if node in cluster.nodes and not cluster.nodes[node].online]
+    if down and first.label.spread and len(members) > 1:
+        raise RankdeckError(
+            f"{', '.join(down)} cannot be reached, and may have more runs of {first.label.sweep}.",
+            "Try again later; `rankdeck status` says why.",
+        )
+
+
 def find_runs(cluster: "Cluster", name: str | None) -> list[Run]:
     """The runs of the sweep `name`, or else the one that `find_run` gives."""
     is_a_runs_own = any(name in (run.job, run.id) for run in runs(cluster))

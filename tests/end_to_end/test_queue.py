@@ -21,7 +21,9 @@ print("began", json.dumps({**flags, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES
 print(f"step 1 loss {flags.get('lr', 1)} eval_loss {1 / float(flags.get('lr', 1))}")
 while not (gates := [path for path in map(os.path.expanduser, (f"~/end-{tag}", "~/end")) if os.path.exists(path)]):
     time.sleep(0.02)
-sys.exit(3 if "fail" in tag or os.path.exists(os.path.expanduser("~/broken")) else 0)
+if os.path.exists(os.path.expanduser("~/broken")):
+    open(os.path.abspath("missing"))
+sys.exit(3 if "fail" in tag else 0)
 """
 ONLY_SSH = """table inet filter { chain input { type filter hook input priority 0; policy drop;
 iif lo accept; ct state established,related accept; tcp dport 22 accept; }; }"""
@@ -190,13 +192,42 @@ def test_a_sweep_that_keeps_failing_pauses_and_ctrl_c_stops_the_rest(make_lab):
     for tag in "abc":
         project.end(tag)
     attached = lab.rankdeck_process("run", "--sweep", "tag=a,b,c,d,e")
-    assert "exited with status" in read_until(attached, "its sweep is paused")
+    assert "FileNotFoundError" in read_until(attached, "its sweep is paused")
     assert project.tags(node) == ["a", "b", "c"]
     lab.rankdeck("queue", "--resume", check=True)
     read_until(attached, "tag=d trains on n1")
     attached.send_signal(signal.SIGINT)
     assert attached.wait(60) == 130
     assert [run["state"] for run in project.runs()] == ["stopped"] * 2 + ["failed"] * 3
+    project.await_nothing_left()
+
+
+def test_a_full_disk_only_delays_the_runs_that_wait(make_lab):
+    lab = make_lab(1)
+    project, (node,) = Queue(lab), lab.hosts
+    state = "/home/ops/.local/state/rankdeck/.machines"
+    node.run("mkdir", "-p", state)
+    node.root("mount", "-t", "tmpfs", "-o", "size=1m,uid=4242", "small", state)
+    sweep = project.add("", "--sweep", "tag=a,b,c,d")
+    project.await_tags(node, "a")
+    node.run("sh", "-c", f"cat /dev/zero > {state}/filler", check=False)
+    project.end()
+    wait_until(lambda: all("cannot write its queue" in why for why in project.reasons().values()))
+    node.run("rm", f"{state}/filler")
+    assert lab.rankdeck("wait", sweep).returncode == 0
+    assert project.tags(node) == list("abcd")
+
+
+def test_a_node_that_was_off_learns_from_any_operator_that_its_run_will_not_come(make_lab):
+    lab = make_lab(2)
+    project, (n1, n2) = Queue(lab), lab.hosts
+    earlier = project.add("fail", "--nodes", "n2")
+    follower = project.add("never", "--after", earlier, "--nodes", "n1")
+    n1.power_off()
+    n2.write("end", "")
+    project.await_nothing_left([n2])
+    n1.power_on()
+    wait_until(lambda: project.show(follower)["state"] == "stopped")
     project.await_nothing_left()
 
 

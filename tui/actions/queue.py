@@ -77,6 +77,10 @@ async def remove(ui: ActionUi, selected: Selected) -> None:
 
 async def drop_outdated(ui: ActionUi) -> None:
     """Tell nodes that come back of the runs that have ended meanwhile, for as long as the screen is open."""
+    told = None
     while True:
         await asyncio.sleep(_TIDY_INTERVAL)
-        await waiting.drop_outdated(ui.state.cluster)
+        news = [node.online for node in ui.state.nodes.values()], [run.id for run in ui.state.runs if run.over]
+        if news != told:
+            told = news
+            await waiting.drop_outdated(ui.state.cluster)

@@ -116,7 +116,7 @@ def connected(config: "Config", work: Callable[["Cluster"], Awaitable[T]], histo
         async with Cluster(config, terminal_prompter(), history) as cluster:
             asyncio.get_running_loop().call_later(1, gc.enable)
             result = await work(cluster)
-            if not invocation.readonly and any(record.waiting for _, record in cluster.records()):
+            if not invocation.readonly and any(record.queued for _, record in cluster.records()):
                 from ...runner.jobs.waiting import drop_outdated
 
                 await drop_outdated(cluster)

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Sequence
 
 from ...runner.nodes.cluster import Cluster
-from ...runner.runs.merged import Run, runs
-from . import output, run_fields
+from ...runner.runs.merged import Run, require_whole_sweep, runs
+from . import output
 
 
 async def await_outcomes(cluster: Cluster, chosen: Sequence[Run]) -> int:
@@ -28,9 +28,7 @@ async def await_outcomes(cluster: Cluster, chosen: Sequence[Run]) -> int:
     if len(latest) > 1:
         summary = ", ".join(f"{count} {state}" for state, count in states.most_common())
         output.note(f"{summary}. `rankdeck compare {chosen[0].label.sweep}` shows the results.")
-    if chosen[0].label.spread and len(chosen) > 1 and (down := run_fields.unreachable(cluster)):
-        output.note(f"Could not ask {', '.join(down)}, which may have more of its runs; `rankdeck status` says why.")
-        return 1
+    require_whole_sweep(cluster, chosen)
     return 0 if set(states) == {"succeeded"} else 1
 
 

@@ -21,7 +21,8 @@ def first_cause(record: Record) -> Incident | None:
 def immediate_error(record: Record) -> str:
     """What a run failed with soon after each start; else nothing."""
     lasted = max(((attempt.ended or record.updated) - attempt.started for attempt in record.attempts), default=0)
-    return _own_error(first_cause(record))[:200] if record.outcome == "failed" and lasted < QUICK_FAILURE else ""
+    error = _own_error(first_cause(record)).replace(record.run, "RUN")
+    return error[:200] if record.outcome == "failed" and lasted < QUICK_FAILURE else ""
 
 
 def _own_error(cause: Incident | None) -> str:

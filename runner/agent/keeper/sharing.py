@@ -7,8 +7,6 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from .. import codec
 from ..record import Notice
 from ..shared.channel import Channel
@@ -176,9 +174,8 @@ class Sharing:
             self._channels.popitem()[1].close()
 
     def _open_files(self) -> set[str]:
-        marker = str(self._context.folder.path)
         paths = set()
-        for process in processes.marked(marker) if self._context.contained else processes.below(psutil.Process()):
+        for process in processes.family_of(str(self._context.folder.path)):
             paths |= processes.files_open_for_writing(process)
         return paths
 

@@ -184,9 +184,11 @@ class Agreement:
                 reason = f"its sweep is paused, as {FAILURES_TO_PAUSE} runs in a row failed at once: {error}"
                 held |= {run: Waiting(reason, self.order(run), needs_operator=True) for run in unfinished}
             # Only the first few may start. A node that has missed an end is then too careful, and never too bold.
-            elif at_once := self.tickets[runs[0]].at_once:
+            elif at_once := self.tickets[runs[0]].spec.label.at_once:
+                # A retry that was put first has moved some that train out of the first few.
+                room = at_once - sum(run in fates for run in unfinished[at_once:])
                 reason = f"its sweep runs {at_once} at once"
-                held |= {run: Waiting(reason, self.order(run)) for run in unfinished[at_once:]}
+                held |= {run: Waiting(reason, self.order(run)) for run in unfinished[max(0, room) :]}
         return held
 
     def _repeated_error(self, runs: Iterable[str]) -> str:

@@ -34,12 +34,13 @@ def free_port() -> int:
 
 
 def add(group: PeerGroup, node: str, tickets: tuple[Ticket, ...], secrets: dict[str, str]) -> None:
-    _ask(QueueRequest("add", group.project, node, group, tickets, secrets=secrets))
+    _ask(QueueRequest("add", group.project, node, group, tickets, secrets=secrets, login=dict(os.environ)))
 
 
 def end(project: str, fates: dict[str, Fate]) -> None:
-    """Take runs out of the queue. One that has a keeper here by now is left to it."""
-    _ask(QueueRequest("end", project, fates=fates))
+    """Tell the queue of runs that have ended or are cancelled. One that has a keeper here by now is left to it."""
+    if store.project_folder(project).exists():
+        _ask(QueueRequest("end", project, fates=fates))
 
 
 def move(project: str, orders: dict[str, float]) -> None:

@@ -128,7 +128,7 @@ class Queue:
     def _carry_out(self, request: QueueRequest) -> str:
         if request.do == "add" and request.group:
             try:
-                self._member(request.group, request.node).add(request.tickets, request.secrets)
+                self._member(request.group, request.node).add(request.tickets, request.secrets, request.login)
             except OSError as error:
                 return f"The queue cannot be written in {store.folder()}: {error.strerror}."
         for member in (member for member in self._members.values() if member.group.project == request.project):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -20,12 +21,15 @@ from .model import Fate, Ledger, PeerGroup, QueueState, Ticket
 
 BEAT = 1.0
 _PORTS_PATIENCE = 60.0
+_RECORD_PATIENCE = 3.0
+"""Seconds in which a keeper whose folder was deleted writes it again."""
 
 
 @dataclasses.dataclass
 class _Hold:
-    """The GPUs that a run has here, and the socket for its keeper, from the claim on."""
+    """The GPUs that a run has here, and the socket for its keeper, from the claim on. `since` is the last progress."""
 
+    lease: Lease
     seat: NodeSpec
     listener: socket.socket
     port: int
@@ -40,6 +44,7 @@ class Member:
         self._others = [peer for peer in group.nodes if peer.name != node]
         self._stored, self._stored_runs = Ledger(), set[str]()
         self._secrets: dict[str, Mapping[str, str]] = {}
+        self._logins: dict[str, Mapping[str, str]] = {}
         self._offers: dict[str, NodeSpec] = {}
         self._holds: dict[str, _Hold] = {}
         self._reasons: dict[str, str] = {}
@@ -63,7 +68,7 @@ class Member:
         self.agreement.without_secrets = {ticket.spec.id for ticket in tickets if ticket.secret_names}
         self._recorded = {run for run, fate in fates.items() if fate.outcome}
 
-    def add(self, tickets: Sequence[Ticket], secrets: Mapping[str, str]) -> None:
+    def add(self, tickets: Sequence[Ticket], secrets: Mapping[str, str], login: Mapping[str, str]) -> None:
         """Raises OSError, and then nothing was added."""
         known = self.agreement.tickets
         if not known:
@@ -73,6 +78,7 @@ class Member:
         store.write(self.folder / "tickets.json", list(more.values()))
         self.agreement.tickets, self._stored_runs = more, set(more)
         self._secrets |= {ticket.spec.id: secrets for ticket in tickets}
+        self._logins |= {ticket.spec.id: login for ticket in tickets}
 
     def resume(self, runs: Sequence[str], secrets: Mapping[str, str]) -> None:
         agreement = self.agreement
@@ -84,7 +90,9 @@ class Member:
                 self._secrets[run] = secrets
 
     def end(self, run: str, fate: Fate) -> None:
-        """Take a run out of the queue, unless it has a keeper here by now."""
+        """Take a run out of the queue, unless it has a keeper here by now. Those that follow it learn of its end."""
+        if fate.outcome:
+            self.agreement.note_result(run, fate.outcome)
         if run in self.agreement.tickets and run not in self._recorded:
             self.agreement.learn(run, fate)
 
@@ -116,17 +124,23 @@ class Member:
 
     def follow(self, known: Mapping[str, Sequence[Record]]) -> None:
         """Take in how runs have ended. `known` are the records on this machine, by run."""
-        started = self.agreement.started_here
-        for run in self.awaited_runs & known.keys():
-            if outcome := records.result_of(known[run]):
+        for run, found in known.items():
+            if outcome := records.result_of(found):
                 self.agreement.note_result(run, outcome)
-            if run in started and (own := [record for record in known[run] if record.node == self.node]):
+        for run in self.agreement.started_here:
+            hold = self._holds.get(run)
+            if own := next((record for record in known.get(run, ()) if record.node == self.node), None):
                 self._recorded.add(run)
-                if own[0].phase == "ended":
-                    self.agreement.end(run, own[0].outcome or "failed", causes.immediate_error(own[0]))
+                if hold:
+                    hold.since = uptime()
+                if own.phase == "ended":
+                    self.agreement.end(run, own.outcome or "failed", causes.immediate_error(own))
+            elif run in self._recorded and (not hold or uptime() - hold.since > _RECORD_PATIENCE):
+                self._recorded.remove(run)
+                self._fail(run, f"its keeper on {self.node} died as it started")
 
     def leases(self) -> list[Lease]:
-        return [self._lease(run, hold.seat) for run, hold in self._holds.items()]
+        return [hold.lease for hold in self._holds.values()]
 
     def _lease(self, run: str, seat: NodeSpec) -> Lease:
         return Lease(run, units_of(seat.used_gpus, seat.slot), self.agreement.tickets[run].spec.gpu_memory)
@@ -152,8 +166,9 @@ class Member:
         agreement, before = self.agreement, set(self._holds)
         agreement.advance(self._offers)
         try:
-            self._store()
+            # First, or on a full disk one run after another would be given the same GPUs.
             self._hold_gpus()
+            self._store()
             for run in set(agreement.started_here) - self._recorded:
                 self._launch(run)
             self._store()
@@ -176,7 +191,9 @@ class Member:
         if self._stored_runs != agreement.tickets.keys():
             store.write(self.folder / "tickets.json", list(agreement.tickets.values()))
             self._stored_runs = set(agreement.tickets)
-            self._secrets = {run: values for run, values in self._secrets.items() if run in agreement.tickets}
+            for by_run in (self._secrets, self._logins):
+                for run in by_run.keys() - agreement.tickets.keys():
+                    del by_run[run]
         if self._stored != agreement.ledger:
             store.write(self.folder / "ledger.json", agreement.ledger)
             self._stored = agreement.stored()
@@ -186,8 +203,8 @@ class Member:
         for run in self._holds.keys() - wanted:
             self._holds.pop(run).listener.close()
         for run in wanted & self._offers.keys() - self._holds.keys():
-            listener = ports.listen(0)
-            self._holds[run] = _Hold(self._offers[run], listener, listener.getsockname()[1], uptime())
+            seat, listener = self._offers[run], ports.listen(0)
+            self._holds[run] = _Hold(self._lease(run, seat), seat, listener, listener.getsockname()[1], uptime())
 
     def _launch(self, run: str) -> None:
         """Start the run's keeper, once every node of the run has said that it starts one too."""
@@ -205,14 +222,14 @@ class Member:
                 return
             nodes = [dataclasses.replace(node, keeper_port=known[node.name]) for node in ticket.spec.nodes]
         spec = dataclasses.replace(ticket.spec, nodes=tuple(nodes), min_nodes=min(ticket.spec.min_nodes, len(nodes)))
+        secrets, login = dict(self._secrets.get(run, {})), self._logins.get(run, os.environ)
         try:
-            keepers.start_queued(
-                spec, self.node, ticket.key, dict(self._secrets.get(run, {})), hold.listener, records.now(ticket)
-            )
+            keepers.start_queued(spec, self.node, ticket.key, secrets, login, hold.listener, records.now(ticket))
         except (OSError, Refusal) as error:
             self._fail(run, f"its keeper could not be started: {error}")
         else:
             self._recorded.add(run)
+            hold.since = uptime()
 
     def _fail(self, run: str, why: str) -> None:
         self.agreement.end(run, "failed", why=why)

@@ -40,7 +40,6 @@ class Ticket:
     order: float
     seats: tuple[NodeSpec, ...]
     after: tuple[str, ...] = ()
-    at_once: int | None = None
     secret_names: tuple[str, ...] = ()
     clock_offset: float = 0.0
 
@@ -109,7 +108,10 @@ class QueueState:
 
 @dataclass(frozen=True)
 class QueueRequest:
-    """What an agent asks of the queue. Fields may only be added: a queue outlives an upgrade."""
+    """What an agent asks of the queue. Fields may only be added: a queue outlives an upgrade.
+
+    `login` are the agent's own variables. On a local node they are those of the user's shell.
+    """
 
     do: Literal["watch", "add", "end", "move", "resume"]
     project: str
@@ -120,3 +122,4 @@ class QueueRequest:
     fates: dict[str, Fate] = field(default_factory=dict)
     orders: dict[str, float] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    login: dict[str, str] = field(default_factory=dict, repr=False)

@@ -108,10 +108,11 @@ def _is_quiet(group: Changes) -> bool:
     return all(age >= QUIET for age in ages) or (_is_restless(group) and max(ages) > 3 * QUIET)
 
 
-def _is_broken(group: Changes) -> bool:
+def _is_broken(group: Changes, beside: Iterable[str] = ()) -> bool:
+    """`beside` are files of the same save that were taken earlier."""
     needed = {posixpath.join(posixpath.dirname(path), name) for path, change in group.items() for name in change.needs}
     damaged = any(change.open or change.whole is False or is_draft(path) for path, change in group.items())
-    return damaged or not needed <= group.keys() or lacks_last_file(set(group))
+    return damaged or not needed <= group.keys() or lacks_last_file({*group, *beside})
 
 
 def _has_shrunk(base: Save, group: Changes) -> bool:
@@ -169,7 +170,9 @@ def _usual_contents(base: Save, folder: str) -> collections.Counter[str]:
 
 
 def _files_are_finished(base: Save, group: Changes, members: Collection[str], training: bool) -> bool:
-    if _is_broken(group) or not (_is_quiet(group) if training else not _has_shrunk(base, group)):
+    # A slow rank's file may come after the rest of its checkpoint has been taken.
+    beside = base.files if base.files.keys().isdisjoint(group) else ()
+    if _is_broken(group, beside) or not (_is_quiet(group) if training else not _has_shrunk(base, group)):
         return False
     if training and _is_stale(group):
         return True

@@ -39,7 +39,7 @@ class Leader:
         """Give all members the same contents: the newest save, with whatever was finished since."""
         looks = await self._look(stage)
         self._epoch = max(self._epoch, self._base.version.epoch + 1)
-        changes = rules.between_attempts(self._base, looks)
+        changes = rules.between_attempts(self._base, looks, is_launch=stage == "opening" and self._attempt == 1)
         files = await self._capture(changes, stage)
         if files is None:
             raise CopyFailed(self._members[0], "another program is writing to them")

@@ -43,8 +43,11 @@ def while_training(base: Save, looks: Looks) -> dict[str, Change]:
     return finished(base, news(base, disks(looks)), list(looks), training=True)
 
 
-def between_attempts(base: Save, looks: Looks) -> dict[str, Change]:
-    """The changes worth keeping when no rank runs. Those of a member that holds an older save are not."""
+def between_attempts(base: Save, looks: Looks, is_launch: bool) -> dict[str, Change]:
+    """The changes worth keeping when no rank runs. Those of a member that holds an older save are not.
+
+    Before a run's first attempt, `is_launch`, they may be the user's.
+    """
     current = {node: look for node, look in disks(looks).items() if look.version == base.version}
     changes = news(base, current)
     interrupted = {member for look in current.values() for member in look.interrupted}
@@ -63,7 +66,8 @@ def between_attempts(base: Save, looks: Looks) -> dict[str, Change]:
         ]
         taken |= {path: change for path, change in changes.items() if not change.file and _gone(path, replacing)}
     # What is gone from some nodes is put back from the others. Gone from all, it was meant to go.
-    if len(current) > 1 or not interrupted:
+    # Not so where ranks were cut short, which may all have deleted a save before writing the next.
+    if not interrupted or (is_launch and len(current) > 1):
         taken |= {p: c for p, c in changes.items() if all(_gone(p, [look]) for look in current.values())}
     return taken
 

@@ -152,8 +152,27 @@ def test_a_script_observes_the_same_both_ways(local):
         ("import mark, other", "import edited", "other.edited.PID == os.getpid()", "warm True"),
         ("import mark, other", "try: import mine\nexcept ImportError: mine = None", "bool(other.mine)", "fresh True"),
         ("import mine, mark", "", "mine.PID == os.getpid()", "fresh True"),
+        (
+            "import mark, other",
+            "import sys; sys.path.insert(0, '/x')",
+            "sys.path[:2] == ['/x', os.getcwd()]",
+            "warm True",
+        ),
+        ("import mark, other", "import os, sys; sys.path.append(os.path.dirname(__file__))", "1", "warm 1"),
     ],
-    ids=["plain", "variable", "rank", "argv", "descriptor", "thread", "on-path", "beside-script", "own-first"],
+    ids=[
+        "plain",
+        "variable",
+        "rank",
+        "argv",
+        "descriptor",
+        "thread",
+        "on-path",
+        "beside-script",
+        "own-first",
+        "path-ahead",
+        "path-twice",
+    ],
 )
 def test_an_import_that_a_fork_would_falsify_is_left_to_the_rank(local, imports, package, shown, expected):
     local.install(other=package)
@@ -216,6 +235,52 @@ def test_an_import_that_hangs_ends_with_the_run(local):
     local.write(SHORT.format(imports="import mark, other", shown="1"))
     assert local.rankdeck("run", "--queue", "-d").returncode == 0
     wait_until(local.waiting_pythons)
+
+
+def test_a_retry_finds_what_has_come_since_the_imports_and_what_they_made(local):
+    local.install(other="import tempfile; FOLDER = tempfile.TemporaryDirectory()")
+    first = "if not os.path.exists('lib'): os.mkdir('lib'); open('lib/late.py', 'w'); sys.exit(1)\nimport late"
+    local.write(
+        SHORT.format(imports=f"import mark, other\n{first}", shown="os.path.isdir(other.FOLDER.name)"), restarts=1
+    )
+    assert local.said("run") == ["warm True"]
+
+
+def test_a_killed_attempt_fails_the_run(local):
+    local.write(SHORT.format(imports="import mark", shown="os.getppid()") + "time.sleep(600)")
+    local.rankdeck("run", "-d")
+    psutil.Process(int(local.await_said(1).split()[1])).kill()
+    assert "forked from was killed" in local.rankdeck("wait").stderr
+
+
+def test_a_file_that_a_warm_rank_holds_open_is_no_finished_save(local):
+    script = """
+os.mkdir("out")
+with open("out/state.pkl", "w") as unfinished:
+    print("half", file=unfinished, flush=True)
+    os.mkdir("out/other"), open("out/other/whole.pkl", "w").close()
+    time.sleep(600)
+"""
+    local.write(SHORT.format(imports="import mark", shown="1") + script, shared=["out"])
+    local.rankdeck("run", "-d")
+    (save,) = wait_until(
+        lambda: [
+            text for path in local.folder.glob(".rankdeck/shared/*/save.json") if "whole" in (text := path.read_text())
+        ]
+    )
+    assert "state.pkl" not in save
+
+
+def test_each_queued_run_has_the_variables_of_the_shell_that_queued_it(local, monkeypatch):
+    wait = "while not os.path.exists(os.environ['GATE']): time.sleep(0.02)"
+    local.write(
+        SHORT.format(imports="import mark", shown="mark.FLAVOUR") + wait, env={"GATE": str(local.folder / "go")}
+    )
+    for flavour in ("mint", "lime"):
+        monkeypatch.setenv("FLAVOUR", flavour)
+        last = local.rankdeck("run", "--queue", "-d").stdout.strip()
+    (local.folder / "go").touch()
+    assert local.said("attach", last) == ["warm lime"]
 
 
 def test_a_killed_waiting_python_costs_only_its_speed(local):

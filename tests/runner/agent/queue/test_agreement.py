@@ -15,9 +15,9 @@ from rankdeck.runner.agent.queue.model import Fate, Ledger, QueueState, Ticket
 from rankdeck.runner.agent.spec import Label, NodeSpec, RunSpec
 
 
-def ticket(run, nodes, order=0, spread=False, sweep=None, **options):
+def ticket(run, nodes, order=0, spread=False, sweep=None, at_once=None, **options):
     seats = tuple(NodeSpec(node, "python", "/") for node in nodes)
-    spec = RunSpec(run, "p", "job", 0, ("train.py",), seats, label=Label(sweep=sweep, spread=spread))
+    spec = RunSpec(run, "p", "job", 0, ("train.py",), seats, label=Label(sweep=sweep, spread=spread, at_once=at_once))
     return Ticket(spec, "key", order, (), **options)
 
 
@@ -212,6 +212,15 @@ def test_the_same_immediate_error_three_times_in_a_row_pauses_a_sweep_until_it_i
     member.resume("sweep")
     world.settle()
     assert world.training() == {"a": "s6"}
+
+
+def test_a_retry_that_is_put_first_keeps_to_its_sweeps_limit():
+    world = World("ab")
+    world.queue(ticket("trains", "ab", 1, True, "sweep", at_once=1))
+    world.settle()
+    world.queue(ticket("retry", "ab", -1, True, "sweep", at_once=1))
+    world.settle()
+    assert list(world.training().values()) == ["trains"]
 
 
 _RUNS = st.sampled_from(["run", "other"])
