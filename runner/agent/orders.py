@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+LARGEST_PACKET = 1 << 20
+"""Between a waiting Python and those who hold it."""
+
 
 @dataclass(frozen=True)
 class Order:

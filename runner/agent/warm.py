@@ -15,10 +15,10 @@ from . import codec, places, unix_sockets
 from .environment import process_environment, raise_file_limit
 from .layout import launcher_environment, runs_in_python
 from .locks import locked
+from .orders import LARGEST_PACKET
 from .spec import NodeSpec, RunSpec
 from .sync.run_folders import workdir_of
 
-LARGEST_PACKET = 1 << 20
 _OF_ONE_LOGIN = ("SSH_", "XDG_SESSION_", "SHLVL", "OLDPWD", "PWD", "_")
 _MEMORY_TO_START, _MEMORY_TO_STAY = 2 << 30, 1 << 30
 

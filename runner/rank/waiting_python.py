@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
-import hashlib
 import json
 import os
 import select
@@ -19,16 +18,17 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from ..agent.orders import LARGEST_PACKET
 from . import forked_attempt, forked_rank, preload, shim, standby
 from .compiler import avoid_missing_compiler
+from .cuda_trial import cuda_problem
+from .installed_packages import InstalledPackages
 from .leading_imports import first_path_entry, leading_imports, needs_packages, project_modules
 from .process_title import show_as
 from .warm_imports import WarmImports
 
-_LARGEST_PACKET = 1 << 20
-_CUDA_PATIENCE = 60
 _LOOK_INTERVAL = 0.25
 
 
@@ -67,9 +67,7 @@ class _WaitingPython:
         self._inode = os.stat(settings.socket_path).st_ino
         self.imports = WarmImports(self._library)
         self.temporary_folders: list[tempfile.TemporaryDirectory[str]] = []
-        self._package_folders = [entry for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
-        self._packages = self._installed()
-        self._stamps: dict[str, int] = {}
+        self._packages = InstalledPackages(settings.notes_folder, settings.socket_path)
         self._set_by_imports: dict[str, str] = {}
         self._forks_ranks, self._problem = False, ""
 
@@ -84,7 +82,7 @@ class _WaitingPython:
         # Collecting garbage all through the imports finds none, and takes a good part of their time.
         gc.disable()
         wanted = settings.imports if settings.imports is not None else leading_imports(settings.command, os.getcwd())
-        notes = self._read_notes()
+        notes = self._packages.notes
         for statement in wanted or ():
             if statement in settings.left or statement in notes:
                 break
@@ -92,7 +90,7 @@ class _WaitingPython:
                 why = self.imports.attempt(statement)
             if why:
                 if not why.startswith("it raises"):
-                    self._write_notes({**notes, statement: why})
+                    self._packages.note(statement, why)
                 if self.imports.is_spoilt:
                     self._begin_again({statement: why})
                 break
@@ -106,12 +104,12 @@ class _WaitingPython:
         self.temporary_folders = [each for each in gc.get_objects() if type(each) is tempfile.TemporaryDirectory]
         gc.freeze()
         gc.enable()
-        self._stamps = {path: _stamp(path) for path in _module_files()}
+        self._packages.stamp()
         if self._forks_ranks and settings.has_gpu and (proof := f"CUDA after {self.imports.done}") not in notes:
-            self._problem = _cuda_problem()
+            self._problem = cuda_problem()
             self._forks_ranks = not self._problem
             if self._forks_ranks:
-                self._write_notes({**self._read_notes(), proof: "it starts"})
+                self._packages.note(proof, "it starts")
 
     @contextlib.contextmanager
     def _ending_if_abandoned(self) -> Iterator[None]:
@@ -153,13 +151,13 @@ class _WaitingPython:
             newcomers = [self._listener.accept()[0]] if self._listener in ready else []
             self._holders += newcomers
             asking = [holder for holder in ready if holder is not self._listener and _has_a_packet(holder)]
-            if (newcomers or asking) and self._is_outdated():
+            if (newcomers or asking) and self._packages.have_changed():
                 self._begin_again({})
             for holder in set(ready) - {self._listener, *asking}:
                 self._holders.remove(holder)
                 holder.close()
             for holder in asking:
-                packet, descriptors, _, _ = socket.recv_fds(holder, _LARGEST_PACKET, 2)
+                packet, descriptors, _, _ = socket.recv_fds(holder, LARGEST_PACKET, 2)
                 request = json.loads(packet)
                 linger = request.get("linger", 0)
                 if descriptors and not os.fork():
@@ -185,20 +183,17 @@ class _WaitingPython:
         done, now = self.imports.done, leading_imports(command, os.getcwd()) or ()
         loaded = self.imports.looked_for | {name.partition(".")[0] for name in sys.modules}
         on_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        own = [entry for entry in on_path if entry != self._library and entry not in self._package_folders]
+        own = [entry for entry in on_path if entry != self._library and entry not in self._packages.folders]
         shadowing = loaded & set().union(*map(project_modules, [first_path_entry(command, os.getcwd()), *own]))
-        if not self._forks_ranks or not _begins_with(now, done) or shadowing - {"__main__"} or self._is_outdated():
+        if (
+            not self._forks_ranks
+            or not _begins_with(now, done)
+            or shadowing - {"__main__"}
+            or self._packages.have_changed()
+        ):
             return False
         os.environ.update(self._set_by_imports)
         return True
-
-    def _installed(self) -> list[list[str]]:
-        """What is in each folder of packages. An installation or an upgrade changes that."""
-        folders = filter(os.path.isdir, self._package_folders)
-        return [sorted(set(os.listdir(folder)) - {"__pycache__"}) for folder in folders]
-
-    def _is_outdated(self) -> bool:
-        return any(_stamp(path) != stamp for path, stamp in self._stamps.items()) or self._packages != self._installed()
 
     def _begin_again(self, left: dict[str, str]) -> NoReturn:
         """Start over in this process, which keeps its holders and its children."""
@@ -216,20 +211,6 @@ class _WaitingPython:
                 os.unlink(self._settings.socket_path)
         os._exit(0)
 
-    def _notes_path(self) -> str:
-        """What has been found out holds until the packages change, or the settings that the socket is named for."""
-        digest = hashlib.sha256(json.dumps([self._settings.socket_path, self._packages]).encode()).hexdigest()
-        return os.path.join(self._settings.notes_folder, f"warm-{digest[:16]}.json")
-
-    def _read_notes(self) -> dict[str, str]:
-        with contextlib.suppress(OSError, ValueError), open(self._notes_path()) as file:
-            return dict(json.load(file))
-        return {}
-
-    def _write_notes(self, notes: dict[str, str]) -> None:
-        with contextlib.suppress(OSError), open(self._notes_path(), "w") as file:
-            json.dump(notes, file)
-
 
 def _begins_with(statements: tuple[str, ...], done: list[str]) -> bool:
     """The standard library's modules may come and go."""
@@ -243,40 +224,3 @@ def _has_a_packet(holder: socket.socket) -> bool:
         # One that left a status unread shows as reset once, ahead of its last packets.
         with contextlib.suppress(ConnectionResetError):
             return bool(holder.recv(1, socket.MSG_PEEK))
-
-
-def _module_files() -> set[str]:
-    # Past a lazy module's own `__getattr__`, which may import.
-    found = (object.__getattribute__(module, "__dict__").get("__file__") for module in _modules())
-    return {path for path in found if isinstance(path, str)}
-
-
-def _modules() -> list[Any]:
-    return [module for module in list(sys.modules.values()) if isinstance(module, type(sys))]
-
-
-def _stamp(path: str) -> int:
-    try:
-        return os.stat(path).st_ctime_ns
-    except OSError:
-        return 0
-
-
-def _cuda_problem() -> str:
-    """Start CUDA in a throwaway child: nothing else shows for sure that no import has done so here."""
-    torch: Any = sys.modules.get("torch")
-    if not torch or not (torch.version.cuda or torch.version.hip):
-        return ""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        signal.alarm(_CUDA_PATIENCE)
-        try:
-            torch.cuda.init()
-            torch.cuda.get_device_properties(0)
-        except BaseException as error:
-            os.write(writing, f"{type(error).__name__}: {error}"[:500].encode(errors="replace"))
-        os._exit(0)
-    os.close(writing)
-    with open(reading, errors="replace") as said:
-        problem = said.read()
-    return "the trial was killed" if os.waitpid(child, 0)[1] else problem

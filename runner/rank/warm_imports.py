@@ -39,14 +39,14 @@ class WarmImports:
 
     def attempt(self, statement: str) -> str:
         """Run an import. Returns why it is left to the rank, or nothing. `is_spoilt` if it has left traces by then."""
-        modules, descriptors = set(sys.modules), _descriptors()
+        modules, descriptors, looked_for = set(sys.modules), _descriptors(), set(self.looked_for)
         with self._watching(), _captured() as printed:
             try:
                 exec(statement, {"__name__": "__main__"})
             except BaseException as error:
                 self._objections.append(str(error) if isinstance(error, LeftToTheRank) else f"it raises {error!r}")
         if objection := next(iter(self._objections), None) or self._trace_left(descriptors):
-            self.is_spoilt = modules != set(sys.modules)
+            self.is_spoilt, self.looked_for = modules != set(sys.modules), looked_for
             return objection
         self.done.append(statement)
         self.output += printed[0]

@@ -111,7 +111,7 @@ def test_peers_in_a_collective_are_not_stalled_until_the_rank_goes_on(make_lab):
     lab = make_lab(2)
     project = Project(lab, DDP, stall_timeout=5)
     project.start()
-    order(lab["n2"], "breakpoint(); time.sleep(600)")
+    order(lab["n2"], "breakpoint()\ntime.sleep(600)")
     await_waiting(project, 1)
     assert "Rank 1 waits on" in debug(lab, "time.sleep(12)\n")[0]
     assert [finding["id"] for finding in project.runs()[0]["findings"]] == ["rank-at-breakpoint"]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import IO
 
 from .. import codec, warm
+from ..orders import LARGEST_PACKET
 from ..record import Notice
 
 LINGER = 5.0
@@ -23,7 +24,7 @@ class WarmLauncher:
     def _hear(self, held: socket.socket) -> None:
         packet = b""
         with contextlib.suppress(OSError):
-            packet = held.recv(warm.LARGEST_PACKET)
+            packet = held.recv(LARGEST_PACKET)
         if not packet:
             self.release()
         elif problem := codec.loads(warm.WarmStatus, packet).problem:

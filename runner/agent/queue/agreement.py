@@ -135,6 +135,9 @@ class Agreement:
         """Drop the runs whose end all `peers` know of, unless their sweep goes on."""
         ended = {run for run, fate in self.ledger.fates.items() if fate.outcome}
         going_on = {ticket.spec.label.sweep for run, ticket in self.tickets.items() if run not in ended} - {None}
+        awaited = {earlier for ticket in self.tickets.values() for earlier in ticket.after}
+        for run in self.ledger.results.keys() - awaited:
+            del self.ledger.results[run]
         for run in ended if self.peers.keys() >= set(peers) else ():
             is_known = not any(run in peer.stances for peer in self.peers.values())
             if is_known and self.tickets[run].spec.label.sweep not in going_on:

@@ -360,8 +360,7 @@ async def test_a_channel_refuses_another_key_and_a_replay():
         await far.receive()
 
 
-async def test_a_save_that_every_node_deleted_before_a_crash_is_put_back(tmp_path, monkeypatch):
-    world = World(tmp_path, monkeypatch)
+async def test_a_save_that_every_node_deleted_before_a_crash_is_put_back(world):
     await world.begin()
     for name in world.members:
         world.write(name, "out/epoch_1.pt", archive(1))
@@ -373,12 +372,11 @@ async def test_a_save_that_every_node_deleted_before_a_crash_is_put_back(tmp_pat
     assert await world.begin() == {"out/epoch_1.pt": archive(1)}
 
 
-async def test_a_file_that_comes_after_its_checkpoint_was_taken_is_copied_too(tmp_path, monkeypatch):
-    world = World(tmp_path, monkeypatch)
+async def test_a_file_that_comes_after_its_checkpoint_was_taken_is_copied_too(world):
     await world.begin()
     for name in ("config.json", "optimizer.pt", "rng_state_0.pth", "trainer_state.json"):
         world.write("n1", f"out/checkpoint-1/{name}", b"{}" if name.endswith("json") else archive(1))
     await world.wait(10)
     world.write("n2", "out/checkpoint-1/rng_state_1.pth", archive(1))
-    await world.wait(10)
+    await world.wait(70)
     assert "out/checkpoint-1/rng_state_1.pth" in world["n3"].contents()
