@@ -16,7 +16,7 @@ from tests.tui.driving import opened
 IMAGES = Path(__file__).parents[1] / "docs/images"
 SIZE = (128, 30)
 GPUS = {"desktop": "desktop", "laptop": "laptop", "attic": "desktop"}
-COMMAND = "-m rankdeck.runner.train --model simple_cnn --dataset synthetic_image --width 4 --max-steps 3000"
+COMMAND = "-m rankdeck.runner.train --model simple_cnn --dataset synthetic_image --width 16 --max-steps 3000"
 BRAILLE = re.compile(r'(<text [^>]*?x=")([\d.]+)("[^>]*?) textLength="([\d.]+)"([^>]*>)([^<]*[⠀-⣿][^<]*)</text>')
 FIREWALL = """table inet filter { chain input { type filter hook input priority 0; policy drop;
 ct state established accept; iif lo accept; tcp dport { 22, 29500 } accept; }; }"""

@@ -107,6 +107,10 @@ class Balancer:
         margin = 1 + _WORTH_MOVING + statistics.fmean(each.error for each in self._paces)
         if sum(self._counts) != len(ids) or last_finish(counts) * margin < last_finish(self._counts):
             self._counts = counts
+        # A tiny share is mostly the fixed part of a pass, so it grows back only by steps that each gain little.
+        first_finish, idlest = min((finish(rank, count), rank) for rank, count in enumerate(self._counts))
+        if first_finish * _CHANGED < last_finish(self._counts) and counts[idlest] > self._counts[idlest]:
+            self._counts = counts
         parts, start = [], 0
         for count in self._counts:
             parts.append(list(ids[start : start + count]))

@@ -48,6 +48,16 @@ def test_noise_on_equal_ranks_seldom_moves_the_split():
     assert sum(map(max, splits[10:])) / 90 < 70 * 1.03
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_that_were_down_to_one_sample_get_their_share_back_despite_noise_and_fixed_costs(seed):
+    balancer, noise, batch = Balancer(3, enabled=True), random.Random(seed), (1,) * 64
+    assert settle(balancer, (0.001, 0.001, 1), 30, batch) == [1, 1, 62]
+    for _ in range(200):
+        loads = [len(part) for part in balancer.split(range(64), batch)]
+        balancer.observe(loads, [(40 + load) * noise.gauss(1, 0.1) for load in loads], (0, 0, 0))
+    assert max(loads) < 30
+
+
 def test_text_is_balanced_by_tokens():
     costs = [10 + 37 * each % 400 for each in range(64)]
     loads = settle(Balancer(3, enabled=True), (1, 0.6, 0.5), 5, costs)
