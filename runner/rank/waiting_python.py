@@ -115,7 +115,14 @@ class _WaitingPython:
     def _ending_if_abandoned(self) -> Iterator[None]:
         """An import may take long, or hang. A timer looks for holders meanwhile, as a thread would spoil the fork."""
 
+        is_looking = False
+
         def look(*_: object) -> None:
+            nonlocal is_looking
+            # The next tick can interrupt this handler, and would take the connection that it is about to accept.
+            if is_looking:
+                return
+            is_looking = True
             while select.select([self._listener], [], [], 0)[0]:
                 self._holders.append(self._listener.accept()[0])
                 self.imports.own_descriptors.add(str(self._holders[-1].fileno()))
@@ -124,6 +131,7 @@ class _WaitingPython:
                 hangups.register(holder, select.POLLRDHUP)
             if len(hangups.poll(0)) == len(self._holders):
                 self._end()
+            is_looking = False
 
         before = signal.signal(signal.SIGALRM, look)
         signal.siginterrupt(signal.SIGALRM, False)

@@ -237,6 +237,22 @@ def test_an_import_that_hangs_ends_with_the_run(local):
     wait_until(local.waiting_pythons)
 
 
+def test_a_look_for_holders_that_the_next_one_interrupts_does_not_hang(local):
+    slow_accept = """
+import signal, socket
+accept = socket.socket.accept
+def interrupted(listener):
+    socket.socket.accept = accept
+    signal.raise_signal(signal.SIGALRM)
+    return accept(listener)
+socket.socket.accept = interrupted
+signal.raise_signal(signal.SIGALRM)
+"""
+    local.install(other=slow_accept)
+    local.write(SHORT.format(imports="import other, mark", shown="1"))
+    assert local.said("run") == ["warm 1"]
+
+
 def test_a_retry_finds_what_has_come_since_the_imports_and_what_they_made(local):
     local.install(other="import tempfile; FOLDER = tempfile.TemporaryDirectory()")
     first = "if not os.path.exists('lib'): os.mkdir('lib'); open('lib/late.py', 'w'); sys.exit(1)\nimport late"
