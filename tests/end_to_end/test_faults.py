@@ -45,6 +45,7 @@ def test_survivors_go_on_without_the_first_node_and_a_restart_brings_it_back(lab
     ]
 
 
+@pytest.mark.slow
 def test_the_first_error_is_the_cause_although_the_other_nodes_clock_is_hours_behind(make_lab):
     lab = make_lab(2)
     shift_clock(lab["n1"], -7200)
@@ -74,6 +75,7 @@ def test_a_silent_node_is_named_and_a_short_drop_costs_nothing(lab):
     assert (run["state"], run["attempt"]) == ("running", 1)
 
 
+@pytest.mark.slow
 def test_a_node_that_was_cut_off_ends_its_ranks_and_joins_the_next_restart(lab):
     project = Project(lab, restarts=3, min_nodes=2, node_timeout=4)
     project.start()
@@ -126,6 +128,7 @@ def test_a_node_that_slept_is_named_as_such_and_on_finish_runs_once(lab):
     assert notes == {"n2": "train failed n1: n1 did not answer for 6 s\n"}
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_a_stuck_one_stands_out(lab):
     project = Project(lab, DDP)
     project.start()
@@ -161,6 +164,7 @@ def test_stall_timeout_blames_the_awaited_rank_but_not_for_computing_or_download
     assert "rank 2" in run["findings"][0]["summary"]
 
 
+@pytest.mark.slow
 def test_a_kernel_kill_for_memory_is_told_from_a_users_kill(lab):
     project = Project(lab, restarts=1)
     project.start()
@@ -201,6 +205,7 @@ def test_a_keeper_that_does_not_answer_is_overruled_by_stop(make_lab):
     project.await_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_full_disk_neither_hides_the_state_nor_loses_what_was_written(lab):
     state = "/home/ops/.local/state"
     lab["n2"].run("mkdir", "-p", state)
@@ -250,6 +255,7 @@ def test_restart_moves_edits_in_only_after_the_old_attempt_and_a_bad_edit_costs_
     assert lab.rankdeck("restart", check=True).stdout.strip() != run
 
 
+@pytest.mark.slow
 def test_a_restart_on_other_nodes_ends_the_old_ones_first_and_announces_nothing(lab):
     project = Project(lab, on_finish="touch ~/finished")
     lab.rankdeck("run", "--detach", "--nodes", "n1", check=True)

@@ -111,7 +111,7 @@ def test_runs_take_their_turns_with_the_operator_gone(make_lab):
         assert (project.folder / "pulled" / run / "n1/out.txt").read_text() == content
 
 
-@pytest.mark.parametrize("firewall", ["", ONLY_SSH], ids=["direct", "tunnel"])
+@pytest.mark.parametrize("firewall", [pytest.param("", marks=pytest.mark.slow), ONLY_SSH], ids=["direct", "tunnel"])
 def test_a_spread_sweep_goes_on_without_its_first_node_and_nothing_runs_twice(lab, firewall):
     project, (n1, n2, n3) = Queue(lab), lab.hosts
     project.config["tunnel"] = "auto"
@@ -185,6 +185,7 @@ def test_gpus_are_leased_across_projects_and_shared_by_what_runs_declare(make_la
     assert sorted(project.tags(node)) == ["a", "b", "other"]
 
 
+@pytest.mark.slow
 def test_a_sweep_that_keeps_failing_pauses_and_ctrl_c_stops_the_rest(make_lab):
     lab = make_lab(1)
     project, (node,) = Queue(lab), lab.hosts
@@ -202,6 +203,7 @@ def test_a_sweep_that_keeps_failing_pauses_and_ctrl_c_stops_the_rest(make_lab):
     project.await_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_full_disk_only_delays_the_runs_that_wait(make_lab):
     lab = make_lab(1)
     project, (node,) = Queue(lab), lab.hosts
@@ -218,6 +220,7 @@ def test_a_full_disk_only_delays_the_runs_that_wait(make_lab):
     assert project.tags(node) == list("abcd")
 
 
+@pytest.mark.slow
 def test_a_node_that_was_off_learns_from_any_operator_that_its_run_will_not_come(make_lab):
     lab = make_lab(2)
     project, (n1, n2) = Queue(lab), lab.hosts

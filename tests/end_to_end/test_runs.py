@@ -192,6 +192,7 @@ def test_stop_gives_grace_then_leaves_nothing_and_touches_nothing_else(lab):
     assert [(run["job"], run["state"]) for run in project.runs()] == [("train", "stopped"), ("side", "running")]
 
 
+@pytest.mark.slow
 def test_stop_names_an_unreachable_node_which_cleans_up_when_it_is_back(lab):
     project = Project(lab)
     project.start()

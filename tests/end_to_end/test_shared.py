@@ -128,6 +128,7 @@ def test_a_full_disk_is_named_and_costs_neither_the_run_nor_a_whole_save(make_la
     assert run["state"] == "running"
 
 
+@pytest.mark.slow
 def test_without_shared_uneven_checkpoints_are_warned_of_and_lead_the_findings_of_a_failure(make_lab):
     lab = make_lab(2)
     project = Project(lab, SAVING, launcher="env", restarts=1)

@@ -24,6 +24,7 @@ def first_finding(run):
 
 
 @pytest.mark.parametrize("command", ["run", pytest.param("attach", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_attached_command_that_loses_the_nodes_while_the_job_succeeds_says_so_and_shows_every_line(
     make_lab, command
 ):
@@ -46,6 +47,7 @@ def test_an_attached_command_that_loses_the_nodes_while_the_job_succeeds_says_so
     assert (attached.returncode, said.count("| line")) == (0, 80) and "succeeded" in said
 
 
+@pytest.mark.slow
 def test_with_restarts_alone_the_run_waits_for_a_node_that_is_away_longer_than_its_time_out(make_lab):
     lab = make_lab(2)
     project = Project(lab, restarts=3, node_timeout=3)
@@ -70,6 +72,7 @@ def test_turning_on_a_stateful_firewall_ends_no_run(make_lab, verdict):
     assert [(run["state"], run["attempt"], run["findings"]) for run in project.runs()] == [("running", 1, [])]
 
 
+@pytest.mark.slow
 def test_a_node_that_is_firewalled_from_its_peers_is_the_one_blamed(lab):
     project = Project(lab, node_timeout=5)
     attached = lab.rankdeck_process("run")
@@ -81,6 +84,7 @@ def test_a_node_that_is_firewalled_from_its_peers_is_the_one_blamed(lab):
     assert first_finding(project.runs()[0]) == ("node-lost", "n1")
 
 
+@pytest.mark.slow
 def test_a_node_that_changes_its_address_is_the_one_blamed_although_it_holds_the_quorum(make_lab):
     lab = make_lab(2)
     project = Project(lab, node_timeout=4)
@@ -112,6 +116,7 @@ def test_a_run_whose_state_folder_is_deleted_can_be_seen_and_stopped_and_has_no_
     project.await_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_damaged_record_hides_no_log_and_stop_names_the_runs_that_train_on(make_lab):
     lab = make_lab(1)
     project = Project(lab)

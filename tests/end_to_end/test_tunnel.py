@@ -114,6 +114,7 @@ def on_a_terminal(lab, *argv, answer):
     return process.returncode, shown.decode()
 
 
+@pytest.mark.slow
 def test_run_prints_the_line_without_a_terminal_and_asks_with_one(make_lab):
     lab = make_lab(2)
     enable_ufw(lab["n2"])
@@ -169,6 +170,7 @@ def test_two_nodes_behind_nat_with_one_private_address_train_through_a_third(mak
     project.start()
 
 
+@pytest.mark.slow
 def test_a_killed_ssh_or_relay_costs_one_attempt(make_lab):
     lab = make_lab(2)
     operator_only(lab, lab["n2"])

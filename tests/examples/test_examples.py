@@ -45,6 +45,7 @@ def test_the_config_is_valid_and_names_two_local_nodes(name):
     assert (config.root / config.job().command[0]).is_file()
 
 
+@pytest.mark.slow
 def test_ddp_resumes_from_the_only_node_that_has_a_checkpoint(make_lab):
     lab = make_lab(2)
     install(lab, "ddp_resume", ["n1", "n2"])
@@ -78,6 +79,7 @@ def test_an_example_works_unedited(make_lab, name):
     assert (project / OUTPUTS.get(name, "checkpoints/latest.pt")).is_file()
 
 
+@pytest.mark.slow
 def test_lightnings_loss_shows_while_it_trains(make_lab):
     lab = make_lab(2)
     install(lab, "lightning", ["n1", "n2"])

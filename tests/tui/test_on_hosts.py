@@ -49,6 +49,7 @@ def ranks(lab):
     return [process for host in lab.hosts for process in host.processes() if "RANK" in process.environ()]
 
 
+@pytest.mark.slow
 async def test_a_ddp_script_is_started_restarted_and_stopped_with_the_keys(lab):
     path = project(lab, {"train.py": DDP.replace("EDITION", "first")})
     async with operating(lab, path) as screen:
@@ -87,6 +88,7 @@ async def test_a_refused_launch_can_be_forced_and_quitting_leaves_the_run(make_l
     assert not ranks(lab)
 
 
+@pytest.mark.slow
 async def test_an_open_screen_brings_a_rebooted_node_back(make_lab):
     lab = make_lab(2)
     script = "import time\nprint('alive')\ntime.sleep(600)\n"

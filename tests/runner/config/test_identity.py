@@ -37,6 +37,7 @@ def make(tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_a_namesake_is_kept_out_while_a_clone_and_the_renamed_folder_see_the_run(make, tmp_path):
     first, clone, other = make("a/proj"), make("b/proj"), make("c/proj", "print('other')")
     assert rankdeck(first, "run", "-d")[0] == 0

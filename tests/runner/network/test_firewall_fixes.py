@@ -31,6 +31,7 @@ def assert_trains(lab):
     assert "n2 is rank 1, sum 2" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_nftables_fix_opens_every_chain_to_the_peers_alone(lab):
     configure(lab, JOB, {"train.py": TRAIN}, nodes=["n1", "n2"])
     shut(lab["n2"], RESET)

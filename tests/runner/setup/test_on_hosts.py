@@ -96,6 +96,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 @pytest.mark.parametrize(
     ("name", "uv"), [("unheard_of", True), ("mmcv", True), pytest.param("unheard_of", False, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_package_that_imports_torch_as_it_builds(make_lab, name, uv):
     lab = make_lab(1)
     files = {
@@ -113,6 +114,7 @@ def test_a_package_that_imports_torch_as_it_builds(make_lab, name, uv):
     assert (version(lab["n1"], name), version(lab["n1"], "tiny")) == ("1.0", "1.0")
 
 
+@pytest.mark.slow
 def test_one_failure_undoes_nothing_and_a_later_node_gets_the_same_versions(make_lab):
     lab = make_lab(2)
     wheels = prepare(lab)

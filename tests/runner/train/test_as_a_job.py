@@ -66,6 +66,7 @@ def test_losing_the_first_node_costs_only_the_steps_since_the_checkpoint(lab, tm
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_sigterm_from_outside_is_a_failure_and_a_stop_is_not(lab):
     lab.project({"cluster.toml": CLUSTER.format(python=lab.python, flags=" ".join(map(str, FLAGS)))})
     folder = lab["n2"].home / "rankdeck/resume"

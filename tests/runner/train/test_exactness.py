@@ -86,6 +86,7 @@ def test_nccl_gets_its_memory_before_the_model_is_loaded(nodes):
     assert ranks.log().startswith("all-reduce")
 
 
+@pytest.mark.slow
 def test_text_of_many_lengths_is_weighted_by_tokens(nodes, tmp_path, tiny_llama, questions):
     flags = ("--model", tiny_llama, "--dataset", questions, "--lora", "--lr", 0.01, "--max-steps", 6)
     train(nodes, *flags, "--sync", "full", "--batch-size", 3, "--gradient-checkpointing", prepare=faults.slower_by_rank)

@@ -54,6 +54,7 @@ def fine_tune(tmp_path, nodes, questions, held_out):
     return run
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_loads_with_transformers(fine_tune, tiny_llama, held_out):
     final, reported = fine_tune(tiny_llama)
     model = transformers.AutoModelForCausalLM.from_pretrained(final)
@@ -84,6 +85,7 @@ def test_4bit_lora_loads_with_peft(fine_tune, tiny_llama, held_out, tmp_path, al
     assert answer_loss(model, final, held_out) == pytest.approx(reported, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_lora_resumes_exactly_with_dropout_and_from_a_moved_model(nodes, tiny_llama, questions, tmp_path):
     flags = ("--dataset", questions, "--lora", "--lora-dropout", 0.3, "--lr", 0.01, "--global-batch-size", 4)
     train(nodes[:1], "--model", tiny_llama, *flags, "--max-steps", 6)

@@ -128,6 +128,7 @@ def test_a_stop_saves_on_every_node_and_a_full_disk_is_named(nodes, flags_for):
     assert "On rank 1: Cannot write output/checkpoints" in ranks.log()
 
 
+@pytest.mark.slow
 def test_a_stage_that_runs_out_of_memory_shrinks_every_pass(nodes, tmp_path, flags_for):
     flags = (*flags_for("llama"), "--global-batch-size", 30, "--max-steps", 2, "--eval-samples", 0)
     whole = start([tmp_path], *flags)

@@ -91,6 +91,7 @@ def test_explain_reads_standard_input_with_no_config(rankdeck):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_the_demo_trains_on_two_nodes_and_prints_where_there_is_no_terminal(rankdeck):
     result = rankdeck("demo")
     assert result.returncode == 0 and "2 ranks on first, second" in result.stderr

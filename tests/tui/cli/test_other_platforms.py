@@ -48,6 +48,7 @@ def test_a_mac_syncs_runs_and_pulls(mac):
     assert [path.read_text() for path in (lab.operator.home / "project").rglob("result")][:1] == ["done"]
 
 
+@pytest.mark.slow
 def test_a_mac_asks_on_its_terminal_and_opens_the_screen(mac):
     lab, rankdeck, options = mac
     lab.operator.write(".ssh/known_hosts", f"{lab['n2'].address} {lab['n2'].host_key}\n")
