@@ -114,7 +114,8 @@ class Project:
 
 
 def order(host, code):
-    host.write("order", f"{code}\n")
+    # A rank deletes its order at once, so the file gets its name last.
+    host.write("order.new", f"{code}\n").rename(host.home / "order")
 
 
 def processes(host, word):
