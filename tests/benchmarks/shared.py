@@ -1,9 +1,11 @@
 """How soon a 1 GB save is on a peer over 1 Gbit. Run as root: python -m tests.benchmarks.shared [ROUNDS].
 
-The time runs from the script closing the file until the peer's record says that it holds the save, whole, on its disk
-and in its workdir. The baseline, in alternating rounds, sends as many bytes over the same link with iperf3.
+The time runs from the script closing the file until the peer's record says that it holds the save, whole and on its
+disk: from then on the writer may be lost. A second time runs until the save also shows in the peer's workdir.
+The baseline, in alternating rounds, sends as many bytes over the same link with iperf3.
 """
 
+import filecmp
 import sys
 import time
 
@@ -34,14 +36,17 @@ def link_seconds(lab):
 
 
 def copy(project, megabytes):
-    """Seconds for the copy, and each keeper's peak memory in MB so far."""
+    """Seconds until the peer holds the save and until it shows it, and each keeper's peak memory in MB so far."""
     first, peer = project.lab.hosts
     before = project.record(peer)["saved_at"]
     order(first, f"save({megabytes})")
     wait_until(lambda: project.record(peer)["saved_at"] != before, 120)
-    seconds = time.time() - float(project.log(first).split()[-1])
-    assert (peer.home / "rankdeck/project/model.pt").stat().st_size > megabytes * 10**6
-    return seconds, [peak_memory(processes(host, "keeper.main")[0]) for host in (first, peer)]
+    held = time.time()
+    original, placed = (host.home / "rankdeck/project/model.pt" for host in (first, peer))
+    wait_until(lambda: placed.exists() and abs(placed.stat().st_mtime - original.stat().st_mtime) < 1e-3, 120)
+    shown, saved = time.time(), float(project.log(first).split()[-1])
+    assert filecmp.cmp(original, placed, shallow=False)
+    return held - saved, shown - saved, [peak_memory(processes(host, "keeper.main")[0]) for host in (first, peer)]
 
 
 def peak_memory(process):
@@ -55,13 +60,14 @@ def main(rounds=3):
         project.start()
         for host in lab.hosts:
             host.rate("1gbit")
-        small = copy(project, 100)[1]
+        small = copy(project, 100)[2]
         links, copies = zip(*((link_seconds(lab), copy(project, 1000)) for _ in range(rounds)), strict=True)
-        seconds = [taken for taken, _ in copies]
+        seconds, shown, memory = zip(*copies, strict=True)
         assert not project.record(lab["n1"])["incidents"]
     print(f"1 GB on a peer: {spread(seconds, unit=' s')}; iperf3 {spread(links, unit=' s')}")
     print(f"Ratio: {spread([ours / link for ours, link in zip(seconds, links, strict=True)], unit='x')}; target 1.3x")
-    print(f"The keepers' peak memory in MB: {small} after 100 MB, {copies[-1][1]} after {rounds} saves of 1 GB")
+    print(f"Also in its workdir: {spread(shown, unit=' s')}")
+    print(f"The keepers' peak memory in MB: {small} after 100 MB, {memory[-1]} after {rounds} saves of 1 GB")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A connection between two keepers on which every message is signed with the run's key."""
 
 import asyncio
+import hashlib
 import hmac
 import secrets
 import socket
@@ -61,6 +62,7 @@ class Channel:
 
 
 def _sign(key: bytes, number: int, message: bytes) -> bytes:
-    signature = hmac.new(key, number.to_bytes(8, "big"), "sha256")
+    # Fast also on processors without instructions for SHA-256.
+    signature = hashlib.blake2b(number.to_bytes(8, "big"), key=key, digest_size=_SIGNATURE)
     signature.update(message)
     return signature.digest()

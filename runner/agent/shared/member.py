@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -150,7 +151,9 @@ class Member:
                         channels.pop(source, None)
                 else:
                     raise OSError(f"{path} could not be fetched ({failure})")
-        self._adopted(save, await self.on_disk(self._workdir.adopt, save, call.files, call.stage == "training"))
+        committed = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._adopted, save, [])
+        kept = await self.on_disk(self._workdir.adopt, save, call.files, call.stage == "training", committed)
+        self._adopted(save, kept)
 
     async def _fetch(self, channel: Channel, path: str, file: File) -> bool:
         """False where the other side does not have the blob."""
@@ -173,7 +176,7 @@ class Member:
 
     async def _send_blob(self, channel: Channel, name: str) -> None:
         try:
-            blob = self._store.blob(name).open("rb")
+            blob = self._store.read(name)
         except FileNotFoundError:
             await channel.tell(None)
             return

@@ -49,6 +49,11 @@ def whole_file(path: Path, draft: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def sync_file(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def sync_folder(path: Path) -> None:
     """Make the names in a folder outlast a power failure."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -69,6 +74,8 @@ class Store:
         self._roots, self._node, self._launch = roots, node, launch
         self._state = _State(roots)
         self._read: tuple[int, int] | None = None
+        self._unflushed: set[str] = set()
+        """Blobs that are whole, but may not be on the disk yet. After a power failure nothing knows of them."""
 
     @property
     def save(self) -> Save:
@@ -80,6 +87,35 @@ class Store:
 
     def blob(self, name: str) -> Path:
         return self._blobs / Path(name).name
+
+    def _draft(self, name: str) -> Path:
+        return self.blob(name).with_suffix(".draft")
+
+    @contextlib.contextmanager
+    def write(self, name: str) -> Iterator[BinaryIO]:
+        """Add a blob without waiting for the disk, so that it can be sent at once. `flush` does the waiting."""
+        try:
+            with self._draft(name).open("wb") as file:
+                yield file
+        except BaseException:
+            self._draft(name).unlink(missing_ok=True)
+            raise
+        self._unflushed.add(name)
+
+    def flush(self, save: Save) -> None:
+        for name in self._unflushed & {file.blob(path) for path, file in save.files.items()}:
+            try:
+                sync_file(self._draft(name))
+                self._draft(name).replace(self.blob(name))
+            finally:
+                self._unflushed.remove(name)
+
+    def read(self, name: str) -> BinaryIO:
+        # Another thread may be flushing it.
+        with contextlib.suppress(FileNotFoundError):
+            if name in self._unflushed:
+                return self._draft(name).open("rb")
+        return self.blob(name).open("rb")
 
     def arrive(self) -> None:
         """Leave a mark by which members that have this very folder can tell."""
@@ -107,7 +143,7 @@ class Store:
         self._read = None
         self.refresh()
         for path, file in self.save.files.items():
-            if not self._has(path, file):
+            if not self.has(path, file):
                 # Someone has cleaned the store. Without a save, this node takes the others' and loses nothing.
                 self._state = _State(self._roots)
                 self._manifest.unlink()
@@ -125,13 +161,15 @@ class Store:
                 )
                 self._state = _State(self._roots, dataclasses.replace(state.save, files=files), placed)
 
-    def _has(self, path: str, file: File) -> bool:
+    def has(self, path: str, file: File) -> bool:
+        name = file.blob(path)
         with contextlib.suppress(FileNotFoundError):
-            return bool(file.link) or self.blob(file.blob(path)).stat().st_size == file.size
+            place = self._draft(name) if name in self._unflushed else self.blob(name)
+            return bool(file.link) or place.stat().st_size == file.size
         return False
 
     def missing(self, save: Save) -> dict[str, File]:
-        return {path: file for path, file in save.files.items() if not self._has(path, file)}
+        return {path: file for path, file in save.files.items() if not self.has(path, file)}
 
     def require_room(self, size: int) -> None:
         """Refuse `size` bytes unless as much again stays free: a copy must not fill the disk under the ranks."""
@@ -141,7 +179,7 @@ class Store:
             )
 
     def commit(self, save: Save, placed: dict[str, File]) -> None:
-        """Make `save`, whose blobs are all here, the one that this node holds, and free those of the one before."""
+        """Make `save`, whose blobs are all on the disk, the one that this node holds, and free those of the one before."""
         state = _State(self._roots, save, placed)
         if state != self._state:
             sync_folder(self._blobs)
@@ -149,11 +187,13 @@ class Store:
                 file.write(codec.dumps(state))
             sync_folder(self._folder)
             self._state = state
-        self.discard(set(os.listdir(self._blobs)))
+        self.discard({*os.listdir(self._blobs), *self._unflushed})
 
     def discard(self, blobs: set[str]) -> None:
         """Remove `blobs`, but for those of the save."""
         for name in blobs - {file.blob(path) for path, file in self.save.files.items()}:
+            self._unflushed.discard(name)
+            self._draft(name).unlink(missing_ok=True)
             self.blob(name).unlink(missing_ok=True)
 
     def begin_training(self, members: tuple[str, ...]) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from . import formats
 from .model import Change, File, Save
-from .store import Store, sync_folder, whole_file
+from .store import Store, sync_file, sync_folder
 
 MAX_FILES = 20_000
 _DRAFT = ".rankdeck-draft-"
@@ -96,7 +96,7 @@ class Workdir:
         self._store.discard(self._captured - {file.blob(path) for path, file in wanted.items()})
         captured = {}
         for path, file in wanted.items():
-            if file.link or self._store.blob(file.blob(path)).exists():
+            if self._store.has(path, file):
                 captured[path] = file
                 continue
             for _ in range(_TRIES):
@@ -110,27 +110,32 @@ class Workdir:
         source = self._path / path
         with source.open("rb") as original:
             file = self._describe(path, os.fstat(original.fileno()))
-            blob = self._store.blob(file.blob(path))
+            if self._store.has(path, file):
+                return file
             self._store.require_room(file.size)
-            with whole_file(blob, blob.with_suffix(".draft")) as copy:
+            with self._store.write(file.blob(path)) as copy:
                 copied = 0
                 while sent := os.sendfile(
                     copy.fileno(), original.fileno(), copied, min(file.size - copied, 64 * _CHUNK)
                 ):
                     copied += sent
-                # Else a power failure could leave it with the right size and time, and the wrong contents.
-                os.fsync(original.fileno())
+
                 is_open = not formats.is_log(path) and os.path.realpath(source) in self._open_files()
                 unchanged = file.looks_like(self._describe(path, os.fstat(original.fileno())))
                 if copied < file.size or is_open or not (unchanged or formats.is_log(path)):
                     raise _Changed
         return file
 
-    def adopt(self, save: Save, own: Mapping[str, File], training: bool) -> list[Path]:
+    def adopt(self, save: Save, own: Mapping[str, File], training: bool, committed: Callable[[], object]) -> list[Path]:
         """Commit `save`, and make the shared paths match it. `own` are the files here that it was made from.
 
         While `training`, whatever the ranks have touched is left alone. Otherwise it is moved aside; returns where to.
         """
+        self._store.flush(save)
+        # Before that, a power failure can leave a file with the right size and time, and the wrong contents.
+        for path in (path for path, file in own.items() if not file.link):
+            with contextlib.suppress(FileNotFoundError):
+                sync_file(self._path / path)
         held = self._store.save.version
         left_behind = held != save.version and not (held == save.parent and self._node in save.members)
         placed = self._store.placed | dict(own)
@@ -142,7 +147,8 @@ class Workdir:
         for path, file in save.files.items():
             if path in untouched and placed[path].blob(path) == file.blob(path):
                 continue
-            if path not in untouched and file.looks_like(files.get(path)):
+            looks_right = path not in untouched and file.looks_like(files.get(path))
+            if looks_right and (training or self._lives_on(path, files[path], file)):
                 placed[path] = file
             elif not training or (path in untouched - self._written_here) or (path not in files and path not in placed):
                 due[path] = file
@@ -158,6 +164,7 @@ class Workdir:
                 kept.append(Path(shutil.move(self._path / path, aside / path)))
                 placed.pop(path, None)
         self._store.commit(save, placed)
+        committed()
         self._put(due, surplus, files if training else None)
         if not training:
             self._tidy()

@@ -10,6 +10,7 @@ import re
 import shutil
 import socket
 import zipfile
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -250,6 +251,23 @@ async def test_a_script_that_saves_without_a_pause_is_followed(world, style):
         await save(world, style, step, pause=0.2)
     world.crash()
     assert resumed_step(style, await world.begin("n2", "n3")) > 25
+
+
+@pytest.mark.parametrize("peer_has_it", [True, False])
+async def test_power_fails_on_the_writer_before_its_disk_has_a_save_that_it_has_sent(world, monkeypatch, peer_has_it):
+    await world.begin()
+    await save(world, in_place, 1)
+    with monkeypatch.context() as patch, pytest.raises(CopyFailed):
+        for name in ["n1"] if peer_has_it else world.members:
+            patch.setattr(world[name].store, "flush", Mock(side_effect=OSError("no power")))
+        await save(world, in_place, 2)
+    (draft,) = world["n1"].path.glob(".rankdeck/shared/*/blobs/*.draft")
+    for path in (draft, world["n1"].path / "snapshot.pt"):
+        status = path.stat()
+        path.write_bytes(bytes(status.st_size))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    world.crash(rebooted="n1")
+    assert await world.begin() == {"snapshot.pt": archive(2 if peer_has_it else 1)}
 
 
 async def test_rotation_frees_every_disk(world):
