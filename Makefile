@@ -15,8 +15,8 @@ demo: $(VENV)/demo.done  ## A real two-node job on this machine, under the scree
 test: $(VENV)/dev.done system-packages  ## The tests; those on test hosts need root
 	$(PYTEST) $(PARALLEL) -m "not slow"
 
-test-quick: $(VENV)/quick.done  ## The tests that need neither torch nor root
-	$(PYTEST) $(PARALLEL) --quick
+test-quick: $(VENV)/quick.done  ## The short tests, which need neither torch nor root
+	HYPOTHESIS_PROFILE=quick $(PYTEST) $(PARALLEL) --quick
 
 test-all: $(VENV)/dev.done system-packages  ## Also the slow ones
 	$(PYTEST) $(PARALLEL)

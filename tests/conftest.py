@@ -13,9 +13,10 @@ from tests.lab import Lab, missing_requirement
 _patient = settings(
     deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture]
 )
-settings.register_profile("quick", _patient, derandomize=True, max_examples=60)
+settings.register_profile("quick", _patient, derandomize=True, max_examples=15)
+settings.register_profile("usual", _patient, derandomize=True, max_examples=60)
 settings.register_profile("fuzz", _patient, derandomize=False, max_examples=5000)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "usual"))
 
 # Fixed before XDG_CACHE_HOME moves, so that models are not downloaded again for each test.
 _cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -8,14 +8,24 @@ from tests.lab import missing_requirement
 
 RUNNER = Path(__file__).parent / "runner"
 IMPORT_TORCH = ["train", "rank/test_pulse.py", "setup/test_on_hosts.py", "setup/test_mixed_flavours.py"]
+START_RUNS = [
+    "agent/keeper/test_keeper.py",
+    "agent/keeper/test_nccl_hangs.py",
+    "config/test_identity.py",
+    "nodes/test_session.py",
+    "rank/test_compress.py",
+    "rank/test_shim.py",
+    "rank/test_warm.py",
+]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="Only the tests that need neither torch nor test hosts.")
+    parser.addoption("--quick", action="store_true", help="Only the short tests that need no torch or test hosts.")
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (config.getoption("--quick") and collection_path in [RUNNER / path for path in IMPORT_TORCH]) or None
+    left_out = [RUNNER / path for path in (*IMPORT_TORCH, *START_RUNS)]
+    return (config.getoption("--quick") and collection_path in left_out) or None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,7 +44,7 @@ def pytest_unconfigure(config):
     if not terminal or hasattr(config, "workerinput"):
         return
     if config.getoption("--quick"):
-        terminal.write_line("NOT RUN: the tests on test hosts, and those with torch. `make test` as root runs them.")
+        terminal.write_line("NOT RUN: the tests on test hosts, with torch or of whole runs. `make test` as root does.")
     elif skipped := [
         report for report in terminal.stats.get("skipped", ()) if "test hosts need" in str(report.longrepr)
     ]:
