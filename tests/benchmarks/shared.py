@@ -1,4 +1,4 @@
-"""How soon a 1 GB save is on a peer over 1 Gbit. Run as root: python -m tests.benchmarks.shared [ROUNDS].
+"""How soon a 1 GB save is on a peer. Run as root: python -m tests.benchmarks.shared [ROUNDS].
 
 The time runs from the script closing the file until the peer's record says that it holds the save, whole and on its
 disk: from then on the writer may be lost. A second time runs until the save also shows in the peer's workdir.
@@ -54,21 +54,23 @@ def peak_memory(process):
         return next(int(line.split()[1]) // 1000 for line in status if line.startswith("VmHWM"))
 
 
-def main(rounds=3):
+def measure(rate, rounds):
     with Lab(2) as lab:
         project = Project(lab, SCRIPT, launcher="env", shared=["model.pt"])
         project.start()
         for host in lab.hosts:
-            host.rate("1gbit")
+            host.rate(rate)
         small = copy(project, 100)[2]
         links, copies = zip(*((link_seconds(lab), copy(project, 1000)) for _ in range(rounds)), strict=True)
         seconds, shown, memory = zip(*copies, strict=True)
         assert not project.record(lab["n1"])["incidents"]
-    print(f"1 GB on a peer: {spread(seconds, unit=' s')}; iperf3 {spread(links, unit=' s')}")
+    print(f"1 GB on a peer at {rate}: {spread(seconds, unit=' s')}; iperf3 {spread(links, unit=' s')}")
     print(f"Ratio: {spread([ours / link for ours, link in zip(seconds, links, strict=True)], unit='x')}; target 1.3x")
     print(f"Also in its workdir: {spread(shown, unit=' s')}")
     print(f"The keepers' peak memory in MB: {small} after 100 MB, {memory[-1]} after {rounds} saves of 1 GB")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    # On the slower link the keepers, which share this machine's cores, do not wait for them.
+    for rate in ("1gbit", "500mbit"):
+        measure(rate, int(sys.argv[1]) if sys.argv[1:] else 3)

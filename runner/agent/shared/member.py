@@ -20,7 +20,7 @@ from .workdir import Workdir
 T = TypeVar("T")
 Stage = Literal["opening", "training", "closing"]
 """Before an attempt, during it, and after the run's last one."""
-_CHUNK = 1 << 20
+_CHUNK = 256 << 10
 _FLUSH_EVERY = 32 << 20
 
 
