@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -28,8 +30,14 @@ def run(asked: tuple[list[str], dict[str, str]], printed: bytes, folders: Iterab
         os.makedirs(folder, mode=0o700, exist_ok=True)
     # A folder on the path may have come with the sync.
     importlib.invalidate_caches()
-    gc.unfreeze()
+    atexit.register(_unfreeze_for_open_files)
     shim.run_rank(local_rank, printed)
+
+
+def _unfreeze_for_open_files() -> None:
+    """The imports' objects stay frozen, which halves the time to exit. But a file that one holds must be closed."""
+    if any(type(each) in (io.BufferedWriter, io.BufferedRandom) and not each.closed for each in gc.get_objects()):
+        gc.unfreeze()
 
 
 def _renew_imported_state() -> None:

@@ -45,7 +45,7 @@ if __name__ == "__main__":
         "blocked": list(signal.pthread_sigmask(0, [])), "wakeup": signal.set_wakeup_fd(-1),
         "descriptors": me.num_fds(), "stdin": sys.stdin.read(), "seekable": sys.stdout.seekable(),
         "leader": os.getsid(0) == os.getpid(), "files": resource.getrlimit(resource.RLIMIT_NOFILE),
-        "threads": [threading.active_count(), torch.get_num_threads()], "gc": [gc.isenabled(), gc.get_freeze_count()],
+        "threads": [threading.active_count(), torch.get_num_threads()], "gc": gc.isenabled(),
         "finders": len(sys.meta_path), "types": [str(type(os.environ)), str(type(sys.argv))],
         "sum": torch.ones(1 << 20).sum().item(), "flavour": mark.FLAVOUR,
         "rows": [list(DataLoader(Rows(), num_workers=1, multiprocessing_context=way))
@@ -128,6 +128,13 @@ def test_a_script_observes_the_same_both_ways(local):
         assert seen[True][rank] == seen[False][rank]
     assert printed[True] == printed[False] and printed[True][-2:] == ["script leaves", "mark leaves"]
     assert all(one != other for one, other in zip(drawn[True][0][1:], drawn[True][1][1:], strict=True))
+
+
+def test_a_file_that_the_script_leaves_open_in_an_imported_class_is_written_out(local):
+    local.install(other="class Log: pass")
+    writing = "other.Log.file = open('out.txt', 'w')\nother.Log.file.write('result')"
+    local.write(SHORT.format(imports="import mark, other", shown="1") + writing)
+    assert local.said("run") == ["warm 1"] and (local.folder / "out.txt").read_text() == "result"
 
 
 @pytest.mark.parametrize(
