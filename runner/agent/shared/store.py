@@ -179,7 +179,7 @@ class Store:
             )
 
     def commit(self, save: Save, placed: dict[str, File]) -> None:
-        """Make `save`, whose blobs are all on the disk, the one that this node holds, and free those of the one before."""
+        """Make `save`, whose blobs are all on the disk, the one that this node holds, and free the older ones."""
         state = _State(self._roots, save, placed)
         if state != self._state:
             sync_folder(self._blobs)
