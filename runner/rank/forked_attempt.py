@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
+import marshal
 import os
 import select
 import signal
@@ -80,11 +80,11 @@ def _supervise(listener: socket.socket, launcher: int) -> tuple[list[str], dict[
 
 
 def _accept(listener: socket.socket) -> tuple[list[str], dict[str, str]] | None:
-    with contextlib.suppress(OSError, ValueError), listener.accept()[0] as caller, caller.makefile("rb") as request:
+    with contextlib.suppress(OSError, EOFError), listener.accept()[0] as caller, caller.makefile("rb") as request:
         # Any user can connect to an abstract socket.
         credentials = memoryview(caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("I")
         if credentials[1] == os.getuid():
-            command, environment = json.load(request)
+            command, environment = marshal.loads(request.read())
             return command, environment
     return None
 

@@ -24,6 +24,8 @@ _HEAD_START = 0.15
 """Seconds for which an address may leave the first packet unanswered before the next is tried as well."""
 _LOGIN_SECONDS = 20.0
 _SERVERS_AT_ONCE = 16
+_QUICK_KEY_EXCHANGE = "-oKexAlgorithms=-sntrup*"
+"""That one takes most of a login's time. It protects recorded traffic, and a trial has none."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def hold(plan: TunnelPlan, node: str, run_key: str) -> Iterator[bool | None]:
 
 class _Login:
     def __init__(self, link: TunnelLink, server: TunnelNode, run_key: str) -> None:
-        self._link, self._ssh = link, SshProcess(link, server, run_key, ["-v"])
+        self._link, self._ssh = link, SshProcess(link, server, run_key, ["-v", _QUICK_KEY_EXCHANGE])
         self._started = time.monotonic()
         self._calling_since: float | None = None
         self.unanswered = 0.0
