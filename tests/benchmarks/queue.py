@@ -13,13 +13,15 @@ from tests.end_to_end.project import Project, processes
 from tests.lab import Lab, wait_until
 
 SECONDS = {"n1": 4, "n2": 6, "n3": 12}
+LONGER = 2.5
+"""Times as long, for a second sweep. Only with runs of about that length does a gap of 1 s allow the target."""
 RUNS = 24
 SCRIPT = f"""
 import os, socket, sys, time
 import torch
 
 began = time.time()
-time.sleep(600 if "--block" in sys.argv else {SECONDS}[socket.gethostname()])
+time.sleep(600 if "--block" in sys.argv else {SECONDS}[socket.gethostname()] * float(sys.argv[1]))
 with open(os.path.expanduser("~/times"), "a") as times:
     print(began, time.time(), file=times)
 """
@@ -49,17 +51,18 @@ def best_deal():
     return counts
 
 
-def queued(lab):
-    lab.rankdeck("run", "-d", "--spread", "--sweep", f"seed={','.join(map(str, range(RUNS)))}", check=True)
+def queued(lab, scale):
+    seeds = ",".join(map(str, range(RUNS)))
+    lab.rankdeck("run", "-d", "--spread", "--sweep", f"seed={seeds}", "--", str(scale), check=True)
     lab.operator.cut()
     figures = finished(lab)
     lab.operator.mend()
     return figures
 
 
-def by_hand(lab):
+def by_hand(lab, scale):
     for name, count in best_deal().items():
-        once = f"{lab.python} -m torch.distributed.run --master-addr 127.0.0.1 rankdeck/project/train.py"
+        once = f"{lab.python} -m torch.distributed.run --master-addr 127.0.0.1 rankdeck/project/train.py {scale}"
         lab[name].popen("sh", "-c", f"for run in $(seq {count}); do {once}; done")
     return finished(lab)
 
@@ -83,18 +86,22 @@ def cost(lab, count):
     return queueing, listing, memory, 100 * load
 
 
-def main(count=3):
+def main(count=2):
     best = max(count * SECONDS[name] for name, count in best_deal().items())
     with Lab(3) as lab:
         Project(lab, SCRIPT)
         lab.rankdeck("sync", check=True)
-        rounds = [{"The queue": queued(lab), "A shell loop of torchrun": by_hand(lab)} for _ in range(count)]
-        print(
-            f"| {RUNS} runs | Seconds | To the best possible, {best} s | Gap between two runs, s |\n|---|---|---|---|"
-        )
-        for name in rounds[0]:
+        ways = {
+            "The queue": (queued, 1),
+            "A shell loop of torchrun": (by_hand, 1),
+            "The queue, longer runs": (queued, LONGER),
+        }
+        rounds = [{name: way(lab, scale) for name, (way, scale) in ways.items()} for _ in range(count)]
+        print(f"| {RUNS} runs | Seconds | To the best possible | Gap between two runs, s |\n|---|---|---|---|")
+        for name, (_, scale) in ways.items():
             totals, gaps = [each[name][0] for each in rounds], [gap for each in rounds for gap in each[name][1]]
-            print(f"| {name} | {spread(totals, 1)} | {spread([total / best for total in totals])} | {spread(gaps)} |")
+            ratios = spread([total / (best * scale) for total in totals])
+            print(f"| {name} | {spread(totals, 1)} | {ratios} of {best * scale} s | {spread(gaps)} |")
         print(
             "\n| Waiting runs | Queueing, s | `queue`, s | The queue's MiB | Its % of a core |\n|---|---|---|---|---|"
         )

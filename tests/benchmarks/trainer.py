@@ -53,7 +53,7 @@ def slow_link(repeats):
     compare(title, 192, LARGE_CNN, contenders, EQUAL, SLOW_LINK, repeats)
 
 
-# Each with its number of rounds, which keeps it to about three minutes on two cores.
+# Each with its number of rounds.
 CASES = {
     "uneven": (uneven, 5),
     "equal": (equal, 5),
@@ -61,8 +61,8 @@ CASES = {
     "quality": (time_to_loss, 1),
     "qlora": (lambda _: fine_tune(), 1),
     "split-memory": (trainer_split.too_large_for_one, 1),
-    "split-fsdp": (trainer_split.against_fsdp, 1),
-    "split-uneven": (trainer_split.on_unequal_hosts, 1),
+    "split-fsdp": (trainer_split.against_fsdp, 3),
+    "split-uneven": (trainer_split.on_unequal_hosts, 3),
     "compress": (compressed_speed, 2),
     "compress-quality": (compressed_time_to_loss, 1),
     "data": (flat_memory, 1),

@@ -1,5 +1,7 @@
 """The `compress` key on an unchanged DDP script, at 100 Mbit/s."""
 
+import itertools
+
 from tests.benchmarks.figures import spread
 from tests.benchmarks.trainer_hosts import EQUAL, PLAIN_DDP, SLOW_LINK, speed, three_hosts
 
@@ -7,25 +9,31 @@ TARGET = 0.5
 BATCH = 192
 
 
-def _train(hosts, mode, *flags):
+def _train(hosts, mode, *flags, batch=BATCH, rate=SLOW_LINK):
     env = {"RANKDECK_COMPRESS": mode} if mode != "none" else {}
-    return hosts.train(PLAIN_DDP, ["--global-batch-size", BATCH, *flags], EQUAL, SLOW_LINK, env=env)
+    return hosts.train(PLAIN_DDP, ["--global-batch-size", batch, *flags], EQUAL, rate, env=env)
 
 
 def compressed_speed(repeats):
-    # PowerSGD sends its first three steps whole.
-    steps = {"none": (1, 4), "fp16": (1, 5), "powersgd": (4, 20)}
-    speeds = {mode: [] for mode in steps}
+    """No compression can beat a link without a limit, so that is measured too. A smaller batch computes less."""
+    # Mode, link, steps to skip and steps in all. PowerSGD sends its first three whole.
+    contenders = {
+        "none": ("none", SLOW_LINK, 1, 4),
+        "fp16": ("fp16", SLOW_LINK, 1, 5),
+        "powersgd": ("powersgd", SLOW_LINK, 4, 20),
+        "none, with no limit on the link": ("none", None, 2, 12),
+    }
+    speeds = {(batch, name): [] for batch in (BATCH, BATCH // 4) for name in contenders}
     with three_hosts() as hosts:
-        for _ in range(repeats):
-            for mode, (skipped, total) in steps.items():
-                records = _train(hosts, mode, "--width", 56, "--eval-samples", 0, "--max-steps", total)
-                speeds[mode].append(speed(records, BATCH, skipped))
+        for _, (batch, name) in itertools.product(range(repeats), speeds):
+            mode, rate, skipped, total = contenders[name]
+            flags = ("--width", 56, "--eval-samples", 0, "--max-steps", total)
+            speeds[batch, name].append(speed(_train(hosts, mode, *flags, batch=batch, rate=rate), batch, skipped))
     print(f"\nA DDP script at 100 Mbit/s, 6.5 million parameters. Median (range) of {repeats}.\n")
-    print("| compress | Samples/s | Against none |\n|---|---|---|")
-    for mode, own in speeds.items():
-        ratios = [ours / theirs for ours, theirs in zip(own, speeds["none"], strict=True)]
-        print(f"| {mode} | {spread(own, 0)} | {spread(ratios)} |", flush=True)
+    print("| Batch | compress | Samples/s | Against none |\n|---|---|---|---|")
+    for (batch, name), own in speeds.items():
+        ratios = [ours / theirs for ours, theirs in zip(own, speeds[batch, "none"], strict=True)]
+        print(f"| {batch} | {name} | {spread(own, 0)} | {spread(ratios)} |", flush=True)
 
 
 def compressed_time_to_loss(repeats):

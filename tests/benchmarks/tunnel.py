@@ -32,9 +32,9 @@ for turn in range(int(sys.argv[1])):
         print("took", time.perf_counter() - began)
 dist.barrier()
 """
-RATES = {"1gbit": (3, 9), "100mbit": (1, 4)}
+RATES = {"1gbit": (3, 9), "500mbit": (2, 7), "100mbit": (1, 4)}
 """Rounds, and all-reduces in each."""
-LAUNCH_ROUNDS = 4
+LAUNCH_ROUNDS = 7
 
 
 def run(project, transport, all_reduces):
