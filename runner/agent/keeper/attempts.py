@@ -50,6 +50,12 @@ class Attempts:
         self._port: ports.Reservation | None = None
         self._sources: dict[str, tuple[int, int]] | None = None
         self._quick_failures = 0
+        self._last_ended = consensus.state.attempt
+
+    @property
+    def awaits_vote(self) -> bool:
+        """Whether the processes here are those of an attempt yet to come. The phase says so only a moment later."""
+        return self._consensus.state.attempt == self._last_ended
 
     def nudge(self) -> None:
         """Look again at what the next move waits for."""
@@ -127,12 +133,11 @@ class Attempts:
 
     async def _train(self, current: AttemptProcesses) -> None:
         consensus, context = self._consensus, self._context
-        before = consensus.state.attempt
         if self.sharing:
             await self.sharing.arrive()
         consensus.set_ready(True)
         context.changed()
-        if not await self._until(lambda: consensus.state.attempt > before):
+        if not await self._until(lambda: not self.awaits_vote):
             return
         self.started_at = uptime()
         self._enter("starting")
@@ -204,4 +209,5 @@ class Attempts:
             await self.checkpoints.look()
         self._ended(current)
         self._port = self.current = None
+        self._last_ended = state.attempt
         self._enter("waiting" if state.first_attempt else "preparing")

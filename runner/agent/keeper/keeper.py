@@ -224,7 +224,7 @@ class Keeper:
         )
         if state.in_attempt:
             self.consensus.report("failed")
-        elif state.first_attempt and self.attempts.phase != "ending":
+        elif state.first_attempt and self.attempts.awaits_vote:
             # Between attempts only the launcher can fail, and without one this node cannot go on.
             self.consensus.conclude("failed")
         self.changed()

@@ -21,14 +21,14 @@ SLEEPER = "import time; time.sleep(600)"
 def keep(tmp_path, monkeypatch):
     """Starts a run of `script` and returns its folder. `fault` is code for the keeper's process to run first."""
 
-    def start(script=SLEEPER, fault="", env=None, **settings):
+    def start(script=SLEEPER, fault="", env=None, nproc=1, **settings):
         def command(module, *arguments):
             # Unlike the real one, it finds rankdeck where it is installed.
             return [sys.executable, "-c", f"{fault}\nfrom {package}.{module} import main; main()", *arguments]
 
         monkeypatch.setattr(keepers, "module_command", command)
         (tmp_path / "train.py").write_text(script)
-        node = NodeSpec("a", sys.executable, str(tmp_path), env=env or {}, address="127.0.0.1")
+        node = NodeSpec("a", sys.executable, str(tmp_path), nproc, env=env or {}, address="127.0.0.1")
         spec = RunSpec("run", "p", "job", 0, ("train.py",), (node,), launcher="env", **settings)
         with contextlib.closing(keepers.prepare(spec, "a", "key", {})) as preparing:
             next(preparing)
@@ -40,6 +40,12 @@ def keep(tmp_path, monkeypatch):
     package = keepers.__package__
     with contextlib.ExitStack() as cleanup:
         yield start
+
+
+def is_keeper_of(folder, process):
+    with contextlib.suppress(psutil.Error):
+        words = process.cmdline()
+        return str(folder.path) in words and any("keeper.main import main" in word for word in words)
 
 
 def last_record(folder):
@@ -70,6 +76,38 @@ def test_a_rank_that_never_gets_as_far_as_its_script_is_a_stall(keep, tmp_path):
     (incident,) = record.incidents
     assert (record.outcome, incident.kind, incident.rank) == ("failed", "stalled", 0)
     assert "not yet started by its launcher" in incident.detail
+
+
+@pytest.mark.parametrize("ending", ["raise ValueError", "os._exit(3)"])
+def test_ranks_that_fail_at_the_same_moment_cost_one_attempt_and_not_the_run(keep, tmp_path, ending):
+    script = f"""
+import os, time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    open(f"{{os.getpid()}}.pid", "w").close()
+    while not os.path.exists("fail"):
+        time.sleep(0.01)
+    {ending}
+"""
+    folder = keep(script, nproc=2, restarts=1)
+    wait_until(lambda: len([*tmp_path.glob("*.pid")]) == 2, what="both ranks")
+    ranks = [psutil.Process(int(path.stem)) for path in tmp_path.glob("*.pid")]
+    (keeper,) = [each for each in processes.everyone() if is_keeper_of(folder, each)]
+    # Once it goes on, it reads both failures before it can act on the first.
+    keeper.suspend()
+    (tmp_path / "fail").touch()
+    wait_until(lambda: not any(each.is_running() for each in ranks), what="the ranks to end")
+    keeper.resume()
+    record = last_record(folder)
+    assert (record.outcome, record.attempt) == ("succeeded", 2)
+    assert {incident.rank for incident in record.incidents} == {0, 1}
+
+
+def test_a_launcher_that_fails_between_attempts_ends_the_run(keep, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import os; os.path.exists('{tmp_path}/broken') and os._exit(5)")
+    script = "open('broken', 'w'); raise ValueError"
+    record = last_record(keep(script, env={"PYTHONPATH": str(tmp_path)}, restarts=3, warm=False))
+    assert (record.outcome, record.attempt) == ("failed", 1)
+    assert record.incidents[-1].text == "the launcher exited with status 5"
 
 
 def test_a_long_traceback_keeps_its_end_and_the_log_has_all_of_it(keep):
