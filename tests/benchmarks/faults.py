@@ -97,7 +97,7 @@ def one_fault(lab, chance, kind):
     wait_until(named)
     detected, recovered = time.time() - began, None
     if restarts:
-        wait_until(lambda: "training: restarts 1," in project.log(peers[0], run), 180)
+        project.await_training(2, peers[:1], run)
         recovered = time.time() - began
     project.await_nothing_left(peers)
     undo()
