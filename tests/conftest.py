@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,9 +17,8 @@ settings.register_profile("usual", _patient, derandomize=True, max_examples=60)
 settings.register_profile("fuzz", _patient, derandomize=False, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "usual"))
 
-# Fixed before XDG_CACHE_HOME moves, so that models are not downloaded again for each test.
-_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-os.environ.setdefault("HF_HOME", str(_cache / "huggingface"))
+# No test needs the Hub, but on some processors bitsandbytes asks it for a kernel.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 # `make test &` and nohup start us with these ignored, and every command under test would inherit that.
 # A handler that does nothing has the same effect here, and is not inherited.

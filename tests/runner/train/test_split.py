@@ -96,7 +96,8 @@ def test_three_stages_train_as_one_process_does(nodes, tmp_path, flags_for, fami
     # AdamW moves a weight whose gradient is all rounding, as a key's bias is, by a whole step either way.
     assert all((ours[name] - each).abs().mean() < 1e-4 for name, each in theirs.items() if "bias" not in name)
     assert re.findall(r"rank (\d) holds layers", ranks.log()) == ["0", "1", "2"]
-    assert ranks.log(1) == ""
+    # On processors with AVX-512 BF16, bitsandbytes warns of an optional kernel.
+    assert not [line for line in ranks.log(1).splitlines() if "kernels-community" not in line]
     (total,) = column(alone, "weight_bytes")
     assert max(column(nodes[0], "weight_bytes")) < 0.6 * total <= sum(column(nodes[0], "weight_bytes"))
     assert (sum(column(nodes[0], "layers")), sum(column(nodes[0], "share"))) == (6, pytest.approx(1, abs=1e-3))
