@@ -39,7 +39,7 @@ def expand(word: Word, variables: Variables, split: bool = True, depth: int = 0)
 
 def from_project(text: str) -> str:
     """`text` with its paths written from the project's folder, where a job runs."""
-    return re.sub(rf"{PROJECT}([^\s:,]*)", lambda path: posixpath.normpath(f".{path[1]}"), text)
+    return re.sub(rf"{PROJECT}[^\s:,]*", lambda path: posixpath.normpath(path[0].replace(PROJECT, ".")), text)
 
 
 def _values(reference: str, variables: Variables, depth: int) -> Sequence[str]:

@@ -114,6 +114,10 @@ def test_a_fixed_number_of_machines_is_not_spread(imported):
         imported("torchrun --nnodes 2 t.py", hosts="abc")
 
 
+def test_one_word_may_hold_two_paths_of_the_project(imported):
+    assert imported('torchrun t.py "$PWD/a;$PWD/b" $PWD/logs/$0').job.command[1:] == ("a;./b", "logs/input")
+
+
 PIECES = [*" \n'\"()}`-=@:1/", "$(", "${A:-", "$((", "$0", "$A", "dirname ", "cd ", "srun ", "bash -c ", "python "]
 PIECES += ["--include ", "--num_machines ", "--config_file ", "--gpu_ids ", "-H ", "t.py", "eval ", "local ", "A+="]
 TEXT = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)

@@ -145,7 +145,8 @@ def test_every_spelling_means_the_same(imported, counts, arguments, program, das
     random.shuffle(lines)
     result = imported("\n".join(lines), hosts=[f"h{rank}" for rank in range(len(counts))])
     assert [node.nproc for node in result.nodes] == counts
-    assert result.job.command == ("train.py", *arguments)
+    # torchrun itself drops a `--` that follows the script.
+    assert result.job.command == ("train.py", *arguments[arguments[:1] == ["--"] :])
 
 
 PIECES = [
