@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rankdeck.tui.app import HANDLERS, VIEWS
@@ -33,9 +33,12 @@ def test_spellings_of_a_key():
 
 
 @given(st.dictionaries(st.sampled_from(EVERYWHERE) | st.text(), st.sampled_from("sxrqjb") | st.text(max_size=8)))
+@example({"start": "b", "stop": "S"})
 def test_no_table_leaves_two_actions_on_one_key(wanted):
     keys = KeyMap(wanted)
-    assert len({keys.key(name) for name in EVERYWHERE}) == len(EVERYWHERE)
+    # F24 stands for no key, in an action that has given way.
+    held = [keys.key(name) for name in EVERYWHERE if name in wanted or keys.key(name) != "f24"]
+    assert len(set(held)) == len(held)
     assert (
         len(keys.changed.keys() & wanted) + len(keys.problems) >= len(wanted) and keys.changed.keys() <= ACTIONS.keys()
     )
