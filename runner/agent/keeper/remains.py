@@ -49,12 +49,19 @@ def close_abandoned(folder: RunFolder, record: Record, how: str = "was killed") 
     return closed
 
 
+def is_keeper_of(folder: RunFolder, process: psutil.Process) -> bool:
+    try:
+        words = process.cmdline()
+    except psutil.Error:
+        return False
+    return str(folder.path) in words and any("keeper.main import main" in word for word in words)
+
+
 def kill_unresponsive(folder: RunFolder) -> None:
     """Kill a keeper that does not answer. Its guard does the rest."""
     for process in processes.everyone():
         with contextlib.suppress(psutil.Error):
-            words = process.cmdline()
-            if str(folder.path) in words and any("keeper.main import main" in word for word in words):
+            if is_keeper_of(folder, process):
                 parent = process.parent()
                 process.kill()
                 processes.send([parent] if parent and "rankdeck-guard" in parent.cmdline() else [], signal.SIGCONT)

@@ -10,6 +10,7 @@ import pytest
 from rankdeck.runner.agent import keepers
 from rankdeck.runner.agent.keeper import processes
 from rankdeck.runner.agent.keeper.activity import Activity
+from rankdeck.runner.agent.keeper.remains import is_keeper_of
 from rankdeck.runner.agent.spec import NodeSpec, RunSpec
 from rankdeck.runner.agent.store import RunFolder, runs_folder
 from tests.lab import wait_until
@@ -40,12 +41,6 @@ def keep(tmp_path, monkeypatch):
     package = keepers.__package__
     with contextlib.ExitStack() as cleanup:
         yield start
-
-
-def is_keeper_of(folder, process):
-    with contextlib.suppress(psutil.Error):
-        words = process.cmdline()
-        return str(folder.path) in words and any("keeper.main import main" in word for word in words)
 
 
 def last_record(folder):
