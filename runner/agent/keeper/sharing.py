@@ -11,8 +11,8 @@ from .. import codec
 from ..record import Notice
 from ..shared.channel import Channel
 from ..shared.leader import Leader
-from ..shared.member import Answer, Call, Member
-from ..shared.model import CopyFailed, Save
+from ..shared.member import Member
+from ..shared.model import Answer, Call, CopyFailed, Save
 from ..shared.store import Store
 from ..shared.workdir import Workdir
 from ..spec import RunSpec

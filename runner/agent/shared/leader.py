@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from . import rules
 from .formats import is_checkpoint, is_log
-from .member import Answer, Call, Stage
-from .model import Change, CopyFailed, File, Save
+from .model import Answer, Call, Change, CopyFailed, File, Save, Stage
 
 T = TypeVar("T")
+LARGE = 16 << 20
+"""Bytes from which a file is sent early."""
 
 
 class Leader:
@@ -51,13 +52,14 @@ class Leader:
         """Take one look while the ranks train. True where they have saved, and all members now hold that."""
         looks = await self._look("training")
         disks = rules.disks(looks)
+        closed = {p: c for p, c in rules.news(self._base, disks).items() if c.whole and not c.open and c.rewrites < 2}
+        await self._send_early(closed, list(disks))
         changes = rules.while_training(self._base, looks)
         if changes and (files := await self._capture(changes, "training")):
             before = self._base.time
             await self._spread(files, looks, "training", list(disks), by_ranks=True)
             return self._base.time != before
         # Copied while the rest of the save is awaited, so that it can leave as soon as that is over.
-        closed = {p: c for p, c in rules.news(self._base, disks).items() if c.whole and not c.open and c.rewrites < 2}
         await self._capture(closed, "training")
         if behind := [node for node, look in disks.items() if look.version != self._base.version]:
             await self._spread({}, looks, "training", behind, by_ranks=True)
@@ -81,6 +83,14 @@ class Leader:
         if newest.version != self._base.version:
             self._base = (await self._call(holder, Call("describe"), stage)).save or Save()
         return looks
+
+    async def _send_early(self, closed: Mapping[str, Change], nodes: list[str]) -> None:
+        """Keep the link busy while the writer captures the save: one peer begins to fetch its first large file."""
+        large = [(-c.waited, path, c.file) for path, c in closed.items() if c.file and c.file.size >= LARGE]
+        if large and len(nodes) > 1:
+            _, path, file = min(large)
+            peer = next(node for node in nodes if node != file.writer)
+            await self._call(peer, Call("fetch-early", files={path: file}), "training")
 
     async def _capture(self, changes: Mapping[str, Change], stage: Stage) -> dict[str, File | None] | None:
         """Have the writers copy `changes` into their stores. None where the ranks have begun another save."""

@@ -1,49 +1,22 @@
-"""One node's side of the copying: answers the leader, and sends and fetches blobs."""
+"""One node's side of the copying: answers the leader and the other members."""
 
 import asyncio
 import contextlib
 import functools
-import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from .. import codec
 from ..keeper.clock import uptime
+from . import transfer
 from .channel import Channel
-from .model import File, Look, Save
-from .store import Store, whole_file
+from .model import Answer, Call, File, Look, Save
+from .store import Store
 from .workdir import Workdir
 
 T = TypeVar("T")
-Stage = Literal["opening", "training", "closing"]
-"""Before an attempt, during it, and after the run's last one."""
-_CHUNK = 256 << 10
-_FLUSH_EVERY = 32 << 20
-
-
-@dataclass(frozen=True)
-class Call:
-    """`files` are those to capture, or for `adopt` the member's own that the save was made from."""
-
-    do: Literal["look", "describe", "capture", "adopt", "finish", "fetch", "await-end"]
-    attempt: int = 0
-    members: tuple[str, ...] = ()
-    stage: Stage = "training"
-    files: dict[str, File] = field(default_factory=dict)
-    save: Save | None = None
-    sources: tuple[str, ...] = ()
-    blob: str = ""
-
-
-@dataclass(frozen=True)
-class Answer:
-    problem: str = ""
-    look: Look | None = None
-    save: Save | None = None
-    files: dict[str, File] = field(default_factory=dict)
 
 
 class Member:
@@ -64,6 +37,8 @@ class Member:
         self._disk = ThreadPoolExecutor(1)
         self._attempt = self._ended = 0
         self._working: tuple[Call, asyncio.Task[Answer]] | None = None
+        self._early: tuple[str, asyncio.Task[None]] | None = None
+        """The blob that this node began to fetch before any save had it, and that transfer."""
 
     async def on_disk(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
@@ -71,8 +46,10 @@ class Member:
     async def serve(self, channel: Channel) -> None:
         while True:
             call = codec.loads(Call, await channel.receive())
-            if call.do == "fetch":
-                await self._send_blob(channel, call.blob)
+            if call.do in ("send", "send-early"):
+                read = self._store.read if call.do == "send" else self._workdir.read_early
+                for path, file in call.files.items():
+                    await transfer.send(channel, read(path, file))
             else:
                 await channel.tell(await self.answer(call))
 
@@ -92,6 +69,8 @@ class Member:
     def end_attempt(self, attempt: int) -> None:
         """Copy nothing more for it: a dying rank closes its half-written files, which would then pass for finished."""
         self._ended = attempt
+        if self._early:
+            self._early[1].cancel()
         if self._working and self._working[0].stage != "closing":
             self.interrupt()
 
@@ -111,6 +90,9 @@ class Member:
                 return Answer(files=await self.on_disk(self._workdir.capture, call.files))
             if call.do == "adopt" and call.save:
                 await self._adopt(call.save, call)
+            elif call.do == "fetch-early":
+                for path, file in call.files.items():
+                    await self._fetch_early(path, file)
             elif call.do == "finish":
                 await self.on_disk(self._finish, call)
                 self._adopted(self._store.save, [])
@@ -133,54 +115,35 @@ class Member:
         else:
             self._store.end_training()
 
+    async def _fetch_early(self, path: str, file: File) -> None:
+        """Begin to fetch a file that the next save will probably have, in place of any earlier such file."""
+
+        async def fetch() -> None:
+            # The save will try again, and name what is wrong.
+            with contextlib.suppress(OSError):
+                await self.on_disk(self._store.require_room, file.size)
+                await transfer.fetch(self._store, self._dial, {path: file}, [file.writer], early=True)
+
+        if not (self._early and self._early[0] == file.blob(path)):
+            await self._end_early(needed=())
+            self._early = file.blob(path), asyncio.create_task(fetch())
+
+    async def _end_early(self, needed: Collection[str]) -> None:
+        """Wait for the early blob if it is among the `needed`, or else drop it."""
+        if self._early:
+            blob, fetching = self._early
+            if blob not in needed:
+                fetching.cancel()
+            await asyncio.wait([fetching])
+            if blob not in needed:
+                await self.on_disk(self._store.discard, {blob})
+            self._early = None
+
     async def _adopt(self, save: Save, call: Call) -> None:
+        await self._end_early(needed=save.blobs)
         missing = await self.on_disk(self._store.missing, save)
         await self.on_disk(self._store.require_room, sum(file.size for file in missing.values()))
-        with contextlib.ExitStack() as cleanup:
-            channels: dict[str, Channel] = {}
-            for path, file in missing.items():
-                failure = "no other member has it"
-                for source in (node for node in call.sources if node != self._node):
-                    try:
-                        if source not in channels:
-                            channels[source] = cleanup.enter_context(contextlib.closing(await self._dial(source)))
-                        if await self._fetch(channels[source], path, file):
-                            break
-                    except (ConnectionError, TimeoutError) as error:
-                        failure = f"{source}: {error}"
-                        channels.pop(source, None)
-                else:
-                    raise OSError(f"{path} could not be fetched ({failure})")
+        await transfer.fetch(self._store, self._dial, missing, [node for node in call.sources if node != self._node])
         committed = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._adopted, save, [])
         kept = await self.on_disk(self._workdir.adopt, save, call.files, call.stage == "training", committed)
         self._adopted(save, kept)
-
-    async def _fetch(self, channel: Channel, path: str, file: File) -> bool:
-        """False where the other side does not have the blob."""
-        blob = self._store.blob(file.blob(path))
-        await channel.tell(Call("fetch", blob=blob.name))
-        if codec.parse(await channel.receive()) != file.size:
-            return False
-        with whole_file(blob, blob.with_suffix(".arriving")) as copy:
-            flushing: asyncio.Future[None] | None = None
-            while copy.tell() < file.size:
-                await asyncio.to_thread(copy.write, await channel.receive(_CHUNK))
-                # Bit by bit, beside the transfer, so that little is left to wait for at its end.
-                if not copy.tell() % _FLUSH_EVERY and (not flushing or flushing.done()):
-                    flushing = asyncio.ensure_future(asyncio.to_thread(os.fdatasync, copy.fileno()))
-            if flushing:
-                await flushing
-            await asyncio.to_thread(copy.flush)
-            await asyncio.to_thread(os.fsync, copy.fileno())
-        return True
-
-    async def _send_blob(self, channel: Channel, name: str) -> None:
-        try:
-            blob = self._store.read(name)
-        except FileNotFoundError:
-            await channel.tell(None)
-            return
-        with blob:
-            await channel.tell(os.fstat(blob.fileno()).st_size)
-            while chunk := await asyncio.to_thread(blob.read, _CHUNK):
-                await channel.send(chunk)

@@ -2,6 +2,10 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from typing import Literal
+
+Stage = Literal["opening", "training", "closing"]
+"""Before an attempt, during it, and after the run's last one."""
 
 
 class CopyFailed(Exception):
@@ -58,6 +62,10 @@ class Save:
     writers: tuple[str, ...] = ()
     time: float = 0.0
 
+    @property
+    def blobs(self) -> set[str]:
+        return {file.blob(path) for path, file in self.files.items()}
+
 
 @dataclass(frozen=True)
 class Change:
@@ -88,3 +96,24 @@ class Look:
     changes: dict[str, Change] = field(default_factory=dict)
     interrupted: tuple[str, ...] = ()
     rebooted: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """`files` are those to act on, or for `adopt` the member's own that the save was made from."""
+
+    do: Literal["look", "describe", "capture", "adopt", "finish", "fetch-early", "send", "send-early", "await-end"]
+    attempt: int = 0
+    members: tuple[str, ...] = ()
+    stage: Stage = "training"
+    files: dict[str, File] = field(default_factory=dict)
+    save: Save | None = None
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Answer:
+    problem: str = ""
+    look: Look | None = None
+    save: Save | None = None
+    files: dict[str, File] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from ..boot import boot_identity
 from .model import File, Save
 
 FORMAT = 1
+CHUNK = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -103,14 +104,20 @@ class Store:
         self._unflushed.add(name)
 
     def flush(self, save: Save) -> None:
-        for name in self._unflushed & {file.blob(path) for path, file in save.files.items()}:
+        for name in self._unflushed & save.blobs:
             try:
                 sync_file(self._draft(name))
                 self._draft(name).replace(self.blob(name))
             finally:
                 self._unflushed.remove(name)
 
-    def read(self, name: str) -> BinaryIO:
+    def read(self, path: str, file: File, start: int = 0) -> Iterator[bytes]:
+        with self._open(file.blob(path)) as blob:
+            blob.seek(start)
+            while chunk := blob.read(CHUNK):
+                yield chunk
+
+    def _open(self, name: str) -> BinaryIO:
         # Another thread may be flushing it.
         with contextlib.suppress(FileNotFoundError):
             if name in self._unflushed:
@@ -191,7 +198,7 @@ class Store:
 
     def discard(self, blobs: set[str]) -> None:
         """Remove `blobs`, but for those of the save."""
-        for name in blobs - {file.blob(path) for path, file in self.save.files.items()}:
+        for name in blobs - self.save.blobs:
             self._unflushed.discard(name)
             self._draft(name).unlink(missing_ok=True)
             self.blob(name).unlink(missing_ok=True)

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from . import formats
 from .model import Change, File, Save
-from .store import Store, sync_file, sync_folder
+from .store import CHUNK, Store, sync_file, sync_folder
 
 MAX_FILES = 20_000
 _DRAFT = ".rankdeck-draft-"
-_CHUNK = 1 << 20
+_COPY_AT_ONCE = 64 << 20
 _TRIES = 5
 
 
@@ -116,7 +116,7 @@ class Workdir:
             with self._store.write(file.blob(path)) as copy:
                 copied = 0
                 while sent := os.sendfile(
-                    copy.fileno(), original.fileno(), copied, min(file.size - copied, 64 * _CHUNK)
+                    copy.fileno(), original.fileno(), copied, min(file.size - copied, _COPY_AT_ONCE)
                 ):
                     copied += sent
 
@@ -125,6 +125,17 @@ class Workdir:
                 if copied < file.size or is_open or not (unchanged or formats.is_log(path)):
                     raise _Changed
         return file
+
+    def read_early(self, path: str, file: File) -> Iterator[bytes]:
+        """`file` from where the script wrote it, and from the store once it is there. Fails if it changes first."""
+        start = 0
+        with contextlib.suppress(FileNotFoundError), (self._path / path).open("rb") as original:
+            while not self._store.has(path, file) and (chunk := original.read(CHUNK)):
+                if not file.looks_like(self._describe(path, os.fstat(original.fileno()))):
+                    break
+                start += len(chunk)
+                yield chunk
+        yield from self._store.read(path, file, start)
 
     def adopt(self, save: Save, own: Mapping[str, File], training: bool, committed: Callable[[], object]) -> list[Path]:
         """Commit `save`, and make the shared paths match it. `own` are the files here that it was made from.
@@ -176,7 +187,7 @@ class Workdir:
         if not new or old.link or new.link:
             return bool(new and old.link == new.link)
         with (self._path / path).open("rb") as before, self._store.blob(new.blob(path)).open("rb") as after:
-            return all(chunk == after.read(len(chunk)) for chunk in iter(lambda: before.read(_CHUNK), b""))
+            return all(chunk == after.read(len(chunk)) for chunk in iter(lambda: before.read(CHUNK), b""))
 
     def _put(self, due: dict[str, File], surplus: Collection[str], expected: Mapping[str, File] | None) -> None:
         """Copy first and rename afterwards, so that a folder appears all but at once.

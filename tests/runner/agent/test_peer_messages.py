@@ -11,17 +11,16 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent import codec
 from rankdeck.runner.agent.queue.model import Fate, Ledger, QueueRequest, QueueState, Vote
-from rankdeck.runner.agent.shared import member
 from rankdeck.runner.agent.shared.channel import Channel
-from rankdeck.runner.agent.shared.model import Change, File, Look, Save, Version
+from rankdeck.runner.agent.shared.model import Answer, Call, Change, File, Look, Save, Version
 from rankdeck.runner.agent.tunnel import router, streams
 from rankdeck.runner.agent.tunnel.lanes import Greeting
 
 FILES = {"out/last.pt": File(5, 7, writer="a")}
 FATES = {"r": Fate(("a",), "failed", "ValueError")}
 SAMPLES = [
-    member.Call("adopt", 1, ("a", "b"), "opening", FILES, Save(Version(1, 2, "id"), files=FILES), ("a",)),
-    member.Answer(look=Look(Version(), "a", {"out/last.pt": Change(File(5, 7), True, ("part",))})),
+    Call("adopt", 1, ("a", "b"), "opening", FILES, Save(Version(1, 2, "id"), files=FILES), ("a",)),
+    Answer(look=Look(Version(), "a", {"out/last.pt": Change(File(5, 7), True, ("part",))})),
     QueueState("a", 3, ("b",), {"r": "clear"}, {"r": 2}, {"r": 9000}, Ledger(FATES, {"r": Vote("a", 2)}, {"r": 0.5})),
     QueueRequest("end", "project", runs=("r",), fates=FATES, orders={"r": 0.5}),
     Greeting("token", "a", 0, "control"),

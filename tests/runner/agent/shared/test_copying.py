@@ -9,6 +9,7 @@ import random
 import re
 import shutil
 import socket
+import threading
 import zipfile
 from unittest.mock import Mock
 
@@ -16,11 +17,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent.shared import member, store
+from rankdeck.runner.agent.shared import leader, member, store
 from rankdeck.runner.agent.shared.channel import Channel
 from rankdeck.runner.agent.shared.leader import Leader
 from rankdeck.runner.agent.shared.model import CopyFailed
 from rankdeck.runner.agent.shared.workdir import Workdir
+from tests.lab import wait_until
 
 ROOTS = ("out", "snapshot.pt")
 
@@ -38,9 +40,12 @@ class Node:
         self.name, self.path, self.open, self.kept = name, path, set(), []
         path.mkdir(exist_ok=True)
         self.store = store.Store(path, world.roots, name, "run")
-        workdir = Workdir(path, world.roots, name, self.store, lambda: self.open)
-        self.member = member.Member(name, self.store, workdir, world.dial, lambda _, kept: self.kept.extend(kept))
+        self.workdir = Workdir(path, world.roots, name, self.store, lambda: self.open)
+        self.member = member.Member(name, self.store, self.workdir, world.dial, lambda _, kept: self.kept.extend(kept))
         self.store.arrive()
+
+    def blobs(self):
+        return [path.read_bytes() for path in self.path.glob(".rankdeck/shared/*/blobs/*") if not path.suffix]
 
     def contents(self):
         paths = (path for path in self.path.rglob("*") if path.is_file() and ".rankdeck" not in path.parts)
@@ -54,6 +59,7 @@ class World:
         self.now, self.attempt, self.roots, self.tasks = 1000.0, 0, roots, []
         patch.setattr(member, "uptime", lambda: self.now)
         patch.setattr(os, "fsync", lambda _: None)
+        patch.setattr(leader, "LARGE", len(archive(0)))
         names = [f"n{number}" for number in range(1, count + 1)]
         self.nodes = {name: Node(self, name, folder / ("n1" if name in same_disk else name)) for name in names}
         self.members = tuple(names)
@@ -92,6 +98,7 @@ class World:
 
     def crash(self, rebooted=None):
         for node in self.nodes.values():
+            node.member.end_attempt(self.attempt)
             node.open.clear()
         if rebooted:
             for marker in self[rebooted].path.glob(f".rankdeck/shared/*/training.{rebooted}"):
@@ -268,6 +275,49 @@ async def test_power_fails_on_the_writer_before_its_disk_has_a_save_that_it_has_
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     world.crash(rebooted="n1")
     assert await world.begin() == {"snapshot.pt": archive(2 if peer_has_it else 1)}
+
+
+async def test_a_large_file_reaches_a_peer_while_its_writer_is_still_capturing_it(world, monkeypatch):
+    await world.begin()
+    world.write("n1", "snapshot.pt", archive(1))
+    slow_disk, capture = threading.Event(), world["n1"].workdir.capture
+    monkeypatch.setattr(world["n1"].workdir, "capture", lambda files: slow_disk.wait(60) and capture(files))
+    following = asyncio.create_task(world.wait(4))
+    await asyncio.to_thread(wait_until, lambda: world["n2"].blobs() == [archive(1)])
+    assert world["n2"].contents() == {} and world["n1"].blobs() == []
+    monkeypatch.setattr(world["n1"].store, "read", read := Mock(wraps=world["n1"].store.read))
+    slow_disk.set()
+    await following
+    assert [node.contents() for node in world.nodes.values()] == [{"snapshot.pt": archive(1)}] * 3
+    assert read.call_count == 1, "only n3 still had to fetch it"
+
+
+async def test_files_that_were_sent_early_and_never_made_a_save_do_not_pile_up(world):
+    await world.begin()
+    await save(world, pair_in_place, 1)
+    for name, step in (("brief", 2), ("briefer", 3)):
+        world.write("n1", f"out/{name}.pt", archive(step))
+        await world.leader.copy_finished_save()
+        await asyncio.to_thread(
+            wait_until, lambda step=step: sorted(world["n2"].blobs()) == sorted([archive(1), archive(1), archive(step)])
+        )
+        (world["n1"].path / f"out/{name}.pt").unlink()
+    await world.begin()
+    assert world["n2"].blobs() == [archive(1)] * 2
+
+
+@pytest.mark.parametrize("captured", [True, False])
+async def test_a_file_that_is_overwritten_while_it_is_sent_early_is_never_a_mix_of_both(world, captured):
+    await world.begin()
+    world.write("n1", "out/state", old := b"a" * 3 * store.CHUNK)
+    workdir = world["n1"].workdir
+    file = workdir.changes(world.now)["out/state"].file
+    first = next(chunks := workdir.read_early("out/state", file))
+    if captured:
+        workdir.capture({"out/state": file})
+    world.write("n1", "out/state", old.upper())
+    with contextlib.nullcontext() if captured else pytest.raises(FileNotFoundError):
+        assert b"".join([first, *chunks]) == old
 
 
 async def test_rotation_frees_every_disk(world):
