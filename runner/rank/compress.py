@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.nn import Embedding, EmbeddingBag
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .sketch import Sketch
+
 _POWERSGD_RANK = 4
-_PLAIN_STEPS = 3
-"""DDP rearranges its buckets during the first steps, and PowerSGD keeps state for each bucket."""
 
 
 class Compression:
@@ -53,17 +53,12 @@ class Compression:
             return "has no effect: one rank sends nothing"
         if self._mode == "fp16" and all(each.element_size() <= 2 for each in model.parameters() if each.requires_grad):
             return "has no effect: the gradients already have 16 bits"
+        if any(isinstance(each, Embedding | EmbeddingBag) and each.sparse for each in model.modules()):
+            return "has no effect: the model has sparse gradients"
+        # DDP keeps what it is given here, and a group cannot be pickled.
+        group = None if model.process_group is dist.group.WORLD else model.process_group
         try:
-            if self._mode == "fp16":
-                model.register_comm_hook(model.process_group, fp16_compress_hook)
-            else:
-                state = PowerSGDState(
-                    model.process_group,
-                    matrix_approximation_rank=_POWERSGD_RANK,
-                    start_powerSGD_iter=_PLAIN_STEPS,
-                    orthogonalization_epsilon=1e-8,
-                )
-                model.register_comm_hook(state, _powersgd_in_order)
+            model.register_comm_hook(group, fp16_compress_hook if self._mode == "fp16" else _PowerSGDHook(group))
         except RuntimeError:
             return "has no effect: the script has a communication hook of its own, which stays"
         return "is on: gradients are compressed before they are sent"
@@ -78,15 +73,29 @@ class Compression:
         self._told.add(outcome)
 
 
-def _powersgd_in_order(state: PowerSGDState, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """torch's PowerSGD hook, one bucket at a time.
+class _PowerSGDHook:
+    """Averages a bucket before it returns, so that all ranks start their all-reduces in the same order."""
 
-    It starts each bucket's later all-reduces from callbacks. With several buckets under way, ranks would start
-    them in different orders, and Gloo would abort.
-    """
-    future = powerSGD_hook(state, bucket)
-    if not future.wait().sum(dtype=torch.float32).isfinite():
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.__name__ = self.__qualname__ = "powersgd"  # DDP asks for them, as it expects a function.
+        self._group = group
+        self._buckets: dict[int, tuple[list[int], Sketch]] = {}
+
+    def __call__(self, _: object, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        parameters, gradients = [*map(id, bucket.parameters())], bucket.gradients()
+        known, sketch = self._buckets.pop(bucket.index(), (None, None))
+        # DDP rearranges its buckets after the first step.
+        if not sketch or known != parameters:
+            sketch = Sketch(gradients, _POWERSGD_RANK, lambda tensor: dist.all_reduce(tensor, group=self._group))
+        bucket.buffer().div_(dist.get_world_size(self._group))
+        sketch.sum(gradients)
         # A GradScaler skips a step that overflows. What is carried over from it would spoil every later one.
-        for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
-            memory.pop(bucket.index(), None)
-    return future
+        if sketch.second.isfinite().all():
+            self._buckets[bucket.index()] = parameters, sketch
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Stay out of a model that is copied or pickled, so that it loads where there is no rankdeck."""
+        return object, ()

@@ -84,7 +84,8 @@ def test_auto_says_what_it_chose(nodes):
 
 
 @pytest.mark.slow
-def test_auto_under_torchrun_on_a_slow_link(make_lab):
+def test_auto_turns_to_fp16_on_a_slow_link(make_lab):
     flags = ["--max-steps", 7, "--global-batch-size", 16, "--eval-samples", 0]
-    records = trainer_hosts.train(make_lab(2), trainer_hosts.TRAINER, flags, (None, None), "50mbit")
+    hosts = trainer_hosts.Hosts(make_lab(2), modules=(), memory=None)
+    records = hosts.train(trainer_hosts.TRAINER, flags, (None, None), "50mbit", ranks=2)
     assert [records[0]["sync"], records[-1]["sync"]] == ["full", "fp16"]
