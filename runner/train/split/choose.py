@@ -11,12 +11,12 @@ from ..errors import TrainError
 from ..footprint import Footprint, in_units, room, ways_to_shrink
 from ..group import RankGroup
 from ..options import Options
-from .deal import Costs, deal, memory_needed
+from .deal import Costs, deal, memory_needed, net_of_waiting
 from .outline import Outline
 
 _TIMED_SECONDS = 1.0
 _MICRO_BATCHES_A_RANK = 5
-"""With S ranks and M micro-batches, a rank idles for (S-1)/(M+S-1) of a step."""
+"""With S ranks and M micro-batches, the last rank idles for (S-1)/(M+S-1) of a step."""
 _USABLE = 0.9
 """The part of free memory that is dealt out, since the figures for a pass are rough."""
 _KEPT_A_TOKEN = 24
@@ -41,9 +41,11 @@ def choose(footprint: Footprint, outline: Outline, longest: int, options: Option
     usable = [each * _USABLE - common for each in rooms]
     costs = _costs(footprint, outline)
 
-    size = max(1, min(int(min(batch_sizes)), options.global_batch_size // (_MICRO_BATCHES_A_RANK * group.size)))
+    count = _MICRO_BATCHES_A_RANK * group.size
+    paces = net_of_waiting(speeds, count) if options.balance else speeds
+    size = max(1, min(int(min(batch_sizes)), options.global_batch_size // count))
     while size and not (
-        runs := deal(_with_pass(costs, footprint, outline, size * longest, options, group), speeds, usable)
+        runs := deal(_with_pass(costs, footprint, outline, size * longest, options, group), paces, usable)
     ):
         size //= 2
     if not size:

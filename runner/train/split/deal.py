@@ -23,6 +23,11 @@ def micro_batches_under_way(rank: int, ranks: int) -> int:
     return 2 * (ranks - 1 - rank) + 1
 
 
+def net_of_waiting(speeds: Sequence[float], micro_batches: int) -> list[float]:
+    """The speeds over a whole step. Each earlier rank costs a rank one micro-batch's time, at the start and the end."""
+    return [speed * micro_batches / (micro_batches + rank) for rank, speed in enumerate(speeds)]
+
+
 def memory_needed(costs: Costs, layers: range, rank: int, ranks: int) -> int:
     kept = len(layers) * costs.activations * micro_batches_under_way(rank, ranks)
     return sum(costs.memory[layers.start : layers.stop]) + kept

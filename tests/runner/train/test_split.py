@@ -13,7 +13,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.train.split.deal import Costs, deal, memory_needed
+from rankdeck.runner.train.split.deal import Costs, deal, memory_needed, net_of_waiting
 from tests.runner.train import faults
 from tests.runner.train.ranks import checkpoints, losses, metrics, start, train
 
@@ -198,3 +198,10 @@ def test_every_layer_goes_to_one_rank_that_has_room(sizes, ranks):
     if runs := deal(costs, speeds, room):
         assert [layer for run in runs for layer in run] == list(range(len(sizes)))
         assert all(0 < memory_needed(costs, run, rank, len(runs)) <= room[rank] for rank, run in enumerate(runs))
+
+
+def test_the_first_rank_gets_more_layers_than_its_speed_alone_would_give_it():
+    costs, speeds, room = Costs([1.0] * 21, [1] * 21), [1, 0.6, 0.5], [math.inf] * 3
+    assert [*map(len, deal(costs, speeds, room))] == [10, 6, 5]
+    assert [*map(len, deal(costs, net_of_waiting(speeds, 15), room))] == [11, 6, 4]
+    assert [*map(len, deal(costs, net_of_waiting([1, 1, 1], 15), room))] == [7, 7, 7]
