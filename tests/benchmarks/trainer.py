@@ -62,7 +62,7 @@ CASES = {
     "qlora": (lambda _: fine_tune(), 1),
     "split-memory": (trainer_split.too_large_for_one, 1),
     "split-fsdp": (trainer_split.against_fsdp, 3),
-    "split-uneven": (trainer_split.on_unequal_hosts, 3),
+    "split-uneven": (trainer_split.on_unequal_hosts, 5),
     "compress": (compressed_speed, 2),
     "compress-quality": (compressed_time_to_loss, 1),
     "data": (flat_memory, 1),

@@ -15,8 +15,8 @@ def _train(hosts, mode, *flags, batch=BATCH, rate=SLOW_LINK):
 
 
 def compressed_speed(repeats):
-    """No compression can beat a link without a limit, so that is measured too. A smaller batch computes less."""
-    # Mode, link, steps to skip and steps in all. PowerSGD sends its first three whole.
+    """A link without a limit shows about the most that compression can gain. A smaller batch computes less."""
+    # Mode, link, steps to skip and steps in all.
     contenders = {
         "none": ("none", SLOW_LINK, 1, 4),
         "fp16": ("fp16", SLOW_LINK, 1, 5),

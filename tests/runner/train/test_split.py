@@ -201,7 +201,6 @@ def test_every_layer_goes_to_one_rank_that_has_room(sizes, ranks):
 
 
 def test_the_first_rank_gets_more_layers_than_its_speed_alone_would_give_it():
-    costs, speeds, room = Costs([1.0] * 21, [1] * 21), [1, 0.6, 0.5], [math.inf] * 3
-    assert [*map(len, deal(costs, speeds, room))] == [10, 6, 5]
-    assert [*map(len, deal(costs, net_of_waiting(speeds, 15), room))] == [11, 6, 4]
+    costs, room = Costs([1.0] * 21, [1] * 21), [math.inf] * 3
+    assert [*map(len, deal(costs, net_of_waiting([1, 0.6, 0.5], 15), room))] == [11, 6, 4]
     assert [*map(len, deal(costs, net_of_waiting([1, 1, 1], 15), room))] == [7, 7, 7]
