@@ -286,7 +286,7 @@ async def test_where_nccl_fails_gloo_is_tried(tmp_path):
     case = recorded.case(recorded.node("a", spec=place), recorded.node("b", spec=place))
     async with Cluster(local_config(tmp_path)) as cluster:
         await cluster.await_first_contact()
-        verdict = await try_all_reduce(cluster, Job("train", (), ("a", "b")), case, [])
+        verdict = await try_all_reduce(cluster, Job("train", (), ("a", "b")), case, [], tunnel=None)
     assert [found.summary for found in verdict.findings] == ["a trial all-reduce on NCCL failed; Gloo works"]
     assert verdict.passed == ["all-reduce: 2 ranks summed a tensor on Gloo"]
 

@@ -173,10 +173,11 @@ def link_with_dependencies(name, site):
 
 
 @pytest.mark.slow
-def test_torchrun_with_torch_alone_and_only_this_package(tmp_path):
+def test_torchrun_with_torch_alone_and_only_the_packages_that_nodes_get(tmp_path):
     site = tmp_path / "site"
     (site / "rankdeck/runner").mkdir(parents=True)
-    (site / "rankdeck/runner/train").symlink_to(Path(rankdeck.runner.train.__file__).parent)
+    for name in ("rank", "train"):
+        (site / "rankdeck/runner" / name).symlink_to(Path(rankdeck.runner.train.__file__).parents[1] / name)
     link_with_dependencies("torch", site)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
 
