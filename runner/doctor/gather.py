@@ -20,7 +20,7 @@ from ..findings import Finding
 from ..nodes.cluster import Cluster
 from ..nodes.output import last_output
 from ..rank import torch_facts
-from ..tasks import cancel, gather_or_cancel
+from ..tasks import cancel, gather_or_cancel, in_time
 from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery
 from .rules import skipped
 from .rules.case import Case, ModelMemory, Subject
@@ -97,7 +97,7 @@ class Gatherer:
         first = spec.nodes[0]
         with contextlib.suppress(RankdeckError, asyncio.TimeoutError):
             reading = self._cluster.agent(first.name).call(script.read_script, first.workdir, spec.command, True)
-            return await asyncio.wait_for(reading, ANSWER_TIMEOUT)
+            return await in_time(reading, ANSWER_TIMEOUT)
         return None
 
     async def _subject(

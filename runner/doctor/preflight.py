@@ -23,7 +23,7 @@ from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..runs.merged import runs
 from ..runs.spec import with_routes
-from ..tasks import gather_or_cancel, on_each
+from ..tasks import gather_or_cancel, in_time, on_each
 from . import rules
 from .rules.case import Case, Subject
 from .rules.command import named_paths
@@ -149,7 +149,7 @@ async def ask_host(
     )
     try:
         asking = cluster.agent(node.name).call(host.host_facts, question)
-        facts = await asyncio.wait_for(asking, ANSWER_TIMEOUT)
+        facts = await in_time(asking, ANSWER_TIMEOUT)
     except asyncio.TimeoutError:
         raise RankdeckError(f"{node.name} did not answer within {ANSWER_TIMEOUT:.0f} s.") from None
     return dataclasses.replace(facts, paths={**facts.paths, **delivery.paths})

@@ -11,7 +11,7 @@ from ..errors import RankdeckError
 from ..findings import by_urgency
 from ..nodes.cluster import Cluster
 from ..runs.merged import runs
-from ..tasks import gather_or_cancel, on_each
+from ..tasks import gather_or_cancel, in_time, on_each
 from .containers import check_containers, configured_containers
 from .links import LinkSurvey, PairLink
 from .probing import Probing
@@ -180,7 +180,7 @@ async def _ask_windows(cluster: Cluster, seen: LinkSurvey) -> dict[str, windows.
     async def ask(node: str) -> windows.WindowsFacts:
         agent = cluster.agent(node)
         try:
-            return await asyncio.wait_for(agent.call(windows.windows_facts), _WINDOWS_SECONDS)
+            return await in_time(agent.call(windows.windows_facts), _WINDOWS_SECONDS)
         except asyncio.TimeoutError:
             return windows.WindowsFacts(networking_mode=await agent.call(windows.networking_mode))
 

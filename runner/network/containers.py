@@ -16,7 +16,7 @@ from ..findings import Finding, by_urgency
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..rank import network_probe
-from ..tasks import gather_or_cancel, on_each
+from ..tasks import gather_or_cancel, in_time, on_each
 from .links import PairLink
 from .probing import Probing
 from .report import NetworkReport, lost
@@ -93,7 +93,7 @@ class _Test:
             if obstacle := await self._cluster.agent(name).call(containers.obstacle, node.container):
                 self.findings.append(rules.obstructed(node, obstacle))
                 return
-            inside = await asyncio.wait_for(self._start(node, token, targets), _START_SECONDS)
+            inside = await in_time(self._start(node, token, targets), _START_SECONDS)
         except asyncio.TimeoutError:
             reason = f"It had not started after {_START_SECONDS:.0f} s."
             self.findings.append(

@@ -9,7 +9,7 @@ from ..agent.network import dial, listener
 from ..agent.network.facts import NetworkFacts
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
-from ..tasks import on_each
+from ..tasks import in_time, on_each
 from .addresses import Host, plain_ip
 from .links import PairLink
 
@@ -84,7 +84,7 @@ class Probing:
         stream = agent.stream(listener.listen, self._tokens[node], node in self._rendezvous, self._port)
         await self._streams.enter_async_context(contextlib.aclosing(stream))
         try:
-            listening = await asyncio.wait_for(anext(stream), _SILENCE_SECONDS)
+            listening = await in_time(anext(stream), _SILENCE_SECONDS)
         except (asyncio.TimeoutError, StopAsyncIteration):
             raise RankdeckError(f"{node} did not open a port to be tested.") from None
         self.listening[node] = listening

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..agent import codec, loader
 from ..config import Node
+from ..tasks import in_time
 from . import bundle
 from .agent import Agent, Reader
 from .link import Channel, Link, NodeDown
@@ -63,7 +64,7 @@ async def _handshake(channel: Channel, reader: Reader) -> None:
     # The loader asks for at most two archives before it is ready.
     for _ in range(3):
         try:
-            message = await asyncio.wait_for(_next_message(reader), timeout)
+            message = await in_time(_next_message(reader), timeout)
         except asyncio.TimeoutError:
             fix = "Check that `ssh NODE true` returns at once; an rc file may be waiting for input."
             raise NodeDown("time-out", f"The agent did not start within {timeout} s.", fix) from None

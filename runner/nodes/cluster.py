@@ -9,6 +9,7 @@ from ..agent.readings import Machine, Python
 from ..agent.record import Record
 from ..config import Config, Node
 from ..errors import RankdeckError
+from ..tasks import in_time
 from . import ownership
 from .agent import Agent
 from .link import Link, NodeDown, Prompter
@@ -153,7 +154,7 @@ class Cluster:
                 await changed.wait()
 
         with self.listening(changed.set), contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(wait(), timeout)
+            await in_time(wait(), timeout)
         return bool(condition())
 
     async def await_first_contact(self, nodes: Iterable[str] | None = None, timeout: float | None = None) -> None:

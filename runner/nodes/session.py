@@ -14,7 +14,7 @@ from ..agent.readings import Python
 from ..agent.record import Record
 from ..config import Node
 from ..errors import RankdeckError
-from ..tasks import gather_or_cancel
+from ..tasks import gather_or_cancel, in_time
 from .agent import Agent
 from .bootstrap import start_agent
 from .link import Link, NodeDown
@@ -92,7 +92,7 @@ class Session:
         self._wake.set()
 
     async def close(self) -> None:
-        # Before Python 3.12, `wait_for` drops a cancellation that comes just as its work ends.
+        # Again and again, as a library may drop a cancellation, like `asyncio.wait_for`.
         while self._task.cancel():
             await asyncio.wait([self._task], timeout=1)
 
@@ -115,7 +115,7 @@ class Session:
                 self._update(online=False, down=down, ping=None)
                 self._wake.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), wait)
+                    await in_time(self._wake.wait(), wait)
                 delay = min(delay * 2, LAST_RETRY)
 
     async def _serve(self) -> None:
@@ -162,7 +162,7 @@ class Session:
         while True:
             sent = time.monotonic()
             try:
-                remote_time = await asyncio.wait_for(agent.call(sampler.clock), ANSWER_TIMEOUT)
+                remote_time = await in_time(agent.call(sampler.clock), ANSWER_TIMEOUT)
             except asyncio.TimeoutError:
                 raise NodeDown("time-out", f"The agent has not answered for {ANSWER_TIMEOUT:.0f} s.") from None
             round_trip = time.monotonic() - sent

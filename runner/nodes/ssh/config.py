@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from subprocess import DEVNULL, PIPE
 
 from ...config.target import Target, target_arguments
+from ...tasks import in_time
 from ..link import NodeDown
 from .files import load, matches, text_lines
 
@@ -122,7 +123,7 @@ async def ask_openssh(target: Target, user_config: str) -> Options:
     argv = ["ssh", "-G", *config, *target_arguments(target)]
     process = await asyncio.create_subprocess_exec(*argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), _OPENSSH_TIMEOUT)
+        output, errors = await in_time(process.communicate(), _OPENSSH_TIMEOUT)
     except asyncio.TimeoutError:
         raise NodeDown("ssh config", f"`ssh -G {target.host}` does not finish.", _FIX) from None
     finally:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import asyncssh
 from asyncssh import SSHCertificate, SSHKey, SSHKeyPair
 
+from ...tasks import in_time
 from ..link import Prompter
 from .files import load
 from .questions import TRIES
@@ -100,7 +101,7 @@ def with_certificates(pair: SSHKeyPair, paths: Iterable[str]) -> list[SSHKeyPair
 async def agent_pairs(agent: asyncssh.SSHAgentClient) -> list[SSHKeyPair]:
     """The keys that the SSH agent holds. Empty if it is gone or stuck, as the key files may still do."""
     try:
-        pairs = list(await asyncio.wait_for(agent.get_keys(), 3))
+        pairs = list(await in_time(agent.get_keys(), 3))
     except (ValueError, asyncio.TimeoutError):
         return []
     for pair in pairs:

@@ -12,6 +12,7 @@ import tempfile
 import threading
 from typing import Any
 
+from ...tasks import in_time
 from ..link import NodeDown
 from .questions import one_line
 from .settings import Settings
@@ -55,7 +56,7 @@ async def _resolve(settings: Settings) -> list[Any]:
     # In asyncio's own pool, a stuck look-up would hold up the other nodes and the program's exit.
     threading.Thread(target=look_up, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(answer), settings.timeout * 0.9)
+        return await in_time(asyncio.wrap_future(answer), settings.timeout * 0.9)
     except asyncio.TimeoutError:
         return []
 
@@ -81,7 +82,7 @@ async def dial(settings: Settings) -> socket.socket:
     for number, (family, *_, address) in enumerate(addresses, 1):
         patience = None if number == len(addresses) else _SECONDS_PER_SPARE_ADDRESS
         try:
-            return await asyncio.wait_for(_connect(family, address), patience)
+            return await in_time(_connect(family, address), patience)
         except (asyncio.TimeoutError, TimeoutError):
             failures.append(timed_out(settings))
         except OSError as error:
