@@ -88,8 +88,8 @@ WAYS_TO_USE_DDP = ("plain", "overflow", "unused", "static", "uneven", "copied")
 
 def test_powersgd_learns_with_several_buckets_however_ddp_is_used_and_leaves_a_hook_alone():
     log, results = run("powersgd", *WAYS_TO_USE_DDP, "bf16", "own-hook")
-    assert all(0 < results[case][0] < 0.05 and results[case][1] < 0.6 for case in WAYS_TO_USE_DDP), results
-    assert 0 < results["bf16"][0] < 0.1 and results["bf16"][1] < 0.6
+    assert all(0 < results[case][0] < 0.05 and results[case][1] < 0.5 for case in WAYS_TO_USE_DDP), results
+    assert 0 < results["bf16"][0] < 0.1 and results["bf16"][1] < 0.5
     assert results["own-hook"][0] == 1
     assert log.count('compress = "powersgd" is on') == 1
     assert "has no effect: the script has a communication hook of its own" in log
@@ -100,4 +100,4 @@ def test_fp16_halves_the_bytes_and_a_script_without_ddp_is_told():
     assert "has no effect: the model has sparse gradients" in log
     assert log.index("has called no DistributedDataParallel") < log.index("result no-ddp")
     assert results["plain"][0] == 0.5
-    assert all(results[case][1] < 0.6 for case in WAYS_TO_USE_DDP), results
+    assert all(results[case][1] < 0.5 for case in WAYS_TO_USE_DDP), results
