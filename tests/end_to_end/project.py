@@ -1,9 +1,7 @@
 """A project on test hosts, driven through the commands as a user would."""
 
-import contextlib
 import json
 
-import psutil
 import tomli_w
 
 from tests.lab import wait_until
@@ -120,11 +118,7 @@ def order(host, code):
 
 def processes(host, word):
     """The processes on `host` that have `word` in their command line."""
-    found = []
-    for process in host.processes():
-        with contextlib.suppress(psutil.Error):
-            found += [process] * (word in " ".join(process.cmdline()))
-    return found
+    return [process for process in host.processes() if word in " ".join(process.info["cmdline"])]
 
 
 def ranks(host):

@@ -8,7 +8,7 @@ import pytest
 from tests.lab import wait_until
 
 from .podman import give_podman
-from .project import DDP, PLAIN, Project, order, read_until
+from .project import DDP, PLAIN, Project, order, ranks, read_until
 
 STOPS = """
 import os
@@ -49,9 +49,7 @@ def test_ranks_wait_for_their_prompts_with_no_port_and_no_stall(make_lab):
     attached = lab.rankdeck_process("run")
     assert "train.py:" in read_until(attached, "rankdeck debug")
     await_waiting(project, 0, 1, 2)
-    assert "train.py" not in " ".join(
-        " ".join(process.cmdline()) for process in lab["n1"].processes() if process.net_connections()
-    )
+    assert {bool(rank.net_connections()) for rank in ranks(lab["n1"])} == {False}
 
     said, status = debug(lab, "where\nfactor = 5\np '\\x1b[2J' + 'é' * 100_000\nprint('\\x1b[2Jx')\nq\n", "--rank", "1")
     assert status == 0 and "Rank 1 waits on" in said and "é" * 100_000 in said

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from rankdeck.runner.agent.keeper.processes import send
 from tests.lab import wait_until
 from tests.lab.clock import shift_clock
 
@@ -187,8 +188,7 @@ def test_a_killed_keeper_leaves_no_ranks(lab, victims):
     wait_until(lambda: processes(lab["n2"], "sleep 601"))
     doomed = [process for word in victims for process in processes(lab["n2"], word)]
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in doomed:
-            process.send_signal(number)
+        send(doomed, number)
     wait_until(lambda: not any(map(ranks, lab.hosts)))
     run = project.await_state("failed")
     assert cause(run) == ("node-lost", "n2") and run["findings"][1]["id"] == "keeper-died"

@@ -291,8 +291,8 @@ def test_secrets_reach_the_ranks_and_nothing_else(lab):
     for path in [state, *state.rglob("*")]:
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077 or path.is_socket(), path
     visible = [path.read_text() for path in state.rglob("*") if path.is_file()]
-    visible += [f"{process.cmdline()} {process.environ()}" for process in processes(lab["n2"], "keeper.main")]
-    visible += [str(process.cmdline()) for process in processes(lab["n2"], "")]
+    visible += [str(process.info["environ"]) for process in processes(lab["n2"], "keeper.main")]
+    visible += [str(process.info["cmdline"]) for process in lab["n2"].processes()]
     assert not re.search("[0-9a-f]{64}", "".join(visible)), "the run's key"
     assert not [path for path in lab["n2"].home.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 

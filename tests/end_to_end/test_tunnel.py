@@ -5,9 +5,11 @@ import os
 import pty
 import re
 import select
+import signal
 
 import pytest
 
+from rankdeck.runner.agent.keeper.processes import send
 from tests.lab import wait_until
 from tests.runner.network.network_lab import (
     authorized_keys,
@@ -153,7 +155,7 @@ def test_the_operators_machine_needs_no_sshd_and_a_node_may_be_on_a_forwarded_po
     before = authorized_keys(lab.operator)
     project = tunnelled(lab, nodes={"n1": {}, "op": {"local": True}})
     project.start()
-    assert all("2222" in login.cmdline() for login in logins(lab.operator)) and len(logins(lab.operator)) == 2
+    assert ["2222" in login.info["cmdline"] for login in logins(lab.operator)] == [True, True]
     assert authorized_keys(lab.operator) == before
 
 
@@ -176,8 +178,7 @@ def test_a_killed_ssh_or_relay_costs_one_attempt(make_lab):
     operator_only(lab, lab["n2"])
     project = tunnelled(lab, restarts=2)
     project.start()
-    for login in logins(lab["n2"]):
-        login.kill()
+    send(logins(lab["n2"]), signal.SIGKILL)
     project.await_training(2)
     (relay,) = processes(lab["n1"], "tunnel.relay import main")
     relay.kill()
@@ -193,8 +194,7 @@ def test_ranks_that_lose_their_peers_to_a_killed_ssh_are_not_blamed(make_lab):
     operator_only(lab, lab["n2"])
     project = tunnelled(lab, DDP)
     project.start()
-    for login in logins(lab["n2"]):
-        login.kill()
+    send(logins(lab["n2"]), signal.SIGKILL)
     cause, *others = project.await_state("failed")["findings"]
     assert "the ssh connection between" in cause["summary"] and [found["id"] for found in others] == ["peer-lost"]
 
@@ -264,7 +264,7 @@ def test_a_killed_keeper_is_known_dead_at_once_and_its_key_is_gone(lab):
     project.start()
 
     def kill_keeper(host):
-        (keeper,) = [each for each in processes(host, "keeper.main import main") if "-c" in each.cmdline()]
+        (keeper,) = [each for each in processes(host, "keeper.main import main") if "-c" in each.info["cmdline"]]
         keeper.kill()
 
     kill_keeper(n2)

@@ -130,13 +130,18 @@ class Host:
         return Path(f"/proc/{self._init_pid}/root{path}")
 
     def processes(self):
-        """The user's live processes, without sshd's."""
+        """The user's live processes, without sshd's.
+
+        Any of them may end at once, and its methods then raise. So read its name, cmdline and environ from `info`.
+        """
         found = []
         for pid in self._pids():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
-                is_users = process.uids().real == UID and not process.name().startswith("sshd")
-                if is_users and process.status() != psutil.STATUS_ZOMBIE:
+                if process.uids().real != UID:
+                    continue
+                process.info = process.as_dict(["name", "cmdline", "environ"], ad_value="")
+                if not process.info["name"].startswith("sshd") and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 

@@ -72,6 +72,15 @@ def test_power_cut_ends_processes_and_keeps_the_home_folder(make_lab):
     assert host.run("cat", "kept").stdout == "yes"
 
 
+def test_a_listed_process_can_be_read_after_it_has_ended(make_lab):
+    host = make_lab(1)["n1"]
+    with host.popen("env", "MARK=1", "sleep", "600") as sleeper:
+        (listed,) = wait_until(lambda: [each for each in host.processes() if each.info["name"] == "sleep"])
+        sleeper.kill()
+    assert not listed.is_running()
+    assert (listed.info["cmdline"], listed.info["environ"]["MARK"]) == (["sleep", "600"], "1")
+
+
 @pytest.mark.slow
 def test_faults_bite_and_can_be_lifted(make_lab):
     lab = make_lab(1)

@@ -3,11 +3,13 @@
 import json
 import os
 import random
+import signal
 import time
 
 import pytest
 import transformers
 
+from rankdeck.runner.agent.keeper.processes import send
 from tests.end_to_end.project import Project, processes, temporary_files
 from tests.end_to_end.test_queue import ONLY_SSH
 from tests.lab import wait_until
@@ -56,8 +58,7 @@ def disturb(lab, chance):
         (host.power_on if fault == "power" else host.mend)()
     else:
         word = {"queue": "queue.main", "waiting Python": "rankdeck-waiting-python", "ssh": "HostKeyAlias"}[fault]
-        for process in processes(host, word)[:1]:
-            process.kill()
+        send(processes(host, word)[:1], signal.SIGKILL)
 
 
 @pytest.mark.timeout(7200)

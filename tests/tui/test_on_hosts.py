@@ -46,7 +46,7 @@ async def operating(lab, path):
 
 
 def ranks(lab):
-    return [process for host in lab.hosts for process in host.processes() if "RANK" in process.environ()]
+    return [process for host in lab.hosts for process in host.processes() if "RANK" in process.info["environ"]]
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ async def test_a_command_ends_with_its_stream(make_lab):
             stream = cluster.agent("n1").stream(commands.run, ["sh", "-c", "(sleep 600 &); sleep 600 & echo up; wait"])
             assert (await anext(stream)).data == b"up\n"
             await stream.aclose()
-            wait_until(lambda: "sleep" not in [process.name() for process in lab["n1"].processes()])
+            wait_until(lambda: "sleep" not in [process.info["name"] for process in lab["n1"].processes()])
 
 
 def test_status_works_through_odd_shells_and_says_why_a_node_is_down(make_lab):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from rankdeck.runner.agent.keeper.processes import send
 from tests.lab import wait_until
 from tests.wheels import make_wheel
 
@@ -160,8 +161,7 @@ def test_an_interrupted_build_is_never_used_and_the_next_setup_mends_it(make_lab
     make_wheel(wheels, "torch", "2.13.0+cpu", code=stall)
     process = lab.rankdeck_process(*OFFLINE)
     wait_until(host.inside("/tmp/once").exists, what="the import of torch")
-    for survivor in host.processes():
-        survivor.send_signal(signal.SIGKILL)
+    send(host.processes(), signal.SIGKILL)
     process.communicate()
 
     assert builds(host) and not os.path.lexists(host.home / ENVIRONMENT)

@@ -1,9 +1,8 @@
 """The trainer as a rankdeck job, on hosts that have torch but not rankdeck."""
 
 import json
-import os
 import re
-from pathlib import Path
+import subprocess
 
 import pytest
 import transformers
@@ -28,7 +27,8 @@ node_timeout = 8
 
 
 def writes_metrics(process):
-    return any(os.path.realpath(link).endswith("metrics.jsonl") for link in Path(f"/proc/{process.pid}/fd").glob("*"))
+    # `ls` goes on past a file that is closed meanwhile.
+    return b"metrics.jsonl" in subprocess.run(["ls", "-l", f"/proc/{process.pid}/fd"], capture_output=True).stdout
 
 
 def ranks_at_last_step(folder):

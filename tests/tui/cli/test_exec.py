@@ -56,7 +56,7 @@ def test_mistakes_are_explained(hosts):
 
 def test_ctrl_c_ends_the_commands(hosts):
     def sleepers():
-        return [each for host in hosts.hosts for each in host.processes() if each.name() == "sleep"]
+        return [each for host in hosts.hosts for each in host.processes() if each.info["name"] == "sleep"]
 
     with hosts.rankdeck_process("exec", "--", "(sleep 600 &); sleep 600") as process:
         try:
