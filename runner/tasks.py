@@ -18,18 +18,6 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def in_time(work: Awaitable[T], seconds: float | None) -> T:
-    """Like `asyncio.wait_for`, which before Python 3.12 drops a cancellation that comes just as its work ends."""
-    task = asyncio.ensure_future(work)
-    try:
-        done, _ = await asyncio.wait([task], timeout=seconds)
-    finally:
-        await cancel([task])
-    if task.cancelled() and not done:
-        raise asyncio.TimeoutError
-    return task.result()
-
-
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
     tasks = [asyncio.ensure_future(item) for item in work]

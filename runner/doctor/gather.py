@@ -13,6 +13,7 @@ from ..agent.facts import packages, script
 from ..agent.facts.installed_torch import TorchFacts
 from ..agent.layout import base_environment, runs_in_python
 from ..agent.spec import NodeSpec, RunSpec
+from ..agent.time_limit import in_time
 from ..agent.windows import WindowsFacts, windows_facts
 from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError
@@ -20,7 +21,7 @@ from ..findings import Finding
 from ..nodes.cluster import Cluster
 from ..nodes.output import last_output
 from ..rank import torch_facts
-from ..tasks import cancel, gather_or_cancel, in_time
+from ..tasks import cancel, gather_or_cancel
 from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery
 from .rules import skipped
 from .rules.case import Case, ModelMemory, Subject

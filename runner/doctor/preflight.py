@@ -14,6 +14,7 @@ from ..agent.facts.paths import PathFacts, path_facts
 from ..agent.facts.script import Script, module_files, read_script
 from ..agent.spec import NodeSpec, RunSpec
 from ..agent.sync.files import within
+from ..agent.time_limit import in_time
 from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..errors import RankdeckError
@@ -23,7 +24,7 @@ from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..runs.merged import runs
 from ..runs.spec import with_routes
-from ..tasks import gather_or_cancel, in_time, on_each
+from ..tasks import gather_or_cancel, on_each
 from . import rules
 from .rules.case import Case, Subject
 from .rules.command import named_paths

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from ..agent import windows
 from ..agent.network import dial, tailscale
+from ..agent.time_limit import in_time
 from ..config import Config
 from ..errors import RankdeckError
 from ..findings import by_urgency
 from ..nodes.cluster import Cluster
 from ..runs.merged import runs
-from ..tasks import gather_or_cancel, in_time, on_each
+from ..tasks import gather_or_cancel, on_each
 from .containers import check_containers, configured_containers
 from .links import LinkSurvey, PairLink
 from .probing import Probing

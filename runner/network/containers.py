@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from ..agent import as_rank, codec, containers
 from ..agent.network import dial
 from ..agent.spec import NodeSpec
+from ..agent.time_limit import in_time
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..rank import network_probe
-from ..tasks import gather_or_cancel, in_time, on_each
+from ..tasks import gather_or_cancel, on_each
 from .links import PairLink
 from .probing import Probing
 from .report import NetworkReport, lost

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ..agent.network import dial, listener
 from ..agent.network.facts import NetworkFacts
+from ..agent.time_limit import in_time
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
-from ..tasks import in_time, on_each
+from ..tasks import on_each
 from .addresses import Host, plain_ip
 from .links import PairLink
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from ..agent import codec, loader
+from ..agent.time_limit import in_time
 from ..config import Node
-from ..tasks import in_time
 from . import bundle
 from .agent import Agent, Reader
 from .link import Channel, Link, NodeDown

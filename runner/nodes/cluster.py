@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from ..agent.readings import Machine, Python
 from ..agent.record import Record
+from ..agent.time_limit import in_time
 from ..config import Config, Node
 from ..errors import RankdeckError
-from ..tasks import in_time
 from . import ownership
 from .agent import Agent
 from .link import Link, NodeDown, Prompter

@@ -12,9 +12,10 @@ from typing import Any
 from ..agent import pythons, sampler, watch
 from ..agent.readings import Python
 from ..agent.record import Record
+from ..agent.time_limit import in_time
 from ..config import Node
 from ..errors import RankdeckError
-from ..tasks import gather_or_cancel, in_time
+from ..tasks import gather_or_cancel
 from .agent import Agent
 from .bootstrap import start_agent
 from .link import Link, NodeDown

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ..record import Notice
 from ..spec import NodeSpec
+from ..time_limit import in_time
 from ..tunnel.plan import TunnelPlan
 
 if TYPE_CHECKING:
@@ -54,8 +55,8 @@ class Transport:
         try:
             if self._tunnel:
                 dialling = self._tunnel.open_connection(node.name, node.keeper_port, urgent)
-                return await asyncio.wait_for(dialling, _TUNNEL_DIAL_TIMEOUT)
-            return await asyncio.wait_for(asyncio.open_connection(node.address, node.keeper_port), _DIAL_TIMEOUT)
+                return await in_time(dialling, _TUNNEL_DIAL_TIMEOUT)
+            return await in_time(asyncio.open_connection(node.address, node.keeper_port), _DIAL_TIMEOUT)
         except asyncio.TimeoutError:
             raise TimeoutError(f"{node.name} does not answer") from None
 

@@ -15,6 +15,7 @@ from ..keeper.clock import uptime
 from ..keeper.processes import exit_on_error
 from ..locks import locked
 from ..record import RecordChanges, Waiting, folder_name
+from ..time_limit import in_time
 from . import records, store
 from .keeper_scan import KeeperScan, records_of
 from .leases import Dealer
@@ -51,7 +52,7 @@ class Queue:
             async with self._turn:
                 await self._step()
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), BEAT)
+                await in_time(self._changed.wait(), BEAT)
         os._exit(0)
 
     def _load(self) -> None:

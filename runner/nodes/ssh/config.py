@@ -13,8 +13,8 @@ import re
 from collections.abc import Iterator
 from subprocess import DEVNULL, PIPE
 
+from ...agent.time_limit import in_time
 from ...config.target import Target, target_arguments
-from ...tasks import in_time
 from ..link import NodeDown
 from .files import load, matches, text_lines
 

@@ -5,6 +5,7 @@ import os
 
 import psutil
 
+from rankdeck.runner.agent.time_limit import in_time
 from rankdeck.runner.nodes.local import LocalLink
 from tests.lab import wait_until
 
@@ -26,6 +27,6 @@ def test_the_shell_is_out_of_ctrl_cs_reach_and_ends_in_its_own_time_after_its_in
 async def test_a_flood_on_standard_error_blocks_nothing_and_its_end_is_kept():
     channel = await LocalLink().shell()
     channel.write(b"head -c 9000000 /dev/zero >&2; echo why >&2; exit\n")
-    assert await asyncio.wait_for(channel.read(), 30) == b""
+    assert await in_time(channel.read(), 30) == b""
     assert (await channel.errors()).endswith("why\n")
     channel.close()

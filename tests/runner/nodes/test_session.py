@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from rankdeck.runner.agent.time_limit import in_time
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.nodes.local import LocalLink
@@ -28,7 +29,7 @@ async def test_any_error_while_connecting_is_told_and_tried_again(config, monkey
     async with Cluster(config(LOCAL)) as cluster:
         with monkeypatch.context() as patch:
             patch.setattr(LocalLink, "shell", fail)
-            await asyncio.wait_for(cluster.await_first_contact(), 30)
+            await in_time(cluster.await_first_contact(), 30)
         assert told in cluster.nodes["box"].down.message
         assert await cluster.until(lambda: cluster.nodes["box"].online, 60)
 
@@ -42,7 +43,7 @@ async def test_waiting_ends_when_a_connecting_node_is_edited(config, nodes, edit
             await asyncio.sleep(0)
             assert not waiting.done()
             await cluster.reload(config(edited))
-            await asyncio.wait_for(waiting, 30)
+            await in_time(waiting, 30)
             assert "box" not in cluster.nodes or cluster.nodes["box"].online
 
 

@@ -5,10 +5,10 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from rankdeck.runner.agent.time_limit import in_time
 from rankdeck.runner.config import Node
 from rankdeck.runner.errors import RankdeckError
 from rankdeck.runner.nodes import session
-from rankdeck.runner.tasks import in_time
 
 
 async def turns(count):

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import socket
+from unittest.mock import Mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.agent.keeper.consensus import PeerState
 from rankdeck.runner.agent.keeper.peers import MAX_HEARTBEAT, Heartbeat, Peers, Signer
+from rankdeck.runner.agent.keeper.transport import Transport
 
 
 def beat(sequence, node="b", key="key"):
@@ -53,3 +56,25 @@ async def test_strangers_are_hung_up_on_and_do_not_crowd_out_a_peer():
         await dial(b"".join(framed(beat(sequence)) for sequence in (5, 4, 6)))
         assert (await heard.get()).sequence == 6, "replayed and late ones are passed over"
     assert heard.empty()
+
+
+@pytest.mark.parametrize("delay", range(4))
+async def test_peers_that_are_closed_just_as_a_dial_fails_dial_no_more(monkeypatch, delay):
+    dialling, before, dials = asyncio.Event(), asyncio.all_tasks(), []
+
+    async def refuse(*address):
+        dials.append(address)
+        dialling.set()
+        assert len(dials) == 1, "dialled again"
+        for _ in range(delay):
+            await asyncio.sleep(0)
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(asyncio, "open_connection", refuse)
+    peers = Peers(Signer("key", ["b"], Heartbeat), print)
+    peers.dial([Mock()], Transport("a"))
+    (dialler,) = asyncio.all_tasks() - before
+    await dialling.wait()
+    peers.close()
+    await asyncio.wait([dialler])
+    assert dialler.cancelled()
