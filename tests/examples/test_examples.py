@@ -80,6 +80,18 @@ def test_an_example_works_unedited(make_lab, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mode", ["fp16", "powersgd"])
+@pytest.mark.parametrize("name", ["accelerate", "hf_trainer", "lightning"])
+def test_a_frameworks_example_learns_with_compression(make_lab, name, mode):
+    lab = make_lab(2)
+    config = install(lab, name, ["n1", "n2"]) / "cluster.toml"
+    config.write_text(f'{config.read_text()}compress = "{mode}"\n')
+    output = train(lab, "--steps", "100")
+    assert re.findall(rf'compress = "{mode}" (.*?):', output) == ["is on"]
+    assert losses(output)[-1] < losses(output)[0] / 2
+
+
+@pytest.mark.slow
 def test_lightnings_loss_shows_while_it_trains(make_lab):
     lab = make_lab(2)
     install(lab, "lightning", ["n1", "n2"])
