@@ -74,11 +74,13 @@ def test_power_cut_ends_processes_and_keeps_the_home_folder(make_lab):
 
 def test_a_listed_process_can_be_read_after_it_has_ended(make_lab):
     host = make_lab(1)["n1"]
-    with host.popen("env", "MARK=1", "sleep", "600") as sleeper:
-        (listed,) = wait_until(lambda: [each for each in host.processes() if each.info["name"] == "sleep"])
-        sleeper.kill()
+    with host.popen("cat", "-u", env={"MARK": "1"}, stdin=subprocess.PIPE) as echo:
+        # A program gets its name before its arguments and environment, so only its answer shows that it has started.
+        print("up", file=echo.stdin, flush=True)
+        assert echo.stdout.readline() == "up\n"
+        (listed,) = [each for each in host.processes() if each.info["name"] == "cat"]
     assert not listed.is_running()
-    assert (listed.info["cmdline"], listed.info["environ"]["MARK"]) == (["sleep", "600"], "1")
+    assert (listed.info["cmdline"], listed.info["environ"]["MARK"]) == (["cat", "-u"], "1")
 
 
 @pytest.mark.slow
