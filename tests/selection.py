@@ -7,15 +7,15 @@ import pytest
 from tests.lab import missing_requirement
 
 RUNNER = Path(__file__).parent / "runner"
-IMPORT_TORCH = ["train", "rank/test_pulse.py", "setup/test_on_hosts.py", "setup/test_mixed_flavours.py"]
+IMPORT_TORCH = ["train", "rank/hooks/test_pulse.py", "setup/test_on_hosts.py", "setup/test_mixed_flavours.py"]
 START_RUNS = [
     "agent/keeper/test_keeper.py",
     "agent/keeper/test_nccl_hangs.py",
     "config/test_identity.py",
     "nodes/test_session.py",
-    "rank/test_compress.py",
-    "rank/test_shim.py",
-    "rank/test_warm.py",
+    "rank/hooks/test_compress.py",
+    "rank/start/test_shim.py",
+    "rank/start/test_warm.py",
 ]
 
 

@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.agent import codec, commands, logfile, wire
-from rankdeck.runner.agent.keeper import output, peers
+from rankdeck.runner.agent.base import codec, wire
+from rankdeck.runner.agent.keeper import output
+from rankdeck.runner.agent.machine import commands
+from rankdeck.runner.agent.mesh import peers
+from rankdeck.runner.agent.model import logfile
 from rankdeck.runner.config import load_config, parse_config
 from rankdeck.runner.errors import RankdeckError, UsageError
 from rankdeck.runner.jobs import sweep

@@ -15,7 +15,7 @@ import typing
 from collections.abc import Generator
 from typing import BinaryIO
 
-from . import cache, codec, wire
+from .base import cache, codec, wire
 from .tunnel import key_lines
 
 SILENCE_LIMIT = 120
@@ -24,7 +24,7 @@ SILENCE_LIMIT = 120
 
 class _Stream:
     def __init__(self, module: str) -> None:
-        self.only_reads = module in ("sampler", "watch", "logfile")
+        self.only_reads = module in ("machine.sampler", "runs.watch", "model.logfile")
         self.credit = threading.Semaphore(wire.STREAM_WINDOW)
         self.cancelled = False
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..agent.encoding import decode
+from ..agent.base.encoding import decode
 from ..errors import UsageError
 
 MAX_BYTES = 1 << 20

@@ -13,7 +13,7 @@ import subprocess
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..agent.encoding import encoding_of
+from ..agent.base.encoding import encoding_of
 from ..agent.sync.files import STORE
 from ..agent.sync.store import write_whole
 from .model import Config

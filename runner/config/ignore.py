@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..agent.encoding import encoding_of
+from ..agent.base.encoding import encoding_of
 
 _NOTHING = "(?!)"
 

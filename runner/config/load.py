@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from ..agent.spec import Launcher
+from ..agent.model.spec import Launcher
 from ..agent.sync.files import within
 from ..errors import UsageError
 from . import identity, values

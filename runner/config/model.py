@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..agent.spec import Launcher
+from ..agent.model.spec import Launcher
 from ..errors import UsageError
 
 TRAINER_MODULE = "rankdeck.runner.train"

@@ -1,7 +1,7 @@
 """One node's software beside the other nodes', without the rest of the doctor's work."""
 
-from ..agent.facts.installed_torch import TorchFacts
-from ..agent.spec import NodeSpec
+from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.model.spec import NodeSpec
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each

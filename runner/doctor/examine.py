@@ -12,10 +12,10 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from ..agent.facts.installed_torch import TorchFacts
+from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.machine.windows import WindowsFacts, windows_facts
+from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.network.facts import NetworkFacts, network_facts
-from ..agent.spec import NodeSpec, RunSpec
-from ..agent.windows import WindowsFacts, windows_facts
 from ..config import Config, Job
 from ..config.requirements import read_requirements
 from ..errors import RankdeckError, UsageError

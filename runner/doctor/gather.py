@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 
 from packaging.requirements import Requirement
 
-from ..agent import as_rank, codec
-from ..agent.facts import packages, script
-from ..agent.facts.installed_torch import TorchFacts
-from ..agent.layout import base_environment, runs_in_python
-from ..agent.spec import NodeSpec, RunSpec
-from ..agent.time_limit import in_time
-from ..agent.windows import WindowsFacts, windows_facts
+from ..agent.base import codec
+from ..agent.base.time_limit import in_time
+from ..agent.machine import as_rank
+from ..agent.machine.facts import packages, script
+from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.machine.windows import WindowsFacts, windows_facts
+from ..agent.model.layout import base_environment, runs_in_python
+from ..agent.model.spec import NodeSpec, RunSpec
 from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.cluster import Cluster
 from ..nodes.output import last_output
-from ..rank import torch_facts
+from ..rank.probes import torch_facts
 from ..tasks import cancel, gather_or_cancel
 from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery
 from .rules import skipped

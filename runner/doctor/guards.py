@@ -6,10 +6,10 @@ import traceback
 from collections.abc import Collection, Mapping
 from warnings import catch_warnings, simplefilter
 
-from ..agent.keepers import already_running
-from ..agent.layout import runs_in_python
+from ..agent.model.layout import runs_in_python
+from ..agent.model.spec import RunSpec
+from ..agent.runs.keepers import already_running
 from ..agent.shared.store import overlap
-from ..agent.spec import RunSpec
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding

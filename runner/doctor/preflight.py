@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..agent.facts import host
-from ..agent.facts.installed_torch import TorchFacts
-from ..agent.facts.paths import PathFacts, path_facts
-from ..agent.facts.script import Script, module_files, read_script
-from ..agent.spec import NodeSpec, RunSpec
+from ..agent.base.time_limit import in_time
+from ..agent.machine.facts import host
+from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.machine.facts.paths import PathFacts, path_facts
+from ..agent.machine.facts.script import Script, module_files, read_script
+from ..agent.model.spec import NodeSpec, RunSpec
+from ..agent.model.tunnel_plan import TunnelPlan
 from ..agent.sync.files import within
-from ..agent.time_limit import in_time
-from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from ..agent.readings import Driver, Gpu
+from ..agent.model.readings import Driver, Gpu
 from ..errors import RankdeckError, UsageError
 from .torch_builds import RELEASES, TESTED, TorchBuild, builds_of
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..agent.tunnel.plan import TunnelPlan
+from ..agent.model.tunnel_plan import TunnelPlan
 from ..config import Job
 from ..findings import Finding
 from ..network.check import training_nodes

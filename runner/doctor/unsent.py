@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 
-from ..agent.spec import RunSpec
+from ..agent.model.spec import RunSpec
 from ..agent.sync.files import parent
 from ..config import Config, Job
 from ..findings import Finding

@@ -6,7 +6,7 @@ from pathlib import Path
 import platformdirs
 import tomli_w
 
-from ..agent.pythons import training_python
+from ..agent.machine.pythons import training_python
 from ..config import FILE_NAME, Config, load_config
 from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError

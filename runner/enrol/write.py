@@ -15,7 +15,7 @@ from typing import Any
 
 import tomli_w
 
-from ..agent.encoding import encoding_of
+from ..agent.base.encoding import encoding_of
 from ..config.encoding import decode_text
 from ..config.load import NAME, parse_config
 from ..config.model import Config

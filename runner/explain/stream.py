@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import BinaryIO
 
-from ..agent.encoding import encoding_of
+from ..agent.base.encoding import encoding_of
 from .lines import is_error_line
 from .messages import phrasebook
 from .notes import FACTS

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..agent import cleaning
+from ..agent.runs import clean
 from ..agent.sync import frozen
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
@@ -56,7 +56,7 @@ def _by_node(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 async def measure(cluster: Cluster, runs: Sequence[Run]) -> list[Usage]:
     held = _by_node(runs)
-    asked = (cluster.agent(node).call(cleaning.measure, cluster.config.name, ids) for node, ids in held.items())
+    asked = (cluster.agent(node).call(clean.measure, cluster.config.name, ids) for node, ids in held.items())
     answers = dict(zip(held, await gather_or_cancel(asked), strict=True))
     usages = []
     for run in runs:
@@ -78,19 +78,19 @@ async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
     for name in (name for name, node in cluster.nodes.items() if node.online):
         machines.setdefault(cluster.machine(name).identity, []).append(name)
 
-    async def clean(machine: str) -> int:
+    async def clean_machine(machine: str) -> int:
         freed = 0
         # In turn, as the nodes of one machine may have one folder of records.
         for node in machines[machine]:
             agent = cluster.agent(node)
-            freed += await agent.call(cleaning.remove, cluster.config.name, ids)
+            freed += await agent.call(clean.remove, cluster.config.name, ids)
             # The cluster may not know the oldest runs.
-            kept = [*needed, *await agent.call(cleaning.frozen_codes, cluster.config.name)]
+            kept = [*needed, *await agent.call(clean.frozen_codes, cluster.config.name)]
             freed += await agent.call(frozen.free, cluster.config.workdir(node), kept, released)
         return freed
 
     total = 0
-    for result in (await on_each(machines, clean)).values():
+    for result in (await on_each(machines, clean_machine)).values():
         if isinstance(result, RankdeckError):
             raise result
         total += result

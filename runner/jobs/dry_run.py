@@ -4,8 +4,8 @@ import dataclasses
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ..agent.layout import place
-from ..agent.ports import FIRST_PORT
+from ..agent.base.ports import FIRST_PORT
+from ..agent.model.layout import place
 from ..config import Job
 from ..doctor import guards
 from ..doctor.report import shown_command

@@ -9,9 +9,9 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..agent import as_rank
-from ..agent.layout import base_environment
-from ..agent.spec import NodeSpec
+from ..agent.machine import as_rank
+from ..agent.model.layout import base_environment
+from ..agent.model.spec import NodeSpec
 from ..agent.sync.store import create_workdir
 from ..config import Job
 from ..errors import RankdeckError, UsageError

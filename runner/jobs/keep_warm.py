@@ -5,8 +5,8 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 
-from ..agent import warm
-from ..agent.spec import RunSpec
+from ..agent.keeper import warm
+from ..agent.model.spec import RunSpec
 from ..config import Job
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster

@@ -8,9 +8,9 @@ import secrets
 import time
 from collections.abc import Sequence
 
-from ..agent import keepers
-from ..agent.record import Record, folder_name
-from ..agent.spec import RunSpec
+from ..agent.model.record import Record, folder_name
+from ..agent.model.spec import RunSpec
+from ..agent.runs import keepers
 from ..config import Job
 from ..doctor import guards
 from ..errors import RankdeckError, UsageError

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from ..agent import keepers
+from ..agent.runs import keepers
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.cluster import Cluster

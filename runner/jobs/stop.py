@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from ..agent import keepers
+from ..agent.runs import keepers
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from ..agent.layout import PLACEHOLDERS
+from ..agent.model.layout import PLACEHOLDERS
 from ..errors import UsageError
 
 MOST_RUNS = 1000

@@ -7,12 +7,12 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
+from ..agent.model.spec import NodeSpec, RunSpec
+from ..agent.model.tunnel_plan import TunnelPlan
 from ..agent.queue import client
 from ..agent.queue.model import Fate, PeerGroup, Ticket
-from ..agent.spec import NodeSpec, RunSpec
 from ..agent.sync.run_folders import run_folder
 from ..agent.tunnel import trial
-from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..doctor import guards, preflight
 from ..errors import RankdeckError, UsageError

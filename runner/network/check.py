@@ -4,9 +4,9 @@ import asyncio
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from ..agent import windows
+from ..agent.base.time_limit import in_time
+from ..agent.machine import windows
 from ..agent.network import dial, tailscale
-from ..agent.time_limit import in_time
 from ..config import Config
 from ..errors import RankdeckError
 from ..findings import by_urgency

@@ -5,14 +5,15 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..agent import as_rank, codec, commands
-from ..agent.layout import base_environment
+from ..agent.base import codec
+from ..agent.machine import as_rank, commands
+from ..agent.model.layout import base_environment
+from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.network.listener import spare_port
-from ..agent.spec import NodeSpec, RunSpec
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..nodes.output import last_output
-from ..rank import all_reduce
+from ..rank.probes import all_reduce
 from ..tasks import cancel
 from ..text import printable, redact
 from .tunnel import tunnel_up

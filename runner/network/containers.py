@@ -8,15 +8,16 @@ import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ..agent import as_rank, codec, containers
+from ..agent.base import codec
+from ..agent.base.time_limit import in_time
+from ..agent.machine import as_rank, containers
+from ..agent.model.spec import NodeSpec
 from ..agent.network import dial
-from ..agent.spec import NodeSpec
-from ..agent.time_limit import in_time
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
-from ..rank import network_probe
+from ..rank.probes import network_probe
 from ..tasks import gather_or_cancel, on_each
 from .links import PairLink
 from .probing import Probing

@@ -5,9 +5,9 @@ import contextlib
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 
+from ..agent.base.time_limit import in_time
 from ..agent.network import dial, listener
 from ..agent.network.facts import NetworkFacts
-from ..agent.time_limit import in_time
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+from ..agent.model.spec import RunSpec
+from ..agent.model.tunnel_plan import TunnelPlan
 from ..agent.network.facts import NetworkFacts
-from ..agent.spec import RunSpec
-from ..agent.tunnel.plan import TunnelPlan
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.snapshot import Down

@@ -6,9 +6,9 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..agent.model.tunnel_plan import TunnelPlan
 from ..agent.network.dial import Probe
 from ..agent.tunnel import speed
-from ..agent.tunnel.plan import TunnelPlan
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency, has_error

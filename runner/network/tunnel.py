@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from ..agent.model.tunnel_plan import INTERFACE, TunnelLink, TunnelNode, TunnelPlan, routes_from
 from ..agent.network.dial import Probe
 from ..agent.tunnel import key_lines, trial
-from ..agent.tunnel.plan import INTERFACE, TunnelLink, TunnelNode, TunnelPlan, routes_from
 from ..agent.tunnel.ssh import key_seed
 from ..config.target import parse_target
 from ..errors import RankdeckError

@@ -7,7 +7,7 @@ import random
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ..agent.tunnel.plan import TunnelLink, TunnelNode, routes_from
+from ..agent.model.tunnel_plan import TunnelLink, TunnelNode, routes_from
 from ..agent.tunnel.trial import TunnelFacts
 from .addresses import Host, candidates
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, cast
 
 from .. import agent as agent_package
-from ..agent import codec, wire
+from ..agent.base import codec, wire
 from ..errors import RankdeckError
 from .link import Channel, NodeDown
 

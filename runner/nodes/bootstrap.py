@@ -5,8 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..agent import codec, loader
-from ..agent.time_limit import in_time
+from ..agent import loader
+from ..agent.base import codec
+from ..agent.base.time_limit import in_time
 from ..config import Node
 from . import bundle
 from .agent import Agent, Reader

@@ -36,13 +36,20 @@ def _code() -> dict[str, bytes]:
     for path in sorted((RUNNER / "rank").glob("tunnel-*.so")):
         files[f"ranks/rankdeck/runner/rank/{path.name}"] = path.read_bytes()
     # The trainer decodes text files as the rest of rankdeck does, and the launcher reads the keeper's orders.
-    for name in ("agent/__init__.py", "agent/encoding.py", "agent/orders.py"):
+    for name in (
+        "agent/__init__.py",
+        "agent/base/__init__.py",
+        "agent/base/encoding.py",
+        "agent/model/__init__.py",
+        "agent/model/orders.py",
+    ):
         files[f"ranks/rankdeck/runner/{name}"] = (RUNNER / name).read_bytes()
-    # Lightning finds rank/lightning.py by these entry points.
+    # Lightning finds rank/hooks/lightning.py by these entry points.
     files["ranks/rankdeck_ranks-0.dist-info/METADATA"] = b"Metadata-Version: 2.1\nName: rankdeck-ranks\nVersion: 0\n"
     files["ranks/rankdeck_ranks-0.dist-info/entry_points.txt"] = (
-        b"[lightning.pytorch.callbacks_factory]\nrankdeck = rankdeck.runner.rank.lightning:for_lightning\n"
-        b"[pytorch_lightning.callbacks_factory]\nrankdeck = rankdeck.runner.rank.lightning:for_pytorch_lightning\n"
+        b"[lightning.pytorch.callbacks_factory]\nrankdeck = rankdeck.runner.rank.hooks.lightning:for_lightning\n"
+        b"[pytorch_lightning.callbacks_factory]\n"
+        b"rankdeck = rankdeck.runner.rank.hooks.lightning:for_pytorch_lightning\n"
     )
     return files
 

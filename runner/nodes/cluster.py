@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ..agent.readings import Machine, Python
-from ..agent.record import Record
-from ..agent.time_limit import in_time
+from ..agent.base.time_limit import in_time
+from ..agent.model.readings import Machine, Python
+from ..agent.model.record import Record
 from ..config import Config, Node
 from ..errors import RankdeckError
 from . import ownership

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator
 
-from ..agent.commands import Output
+from ..agent.machine.commands import Output
 
 _KEPT = 1 << 16
 

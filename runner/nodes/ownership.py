@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 
-from ..agent import projects
+from ..agent.runs import projects
 from ..config import Config, identity
 from .agent import Agent
 from .link import NodeDown

@@ -9,10 +9,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..agent import pythons, sampler, watch
-from ..agent.readings import Python
-from ..agent.record import Record
-from ..agent.time_limit import in_time
+from ..agent.base.time_limit import in_time
+from ..agent.machine import pythons, sampler
+from ..agent.model.readings import Python
+from ..agent.model.record import Record
+from ..agent.runs import watch
 from ..config import Node
 from ..errors import RankdeckError
 from ..tasks import gather_or_cancel

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..agent.readings import Gpu, Machine, Python, Sample
+from ..agent.model.readings import Gpu, Machine, Python, Sample
 from .link import DownReason
 
 STALE_AFTER = 3.0

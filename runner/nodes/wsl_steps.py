@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..agent.windows import WSL_CREATOR
+from ..agent.machine.windows import WSL_CREATOR
 
 SSHD_COMMANDS = (
     "sudo apt update && sudo apt install openssh-server",

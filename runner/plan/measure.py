@@ -6,10 +6,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..agent import codec, commands
-from ..agent.layout import base_environment, place
+from ..agent.base import codec
+from ..agent.machine import commands
+from ..agent.model.layout import base_environment, place
+from ..agent.model.spec import RunSpec
 from ..agent.network.listener import spare_port
-from ..agent.spec import RunSpec
 from ..config import Job
 from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError, UsageError

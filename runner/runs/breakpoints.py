@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from ..agent import debugging
+from ..agent.runs import debug
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from .merged import Run
@@ -55,16 +55,16 @@ Answer = Callable[[str], Awaitable[None]]
 async def debugger(
     cluster: Cluster, run: Run, waiting: Breakpoint
 ) -> AsyncIterator[tuple[AsyncIterator[tuple[str, str]], Answer]]:
-    """What the rank's debugger says (see `debugging.prompt`), and the way to type a line. Leaving lets it wait on."""
+    """What the rank's debugger says (see `debug.prompt`), and the way to type a line. Leaving lets it wait on."""
     seen = next(seen for seen in run.current if seen.record.node == waiting.node)
     local_rank = [rank.rank for rank in seen.record.attempts[-1].ranks].index(waiting.rank)
     agent, token = cluster.agent(seen.via), secrets.token_hex(8)
 
     async def answer(line: str) -> None:
-        if len(line.encode()) > debugging.MAX_LINE:
-            raise UsageError(f"A line at the prompt may have {debugging.MAX_LINE:,} bytes.", "The rank waits on.")
-        await agent.call(debugging.answer, token, line)
+        if len(line.encode()) > debug.MAX_LINE:
+            raise UsageError(f"A line at the prompt may have {debug.MAX_LINE:,} bytes.", "The rank waits on.")
+        await agent.call(debug.answer, token, line)
 
-    said = agent.stream(debugging.prompt, cluster.config.name, seen.record.folder, local_rank, token)
+    said = agent.stream(debug.prompt, cluster.config.name, seen.record.folder, local_rank, token)
     async with contextlib.aclosing(said):
         yield said, answer

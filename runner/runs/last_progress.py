@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..agent import log_tails
+from ..agent.runs import log_tails
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
 from .logs import LogLine, parse_lines

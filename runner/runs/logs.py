@@ -7,8 +7,8 @@ import math
 from collections.abc import AsyncGenerator, Iterable
 from typing import NamedTuple
 
-from ..agent import logfile
-from ..agent.record import Record
+from ..agent.model import logfile
+from ..agent.model.record import Record
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown

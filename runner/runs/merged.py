@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ..agent.record import UNKNOWN_JOB, Outcome, RankPhase, Record, Waiting
+from ..agent.model.record import UNKNOWN_JOB, Outcome, RankPhase, Record, Waiting
+from ..agent.model.spec import Label, is_quorum
 from ..agent.shared import unshared
-from ..agent.spec import Label, is_quorum
 from ..config.model import suggestion
 from ..errors import RankdeckError, UsageError
 from ..findings import Finding

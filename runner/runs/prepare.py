@@ -6,12 +6,12 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
-from ..agent.spec import Label, RunSpec
+from ..agent.model.spec import Label, RunSpec
 from ..config import Config, Job
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..nodes.snapshot import Down
-from ..rank.leading_imports import leading_imports, needs_packages
+from ..rank.start.leading_imports import leading_imports, needs_packages
 from ..tasks import gather_or_cancel
 from .merged import runs
 from .spec import build_spec, new_run_ids

@@ -4,9 +4,9 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..agent.record import Incident, Notice, Record
+from ..agent.model.record import Incident, Notice, Record
+from ..agent.model.spec import is_quorum
 from ..agent.shared import unshared
-from ..agent.spec import is_quorum
 from ..findings import Finding, Severity
 
 _RANK_FAILURES = ("exception", "exit", "signal", "out-of-memory")

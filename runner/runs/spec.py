@@ -5,8 +5,8 @@ import random
 import time
 from collections.abc import Mapping, Sequence
 
-from ..agent.readings import Gpu
-from ..agent.spec import NodeSpec, RunSpec
+from ..agent.model.readings import Gpu
+from ..agent.model.spec import NodeSpec, RunSpec
 from ..config import Config, Job, Node, is_secret
 from ..errors import UsageError
 from ..nodes.snapshot import NodeState

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..agent import keepers
+from ..agent.runs import keepers
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator, Sequence
 
-from ..agent import commands
+from ..agent.machine import commands
 from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster

@@ -9,7 +9,7 @@ from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 
-from ..agent.readings import Python
+from ..agent.model.readings import Python
 from ..agent.setup import builds, install
 from ..agent.setup.builds import Build
 from ..errors import RankdeckError

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from ..agent.locks import try_lock
+from ..agent.base.locks import try_lock
+from ..agent.base.wire import Refusal
 from ..agent.sync import files, outputs
 from ..agent.sync.batches import Batch, Part
 from ..agent.sync.commit import Mover
@@ -19,7 +20,6 @@ from ..agent.sync.listing import ListedFile, Listing
 from ..agent.sync.outputs import Flaw, Found
 from ..agent.sync.plan import Reason, SyncPlan
 from ..agent.sync.store import Store
-from ..agent.wire import Refusal
 from ..errors import RankdeckError
 from ..nodes.agent import Agent
 from . import unfinished

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..agent import cleaning
+from ..agent.runs import clean
 from ..agent.sync import files, receive
 from ..config import Config
 from ..errors import RankdeckError, UsageError
@@ -84,7 +84,7 @@ async def pull_run(
             return Fetched(top / node)
         result = await Fetch(agent, folder, top / node, overwrite, meter).perform(wanted)
         if run.over and not (readonly or paths or result.missed):
-            await agent.call(cleaning.mark_pulled, folder)
+            await agent.call(clean.mark_pulled, folder)
         return result
 
     return await on_each((node for node in names if nodes is None or node in nodes), fetch)

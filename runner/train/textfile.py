@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..agent.encoding import encoding_of
+from ..agent.base.encoding import encoding_of
 from .errors import UsageError
 
 PIECE = 2**18

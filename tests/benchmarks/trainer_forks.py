@@ -17,7 +17,7 @@ ENDED = "the rank ended with"
 def become(order):
     os.environ.update(order["env"])
     if compress := order["env"].get("RANKDECK_COMPRESS"):
-        importlib.import_module("rankdeck.runner.rank.compress").Compression(compress).install()
+        importlib.import_module("rankdeck.runner.rank.hooks.compress").Compression(compress).install()
     if order["argv"][0] == "-m":
         sys.argv = order["argv"][1:]
         runpy.run_module(sys.argv[0], run_name="__main__")

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from rankdeck.runner.agent.keeper.processes import send
+from rankdeck.runner.agent.base.processes import send
 from tests.lab import wait_until
 from tests.lab.clock import shift_clock
 

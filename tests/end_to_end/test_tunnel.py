@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from rankdeck.runner.agent.keeper.processes import send
+from rankdeck.runner.agent.base.processes import send
 from tests.lab import wait_until
 from tests.runner.network.network_lab import (
     authorized_keys,

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from rankdeck.runner.agent.gpus import Gpus
+from rankdeck.runner.agent.machine.gpus import Gpus
 
 from .two_nodes import TwoNodes
 

@@ -5,7 +5,7 @@ import re
 import psutil
 import pytest
 
-from rankdeck.runner.agent.gpus import Gpus
+from rankdeck.runner.agent.machine.gpus import Gpus
 from tests.lab import wait_until
 
 GIB = 1 << 30

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rankdeck.runner.agent import gpus
+from rankdeck.runner.agent.machine import gpus
 
 MIB = 1 << 20
 FIELDS = "index,uuid,name,driver_version,compute_cap,memory.total,memory.used,temperature.gpu"

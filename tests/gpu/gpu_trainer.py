@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rankdeck.runner.agent.gpus import Gpus
+from rankdeck.runner.agent.machine.gpus import Gpus
 from tests.runner.train.conftest import questions, tiny_llama  # noqa: F401
 
 TRAINER = ["-m", "rankdeck.runner.train"]

@@ -6,10 +6,10 @@ import random
 import subprocess
 import sys
 
-from rankdeck.runner.agent.tunnel.plan import TunnelLink, TunnelNode, TunnelPlan, rank_environment
+from rankdeck.runner.agent.model.tunnel_plan import TunnelLink, TunnelNode, TunnelPlan, rank_environment
 from rankdeck.runner.agent.tunnel.tunnel import Tunnel
 from rankdeck.runner.network.collective import parse_output
-from rankdeck.runner.rank import all_reduce
+from rankdeck.runner.rank.probes import all_reduce
 
 from .gpu_jobs import TRAIN, configure
 

@@ -5,7 +5,7 @@ import re
 import psutil
 import pytest
 
-from rankdeck.runner.agent.gpus import Gpus
+from rankdeck.runner.agent.machine.gpus import Gpus
 
 SCRIPT = """
 import os, sys, time

@@ -9,7 +9,7 @@ import time
 import pytest
 import transformers
 
-from rankdeck.runner.agent.keeper.processes import send
+from rankdeck.runner.agent.base.processes import send
 from tests.end_to_end.project import Project, processes, temporary_files
 from tests.end_to_end.test_queue import ONLY_SSH
 from tests.lab import wait_until

@@ -5,11 +5,13 @@ import dataclasses
 import math
 from pathlib import Path
 
-from rankdeck.runner.agent import busiest, keepers, log_tails, logfile
+from rankdeck.runner.agent.machine import busiest
+from rankdeck.runner.agent.model import logfile
+from rankdeck.runner.agent.model.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
+from rankdeck.runner.agent.model.record import Attempt, Incident, Rank, Record
 from rankdeck.runner.agent.network.dial import Probe
 from rankdeck.runner.agent.network.facts import Address, Interface, ListeningPort, NetworkFacts, network_facts
-from rankdeck.runner.agent.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
-from rankdeck.runner.agent.record import Attempt, Incident, Rank, Record
+from rankdeck.runner.agent.runs import keepers, log_tails
 from rankdeck.runner.config import Config, Job, Node
 from rankdeck.runner.findings import Finding
 from rankdeck.runner.network.check import NetworkReport

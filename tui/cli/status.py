@@ -9,7 +9,7 @@ from . import common, output
 from .output import UNKNOWN
 
 if TYPE_CHECKING:
-    from ...runner.agent.readings import Gpu
+    from ...runner.agent.model.readings import Gpu
     from ...runner.nodes.cluster import Cluster
     from ...runner.nodes.snapshot import NodeState
 

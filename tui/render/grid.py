@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...runner.agent.readings import Gpu, Sample
-from ...runner.agent.record import Record
+from ...runner.agent.model.readings import Gpu, Sample
+from ...runner.agent.model.record import Record
 from ...runner.doctor.live import HARMFUL_THROTTLES
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import STALE_AFTER, NodeState

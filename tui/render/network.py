@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ...runner.agent.tunnel.plan import TunnelPlan
+from ...runner.agent.model.tunnel_plan import TunnelPlan
 from ...runner.network.links import PairLink
 from ...runner.network.report import NetworkReport
 from ...runner.network.rules.paths import bit_rate

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ...runner.agent.busiest import BusyProcess
+from ...runner.agent.machine.busiest import BusyProcess
+from ...runner.agent.model.readings import Gpu, GpuProcess
 from ...runner.agent.network.facts import NetworkFacts
-from ...runner.agent.readings import Gpu, GpuProcess
 from ...runner.doctor.live import HARMFUL_THROTTLES
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState

@@ -8,7 +8,7 @@ from textual import events
 from textual.app import ComposeResult
 from textual.worker import Worker
 
-from ...runner.agent import busiest
+from ...runner.agent.machine import busiest
 from ...runner.agent.network.facts import NetworkFacts
 from ...runner.doctor.drift import Drift
 from ...runner.doctor.environments import compare_environment

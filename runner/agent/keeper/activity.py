@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from . import processes
+from ..base import processes
 
 _BUSY_CORES = 0.05
 _BUSY_BYTES = 2048

@@ -17,15 +17,15 @@ from typing import IO, Any
 
 import psutil
 
-from .. import codec, containers, places
-from ..environment import process_environment
-from ..layout import Placement, launcher_environment, runs_in_python
-from ..orders import Order
-from ..readings import RUN_MARKER
-from ..spec import RunSpec
+from ..base import codec, places, processes
+from ..base.clock import uptime
+from ..base.environment import process_environment
+from ..machine import containers
+from ..model.layout import Placement, launcher_environment, runs_in_python
+from ..model.orders import Order
+from ..model.readings import RUN_MARKER
+from ..model.spec import RunSpec
 from ..sync.inputs import for_container
-from . import processes
-from .clock import uptime
 from .context import Failure, KeeperContext
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
@@ -114,7 +114,7 @@ class AttemptProcesses:
         settings = launcher_environment(self._spec, node)
         settings |= {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
         library = str(places.rank_library())
-        program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.standby import main; main()"
+        program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.start.launcher import main; main()"
         argv = [node.python, "-c", program, self._spec.launcher]
         if not node.container:
             return argv, process_environment(node.python, {**settings, **self._context.secrets})

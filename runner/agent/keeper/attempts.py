@@ -3,20 +3,20 @@
 import asyncio
 from collections.abc import Callable
 
-from .. import ports
-from ..layout import place
-from ..record import IncidentKind, Phase
-from ..spec import RunSpec
+from ..base import ports
+from ..base.clock import uptime
+from ..base.processes import background
+from ..base.wire import Refusal
+from ..model.causes import QUICK_FAILURE
+from ..model.layout import place
+from ..model.record import IncidentKind, Phase
+from ..model.spec import RunSpec
 from ..sync import sources
-from ..wire import Refusal
 from . import handover
 from .attempt_processes import AttemptProcesses
-from .causes import QUICK_FAILURE
 from .checkpoints import CheckpointWatch
-from .clock import uptime
 from .consensus import Consensus
 from .context import Failure, KeeperContext
-from .processes import background
 from .sharing import Sharing
 
 FAILURE_GRACE = 5.0

@@ -1,11 +1,11 @@
-"""Which of one rank's threads and child processes wait in `breakpoint()`. The other end is `rank/debugger.py`."""
+"""Which of one rank's threads and child processes wait in `breakpoint()`. The other end is `rank/hooks/debugger.py`."""
 
 import contextlib
 from pathlib import Path
 
 import psutil
 
-from . import processes
+from ..base import processes
 
 
 class Breakpoints:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from .. import codec
+from ..base import codec
+from ..model.spec import RunSpec
 from ..shared import unshared
-from ..spec import RunSpec
 from .context import KeeperContext
 
 _LOOK_INTERVAL = 2.0

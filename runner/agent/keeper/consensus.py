@@ -15,8 +15,8 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, Literal
 
-from ..record import Outcome
-from ..spec import RunSpec, is_quorum
+from ..model.record import Outcome
+from ..model.spec import RunSpec, is_quorum
 
 SILENCE = 3.0
 """Seconds without a heartbeat after which a peer is reported as silent."""

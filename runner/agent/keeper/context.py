@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..record import IncidentKind, Notice
-from ..store import RunFolder
-from .clock import RunClock
+from ..base.clock import RunClock
+from ..base.processes import Children
+from ..mesh.transport import Transport
+from ..model.record import IncidentKind, Notice
+from ..model.run_folder import RunFolder
 from .output import LogWriter
-from .processes import Children
-from .transport import Transport
 from .warm_launcher import WarmLauncher
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 
-from .. import codec
-from ..requests import ControlRequest
+from ..base import codec
+from ..model.requests import ControlRequest
 from .keeper import Keeper
 
 

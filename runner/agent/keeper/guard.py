@@ -7,9 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from ..environment import module_command
-from ..store import RunFolder
-from . import processes, remains
+from ..base import processes
+from ..base.environment import module_command
+from ..model.run_folder import RunFolder
+from . import remains
 
 _GUARD = """
 import os, sys

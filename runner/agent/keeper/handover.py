@@ -7,14 +7,15 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..environment import process_environment
-from ..layout import base_environment
-from ..readings import RUN_MARKER
-from ..record import Record, folder_name
-from ..requests import ControlRequest
-from ..spec import NodeSpec, RunSpec
-from ..store import RunFolder
-from . import causes, processes
+from ..base import processes
+from ..base.environment import process_environment
+from ..model import causes
+from ..model.layout import base_environment
+from ..model.readings import RUN_MARKER
+from ..model.record import Record, folder_name
+from ..model.requests import ControlRequest
+from ..model.run_folder import RunFolder
+from ..model.spec import NodeSpec, RunSpec
 
 ANNOUNCE_LIMIT = 600.0
 _MAX_SOURCES = 5000

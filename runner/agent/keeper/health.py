@@ -5,10 +5,10 @@ import errno
 import socket
 from collections.abc import Mapping, Sequence
 
-from ..record import Incident, IncidentKind
-from ..spec import RunSpec
+from ..base.clock import RunClock, uptime
+from ..model.record import Incident, IncidentKind
+from ..model.spec import RunSpec
 from . import stalls
-from .clock import RunClock, uptime
 from .consensus import Consensus
 from .rank import RankWatch
 

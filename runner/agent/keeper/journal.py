@@ -5,10 +5,10 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from .. import codec
-from ..record import Attempt, Incident, Notice, Record
-from ..store import RunFolder
-from .clock import RunClock
+from ..base import codec
+from ..base.clock import RunClock
+from ..model.record import Attempt, Incident, Notice, Record
+from ..model.run_folder import RunFolder
 
 _DETAIL_ROOM = 64_000
 _MAX_INCIDENTS = 200

@@ -6,25 +6,27 @@ import shutil
 import socket
 from collections.abc import Mapping
 
-from ..record import Incident, IncidentKind, Record
-from ..requests import Invitation
-from ..spec import RunSpec
-from ..store import RunFolder
-from ..wire import Refusal
-from . import causes, handover, processes
+from ..base import processes
+from ..base.clock import RunClock, uptime
+from ..base.wire import Refusal
+from ..mesh.peers import Heartbeat, Peers, Signer
+from ..mesh.transport import TUNNEL_DOWN, Transport
+from ..model import causes
+from ..model.record import Incident, IncidentKind, Record
+from ..model.requests import Invitation
+from ..model.run_folder import RunFolder
+from ..model.spec import RunSpec
+from . import handover
 from .attempt_processes import AttemptProcesses
 from .attempts import Attempts
-from .clock import RunClock, uptime
 from .consensus import Consensus
 from .context import Failure, KeeperContext
 from .health import HealthMonitor
 from .journal import Journal
 from .output import LogWriter
-from .peers import Heartbeat, Peers, Signer
 from .sharing import STOP_PATIENCE
 from .spill import warn_of_spills
 from .stalls import Pulse
-from .transport import TUNNEL_DOWN, Transport
 from .warm_launcher import WarmLauncher
 
 TICK = 0.25

@@ -14,12 +14,12 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from .. import cache, codec, places
-from ..environment import raise_file_limit
-from ..locks import try_lock
-from ..requests import Invitation
-from ..store import RunFolder
-from . import control, guard, processes
+from ..base import cache, codec, places, processes
+from ..base.environment import raise_file_limit
+from ..base.locks import try_lock
+from ..model.requests import Invitation
+from ..model.run_folder import RunFolder
+from . import control, guard
 from .keeper import TICK, Keeper
 
 GO_PATIENCE = 2.0

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ..logfile import FINISHED, MAX_LINE, TRANSIENT
+from ..model.logfile import FINISHED, MAX_LINE, TRANSIENT
 
 MAX_LOG = 16 << 30
 MAX_BACKLOG = 16 << 20

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import codec
+from ..base import codec
 
 _CAPACITY = 1 << 20
 

@@ -10,12 +10,11 @@ from typing import Any
 
 import psutil
 
-from .. import codec
-from ..record import IncidentKind, Rank, RankPhase
-from . import processes
+from ..base import codec, processes
+from ..base.clock import uptime
+from ..model.record import IncidentKind, Rank, RankPhase
 from .activity import Activity, out_of_memory_kills
 from .breakpoints import Breakpoints
-from .clock import uptime
 from .context import Failure, KeeperContext
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe

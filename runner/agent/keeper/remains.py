@@ -7,12 +7,12 @@ import signal
 
 import psutil
 
-from .. import containers
-from ..boot import boot_identity
-from ..record import Incident, IncidentKind, Record
-from ..store import RunFolder
+from ..base import processes
+from ..base.boot import boot_identity
+from ..machine import containers
+from ..model.record import Incident, IncidentKind, Record
+from ..model.run_folder import RunFolder
 from ..tunnel import key_lines
-from . import processes
 
 KILL_TIME = 10.0
 

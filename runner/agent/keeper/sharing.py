@@ -7,17 +7,17 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from .. import codec
-from ..record import Notice
-from ..shared.channel import Channel
+from ..base import codec, processes
+from ..base.clock import uptime
+from ..mesh import peers
+from ..mesh.channel import Channel
+from ..model.record import Notice
+from ..model.spec import RunSpec
 from ..shared.leader import Leader
 from ..shared.member import Member
 from ..shared.model import Answer, Call, CopyFailed, Save
 from ..shared.store import Store
 from ..shared.workdir import Workdir
-from ..spec import RunSpec
-from . import peers, processes
-from .clock import uptime
 from .consensus import SILENCE, Consensus
 from .context import Failure, KeeperContext
 

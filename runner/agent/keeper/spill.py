@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Collection
 
-from ..record import Notice
-from ..sampler import is_wsl
+from ..machine.sampler import is_wsl
+from ..model.record import Notice
 from .context import KeeperContext
 
 _CAUSE = "wsl-gpu-spill"
@@ -16,7 +16,7 @@ async def warn_of_spills(context: KeeperContext, gpus: Collection[str] | None) -
     """Watch the GPUs named in `gpus` until cancelled. Outside WSL2, or with no GPU, it returns at once."""
     if not gpus or not is_wsl():
         return
-    from ..gpus import Gpus
+    from ..machine.gpus import Gpus
 
     cards = Gpus()
     full_before: set[int] = set()

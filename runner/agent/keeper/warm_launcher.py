@@ -6,9 +6,10 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import IO
 
-from .. import codec, warm
-from ..orders import LARGEST_PACKET
-from ..record import Notice
+from ..base import codec
+from ..model.orders import LARGEST_PACKET
+from ..model.record import Notice
+from . import warm
 
 LINGER = 5.0
 """Seconds for which the waiting Python stays after a queued run, for the next one."""

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from .facts import require_ip
 
 Outcome = Literal["open", "refused", "filtered", "no route", "wrong host"]

@@ -12,9 +12,8 @@ from typing import Literal
 
 import psutil
 
-from .. import containers
-from ..codec import Malformed
-from ..facts import files
+from ..base.codec import Malformed
+from ..machine import containers, system_files
 
 Kind = Literal["cable", "wifi", "tunnel", "virtual", "loopback"]
 """`virtual` is a bridge for the machine's own containers or guests."""
@@ -98,10 +97,10 @@ class NetworkFacts:
 
 def network_facts(with_listening: bool = True) -> NetworkFacts:
     """Listening ports cost a walk over every process; the rest is a few small files."""
-    ports = files.text("/proc/sys/net/ipv4/ip_local_port_range").split()
+    ports = system_files.text("/proc/sys/net/ipv4/ip_local_port_range").split()
     return NetworkFacts(
         interfaces=_interfaces(),
-        routes=parse_routes(files.text("/proc/net/route"), files.text("/proc/net/ipv6_route")),
+        routes=parse_routes(system_files.text("/proc/net/route"), system_files.text("/proc/net/ipv6_route")),
         ephemeral=(int(ports[0]), int(ports[1])) if ports else None,
         firewall=_firewall(),
         has_nft=bool(shutil.which("nft", path="/usr/sbin:/sbin:/usr/bin:/usr/local/sbin")),
@@ -134,14 +133,14 @@ def _interfaces() -> tuple[Interface, ...]:
         if name.startswith("veth") and all(address.ip.startswith("fe80:") for address in addresses):
             continue
         folder = f"/sys/class/net/{name.partition(':')[0]}"
-        mtu, speed = (files.text(f"{folder}/{file}") for file in ("mtu", "speed"))
+        mtu, speed = (system_files.text(f"{folder}/{file}") for file in ("mtu", "speed"))
         kind = _kind(name, folder)
         found.append(
             Interface(
                 name,
                 kind,
                 addresses,
-                up=files.text(f"{folder}/carrier") == "1" or not os.path.exists(folder),
+                up=system_files.text(f"{folder}/carrier") == "1" or not os.path.exists(folder),
                 mtu=int(mtu) if mtu.isdecimal() else None,
                 speed=(int(speed) or None) if speed.isdecimal() and kind == "cable" else None,
             )
@@ -156,7 +155,7 @@ def _kind(name: str, folder: str) -> Kind:
         return "wifi"
     if _VIRTUAL.match(name):
         return "virtual"
-    if _TUNNEL.match(name) or files.text(f"{folder}/type") == _NO_LINK_LAYER:
+    if _TUNNEL.match(name) or system_files.text(f"{folder}/type") == _NO_LINK_LAYER:
         return "tunnel"
     return "cable"
 
@@ -186,7 +185,7 @@ def parse_routes(ipv4: str, ipv6: str) -> tuple[Route, ...]:
 
 
 def _firewall() -> Firewall | None:
-    if re.search(r"^ENABLED=[\"']?yes", files.text("/etc/ufw/ufw.conf"), re.MULTILINE | re.IGNORECASE):
+    if re.search(r"^ENABLED=[\"']?yes", system_files.text("/etc/ufw/ufw.conf"), re.MULTILINE | re.IGNORECASE):
         return "ufw"
     if os.path.exists("/run/firewalld.pid"):
         return "firewalld"

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import ports
-from ..wire import Refusal
+from ..base import ports
+from ..base.wire import Refusal
 from .facts import ListeningPort, NetworkFacts, listening_ports, network_facts
 
 MOST_CALLERS = 192

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .. import codec
-from ..facts.files import output
+from ..base import codec
+from ..machine.system_files import output
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
 
-from ..keeper.causes import likeness
-from ..record import Outcome, Waiting
-from ..spec import is_quorum
+from ..model.causes import likeness
+from ..model.record import Outcome, Waiting
+from ..model.spec import is_quorum
 from .model import Fate, Ledger, QueueState, Stance, Ticket, Vote
 
 SILENCE = 10.0

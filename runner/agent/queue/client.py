@@ -7,11 +7,11 @@ import subprocess
 import threading
 import time
 
-from .. import codec, places, ports, unix_sockets
-from ..environment import module_command
-from ..locks import locked, private
-from ..record import Record, RecordChanges
-from ..wire import Refusal
+from ..base import codec, places, ports, unix_sockets
+from ..base.environment import module_command
+from ..base.locks import locked, private
+from ..base.wire import Refusal
+from ..model.record import Record, RecordChanges
 from . import store
 from .model import Fate, PeerGroup, QueueRequest, Ticket
 

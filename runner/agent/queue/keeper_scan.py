@@ -9,11 +9,11 @@ import socket
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .. import places
-from ..boot import boot_identity
-from ..record import Record
-from ..requests import ControlRequest
-from ..store import RunFolder, runs_folder
+from ..base import places
+from ..base.boot import boot_identity
+from ..model.record import Record
+from ..model.requests import ControlRequest
+from ..model.run_folder import RunFolder, runs_folder
 from .leases import Lease, units_of
 
 

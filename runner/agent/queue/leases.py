@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..readings import Gpu
+from ..model.readings import Gpu
 
 BEHIND = "earlier runs go first"
 _UNDECLARED_SHARE = 0.75

@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from .. import cache, codec
-from ..gpus import Gpus
-from ..keeper.clock import uptime
-from ..keeper.processes import exit_on_error
-from ..locks import locked
-from ..record import RecordChanges, Waiting, folder_name
-from ..time_limit import in_time
+from ..base import cache, codec
+from ..base.clock import uptime
+from ..base.locks import locked
+from ..base.processes import exit_on_error
+from ..base.time_limit import in_time
+from ..machine.gpus import Gpus
+from ..model.record import RecordChanges, Waiting, folder_name
 from . import records, store
 from .keeper_scan import KeeperScan, records_of
 from .leases import Dealer

@@ -6,14 +6,15 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from .. import keepers, ports
-from ..keeper import causes
-from ..keeper.clock import uptime
-from ..keeper.peers import Peers, Signer
-from ..keeper.transport import Transport
-from ..record import Record, Waiting
-from ..spec import NodeSpec
-from ..wire import Refusal
+from ..base import ports
+from ..base.clock import uptime
+from ..base.wire import Refusal
+from ..mesh.peers import Peers, Signer
+from ..mesh.transport import Transport
+from ..model import causes
+from ..model.record import Record, Waiting
+from ..model.spec import NodeSpec
+from ..runs import keepers
 from . import records, store
 from .agreement import SILENCE, Agreement
 from .leases import Dealer, Lease, units_of

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..record import Outcome
-from ..spec import FORMAT, NodeSpec, RunSpec
-from ..tunnel.plan import TunnelPlan
+from ..model.record import Outcome
+from ..model.spec import FORMAT, NodeSpec, RunSpec
+from ..model.tunnel_plan import TunnelPlan
 
 Stance = Literal["held", "waiting", "clear", "started"]
 """`held` waits for something other than a GPU. `clear` has its turn and its GPUs on this node."""

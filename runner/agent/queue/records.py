@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import places
-from ..keepers import first_record
-from ..record import UNKNOWN_JOB, Incident, Notice, Outcome, Record, Waiting
-from ..store import RunFolder
+from ..base import places
+from ..model.record import UNKNOWN_JOB, Incident, Notice, Outcome, Record, Waiting
+from ..model.run_folder import RunFolder
+from ..runs.keepers import first_record
 from .model import Fate, Ticket
 
 

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .. import codec, places
-from ..locks import private
+from ..base import codec, places
+from ..base.locks import private
 
 
 def folder() -> Path:

@@ -2,8 +2,8 @@
 
 import os
 
+from ..base.wire import Refusal
 from ..tunnel import key_lines
-from ..wire import Refusal
 
 
 def authorize(public_key: str) -> None:

@@ -17,8 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from .. import codec, places, store
-from ..wire import Refusal
+from ..base import codec, places
+from ..base.wire import Refusal
+from ..model import run_folder
 
 FORMAT = 1
 PREFIX = "build-"
@@ -108,8 +109,8 @@ def check_link(project: str) -> None:
 def _user_of(project: str, folder: Path) -> str | None:
     """A live run or a process that needs the environment at `folder`."""
     inside = f"{folder}/"
-    for path in store.runs_folder(project).glob("*"):
-        run = store.RunFolder(path)
+    for path in run_folder.runs_folder(project).glob("*"):
+        run = run_folder.RunFolder(path)
         if run.is_alive() and (record := run.read()) and record.python.startswith(inside):
             return f"run {record.run}"
     for process in psutil.process_iter(["cmdline"]):

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from .. import commands
-from ..locks import try_lock
-from ..wire import Refusal
+from ..base.locks import try_lock
+from ..base.wire import Refusal
+from ..machine import commands
 from . import builds
 from .builds import Build
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..pythons import CONDA_FOLDERS
+from ..machine.pythons import CONDA_FOLDERS
 from . import builds
 from .builds import Build
 

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from .builds import builds_folder
 
 

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from ..facts.paths import CHECKPOINT_SUFFIXES, path_facts
+from ..machine.facts.paths import CHECKPOINT_SUFFIXES, path_facts
 
 DCP_INDEX = ".metadata"
 """torch.distributed.checkpoint writes this last, and names every rank's part in it."""

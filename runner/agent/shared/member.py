@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from .. import codec
-from ..keeper.clock import uptime
+from ..base import codec
+from ..base.clock import uptime
+from ..mesh.channel import Channel
 from . import transfer
-from .channel import Channel
 from .model import Answer, Call, File, Look, Save
 from .store import Store
 from .workdir import Workdir

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from .. import codec
-from ..boot import boot_identity
+from ..base import codec
+from ..base.boot import boot_identity
 from .model import File, Save
 
 FORMAT = 1

@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
-from .channel import Channel
+from ..mesh.channel import Channel
 from .model import Call, File
 from .store import CHUNK, Store, whole_file
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from .. import codec
-from ..record import Notice
+from ..base import codec
+from ..model.record import Notice
 from .formats import DCP_INDEX, series
 
 NOTICE = "checkpoint-not-shared"

@@ -9,7 +9,7 @@ import stat
 import time
 from collections.abc import Mapping
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from . import files, listing
 from .files import FOLDER, LINK
 from .listing import ListedFile

@@ -6,8 +6,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from .. import places
-from ..wire import Refusal
+from ..base import places
+from ..base.wire import Refusal
 from . import files, listing, receive
 from .batches import read_batches
 from .listing import ListedFile

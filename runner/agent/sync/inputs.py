@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .. import places
+from ..base import places
 from . import files
 from .receive import Origin, is_origin
 from .store import Known, Store

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from . import files
 from .batches import Batch, keep_buffers
 from .listing import ListedFile

@@ -4,7 +4,7 @@ import json
 import zlib
 from typing import NamedTuple
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from .files import STORE, is_plain
 
 EVERYTHING = "."

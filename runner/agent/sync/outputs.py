@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ..facts.paths import path_facts
+from ..machine.facts.paths import path_facts
 from . import files, frozen, inputs, run_folders
 from .batches import Batch, Part, read_batches
 from .listing import ListedFile

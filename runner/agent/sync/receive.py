@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .. import places
-from ..boot import machine_identity
-from ..locks import try_lock
-from ..wire import Refusal
+from ..base import places
+from ..base.boot import machine_identity
+from ..base.locks import try_lock
+from ..base.wire import Refusal
 from . import commit, files, listing
 from .batches import Batch
 from .intake import Intake

@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..spec import RunSpec
-from ..store import RunFolder, runs_folder
-from ..wire import Refusal
+from ..base.wire import Refusal
+from ..model.run_folder import RunFolder, runs_folder
+from ..model.spec import RunSpec
 from . import files, frozen
 from .listing import ListedFile
 from .store import PARTIAL, Store

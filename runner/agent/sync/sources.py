@@ -1,4 +1,4 @@
-"""Keeps a copy of a workdir's Python files for a run's retries. `rank/own_code.py` loads from it."""
+"""Keeps a copy of a workdir's Python files for a run's retries. `rank/start/own_code.py` loads from it."""
 
 import contextlib
 import shutil

@@ -8,8 +8,8 @@ import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from .. import places
-from ..wire import Refusal
+from ..base import places
+from ..base.wire import Refusal
 from .files import STORE
 
 FORMAT = 1

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, repeat
 
+from ..model.tunnel_plan import TunnelLink, TunnelNode
 from . import streams
 from .lanes import Greeting, Lane, entry_token
 from .neighbour import Neighbour
-from .plan import TunnelLink, TunnelNode
 from .ssh import Problem, SshProcess
 
 _LOGIN_SECONDS = 30.0

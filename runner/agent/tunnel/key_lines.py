@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from .listeners import listeners
 
 LIFETIME = 2 * 86400

@@ -11,8 +11,8 @@ import socket
 import struct
 import threading
 
+from ..model.tunnel_plan import TunnelPlan
 from . import streams
-from .plan import TunnelPlan
 from .router import Router
 
 REQUEST = struct.Struct("!4sHH")

@@ -15,13 +15,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from .. import codec
-from ..environment import raise_file_limit
+from ..base import codec
+from ..base.environment import raise_file_limit
+from ..model.tunnel_plan import TunnelPlan
 from . import key_lines, streams
 from .client import LaneClient
 from .lanes import LANES, Greeting, entry_token
 from .local import LocalService
-from .plan import TunnelPlan
 from .router import Router
 
 _GREETING_SECONDS = 30.0

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+from ..model.tunnel_plan import TunnelPlan, routes_from
 from . import streams
 from .lanes import BULK
 from .listeners import listeners
 from .neighbour import Neighbour
-from .plan import TunnelPlan, routes_from
 
 _BULK_PATIENCE = 10.0
 """Seconds that a rank's connection waits for a login. Gloo does not wait before it tries again."""

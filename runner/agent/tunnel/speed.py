@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from ..wire import Refusal
+from ..base.wire import Refusal
 from . import streams
 from .lanes import BULK
 from .local import REPLY, REQUEST, socket_name

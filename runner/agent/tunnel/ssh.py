@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import Literal
 
-from .plan import TunnelLink, TunnelNode
+from ..model.tunnel_plan import TunnelLink, TunnelNode
 
 Problem = Literal["no client", "no answer", "wrong host", "key refused", "forwarding refused", "no relay", "other"]
 _PROBLEMS: dict[str, Problem] = {

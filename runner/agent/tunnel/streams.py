@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from .. import codec
+from ..base import codec
 
 P = ParamSpec("P")
 T = TypeVar("T")

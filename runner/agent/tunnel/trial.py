@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..model.tunnel_plan import TunnelLink, TunnelNode, TunnelPlan
 from ..network.facts import NetworkFacts, network_facts
 from . import key_lines
 from .listeners import listeners
-from .plan import TunnelLink, TunnelNode, TunnelPlan
 from .ssh import Problem, SshProcess
 from .tunnel import Tunnel
 

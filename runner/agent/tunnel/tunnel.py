@@ -11,13 +11,13 @@ import subprocess
 import threading
 import time
 
-from .. import codec
-from ..environment import module_command
-from ..wire import Refusal
+from ..base import codec
+from ..base.environment import module_command
+from ..base.wire import Refusal
+from ..model.tunnel_plan import TunnelPlan
 from . import key_lines
 from .lanes import BULK, URGENT
 from .local import REPLY, REQUEST, socket_name
-from .plan import TunnelPlan
 from .relay import RelayNews, RelaySettings
 
 _RENEWAL_SECONDS = 3600.0

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...agent.facts.host import HostFacts
-from ...agent.facts.installed_torch import TorchFacts
-from ...agent.facts.script import Script
-from ...agent.readings import Driver, Gpu
-from ...agent.spec import NodeSpec, RunSpec
+from ...agent.machine.facts.host import HostFacts
+from ...agent.machine.facts.installed_torch import TorchFacts
+from ...agent.machine.facts.script import Script
+from ...agent.model.readings import Driver, Gpu
+from ...agent.model.spec import NodeSpec, RunSpec
 from ...config.model import TRAINER_MODULE
 from ...findings import Finding, Severity
 from ...nodes.snapshot import NodeState
@@ -19,8 +19,8 @@ from ..torch_choice import Pin
 from .command import options
 
 if TYPE_CHECKING:
-    from ...agent.facts.packages import Packages
-    from ...agent.windows import WindowsFacts
+    from ...agent.machine.facts.packages import Packages
+    from ...agent.machine.windows import WindowsFacts
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ...agent.readings import Gpu, GpuProcess
+from ...agent.model.readings import Gpu, GpuProcess
 from ...explain.catalogue import CAUSES
 from ...findings import Finding, Severity
 from ...text import plural, size

@@ -4,9 +4,9 @@ import posixpath
 import shlex
 from collections.abc import Iterator
 
-from ...agent.containers import ENGINES, INSTALL_PODMAN
-from ...agent.layout import runs_in_python
-from ...agent.spec import NodeSpec, RunSpec
+from ...agent.machine.containers import ENGINES, INSTALL_PODMAN
+from ...agent.model.layout import runs_in_python
+from ...agent.model.spec import NodeSpec, RunSpec
 from ...findings import Finding, Severity
 from ...text import size
 from .case import Case, Subject, comparison, odd_ones

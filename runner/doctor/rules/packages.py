@@ -6,7 +6,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from ...agent.facts.script import Script
+from ...agent.machine.facts.script import Script
 from ...findings import Finding
 from .case import Case, Subject, comparison, odd_ones
 from .command import options

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from ...agent.spec import is_quorum
-from ...agent.tunnel.plan import INTERFACE
+from ...agent.model.spec import is_quorum
+from ...agent.model.tunnel_plan import INTERFACE
 from ...findings import Finding
 from .case import Case, Subject, comparison, odd_ones
 

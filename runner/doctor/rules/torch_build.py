@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ...agent.readings import Gpu
+from ...agent.model.readings import Gpu
 from ...findings import Finding, Severity
 from .case import Case, Subject, comparison, odd_ones, release
 from .gpus import gpu_name

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...agent.tunnel.plan import INTERFACE
-from ...agent.windows import FIRST_MIRRORED_BUILD, WindowsFacts
+from ...agent.machine.windows import FIRST_MIRRORED_BUILD, WindowsFacts
+from ...agent.model.tunnel_plan import INTERFACE
 from ...findings import Finding
 from ...text import duration, size
 from . import skipped

@@ -4,7 +4,7 @@ import ipaddress
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ...agent.windows import FIRST_MIRRORED_BUILD, WindowsFacts
+from ...agent.machine.windows import FIRST_MIRRORED_BUILD, WindowsFacts
 from ...findings import Finding, Severity
 from ..addresses import Host, subnet
 from ..links import LinkSurvey, PairLink

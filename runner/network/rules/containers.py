@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...agent.containers import Obstacle
-from ...agent.spec import NodeSpec
+from ...agent.machine.containers import Obstacle
+from ...agent.model.spec import NodeSpec
 from ...findings import Finding, Severity
 from ..links import PairLink
 from .blame import evidence

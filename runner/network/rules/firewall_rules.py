@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...agent.base.ports import FIRST_PORT
 from ...agent.network.facts import NetworkFacts
-from ...agent.ports import FIRST_PORT
 from ...nodes.wsl_steps import hyperv_rule
 
 _USUAL_EPHEMERAL = (32768, 60999)

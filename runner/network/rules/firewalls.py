@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...agent.windows import WindowsFacts
+from ...agent.machine.windows import WindowsFacts
 from ...findings import Finding, Severity
 from ..links import LinkSurvey, PairLink
 from .blame import evidence, names

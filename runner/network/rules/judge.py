@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from ...agent.machine.windows import WindowsFacts
 from ...agent.network.listener import Listening
-from ...agent.windows import WindowsFacts
 from ...findings import Finding
 from ..addresses import subnet
 from ..links import LinkSurvey, PairLink

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from ...agent.tunnel.plan import TunnelLink, routes_from
+from ...agent.model.tunnel_plan import TunnelLink, routes_from
 from ...agent.tunnel.trial import LoginResult
 from ...errors import RankdeckError
 from ...findings import Finding, Severity

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
-from ...agent.record import Record
+from ...agent.model.record import Record
 from ...config import Config
 from ...errors import RankdeckError
 from ...findings import Finding

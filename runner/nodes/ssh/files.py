@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
-from ...agent.encoding import decode, encoding_of
+from ...agent.base.encoding import decode, encoding_of
 
 T = TypeVar("T")
 

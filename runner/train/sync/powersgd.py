@@ -2,7 +2,7 @@
 
 import torch
 
-from ...rank.sketch import Sketch
+from ...rank.hooks.sketch import Sketch
 from ..group import RankGroup
 from ..weights import Weights
 from .base import Sync

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from rankdeck.runner.agent.facts.host import HostFacts, Space
-from rankdeck.runner.agent.facts.installed_torch import TorchFacts
-from rankdeck.runner.agent.facts.packages import Packages
-from rankdeck.runner.agent.facts.paths import PathFacts
-from rankdeck.runner.agent.facts.power import Power
-from rankdeck.runner.agent.facts.script import Script
-from rankdeck.runner.agent.readings import Driver, Gpu, Machine, Python, Sample
-from rankdeck.runner.agent.spec import NodeSpec, RunSpec
-from rankdeck.runner.agent.windows import WindowsFacts, WslConfig
+from rankdeck.runner.agent.machine.facts.host import HostFacts, Space
+from rankdeck.runner.agent.machine.facts.installed_torch import TorchFacts
+from rankdeck.runner.agent.machine.facts.packages import Packages
+from rankdeck.runner.agent.machine.facts.paths import PathFacts
+from rankdeck.runner.agent.machine.facts.power import Power
+from rankdeck.runner.agent.machine.facts.script import Script
+from rankdeck.runner.agent.machine.windows import WindowsFacts, WslConfig
+from rankdeck.runner.agent.model.readings import Driver, Gpu, Machine, Python, Sample
+from rankdeck.runner.agent.model.spec import NodeSpec, RunSpec
 from rankdeck.runner.doctor.rules.case import Case, Subject
 from rankdeck.runner.nodes.snapshot import NodeState
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from packaging.requirements import Requirement
 
-from rankdeck.runner.agent.facts.host import Nvidia, Space
-from rankdeck.runner.agent.facts.packages import Packages
-from rankdeck.runner.agent.facts.paths import PathFacts
-from rankdeck.runner.agent.facts.power import Power
-from rankdeck.runner.agent.readings import Driver, GpuProcess
-from rankdeck.runner.agent.windows import WindowsFacts, WslConfig
+from rankdeck.runner.agent.machine.facts.host import Nvidia, Space
+from rankdeck.runner.agent.machine.facts.packages import Packages
+from rankdeck.runner.agent.machine.facts.paths import PathFacts
+from rankdeck.runner.agent.machine.facts.power import Power
+from rankdeck.runner.agent.machine.windows import WindowsFacts, WslConfig
+from rankdeck.runner.agent.model.readings import Driver, GpuProcess
 from rankdeck.runner.doctor import rules
 from rankdeck.runner.doctor.rules import all_reduce, packages, reach, wsl
 from rankdeck.runner.explain.catalogue import CAUSES

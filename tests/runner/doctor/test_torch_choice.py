@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from rankdeck.runner.agent.readings import Driver, Gpu
+from rankdeck.runner.agent.model.readings import Driver, Gpu
 from rankdeck.runner.doctor.torch_builds import RELEASES, TorchBuild, builds_of
 from rankdeck.runner.doctor.torch_choice import Hardware, Pin, choose, choose_each, objection, parse_pin
 from rankdeck.runner.errors import RankdeckError, UsageError

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
-from rankdeck.runner.agent.readings import Driver
+from rankdeck.runner.agent.model.readings import Driver
 from rankdeck.runner.doctor import rules
 from rankdeck.runner.doctor.torch_builds import RELEASES, builds_of
 from rankdeck.runner.doctor.torch_choice import Pin

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.network.check import check_network
 from rankdeck.runner.network.collective import TrialOutput, parse_output, trial_all_reduce
-from rankdeck.runner.rank.all_reduce import MARKER
+from rankdeck.runner.rank.probes.all_reduce import MARKER
 from rankdeck.runner.runs.prepare import job_spec
 from rankdeck.runner.runs.spec import with_routes
 from tests.end_to_end.project import processes

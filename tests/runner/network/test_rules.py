@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdeck.runner.agent.machine.windows import HyperVRule, WindowsFacts
 from rankdeck.runner.agent.network.dial import Probe
 from rankdeck.runner.agent.network.facts import Address, Interface, NetworkFacts
 from rankdeck.runner.agent.network.listener import Listening
-from rankdeck.runner.agent.windows import HyperVRule, WindowsFacts
 from rankdeck.runner.explain.catalogue import CAUSES
 from rankdeck.runner.network.addresses import Host, candidates
 from rankdeck.runner.network.links import LinkSurvey, PairLink

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from rankdeck.runner.agent.model.tunnel_plan import rank_environment
 from rankdeck.runner.agent.tunnel import ssh, trial
-from rankdeck.runner.agent.tunnel.plan import rank_environment
 from rankdeck.runner.config import load_config
 from rankdeck.runner.network.check import check_network
 from rankdeck.runner.network.port_monitor import PortMonitor

@@ -7,8 +7,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdeck.runner.agent.model.tunnel_plan import TunnelLink, routes_from
 from rankdeck.runner.agent.network.facts import Address, Interface, NetworkFacts
-from rankdeck.runner.agent.tunnel.plan import TunnelLink, routes_from
 from rankdeck.runner.agent.tunnel.trial import TunnelFacts
 from rankdeck.runner.network import tunnel_routes
 from rankdeck.runner.network.addresses import Host

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.agent import commands
 from rankdeck.runner.agent.loader import MARKER
+from rankdeck.runner.agent.machine import commands
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.nodes.cluster import Cluster
 from tests.lab import wait_until

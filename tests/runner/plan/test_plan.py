@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent import codec
+from rankdeck.runner.agent.base import codec
 from rankdeck.runner.plan.measure import parse_timing
 from rankdeck.runner.plan.model import ModeCost, Model, NodeTiming, RankTiming, Wire, recommend, split, verdict
 from tests.runner.network.network_lab import configure

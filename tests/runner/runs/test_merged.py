@@ -8,8 +8,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent import codec
-from rankdeck.runner.agent.record import IncidentKind, Outcome, Phase, Rank, Record
+from rankdeck.runner.agent.base import codec
+from rankdeck.runner.agent.model.record import IncidentKind, Outcome, Phase, Rank, Record
 from rankdeck.runner.runs.last_progress import LastProgress
 from rankdeck.runner.runs.merged import ReportedRecord, merge
 from rankdeck.tui.cli import run_fields

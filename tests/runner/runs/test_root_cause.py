@@ -1,7 +1,7 @@
 """Picking the one root cause from what the keepers recorded."""
 
-from rankdeck.runner.agent.keeper.clock import RunClock
-from rankdeck.runner.agent.record import Attempt, Incident, Rank, Record
+from rankdeck.runner.agent.base.clock import RunClock
+from rankdeck.runner.agent.model.record import Attempt, Incident, Rank, Record
 from rankdeck.runner.runs.root_cause import attempt_findings
 
 NODES = ("a", "b", "c")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.agent import codec
-from rankdeck.runner.agent.layout import base_environment, place
-from rankdeck.runner.agent.readings import Driver, Gpu, Machine, Python, Sample
+from rankdeck.runner.agent.base import codec
+from rankdeck.runner.agent.model.layout import base_environment, place
+from rankdeck.runner.agent.model.readings import Driver, Gpu, Machine, Python, Sample
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.errors import UsageError
 from rankdeck.runner.nodes.snapshot import NodeState

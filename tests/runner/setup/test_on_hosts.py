@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from rankdeck.runner.agent.keeper.processes import send
+from rankdeck.runner.agent.base.processes import send
 from tests.lab import wait_until
 from tests.wheels import make_wheel
 

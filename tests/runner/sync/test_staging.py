@@ -6,10 +6,10 @@ import random
 
 import pytest
 
+from rankdeck.runner.agent.base.wire import Refusal
 from rankdeck.runner.agent.sync import receive
 from rankdeck.runner.agent.sync.commit import commit
 from rankdeck.runner.agent.sync.listing import ListedFile
-from rankdeck.runner.agent.wire import Refusal
 from rankdeck.runner.config import Node
 from rankdeck.runner.errors import RankdeckError
 from rankdeck.runner.nodes.cluster import Cluster

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.agent.facts.installed_torch import TorchFacts
+from rankdeck.runner.agent.machine.facts.installed_torch import TorchFacts
 from rankdeck.runner.doctor.drift import Drift, DriftRow
 from rankdeck.runner.doctor.examine import Examination, NodeFacts
 from rankdeck.runner.network.port_monitor import PortMonitor

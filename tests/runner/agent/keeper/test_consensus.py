@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent.keeper import consensus
 from rankdeck.runner.agent.keeper.consensus import Consensus
-from rankdeck.runner.agent.spec import NodeSpec, RunSpec, is_quorum
+from rankdeck.runner.agent.model.spec import NodeSpec, RunSpec, is_quorum
 
 TICK = 0.5
 TIMEOUT = 6

@@ -2,10 +2,10 @@
 
 import pytest
 
-from rankdeck.runner.agent.keeper.clock import RunClock
+from rankdeck.runner.agent.base.clock import RunClock
 from rankdeck.runner.agent.keeper.journal import Journal
-from rankdeck.runner.agent.record import Incident, Record
-from rankdeck.runner.agent.store import RunFolder
+from rankdeck.runner.agent.model.record import Incident, Record
+from rankdeck.runner.agent.model.run_folder import RunFolder
 
 
 @pytest.fixture

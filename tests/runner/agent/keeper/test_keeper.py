@@ -7,12 +7,12 @@ from unittest import mock
 import psutil
 import pytest
 
-from rankdeck.runner.agent import keepers
-from rankdeck.runner.agent.keeper import processes
+from rankdeck.runner.agent.base import processes
 from rankdeck.runner.agent.keeper.activity import Activity
 from rankdeck.runner.agent.keeper.remains import is_keeper_of
-from rankdeck.runner.agent.spec import NodeSpec, RunSpec
-from rankdeck.runner.agent.store import RunFolder, runs_folder
+from rankdeck.runner.agent.model.run_folder import RunFolder, runs_folder
+from rankdeck.runner.agent.model.spec import NodeSpec, RunSpec
+from rankdeck.runner.agent.runs import keepers
 from tests.lab import wait_until
 
 SLEEPER = "import time; time.sleep(600)"
@@ -25,7 +25,12 @@ def keep(tmp_path, monkeypatch):
     def start(script=SLEEPER, fault="", env=None, nproc=1, **settings):
         def command(module, *arguments):
             # Unlike the real one, it finds rankdeck where it is installed.
-            return [sys.executable, "-c", f"{fault}\nfrom {package}.{module} import main; main()", *arguments]
+            return [
+                sys.executable,
+                "-c",
+                f"{fault}\nfrom rankdeck.runner.agent.{module} import main; main()",
+                *arguments,
+            ]
 
         monkeypatch.setattr(keepers, "module_command", command)
         (tmp_path / "train.py").write_text(script)
@@ -38,7 +43,6 @@ def keep(tmp_path, monkeypatch):
             keepers.go("p", name, 1)
         return RunFolder.named("p", name)
 
-    package = keepers.__package__
     with contextlib.ExitStack() as cleanup:
         yield start
 
@@ -51,7 +55,7 @@ def last_record(folder):
 @pytest.mark.parametrize("error", ["KeyError", "FileNotFoundError"])
 def test_a_keeper_that_loses_a_background_task_ends_with_its_ranks_and_says_why(keep, error):
     fault = f"""
-from rankdeck.runner.agent import environment
+from rankdeck.runner.agent.base import environment
 from rankdeck.runner.agent.keeper.rank import RankWatch
 def check(rank):
     if rank.process: raise {error}("the fault")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent.keeper import output
 from rankdeck.runner.agent.keeper.output import LineSplitter, LogWriter
-from rankdeck.runner.agent.logfile import FINISHED, MAX_LINE, TRANSIENT
+from rankdeck.runner.agent.model.logfile import FINISHED, MAX_LINE, TRANSIENT
 from rankdeck.runner.runs.logs import parse_lines
 from rankdeck.runner.text import printable
 

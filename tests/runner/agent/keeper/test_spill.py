@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankdeck.runner.agent import gpus
 from rankdeck.runner.agent.keeper import spill
-from rankdeck.runner.agent.readings import Gpu
+from rankdeck.runner.agent.machine import gpus
+from rankdeck.runner.agent.model.readings import Gpu
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent import codec
+from rankdeck.runner.agent.base import codec
 from rankdeck.runner.agent.network.dial import parse_neighbours
 from rankdeck.runner.agent.network.facts import Address, Route, network_facts, parse_routes
 from rankdeck.runner.agent.network.tailscale import parse_relays

@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 
-from rankdeck.runner.agent import ports
+from rankdeck.runner.agent.base import ports
 from rankdeck.runner.agent.network import dial, listener
 from rankdeck.runner.agent.network.dial import DialTarget
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent import codec
+from rankdeck.runner.agent.base import codec
+from rankdeck.runner.agent.model.spec import Label, NodeSpec, RunSpec
 from rankdeck.runner.agent.queue.agreement import MISSING_LIMIT, SILENCE, Agreement
 from rankdeck.runner.agent.queue.leases import Dealer, Lease
 from rankdeck.runner.agent.queue.model import Fate, Ledger, QueueState, Ticket
-from rankdeck.runner.agent.spec import Label, NodeSpec, RunSpec
 
 
 def ticket(run, nodes, order=0, spread=False, sweep=None, at_once=None, **options):

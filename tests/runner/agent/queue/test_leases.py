@@ -2,8 +2,8 @@
 
 import pytest
 
+from rankdeck.runner.agent.model.readings import Gpu, GpuProcess
 from rankdeck.runner.agent.queue.leases import BEHIND, Dealer, Lease
-from rankdeck.runner.agent.readings import Gpu, GpuProcess
 
 GIB = 1 << 30
 OURS, THEIRS = GpuProcess(1, 5 * GIB, run="old"), GpuProcess(2, 9 * GIB, command="ollama")

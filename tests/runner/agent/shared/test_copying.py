@@ -17,8 +17,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankdeck.runner.agent.mesh.channel import Channel
 from rankdeck.runner.agent.shared import leader, member, store
-from rankdeck.runner.agent.shared.channel import Channel
 from rankdeck.runner.agent.shared.leader import Leader
 from rankdeck.runner.agent.shared.model import CopyFailed
 from rankdeck.runner.agent.shared.workdir import Workdir

@@ -1,0 +1,45 @@
+"""How the agent's own and the training processes are started."""
+
+import os
+import resource
+import sys
+from collections.abc import Mapping
+
+from . import places
+
+_WSL_PROGRAMS = "/usr/lib/wsl/lib"
+_MOST_FILES = 1 << 20
+# Inherited from a login shell, these would change what torchrun does behind the spec's back.
+_MEDDLING = ("PET_", "PYTHON_EXEC", "TORCH_ELASTIC_WORKER_IDENTICAL", "TORCHELASTIC_")
+
+
+def process_environment(
+    python: str, settings: Mapping[str, str], login: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    """The login's variables, then `settings`, with `python`'s bin first on PATH and rankdeck's path entry last."""
+    environment = {name: value for name, value in login.items() if not name.startswith(_MEDDLING)}
+    environment.update(settings)
+    environment["PATH"] = _joined(os.path.dirname(python), environment.get("PATH", os.defpath))
+    # WSL2 puts nvidia-smi on PATH only for its own terminals, not over SSH.
+    if os.path.isdir(_WSL_PROGRAMS):
+        environment["PATH"] = _joined(environment["PATH"], _WSL_PROGRAMS)
+    environment["PYTHONPATH"] = _joined(environment.get("PYTHONPATH"), str(places.rank_library()))
+    return environment
+
+
+def raise_file_limit() -> None:
+    """Loader workers pass tensors as descriptors, and run out at the usual soft limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """A command line that calls `main` of one of the agent's modules, in this Python with this path."""
+    # Without site-packages' start-up hooks; sys.path is given in full.
+    program = f"import sys; sys.path[:] = {sys.path!r}; "
+    program += f"from rankdeck.runner.agent.{module} import main; main()"
+    return [sys.executable, "-I", "-S", "-c", program, *arguments]
+
+
+def _joined(*entries: str | None) -> str:
+    return os.pathsep.join(filter(None, entries))

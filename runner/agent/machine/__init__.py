@@ -1,0 +1,1 @@
+"""Reads the machine, and runs programs on it."""

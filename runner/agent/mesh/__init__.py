@@ -1,0 +1,1 @@
+"""Signed messages between nodes, for the keepers, the queues and the copying of `shared` paths."""

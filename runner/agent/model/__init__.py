@@ -1,0 +1,1 @@
+"""The data that operators, keepers and queues exchange and store."""

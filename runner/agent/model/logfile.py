@@ -1,0 +1,38 @@
+"""A keeper's log: one file for all ranks and attempts of its node.
+
+A line is `TIME ATTEMPT RANK MARK` followed at once by the bytes that were printed. RANK is `-` for the
+launcher and the keeper. MARK is `|` for a finished line and `~` for one that the rank's next line replaces.
+"""
+
+import time
+from collections.abc import Iterator
+
+from .run_folder import RunFolder
+
+FINISHED, TRANSIENT = "|", "~"
+MAX_LINE = 64 << 10
+"""Longer lines are stored, whole, as several."""
+# Small, as the operator parses each chunk between two key presses.
+_CHUNK = MAX_LINE + 4096
+
+
+def read(project: str, name: str, offset: int, follow: bool) -> Iterator[tuple[bytes, bool] | None]:
+    """Whole lines from `offset` on, and whether they reach the present end. `follow` lasts until the keeper ends."""
+    folder = RunFolder.named(project, name)
+    reported_end = False
+    while True:
+        growing = follow and folder.is_alive() and folder.pipes.exists()
+        # Opened anew each time: a keeper writes its log again if that is deleted.
+        with folder.log.open("rb", buffering=0) as log:
+            log.seek(offset)
+            chunk = log.read(_CHUNK)
+        at_end = len(chunk) < _CHUNK
+        # A full chunk without a newline is damage; skip over it.
+        lines = chunk[: chunk.rfind(b"\n") + 1] or (b"" if at_end else chunk)
+        offset += len(lines)
+        yield (lines, at_end) if lines or not reported_end else None
+        reported_end = at_end
+        if at_end and not growing:
+            return
+        if at_end:
+            time.sleep(0.05)

@@ -1,0 +1,167 @@
+"""A keeper's folder on its node: the record, the log, the lock that shows it alive, its control socket."""
+
+import contextlib
+import fcntl
+import os
+import re
+import socket
+import time
+from pathlib import Path
+
+from ..base import codec, places, unix_sockets
+from ..base.locks import private, try_lock
+from .record import UNKNOWN_JOB, Notice, Record
+from .requests import ControlRequest
+
+RECORD_ROOM = 128 << 10
+"""A live record is padded to this size and rewritten in place, so that a full disk cannot refuse it."""
+
+
+def runs_folder(project: str) -> Path:
+    return places.state_folder(project) / "runs"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "output.log"
+        self.crash_log = path / "crash.log"
+        self.pipes = path / "pipes"
+        self._record = path / "record.json"
+        self._spare = path / "record.spare"
+
+    @classmethod
+    def named(cls, project: str, name: str) -> "RunFolder":
+        return cls(runs_folder(project) / Path(name).name)
+
+    def create(self, record: Record) -> int:
+        """Make the folder. Returns a descriptor: the keeper counts as alive while any copy of it is open."""
+        self.path.mkdir(mode=0o700)
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for _ in range(2):
+                self.write(record)
+        except OSError:
+            os.close(lock)
+            raise
+        return lock
+
+    def reopen(self) -> int | None:
+        """Lock the folder of a dead keeper for its successor, as `create` does. None where a keeper has it."""
+        lock = os.open(self.path, os.O_RDONLY)
+        # A watcher holds it for an instant at each look.
+        for _ in range(20):
+            if try_lock(lock):
+                return lock
+            time.sleep(0.01)
+        os.close(lock)
+        return None
+
+    def listen(self, lock: int) -> socket.socket:
+        """Make the control socket, named through `lock`, which must stay open: asyncio looks the name up."""
+        (self.path / "control").unlink(missing_ok=True)
+        return socket.create_server(f"/proc/self/fd/{lock}/control", family=socket.AF_UNIX)
+
+    def is_alive(self) -> bool:
+        try:
+            probe = os.open(self.path, os.O_RDONLY)
+        except (FileNotFoundError, PermissionError):
+            return False
+        try:
+            return not try_lock(probe, fcntl.LOCK_SH)
+        finally:
+            os.close(probe)
+
+    def write(self, record: Record, durable: bool = False) -> None:
+        self._replace(codec.dumps(record), durable)
+
+    def _replace(self, content: bytes, durable: bool) -> None:
+        """Replace the record atomically. The old file becomes the spare, so no block is ever freed."""
+        with open(self._spare, "r+b", opener=private) as file:
+            file.write(content.ljust(RECORD_ROOM))
+            file.truncate()
+            if durable:
+                os.fsync(file.fileno())
+        parked = self.path / "record.parked"
+        with contextlib.suppress(OSError):
+            os.link(self._record, parked)
+        os.replace(self._spare, self._record)
+        with contextlib.suppress(OSError):
+            os.replace(parked, self._spare)
+        if durable:
+            folder = os.open(self.path, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
+
+    def seal(self, record: Record) -> None:
+        """Write the last record, and give back the room that was held for it."""
+        fields = codec.parse(codec.dumps(record))
+        # The keeper that died may have been of a later release, with fields that this one does not know.
+        with contextlib.suppress(OSError, codec.Malformed, TypeError):
+            fields = {**codec.parse(self._record.read_bytes()), **fields}
+        content = codec.dumps(fields)
+        self._replace(content, durable=True)
+        os.truncate(self._record, len(content))
+        self._spare.unlink(missing_ok=True)
+
+    def read(self) -> Record | None:
+        """The record; None where it is missing or damaged."""
+        for _ in range(3):
+            try:
+                return codec.loads(Record, self._record.read_bytes())
+            except OSError:
+                break
+            except codec.Malformed:
+                # The keeper may have taken this very file as its spare meanwhile.
+                time.sleep(0.005)
+        return None
+
+    def ask_record(self) -> Record | None:
+        """The record from its live keeper's memory, for when the one on disk is damaged."""
+        try:
+            with self.connect(1, ControlRequest("watch")) as connection, connection.makefile("rb") as answers:
+                return codec.loads(Record, answers.readline())
+        except (OSError, codec.Malformed):
+            return None
+
+    def salvage(self) -> Record | None:
+        """A stand-in for a damaged record, from the folder's name, so that the log can still be read."""
+        name = re.fullmatch(r"([^.]+)\.(\d{1,9})\.(.+)", self.path.name)
+        try:
+            status = self.log.stat()
+        except OSError:
+            return None
+        if not name or not status.st_size:
+            return None
+        run, generation, node = name.groups()
+        damage = Notice(
+            "record-damaged",
+            node,
+            f"the run's record on {node} cannot be read, so how it ended there is not known",
+            detail=str(self._record),
+            fix=f"Its output is still there: rankdeck logs {run}",
+        )
+        return Record(
+            run=run,
+            generation=int(generation),
+            node=node,
+            job=UNKNOWN_JOB,
+            created=max(0, status.st_mtime),
+            nodes=(node,),
+            command=(),
+            phase="ended",
+            launched=True,
+            outcome="unknown",
+            notices=(damage,),
+        )
+
+    def connect(self, timeout: float, request: ControlRequest) -> socket.socket:
+        """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
+        connection = unix_sockets.connect(self.path / "control", timeout)
+        try:
+            connection.sendall(codec.dumps(request) + b"\n")
+        except OSError:
+            connection.close()
+            raise
+        return connection

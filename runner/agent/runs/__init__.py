@@ -1,0 +1,1 @@
+"""What an operator asks about the runs on this node."""

@@ -1,0 +1,111 @@
+"""The node's half of `clean`: what ended runs take here, and removing it."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..base.wire import Refusal
+from ..model.run_folder import RunFolder, runs_folder
+from ..sync import files, outputs, run_folders
+from ..sync.store import PARTIAL
+
+_PULLED = f"{files.STORE}/pulled"
+_KEEPER_PATIENCE = 5.0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """`size` covers a run's records, logs and own folder. It is `unpulled` if that has output which no pull fetched."""
+
+    size: int
+    unpulled: bool
+
+
+def mark_pulled(folder: str) -> None:
+    """Note in an ended run's own folder that all its output has been fetched."""
+    with contextlib.suppress(OSError):
+        Path(folder, _PULLED).touch()
+
+
+def measure(project: str, runs: list[str]) -> dict[str, Footprint]:
+    """The footprint of each of `runs` that has one here."""
+    found = {}
+    for run, keepers in _keepers(project, runs).items():
+        own = _own_folders(run, keepers)
+        unpulled = any(not (folder / _PULLED).exists() and any(outputs.find(str(folder), [], [])) for folder in own)
+        found[run] = Footprint(sum(map(_size, (*own, *(keeper.path for keeper in keepers)))), unpulled)
+    return found
+
+
+def remove(project: str, runs: list[str]) -> int:
+    """Delete the own folders, records and logs of `runs`, and return their size. Refuses if a keeper is alive."""
+    found, deadline = _keepers(project, runs), time.monotonic() + _KEEPER_PATIENCE
+    for run, keepers in found.items():
+        while any(keeper.is_alive() for keeper in keepers):
+            if time.monotonic() > deadline:
+                raise Refusal(
+                    f"{run} has not quite ended: it runs `on_finish`, or waits for a node.", "Try again later."
+                )
+            time.sleep(0.05)
+    freed = 0
+    for run, keepers in found.items():
+        # The records go last, so that a run whose folder could not be deleted is still listed.
+        for folder in (*_own_folders(run, keepers), *(keeper.path for keeper in keepers)):
+            freed += _size(folder)
+            _delete(folder)
+    return freed
+
+
+def frozen_codes(project: str) -> list[str]:
+    """The frozen code that the records here name."""
+    records = (RunFolder(path).read() for path in runs_folder(project).glob("*"))
+    return list({record.label.code for record in records if record and record.label.code})
+
+
+def _keepers(project: str, runs: list[str]) -> dict[str, list[RunFolder]]:
+    found: dict[str, list[RunFolder]] = {}
+    for path in runs_folder(project).glob("*"):
+        if (run := path.name.partition(".")[0]) in runs:
+            found.setdefault(run, []).append(RunFolder(path))
+    return found
+
+
+def _own_folders(run: str, keepers: list[RunFolder]) -> list[Path]:
+    """The folders that were made for `run` alone. A workdir is never one, whatever a record says."""
+    named = {record.workdir for keeper in keepers if (record := keeper.read()) and record.queued}
+    own = [path for path in named if path == run_folders.run_folder(run_folders.workdir_of(path), run)]
+    return [Path(each) for path in own for each in (path, path + PARTIAL) if os.path.isdir(each)]
+
+
+def _statuses(folder: Path) -> Iterator[os.stat_result]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                yield os.lstat(f"{parent}/{name}")
+
+
+def _size(folder: Path) -> int:
+    """The bytes that deleting `folder` frees: those of the files that have no hard link outside it."""
+    links: dict[int, int] = {}
+    total = 0
+    for status in _statuses(folder):
+        links[status.st_ino] = links.get(status.st_ino, 0) + 1
+        if links[status.st_ino] == status.st_nlink:
+            total += status.st_size
+    return total
+
+
+def _delete(folder: Path) -> None:
+    # A script may have made folders read-only.
+    for parent, inner, _ in os.walk(folder):
+        for path in (f"{parent}/{name}" for name in inner):
+            if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                with contextlib.suppress(OSError):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        raise Refusal(f"Not all of {folder} can be deleted.", "Another user, such as root, may own files in it.")

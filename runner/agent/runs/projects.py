@@ -1,0 +1,41 @@
+"""Which project a name belongs to on this node, by the marks that its operators left (see config/identity.py)."""
+
+import contextlib
+import json
+
+from ..base import places
+from ..base.locks import locked
+from ..sync.store import write_whole
+
+_FILE = "project.json"
+_MOST_MARKS = 2000
+
+
+def _read(project: str) -> tuple[str, list[str]]:
+    try:
+        stored = json.loads((places.state_folder(project) / _FILE).read_bytes())
+        return str(stored["folder"]), list(stored["marks"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return "", []
+
+
+def rival(project: str, marks: list[str]) -> str | None:
+    """The folder of the project that has this name, if it shares none of `marks`. An unclaimed name has no rival."""
+    folder, known = _read(project)
+    return folder if known and set(known).isdisjoint(marks) else None
+
+
+def claim(project: str, marks: list[str], folder: str, join: bool) -> str | None:
+    """Add `marks` to the name's. If it has a rival, return that instead, unless the operator means to `join` it."""
+    state = places.state_folder(project)
+    # A full disk is for the sync or the launch to report.
+    with contextlib.suppress(OSError):
+        places.make_private(state)
+        with locked(state / "project.lock"):
+            if not join and (other := rival(project, marks)):
+                return other
+            if not set(marks) <= set(known := _read(project)[1]):
+                kept = [*(mark for mark in known if mark not in marks), *marks][-_MOST_MARKS:]
+                write_whole(str(state / _FILE), json.dumps({"folder": folder, "marks": kept}).encode())
+                (state / _FILE).chmod(0o600)
+    return None

@@ -1,0 +1,1 @@
+"""Programs that test a node's torch and its network, and print what they find."""

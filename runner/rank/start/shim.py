@@ -1,0 +1,165 @@
+"""Runs a user's script unchanged, as `__main__`, with its output and its first exception going to the keeper.
+
+Its arguments are `SCRIPT ARGS`, `-m MODULE ARGS` or `--program PROGRAM ARGS`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import ctypes
+import faulthandler
+import importlib.machinery
+import json
+import os
+import runpy
+import signal
+import sys
+import types
+
+from ..events import open_pipe, pipe_path, tell
+from ..hooks import pulse
+from . import own_code
+
+_PR_SET_PDEATHSIG = 1
+# A real-time signal, as scripts and schedulers have their own uses for SIGUSR1 and SIGUSR2.
+_STACK_SIGNAL = signal.SIGRTMIN + 7
+
+
+def main() -> None:
+    make_main()
+    local_rank = apply_settings()
+    _split_off_supervisor(pipe_path(f"{local_rank}.events"))
+    run_rank(local_rank)
+
+
+def run_rank(local_rank: int, printed: bytes = b"") -> None:
+    """`printed` is the output of imports that were done ahead of time."""
+    events = os.environ["RANKDECK_EVENTS"] = pipe_path(f"{local_rank}.events")
+    if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
+        os.environ["PYTHONBREAKPOINT"] = "rankdeck.runner.rank.hooks.debugger.set_trace"
+    output = open_pipe(pipe_path(f"{local_rank}.out"))
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.write(1, printed)
+    if sys.argv[1] == "--program":
+        tell(events, "hello", pid=os.getpid())
+        _become(sys.argv[2:])
+    faulthandler.enable()
+    faulthandler.register(_STACK_SIGNAL, open_pipe(pipe_path(f"{local_rank}.stack")))
+    tell(events, "hello", pid=os.getpid(), signal=_STACK_SIGNAL)
+    pulse.start(events)
+    rank = os.getpid()
+    try:
+        if mode := os.environ.pop("RANKDECK_COMPRESS", None):
+            from ..hooks.compress import Compression
+
+            Compression(mode).install()
+        _run(sys.argv[1:])
+    except SystemExit as leaving:
+        # Said now, as shutting down takes long enough for a peer's complaint to come first.
+        if leaving.code not in (None, 0) and os.getpid() == rank:
+            numeric = isinstance(leaving.code, int)
+            tell(events, "leaving", code=leaving.code if numeric else 1, message="" if numeric else str(leaving.code))
+        raise
+    except BaseException as error:
+        _report(error, events if os.getpid() == rank else None)
+        sys.exit(1)
+
+
+def apply_settings() -> int:
+    """Apply what the keeper decided over what the launcher set, and return the local rank."""
+    settings = json.loads(os.environ.pop("RANKDECK_SETTINGS"))
+    os.environ.update(settings["env"])
+    os.chdir(settings["workdir"])
+    if "LOCAL_RANK" not in os.environ:
+        os.environ["RANK"] = os.environ["OMPI_COMM_WORLD_RANK"]
+        os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) - settings["first_rank"])
+    return int(os.environ["LOCAL_RANK"])
+
+
+def _split_off_supervisor(events: str) -> None:
+    """Fork. The child returns, to be the rank. Each of the two dies with its parent."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    rank = os.fork()
+    if not rank:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        os.setsid()
+        return
+    pipe = open_pipe(events)
+    os.set_inheritable(pipe, True)
+    # Without the script's name or its RANK, so that `ps` and `pgrep` show each rank once.
+    kept = {
+        name: os.environ[name] for name in ("RANKDECK_KEEPER", "LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ
+    }
+    supervisor = os.path.join(os.path.dirname(__file__), "supervisor.py")
+    os.execve(sys.executable, [sys.executable, "-I", "-S", supervisor, str(rank), str(pipe)], kept)
+
+
+def _become(argv: list[str]) -> None:
+    # Python ignores these, and a program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        hint = (
+            f" For a file of the project, write ./{argv[0]}." if "/" not in argv[0] and os.path.exists(argv[0]) else ""
+        )
+        print(f"{argv[0]} cannot be run: {error.strerror}.{hint}", file=sys.stderr)
+        os._exit(127)
+
+
+def make_main() -> None:
+    """Put an empty `__main__` in place, for the script. It stays to the end, for pickle and atexit."""
+    script = types.ModuleType("__main__")
+    script.__dict__["__builtins__"] = builtins
+    sys.modules[f"{__package__}.started"], sys.modules["__main__"] = sys.modules["__main__"], script
+
+
+def _run(argv: list[str]) -> None:
+    """What `python ARGV` would do."""
+    script = sys.modules["__main__"]
+    # Both ways of being started put a first entry on the path, unless PYTHONSAFEPATH forbids it.
+    first_entry = slice(0, 0 if getattr(sys.flags, "safe_path", False) else 1)
+    # The waiting Python has held the place, and an import may have put something ahead of it.
+    if os.devnull in sys.path:
+        first_entry = slice(at := sys.path.index(os.devnull), at + 1)
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    source_file = own_code.install(argv[0])
+    if argv[0] == "-m":
+        sys.argv[:], sys.path[first_entry] = ["-m", *argv[2:]], [os.getcwd()]
+        run_module(argv[1])
+    elif os.path.isdir(argv[0]):
+        sys.argv[:], sys.path[first_entry] = argv, [os.path.abspath(argv[0])]
+        run_module("__main__", alter_argv=False)
+    else:
+        script.__file__ = path = os.path.abspath(argv[0])
+        script.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+        sys.argv[:], sys.path[first_entry] = argv, [os.path.dirname(os.path.realpath(path))]
+        with open(path if source_file == argv[0] else source_file, "rb") as source:
+            code = compile(source.read(), path, "exec", dont_inherit=True)
+        exec(code, script.__dict__)
+
+
+def _report(error: BaseException, events: str | None) -> None:
+    """A forked child has no `events`: it is not the rank."""
+    import traceback
+
+    frames = error.__traceback__
+    while frames and (frames.tb_frame.f_globals is globals() or frames.tb_frame.f_globals is vars(runpy)):
+        frames = frames.tb_next
+    error.__traceback__ = frames
+    details = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        message = f"{type(error).__name__}: {str(error).strip()}".rstrip(": ")
+    except Exception:
+        message = type(error).__name__
+    if events:
+        tell(events, "exception", message=message[:2000], traceback=details[-16000:])
+    sys.excepthook(type(error), error, frames)
+
+
+if __name__ == "__main__":
+    main()
