@@ -34,10 +34,7 @@ class ChatTemplate:
         tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT_TEMPLATE
         self._tokenizer = tokenizer
         # With today's date in it, the samples would differ between time zones, and from yesterday's checkpoint.
-        self._source, dates = _TODAY.subn(
-            lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template()
-        )
-        self.is_dated = dates > 0
+        self._source = _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
 
     def render(self, chat: Chat, count: int | None = None, prompting: bool = False) -> str:
         """The first `count` messages. With `prompting`, the opening of an answer follows them."""

@@ -13,11 +13,9 @@ from .errors import TrainError, UsageError
 from .events import warn
 from .group import RankGroup
 from .output import OutputFolder, replacing, writing
-from .settings import Settings, can_resume, differences, differs_only_by_reading
+from .settings import Settings, differences, was_read_otherwise
 
 FORMAT = 1
-_READS_ALL = "rankdeck_reads_all_columns"
-"""Absent from the metadata of the first release's checkpoints."""
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -49,7 +47,7 @@ class Checkpoints:
     def save(self, step: int, state: Mapping[str, torch.Tensor], is_split: bool) -> None:
         """Write a whole checkpoint on every node. Of a split model, each rank gives the state of its own layers."""
         checkpoint = Checkpoint(step, self._output.attempt, self._settings, self._method)
-        metadata = {"rankdeck_format": str(FORMAT), _READS_ALL: "1", "rankdeck": json.dumps(asdict(checkpoint))}
+        metadata = {"rankdeck_format": str(FORMAT), "rankdeck": json.dumps(asdict(checkpoint))}
         shapes, pieces = (
             tensorfile.contents_of_all_ranks(state, self._group) if is_split else tensorfile.contents(state)
         )
@@ -105,9 +103,7 @@ class Checkpoints:
         if checkpoint.step != step:
             self._set_aside(path, f"it holds step {checkpoint.step}")
             return None
-        if can_resume(checkpoint.settings, self._settings):
-            return checkpoint
-        if _READS_ALL not in metadata and differs_only_by_reading(checkpoint.settings, self._settings):
+        if checkpoint.settings == self._settings or was_read_otherwise(checkpoint.settings, self._settings):
             return checkpoint
         if not self._is_whole(step):
             return None
@@ -176,8 +172,8 @@ class Checkpoints:
         changed = differences(checkpoint.method, self._method, "in the checkpoint", "now")
         if changed and self._group.rank == 0:
             warn(f"{changed}, so the loss may take another course from here")
-        if self._group.rank == 0 and not can_resume(checkpoint.settings, self._settings):
+        if self._group.rank == 0 and checkpoint.settings != self._settings:
             warn(
-                f"{path} is from a rankdeck that read less of this data, so it cannot be checked that the data is the "
-                "same. Training goes on with the samples as they are read now; --show-data prints them"
+                f"{path} is from an older rankdeck, so it cannot be checked that the data is the same. "
+                "Training goes on with the samples as they are read now; --show-data prints them"
             )

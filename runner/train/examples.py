@@ -130,7 +130,6 @@ class Columns:
                 self._notes.add(
                     f"a row that its {name} marks as bad is left out (--ignore-columns {name} keeps it)", place
                 )
-                self._notes.read_differently = True
                 return True
             if says_yes(cells.get(name)):
                 del cells[name]
@@ -154,7 +153,6 @@ class Columns:
                 else [{"role": role, "content": string(place, name, value)}]
                 for name, value, role in zip(names, values, ("user", "assistant"), strict=True)
             )
-            self._notes.read_differently |= not isinstance(values[0], list)
             # Preference data often repeats the prompt at the start of the chosen conversation.
             repeats = answered[-1:] != answered and asked[-1] in answered
             return self._conversation(place, answered if repeats else asked + answered, cells)
@@ -168,12 +166,11 @@ class Columns:
             if not is_empty(value := cells.pop(name, None)):
                 parts = value if isinstance(value, list) else [value]
                 texts += [string(place, name, each if isinstance(each, str) else as_json(each)) for each in parts]
-                self._notes.read_differently |= prompt_column != "instruction" or name not in ("input", "context")
         return texts
 
     def _conversation(self, place: str, turns: list[Message], cells: dict[str, Any]) -> Chat | None:
         """Joins the turns with the columns that belong to them, which it takes from the cells."""
-        count, notes = len(cells), self._notes
+        notes = self._notes
         if turns and turns[-1]["role"] != "assistant":
             answer = next((name for name in ("completion", "response", "output", "answer") if name in cells), None)
             if answer and isinstance(cells[answer], str):
@@ -191,7 +188,6 @@ class Columns:
                 messages.insert(0, system)
         listed = [unpacked(cells.pop(name, None)) for name in _TOOLS]
         tools = [tool for each in listed if not is_empty(each) for tool in (each if isinstance(each, list) else [each])]
-        notes.read_differently |= len(cells) < count
         if not any(map(is_answer, messages)):
             notes.add("a conversation with no answer to learn, in the role assistant, is left out", place)
             return None

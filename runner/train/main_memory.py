@@ -1,7 +1,5 @@
 """How much main memory this process may still take, and how it reuses what it has."""
 
-import ctypes
-import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,19 +7,6 @@ from pathlib import Path
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a pass's memory for the next, as torch's allocator does on a GPU.
-
-    By default it gives large blocks back to the kernel, and each step pays again to have their pages cleared. That
-    costs most on the rank with the largest share, and after each change of shares.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that glibc allows.
 
 
 def available(with_swap: bool = False) -> int | None:

@@ -75,8 +75,6 @@ def _message(place: str, title: str, fields: dict[str, Any], notes: Notes) -> Me
         understood = name in (*VERDICTS, "mask", "masked") and (says_no(value) or says_yes(value))
         if not understood and not is_empty(value):
             notes.add(f"the field {name!r} of a message is not used", place)
-    renamed = written != role and written not in ("human", "gpt", "model")
-    notes.read_differently |= renamed or len(message) > 2
     return message
 
 

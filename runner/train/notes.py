@@ -4,8 +4,6 @@
 class Notes:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[int, str]] = {}
-        self.read_differently = False
-        """Whether rankdeck's first release would have made other samples of this data."""
 
     def add(self, remark: str, place: str) -> None:
         count, first = self._seen.get(remark, (0, place))

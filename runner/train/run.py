@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from . import main_memory, tensorfile
+from . import tensorfile
 from .checkpoints import Checkpoints
 from .errors import UsageError
 from .events import Stop, saving, warn
@@ -169,8 +169,6 @@ class Training:
     def _train(self, step: int, metrics: Metrics, profile: Callable[[], None]) -> int:
         options, sync = self._options, self._sync
         extra = {} if step else {f"initial_{name}": value for name, value in self._evaluate(0).items()}
-        if self._group.device.type == "cpu":
-            main_memory.keep_freed_memory()
         self._stop.begin_training()
         self._group.barrier()
         self._stepper.restart_clock()

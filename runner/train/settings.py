@@ -6,7 +6,7 @@ from typing import Any
 from .errors import UsageError
 from .group import RankGroup
 from .options import Options
-from .task import DATE_FIXED, READ_IN_FULL, Course, Task
+from .task import TEXT_READING, Course, Task
 
 Settings = dict[str, Any]
 
@@ -38,23 +38,14 @@ def learning_settings(options: Options, task: Task) -> Settings:
     return settings
 
 
-def can_resume(stored: Settings, now: Settings) -> bool:
-    """Whether a checkpoint's settings are this run's.
+def was_read_otherwise(stored: Settings, now: Settings) -> bool:
+    """Whether a checkpoint has this run's settings, but comes from a release that made other samples of text.
 
-    Early checkpoints have their own day's date in the checksum of dated chats, so only the count can be compared.
-    """
-    before, data = str(stored.get("--dataset")), now["--dataset"]
-    dated = data.endswith(DATE_FIXED) and not before.endswith(DATE_FIXED) and before.split()[:1] == data.split()[:1]
-    return stored == now | ({"--dataset": before} if dated else {})
-
-
-def differs_only_by_reading(stored: Settings, now: Settings) -> bool:
-    """Whether a checkpoint of the first release may be of this run, although its samples are others.
-
-    That release read less of some rows. So the samples, and the steps that their number gives, cannot be compared.
+    Then neither the samples nor the number of steps that follows from them can be compared.
     """
     excused = {name: stored.get(name) for name in ("--dataset", "--max-steps") if name in now}
-    return READ_IN_FULL in now["--dataset"] and stored == now | excused
+    is_older = now["--dataset"].endswith(TEXT_READING) and not str(stored.get("--dataset")).endswith(TEXT_READING)
+    return is_older and stored == now | excused
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], one_place: str, other_place: str) -> str:

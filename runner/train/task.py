@@ -24,11 +24,8 @@ IGNORED = -100
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 """The model's keyword arguments, and a label for each row of its logits."""
 
-DATE_FIXED = ", at a fixed date"
-"""Ends the fingerprint of samples whose chat template would have written the day's date."""
-
-READ_IN_FULL = ", read in full"
-"""In the fingerprint of samples that use parts of their rows which rankdeck's first release did not read."""
+TEXT_READING = " (reading 2)"
+"""Ends the fingerprint of text samples. Raise the number when a release makes other samples of the same files."""
 
 
 @dataclass(frozen=True)

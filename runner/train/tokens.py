@@ -16,19 +16,17 @@ from .errors import UsageError
 from .examples import Chat, Example, Pair, Text
 from .messages import REASONING
 from .notes import Notes
-from .task import DATE_FIXED, IGNORED, READ_IN_FULL, Batch, Samples
+from .task import IGNORED, TEXT_READING, Batch, Samples
 
 _SYNTHETIC_COUNT = 8192
 _SYNTHETIC_WORDS = 512
 
 
 def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: str, notes: Notes) -> Samples:
-    cutter = _Cutter(tokenizer, length, notes)
-    samples = corpus.store(cutter.samples(examples))
+    samples = corpus.store(_Cutter(tokenizer, length, notes).samples(examples))
     if not samples.ids:
         raise UsageError(f"{source} has nothing to learn from: {'; '.join(notes.lines()) or 'it holds no text'}.")
-    fingerprint = samples.fingerprint + (READ_IN_FULL if notes.read_differently else "")
-    return replace(samples, fingerprint=fingerprint + DATE_FIXED if cutter.is_dated else fingerprint)
+    return replace(samples, fingerprint=samples.fingerprint + TEXT_READING)
 
 
 class _Cutter:
@@ -36,13 +34,10 @@ class _Cutter:
 
     def __init__(self, tokenizer: Any, length: int, notes: Notes) -> None:
         self._tokenizer, self._length, self._notes = tokenizer, length, notes
-        self.is_dated = False
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        template = ChatTemplate(self._tokenizer)
-        self.is_dated = template.is_dated
-        return template
+        return ChatTemplate(self._tokenizer)
 
     def samples(self, examples: Iterable[Example]) -> Iterator[Tokenized]:
         length = self._length
@@ -64,7 +59,6 @@ class _Cutter:
         tokenizer = self._tokenizer
         tokens = _encode(tokenizer, text.text) if text.text.strip() else []
         for piece in text.rest:
-            self._notes.read_differently = True
             yield tokens[:-1] if tokens[-1:] == _encode(tokenizer, "a")[-1:] == [tokenizer.eos_token_id] else tokens
             # After a word, since some tokenizers put a space before the start of a text.
             tokens = _encode(tokenizer, f"a{piece}", special=False) if piece.startswith(" ") else []
@@ -78,7 +72,6 @@ class _Cutter:
             tokens, learnt = _pair(self._tokenizer, example)
         else:
             chat = self._template.adapt(example)
-            self._notes.read_differently |= chat != example
             tokens, learnt = _chat(self._tokenizer, self._template, chat, self._notes)
         # Nothing predicts the first token.
         if not any(learnt[1:length]):

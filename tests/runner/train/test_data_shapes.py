@@ -11,6 +11,7 @@ from rankdeck.runner.train import tensorfile
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.language import show_data
 from rankdeck.runner.train.options import parse
+from rankdeck.runner.train.task import TEXT_READING
 from tests.runner.train.ranks import metrics, train
 
 LAMP = {"type": "function", "function": {"name": "lamp", "description": "Switches the porch lamp"}}
@@ -148,8 +149,7 @@ def test_show_data_prints_only_samples_and_writes_nothing(tmp_path, tiny_llama, 
     assert not (tmp_path / "output").exists()
 
 
-def test_the_first_releases_checkpoint_resumes_on_data_that_is_now_read_in_full(tmp_path, tiny_llama):
-    """That release made of these rows what --ignore-columns makes of them now."""
+def test_an_older_releases_checkpoint_resumes_with_a_warning(tmp_path, tiny_llama):
     rows = [{"question": f"Shelf {n}?", "context": "Jam.", "answer": "Four", "label": n > 0} for n in range(4)]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = ("--model", tiny_llama, "--dataset", "a.jsonl", "--global-batch-size", 2)
@@ -159,8 +159,9 @@ def test_the_first_releases_checkpoint_resumes_on_data_that_is_now_read_in_full(
     (path,) = (tmp_path / "output/checkpoints").iterdir()
     tensors = {name: each.clone() for name, each in load_file(path).items()}
     metadata = {name: tensorfile.read_metadata(path)[name] for name in ("rankdeck_format", "rankdeck")}
+    metadata["rankdeck"] = metadata["rankdeck"].replace(TEXT_READING, "")
     with path.open("wb") as file:
         tensorfile.write(file, tensors, metadata)
-    assert "read less of this data" in train([tmp_path], *flags, "--max-steps", 2).log()
+    assert "from an older rankdeck" in train([tmp_path], *flags, "--max-steps", 2).log()
     train([tmp_path], *flags, "--max-steps", 3)
     assert [record["step"] for record in metrics(tmp_path)] == [1, 2, 3]

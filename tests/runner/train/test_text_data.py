@@ -14,8 +14,7 @@ from rankdeck.runner.train.examples import Chat, Columns, Pair, Text
 from rankdeck.runner.train.notes import Notes
 from rankdeck.runner.train.options import parse
 from rankdeck.runner.train.records import read_source
-from rankdeck.runner.train.settings import can_resume
-from rankdeck.runner.train.task import DATE_FIXED, IGNORED
+from rankdeck.runner.train.task import IGNORED
 from rankdeck.runner.train.tokens import tokenize
 
 TURNS = [
@@ -219,22 +218,8 @@ def test_a_template_that_writes_todays_date_gives_the_same_samples_every_day(tok
     tokenizer.chat_template = "26 Jul 2024, 2024" + template
     expected = tokenize([Chat("", TURNS)], tokenizer, 200, "data", Notes()).fingerprint
     dated = tokenizer.chat_template = """{{ strftime_now("%d %b %Y") }}, {{ strftime_now('%Y') }}""" + template
-    assert tokenize([Chat("", TURNS)], tokenizer, 200, "data", Notes()).fingerprint == expected + DATE_FIXED
+    assert tokenize([Chat("", TURNS)], tokenizer, 200, "data", Notes()).fingerprint == expected
     assert tokenizer.chat_template == dated
-
-
-@pytest.mark.parametrize(
-    ("stored", "now", "resumes"),
-    [
-        ("9 samples aa", f"9 samples bb{DATE_FIXED}", True),
-        ("8 samples aa", f"9 samples bb{DATE_FIXED}", False),
-        (f"9 samples aa{DATE_FIXED}", f"9 samples bb{DATE_FIXED}", False),
-        ("9 samples aa", "9 samples bb", False),
-    ],
-)
-def test_a_checkpoint_from_before_the_date_was_fixed_resumes(stored, now, resumes):
-    assert can_resume({"--dataset": stored, "--lr": 1}, {"--dataset": now, "--lr": 1}) == resumes
-    assert not can_resume({"--dataset": stored, "--lr": 1}, {"--dataset": now, "--lr": 2})
 
 
 def test_a_tokenizer_with_no_template_gets_a_plain_one(tokenizer):
@@ -275,7 +260,7 @@ def test_samples_are_the_same_read_in_pieces_and_mapped_from_disk(tokenizer, tmp
     monkeypatch.setattr(corpus, "BLOCK_TOKENS", 100)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     mapped = tokenize(read(tmp_path / name), tokenizer, 20, "data", Notes())
-    assert mapped.fingerprint.startswith(whole.fingerprint)
+    assert mapped.fingerprint == whole.fingerprint
     assert mapped.load(list(mapped.ids))[1].equal(whole.load(list(whole.ids))[1])
     assert str(tmp_path / "cache") in Path("/proc/self/maps").read_text()
     assert not list((tmp_path / "cache").iterdir())
