@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .cells import VERDICTS, as_json, filled, is_empty, plain, says_no, says_yes, string, unpacked
+from .cells import VERDICTS, Notes, as_json, filled, is_empty, plain, says_no, says_yes, string, unpacked
 from .errors import UsageError
 from .messages import Message, is_answer, read_turns
-from .notes import Notes
 from .options import Options
 from .records import Row
 

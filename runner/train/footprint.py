@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from . import hardware, main_memory
+from . import hardware
 from .errors import TrainError
 from .group import RankGroup
 from .lora import lora_targets
@@ -54,7 +54,7 @@ def room(device: torch.device, with_swap: bool = False) -> int | None:
     """The bytes that this rank may take: of its GPU, or its part of the node's main memory."""
     if device.type == "cuda":
         return hardware.free_memory(device)
-    available = main_memory.available(with_swap)
+    available = hardware.free_main_memory(with_swap)
     return None if available is None else available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 

@@ -1,17 +1,19 @@
-"""This rank's device, and the choices that depend on every rank's device."""
+"""This rank's device and memory, and the choices that depend on every rank's device."""
 
 import os
 import re
 import resource
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from . import main_memory
 from .errors import TrainError, UsageError, first_line
 
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Left free beside torch's allocator: for CUDA's own libraries, and where memory is unified for the whole system.
 _SPARE_ON_A_CARD = 2**28
@@ -92,7 +94,7 @@ def free_memory(device: torch.device) -> int | None:
     free, total = torch.cuda.mem_get_info(device)
     if torch.cuda.get_device_properties(device).is_integrated:
         # CUDA counts the page cache as taken, although the kernel would give it up.
-        return max(0, (main_memory.available() or free) - int(total * _SPARE_PART_OF_UNIFIED))
+        return max(0, (free_main_memory() or free) - int(total * _SPARE_PART_OF_UNIFIED))
     return max(0, int(free) - _SPARE_ON_A_CARD)
 
 
@@ -141,3 +143,32 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The last is all that oneDNN says when it cannot allocate.
     signs = r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc|could not create a primitive$"
     return re.search(signs, str(error)) is not None
+
+
+def free_main_memory(with_swap: bool = False) -> int | None:
+    """Bytes that this process may still take, within its control groups' limits. None on systems other than Linux."""
+    try:
+        machine = _figures(PROC / "meminfo")
+    except OSError:
+        return None
+    free = 1024 * (machine["MemAvailable"] + (machine["SwapFree"] if with_swap else 0))
+    return max(0, min([free, *_room_in_control_groups()]))
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", path.read_text(), re.MULTILINE)}
+
+
+def _room_in_control_groups() -> Iterator[int]:
+    """What each limit leaves, as set by Docker or systemd. The page cache does not count as taken."""
+    membership = PROC / "self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit, taken = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        own = Path(name.lstrip("/"))
+        for folder in (CGROUPS / controllers / each for each in (own, *own.parents)):
+            # A group with no limit has no such file, or "max" in it.
+            with suppress(OSError, ValueError, KeyError):
+                yield int((folder / limit).read_text()) - _figures(folder / "memory.stat")[taken]

@@ -1,7 +1,8 @@
-"""Image samples: synthetic, from a folder with one subfolder a class, or from the datasets library."""
+"""The image models and their samples: synthetic, from a folder of classes, or from the datasets library."""
 
 import hashlib
 import io
+import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from . import hub, tensorfile
+from . import records, tensorfile
 from .errors import UsageError, first_line, require
-from .group import as_tensor
+from .group import RankGroup, as_tensor
 from .options import IMAGE_DATASETS, Options
-from .task import Batch, Samples
+from .task import Batch, Samples, Task, hold_out
 
 _HUB_NAMES = {"cifar10": "uoft-cs/cifar10", "cifar100": "uoft-cs/cifar100"}
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm"}
@@ -67,7 +69,7 @@ def _renumbered(split: _Split, classes: list[str]) -> Samples:
 
 def _image_folder(name: str) -> Path | None:
     folder = Path(name).expanduser()
-    return folder if name not in IMAGE_DATASETS and folder.is_dir() and not hub.is_datasets_folder(folder) else None
+    return folder if name not in IMAGE_DATASETS and folder.is_dir() and not records.is_datasets_folder(folder) else None
 
 
 def _splits(name: str, options: Options, side: int) -> tuple[_Split, _Split | None]:
@@ -127,7 +129,7 @@ def _from_folder(folder: Path, side: int) -> _Split:
 
 
 def _from_datasets(name: str, options: Options, side: int) -> tuple[_Split, _Split | None]:
-    train, held = hub.load_splits(name, options.dataset_config)
+    train, held = records.load_splits(name, options.dataset_config)
     datasets = require("datasets", f"--dataset {name}")
     pictures = [column for column, kind in train.features.items() if isinstance(kind, datasets.Image)]
     # In CIFAR-100, fine_label comes before coarse_label.
@@ -193,3 +195,47 @@ def _decoded(read: Callable[[int], bytes], place: Callable[[int], str], labels: 
         return {"pixel_values": pixels.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)}, targets[ids]
 
     return Samples(range(count), load, checksum.hexdigest()[:16])
+
+
+class SimpleCNN(nn.Module):
+    """A small classifier. With no dropout or batch norm, its loss does not depend on how a batch is split."""
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, width, 3, padding=1)
+        self.conv2 = nn.Conv2d(width, 2 * width, 3, padding=1)
+        self.hidden = nn.Linear(2 * width * 8 * 8, 16 * width)
+        self.head = nn.Linear(16 * width, classes)
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        features = pixel_values.contiguous(memory_format=torch.channels_last)
+        for conv in (self.conv1, self.conv2):
+            features = nn.functional.max_pool2d(conv(features), 2).relu()
+        if features.shape[-2:] != (8, 8):
+            features = nn.functional.adaptive_avg_pool2d(features, 8)
+        logits: torch.Tensor = self.head(self.hidden(features.flatten(1)).relu())
+        return logits
+
+
+def image_task(options: Options, group: RankGroup) -> Task:
+    samples, separate, classes = load_images(options)
+    train, held_out = hold_out(samples, separate, options)
+    if options.model == "resnet50":
+        transformers = require("transformers", "--model resnet50")
+        transformers.logging.disable_progress_bar()
+        # The configuration's defaults are ResNet-50.
+        config = transformers.ResNetConfig(
+            id2label=dict(enumerate(classes)), label2id={name: label for label, name in enumerate(classes)}
+        )
+        resnet = transformers.ResNetForImageClassification(config).to(group.device)
+        return Task(resnet, "resnet50", train, held_out, resnet.save_pretrained)
+    width = options.width or 32
+    model = SimpleCNN(len(classes), width).to(group.device)
+
+    def export(folder: Path) -> None:
+        with (folder / "model.safetensors").open("wb") as file:
+            tensorfile.write(file, model.state_dict(), {"format": "pt"})
+        description = {"format": 1, "model": "simple_cnn", "width": width, "classes": classes}
+        (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
+
+    return Task(model, f"simple_cnn of width {width}", train, held_out, export)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from .cells import VERDICTS, as_json, filled, is_empty, plain, says_no, says_yes, string, unpacked
+from .cells import VERDICTS, Notes, as_json, filled, is_empty, plain, says_no, says_yes, string, unpacked
 from .errors import UsageError
-from .notes import Notes
 
 Message = dict[str, Any]
 """`role`, `content` and what else a chat template reads. `weight` is 0 on an answer that is not to be learnt."""

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -13,21 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from . import hardware
 from .events import warn
 from .group import RankGroup
-from .task import IGNORED, Samples
+from .task import IGNORED, Samples, Totals
 
 TOO_LARGE = (
     "runs out of memory with one sample in a pass. Try --gradient-checkpointing, --lora, --load-in-4bit, "
     "--split layers, a smaller --seq-len or --image-size, or leave that node out."
 )
-
-
-@dataclass
-class Totals:
-    loss: float = 0.0
-    correct: float = 0.0
-    data_seconds: float = 0.0
-    idle_seconds: float = 0.0
-    """Spent waiting for other ranks in mid-batch, as the ranks of a split model do."""
 
 
 def in_parts(ids: list[int], most: int) -> list[list[int]]:

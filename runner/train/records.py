@@ -1,4 +1,4 @@
-"""Rows from text, JSON Lines, JSON and CSV files, each with the place that an error would name."""
+"""Rows from text, JSON and CSV files or the datasets library, each with the place that an error would name."""
 
 import csv
 import json
@@ -8,8 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from . import hub, textfile
-from .errors import UsageError
+from . import textfile
+from .errors import UsageError, first_line, require
 
 Row = tuple[str, dict[str, Any] | Iterator[str]]
 """Where it is from, and its columns or, for a text file, the pieces of its text."""
@@ -32,11 +32,11 @@ def read_source(name: str, config: str | None, is_header: Callable[[list[str]], 
     path = Path(name).expanduser()
     if path.is_file() and path.suffix != ".parquet":
         return [read_file(path, is_header)]
-    if path.is_dir() and not hub.is_datasets_folder(path):
+    if path.is_dir() and not is_datasets_folder(path):
         return [(row for file in _files_in(path) for row in read_file(file, is_header))]
     if path.suffix.lower() in _TEXT[1:] + _JSON + _TABLES:
-        hub.must_exist(name)
-    splits = hub.load_splits(str(path) if path.exists() else name, config)
+        _must_exist(name)
+    splits = load_splits(str(path) if path.exists() else name, config)
     return [
         _numbered(split, f"{name}, {title}")
         for split, title in zip(splits, ("training", "held-out"), strict=True)
@@ -51,7 +51,7 @@ def _numbered(split: Any, title: str) -> Iterator[Row]:
 def named_as_held_out(name: str) -> list[Path]:
     """The files of a folder whose names suggest that they were not meant for training."""
     folder = Path(name).expanduser()
-    if not folder.is_dir() or hub.is_datasets_folder(folder):
+    if not folder.is_dir() or is_datasets_folder(folder):
         return []
     return [path for path in _files_in(folder) if _HELD_OUT & {path.stem.lower(), *path.relative_to(folder).parts}]
 
@@ -213,3 +213,38 @@ def _table_rows(path: Path, text: Iterator[str], is_header: Callable[[list[str]]
                 f"Put quotes round text that holds {delimiter!r} or a line break."
             )
         yield place, dict(zip(header, cells, strict=False))
+
+
+def is_datasets_folder(folder: Path) -> bool:
+    saved = any((folder / name).exists() for name in ("dataset_dict.json", "dataset_info.json"))
+    return saved or any(any(folder.glob(f"{'*/' * depth}*.parquet")) for depth in (0, 1))
+
+
+def _must_exist(name: str) -> None:
+    if not Path(name).expanduser().exists():
+        raise UsageError(f"{name} does not exist in {Path.cwd()}. Check the path, on every node.")
+
+
+def load_splits(name: str, config: str | None) -> tuple[Any, Any]:
+    """The training split that the datasets library loads, and the held-out one or None."""
+    if name.startswith(("/", ".", "~")) or name.endswith(("/", ".parquet")) or name.count("/") > 1:
+        _must_exist(name)
+    datasets = require("datasets", f"--dataset {name}")
+    datasets.disable_progress_bars()
+    saved = any((Path(name) / marker).exists() for marker in ("dataset_dict.json", "state.json"))
+    try:
+        if name.endswith(".parquet"):
+            loaded = datasets.load_dataset("parquet", data_files=name)
+        else:
+            loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config)
+    except Exception as error:
+        raise UsageError(
+            f"--dataset {name} is no text file or image folder here, and datasets cannot load it: {first_line(error)}"
+        ) from error
+    if not isinstance(loaded, dict):
+        return loaded, None
+    if len(loaded) == 1:
+        return next(iter(loaded.values())), None
+    if "train" not in loaded:
+        raise UsageError(f"--dataset {name} has no split named train, only {', '.join(loaded)}.")
+    return loaded["train"], next((loaded[each] for each in ("validation", "test") if each in loaded), None)

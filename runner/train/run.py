@@ -84,7 +84,7 @@ def _load_together(options: Options, group: RankGroup) -> Task:
 def load_task(options: Options, group: RankGroup) -> Task:
     torch.manual_seed(options.seed)
     if options.trains_images:
-        from .vision import image_task
+        from .images import image_task
 
         return image_task(options, group)
     from .language import language_task

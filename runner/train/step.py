@@ -14,9 +14,9 @@ from .errors import TrainError
 from .events import Stop
 from .group import RankGroup
 from .options import Options
-from .passes import TOO_LARGE, Passes, Totals
+from .passes import TOO_LARGE, Passes
 from .sync.base import Sync
-from .task import Course, Task
+from .task import Course, Task, Totals
 
 _FIRST_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_SCALE = 1000

@@ -6,15 +6,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from .errors import UsageError
 from .options import Options
-
-if TYPE_CHECKING:
-    from .split.pipeline import Pipeline
 
 _MOST_HELD_OUT = 512
 
@@ -48,13 +45,34 @@ class Samples:
         return Samples(ids, self.load, self.fingerprint, self.lengths, self.targets)
 
 
+@dataclass
+class Totals:
+    loss: float = 0.0
+    correct: float = 0.0
+    data_seconds: float = 0.0
+    idle_seconds: float = 0.0
+    """Spent waiting for other ranks in mid-batch, as the ranks of a split model do."""
+
+
+class PassRunner(Protocol):
+    """Runs samples through a model, whole or split. A result of None means that memory ran out."""
+
+    size: int
+
+    def train(
+        self, samples: Samples, ids: list[int], factor: float, before_last: Callable[[], None]
+    ) -> Totals | None: ...
+
+    def evaluate(self, samples: Samples, ids: list[int]) -> Totals | None: ...
+
+
 @dataclass(frozen=True)
 class Split:
     """What differs when each rank holds a part of the model."""
 
     runs: list[range]
     """Each rank's layers."""
-    passes: "Pipeline"
+    passes: PassRunner
     export: Callable[[Path, Path], None]
     """Writes the final model from a checkpoint, as no rank has all of it."""
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from .cells import Notes
 from .events import warn
 from .examples import Columns, Example
-from .notes import Notes
 from .options import Options
 from .records import Row, named_as_held_out, read_source
 from .task import IGNORED, Samples

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from . import corpus
-from .cells import as_json
+from .cells import Notes, as_json
 from .chat_template import ChatTemplate
 from .corpus import Tokenized
 from .errors import UsageError
 from .examples import Chat, Example, Pair, Text
 from .messages import REASONING
-from .notes import Notes
 from .task import IGNORED, TEXT_READING, Batch, Samples
 
 _SYNTHETIC_COUNT = 8192

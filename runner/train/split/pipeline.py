@@ -16,8 +16,8 @@ import torch.distributed as dist
 from .. import hardware
 from ..events import warn
 from ..group import RankGroup
-from ..passes import Totals, in_parts, summed_loss
-from ..task import Batch, Samples
+from ..passes import in_parts, summed_loss
+from ..task import Batch, Samples, Totals
 from .deal import micro_batches_under_way
 from .stage import Stage
 

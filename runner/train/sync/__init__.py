@@ -3,10 +3,9 @@
 from ..group import RankGroup
 from ..options import Options
 from ..weights import Weights
-from .base import Sync
+from .base import Layers, Sync
 from .dense import Dense
 from .diloco import DiLoCo
-from .layers import Layers
 from .powersgd import PowerSGD
 
 

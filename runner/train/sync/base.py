@@ -1,5 +1,7 @@
 """The points in a step at which a sync mode can act."""
 
+import math
+
 import torch
 
 from ..group import RankGroup
@@ -56,3 +58,12 @@ class Sync:
     def bytes_per_step(self) -> float:
         """The size of what is all-reduced, averaged over steps."""
         raise NotImplementedError
+
+
+class Layers(Sync):
+    """With `--split layers` no two ranks train the same weights, so no gradient is sent."""
+
+    name = "layers"
+
+    def gradient_norm(self) -> float:
+        return math.hypot(*(norm for (norm,) in self.group.exchange([self.weights.gradient_norm()])))

@@ -8,9 +8,9 @@ import time
 import psutil
 import torch
 
-from rankdeck.runner.train import hardware, main_memory, tensorfile
+from rankdeck.runner.train import hardware, tensorfile
+from rankdeck.runner.train.images import SimpleCNN
 from rankdeck.runner.train.sync.dense import Dense
-from rankdeck.runner.train.vision import SimpleCNN
 
 
 def _before_model(hook):
@@ -113,7 +113,7 @@ def unlike_nccl_versions(rank):
 
 def with_room(sizes, rank):
     """For functools.partial. Each rank has that many bytes of main memory."""
-    main_memory.available = lambda with_swap=False: sizes[rank]
+    hardware.free_main_memory = lambda with_swap=False: sizes[rank]
 
 
 def no_memory_for_two_samples_on_rank_1(rank):

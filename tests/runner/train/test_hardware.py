@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rankdeck.runner.train import hardware, main_memory
+from rankdeck.runner.train import hardware
 from rankdeck.runner.train.errors import UsageError
 from tests.runner.train import faults
 from tests.runner.train.ranks import TINY_CNN, train
@@ -21,8 +21,8 @@ def system(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(main_memory, "PROC", tmp_path / "proc")
-    monkeypatch.setattr(main_memory, "CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(hardware, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(hardware, "CGROUPS", tmp_path / "cgroup")
     write("proc/meminfo", f"MemFree:  1024 kB\nMemAvailable:   {100 * 2**20} kB\nSwapFree: {2**20} kB\n")
     return write
 
@@ -44,16 +44,16 @@ def test_the_allocator_is_capped_from_free_memory(system, monkeypatch, unified, 
 
 
 def test_main_memory_is_the_least_that_any_control_group_leaves(system):
-    assert (main_memory.available(), main_memory.available(with_swap=True)) == (100 * GIB, 101 * GIB)
+    assert (hardware.free_main_memory(), hardware.free_main_memory(with_swap=True)) == (100 * GIB, 101 * GIB)
     system("proc/self/cgroup", "3:cpu:/\n0::/outer/inner\n")
     system("cgroup/outer/inner/memory.max", "max\n")
     system("cgroup/outer/memory.max", f"{8 * GIB}\n")
     system("cgroup/outer/memory.stat", f"anon {GIB}\nfile {6 * GIB}\n")
-    assert main_memory.available() == 7 * GIB
+    assert hardware.free_main_memory() == 7 * GIB
     system("proc/self/cgroup", "4:memory:/job\n")
     system("cgroup/memory/job/memory.limit_in_bytes", f"{4 * GIB}\n")
     system("cgroup/memory/job/memory.stat", f"total_rss {GIB}\n")
-    assert main_memory.available() == 3 * GIB
+    assert hardware.free_main_memory() == 3 * GIB
 
 
 def test_unlike_nccl_versions_fall_back_to_gloo_and_say_so(nodes):

@@ -8,10 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.train import corpus, hub, textfile
+from rankdeck.runner.train import corpus, records, textfile
+from rankdeck.runner.train.cells import Notes
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.examples import Chat, Columns, Pair, Text
-from rankdeck.runner.train.notes import Notes
 from rankdeck.runner.train.options import parse
 from rankdeck.runner.train.records import read_source
 from rankdeck.runner.train.task import IGNORED
@@ -118,7 +118,7 @@ def test_a_datasets_folder_brings_its_own_held_out_split(tmp_path):
 
 
 def test_an_empty_training_split_is_not_replaced_by_the_held_out_one(monkeypatch):
-    monkeypatch.setattr(hub, "load_splits", lambda *_: ([], [{"text": "held"}]))
+    monkeypatch.setattr(records, "load_splits", lambda *_: ([], [{"text": "held"}]))
     assert read("some/name") == []
 
 
