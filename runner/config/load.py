@@ -1,5 +1,7 @@
 """Finds cluster.toml and turns it into a Config, or into an error that names the key and the fix."""
 
+import contextlib
+import dataclasses
 import itertools
 import re
 import sys
@@ -10,6 +12,7 @@ from typing import Any, get_args
 from ..agent.model.spec import Launcher
 from ..agent.sync.files import within
 from ..errors import UsageError
+from ..findings import Finding
 from . import identity, values
 from .encoding import read_text
 from .model import TRAINER_MODULE, Compression, Config, Job, Node, Tunnel, suggestion
@@ -24,6 +27,9 @@ FILE_NAME = "cluster.toml"
 MAX_NODES = 1024
 TRAINER_STOP_GRACE = 120
 NAME = re.compile(r"\w[\w.-]{0,62}")
+_HEADING = re.compile(r"""\s*\[+\s*["']?\w""")
+_JOB_HEADING = re.compile(r"""\s*\[\s*jobs\s*\.\s*([\w-]+|"[^"]+"|'[^']+')""")
+_MOST_JOBS_TRIED = 100
 
 Readers = Mapping[str, Callable[[object], object]]
 
@@ -92,15 +98,55 @@ def load_config(path: Path) -> Config:
 
 
 def parse_config(text: str, path: Path) -> Config:
+    """A mistake inside a job is kept in `Job.mistake` and not raised, so that runs can still be stopped."""
+    unreadable: dict[str, Job] = {}
     try:
-        document = tomllib.loads(text)
+        document = _toml(text, path)
+    except UsageError as error:
+        rest, unreadable = _without_unreadable_jobs(text, path)
+        try:
+            document = _toml(rest, path)
+        except UsageError:
+            raise error from None
+    try:
+        config = _config(document, path)
+    except Invalid as error:
+        raise _located(error, path) from None
+    return dataclasses.replace(config, jobs={**config.jobs, **unreadable})
+
+
+def _toml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.", _syntax_fix(text, str(error))) from None
-    try:
-        return _config(document, path)
-    except Invalid as error:
-        problem, fix = error.args
-        raise UsageError(f"{path}: {problem}.", fix) from None
+
+
+def _located(error: Invalid, path: Path) -> UsageError:
+    problem, fix = error.args
+    return UsageError(f"{path}: {problem}.", fix)
+
+
+def _without_unreadable_jobs(text: str, path: Path) -> tuple[str, dict[str, Job]]:
+    """`text` without the jobs whose own lines are not valid TOML, and a stand-in for each of those."""
+    owner, lines = None, []
+    for line in text.split("\n"):
+        if _HEADING.match(line):
+            heading = _JOB_HEADING.match(line)
+            owner = heading[1].strip("\"'") if heading else None
+        lines.append((owner, line))
+    unreadable = {}
+    for name in itertools.islice(dict.fromkeys(owner for owner, _ in lines if owner), _MOST_JOBS_TRIED):
+        try:
+            # The other lines stay as empty ones, so that the error has the right line number.
+            _toml("\n".join(line if owner == name else "" for owner, line in lines), path)
+        except UsageError as error:
+            unreadable[name] = Job(name, (), (), mistake=_mistake(name, error))
+    return "\n".join(line for owner, line in lines if owner not in unreadable), unreadable
+
+
+def _mistake(job: str, error: UsageError) -> Finding:
+    return Finding("config-invalid", "error", None, f"the job {job} has a mistake", error.message, error.fix)
 
 
 def _syntax_fix(text: str, complaint: str) -> str:
@@ -143,36 +189,50 @@ def _home_of(key: str) -> str | None:
     return "Move it to the top of the file, above the first table." if key in TOP_KEYS else None
 
 
-def _entries(section: str, tables: Mapping[str, object], readers: Readers) -> dict[str, dict[str, Any]]:
-    entries = {}
-    for name, table in tables.items():
-        if not NAME.fullmatch(name):
-            raise Invalid(f"`{section}.{name}` has an unusable name", "Use up to 63 letters, digits, . _ and -.")
-        if not isinstance(table, dict):
-            raise Invalid(f"`{section}.{name}` must be a table", f"Put its keys under [{section}.NAME].")
-        for key, value in table.items():
-            if key not in readers and isinstance(value, dict) and (key.isdigit() or value.keys() & readers.keys()):
-                raise Invalid(f"unknown key `{section}.{name}.{key}`", f'Quote a name with dots: [{section}."a.b"].')
-        entries[name] = _read(table, readers, f"{section}.{name}.")
-    return entries
+def _entry(section: str, name: str, table: object, readers: Readers) -> dict[str, Any]:
+    """The settings of one node or job."""
+    if not NAME.fullmatch(name):
+        raise Invalid(f"`{section}.{name}` has an unusable name", "Use up to 63 letters, digits, . _ and -.")
+    if not isinstance(table, dict):
+        raise Invalid(f"`{section}.{name}` must be a table", f"Put its keys under [{section}.NAME].")
+    for key, value in table.items():
+        if key not in readers and isinstance(value, dict) and (key.isdigit() or value.keys() & readers.keys()):
+            raise Invalid(f"unknown key `{section}.{name}.{key}`", f'Quote a name with dots: [{section}."a.b"].')
+    return _read(table, readers, f"{section}.{name}.")
 
 
 def _config(document: Mapping[str, object], path: Path) -> Config:
     top = _read(document, TOP_KEYS, "")
     defaults = _read(top.get("defaults", {}), NODE_KEYS, "defaults.")
+    entries = {name: _entry("nodes", name, table, NODE_KEYS) for name, table in top.get("nodes", {}).items()}
     nodes = {
         name: Node(name, **{**defaults, **own, "env": {**defaults.get("env", {}), **own.get("env", {})}})
-        for name, own in _entries("nodes", top.get("nodes", {}), NODE_KEYS).items()
+        for name, own in entries.items()
     }
     if not nodes:
         raise Invalid("`nodes` names no node", "Add one:\n  [nodes.desktop]\n  local = true")
     if len(nodes) > MAX_NODES:
         raise Invalid(f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects.")
-    jobs = {name: _job(name, own, nodes) for name, own in _entries("jobs", top.get("jobs", {}), JOB_KEYS).items()}
+    jobs = {}
+    for name, table in top.get("jobs", {}).items():
+        try:
+            jobs[name] = _job(name, _entry("jobs", name, table, JOB_KEYS), nodes)
+        except Invalid as error:
+            jobs[name] = _faulty_job(name, table, _located(error, path))
     root = path.parent.resolve()
     name = top.get("name") or identity.default_name(root)
     renamed = "name" not in top and name != (root.name or "rankdeck")
     return Config(name, root, path, nodes, jobs, keys=top.get("keys", {}), tunnel=top.get("tunnel"), renamed=renamed)
+
+
+def _faulty_job(name: str, table: object, error: UsageError) -> Job:
+    """A job that cannot start. It keeps what other jobs must know of it: its paths and its secrets."""
+    settings: dict[str, Any] = {}
+    for key in ("shared", "inputs", "exclude", "env", "pass_env"):
+        if isinstance(table, dict) and key in table:
+            with contextlib.suppress(Invalid):
+                settings[key] = JOB_KEYS[key](table[key])
+    return Job(name, (), (), **settings, mistake=_mistake(name, error))
 
 
 def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from ..agent.model.spec import Launcher
 from ..errors import UsageError
+from ..findings import Finding
 
 TRAINER_MODULE = "rankdeck.runner.train"
 Tunnel = Literal["auto", "always", "never"]
@@ -64,7 +65,7 @@ class Node:
 class Job:
     """`shared` and `inputs` are normalised, with no final slash. No `shared` path lies inside another.
 
-    `gpu_memory` is in bytes.
+    `gpu_memory` is in bytes. A job with a `mistake` has no command and no nodes, and `Config.job` refuses it.
     """
 
     name: str
@@ -87,6 +88,7 @@ class Job:
     gpu_memory: int | None = None
     compress: Compression | None = None
     warm: bool = True
+    mistake: Finding | None = None
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,18 @@ class Config:
             raise UsageError("There are several jobs.", f"Name one of: {', '.join(self.jobs)}.")
         if name is not None and name not in self.jobs:
             raise UsageError(f"{self.path} has no job `{name}`.", suggestion(name, self.jobs))
-        return self.jobs[name or next(iter(self.jobs))]
+        job = self.jobs[name or next(iter(self.jobs))]
+        if job.mistake:
+            raise UsageError(job.mistake.evidence, job.mistake.fix)
+        return job
+
+    def every_job(self) -> list[Job]:
+        """All jobs, for work that is done for each of them. Raises if one has a mistake."""
+        return [self.job(name) for name in self.jobs]
+
+    @property
+    def mistakes(self) -> list[Finding]:
+        return [job.mistake for job in self.jobs.values() if job.mistake]
 
     def select(self, names: Iterable[str] | None) -> tuple[str, ...]:
         """`names`, checked and without repeats; all nodes where it is None."""

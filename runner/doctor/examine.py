@@ -85,7 +85,7 @@ async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
 async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequence[str] | None = None) -> Examination:
     """Check `job`, or the only one; else all nodes and each job's needs. `nodes` take the place of its own."""
     config = cluster.config
-    jobs = [job] if job else list(config.jobs.values())
+    jobs = [job] if job else [each for each in config.jobs.values() if not each.mistake]
     names = config.select(jobs[0].nodes if nodes is None and len(jobs) == 1 else nodes)
     report(Progress("Connecting"))
     await cluster.await_first_contact(names)
@@ -93,6 +93,7 @@ async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequ
     states = cluster.nodes
     online = tuple(n for n in names if states[n].online and not isinstance(searches[n], RankdeckError))
     findings = [reach.unreachable(n, states[n].down, searches[n]) for n in names if n not in online]
+    findings += [] if job else config.mistakes
 
     report(Progress(f"Checking {plural(len(online), 'node')}"))
     whole = dataclasses.replace(jobs[0], nodes=online) if len(jobs) == 1 else Job("", (), online)

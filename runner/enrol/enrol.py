@@ -166,7 +166,7 @@ def _describe(states: Mapping[str, NodeState], report: Report) -> None:
 
 def _remarks(config: Config, added: Sequence[str], why: str) -> list[str]:
     remarks = [why] if why else []
-    if without := [job.name for job in config.jobs.values() if not set(added) <= set(job.nodes)]:
+    if without := [job.name for job in config.jobs.values() if job.nodes and not set(added) <= set(job.nodes)]:
         remarks.append(f"These jobs list their own `nodes`, and stay as they are: {', '.join(without)}.")
     if config.root == Path.home().resolve():
         remarks.append("The project is your whole home folder, which a run would send. Give it a folder of its own.")

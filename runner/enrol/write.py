@@ -136,7 +136,10 @@ def _append(path: Path, old: bytes, tables: Tables) -> Merged:
     gap = "" if text.endswith("\n\n") or not text else "\n" if text.endswith("\n") else "\n\n"
     content = old + _encoded((gap + addition).replace("\n", _newline(old.decode(encoding))), encoding)
     try:
-        return Merged(addition, content, parse_config(decode_text(content, str(path)), path))
+        config = parse_config(decode_text(content, str(path)), path)
+        for name in tables.jobs:
+            config.job(name)
+        return Merged(addition, content, config)
     except UsageError as error:
         if not old:
             raise

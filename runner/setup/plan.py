@@ -78,7 +78,7 @@ class SetupPlan:
 
 
 def _reason_to_skip(config: Config, name: str) -> str | None:
-    node, jobs = config.nodes[name], [job for job in config.jobs.values() if name in job.nodes]
+    node, jobs = config.nodes[name], [job for job in config.every_job() if name in job.nodes]
     if node.container or (jobs and all(job.container for job in jobs)):
         return "its packages come from the container's image"
     return f"keeps its own Python, {node.python} (`python` in cluster.toml)" if node.python else None

@@ -37,7 +37,7 @@ def scope(config: Config, job: str | None, nodes: Sequence[str] | None) -> tuple
     if job or len(config.jobs) == 1:
         chosen = config.job(job)
         return config.select(chosen.nodes if nodes is None else nodes), chosen.exclude
-    lists = [each.exclude for each in config.jobs.values()]
+    lists = [each.exclude for each in config.every_job()]
     lines = dict.fromkeys(line for exclude in lists for line in exclude)
     common = [line for line in lines if all(line in exclude for exclude in lists)]
     return config.select(nodes), [*common, *(line for line in lines if line[:1] == "!" and line not in common)]

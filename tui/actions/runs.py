@@ -48,7 +48,8 @@ async def _choose_job(ui: ActionUi, name: str | None = None) -> Job | None:
     if name is None and len(config.jobs) > 1:
         training = {run.job for run in ui.state.live_runs}
         choices = {
-            job.name: "running" if job.name in training else " ".join(job.command) for job in config.jobs.values()
+            job.name: "running" if job.name in training else "has a mistake" if job.mistake else " ".join(job.command)
+            for job in config.jobs.values()
         }
         if not (name := await ui.ask(Choose("Start which job?", choices))):
             return None
@@ -102,7 +103,7 @@ async def keep_warm(ui: ActionUi) -> None:
     """Keep a waiting Python ready for the job that last ran, else the first."""
 
     def wanted() -> tuple[Job, list[str]] | None:
-        jobs = ui.state.cluster.config.jobs
+        jobs = {name: job for name, job in ui.state.cluster.config.jobs.items() if not job.mistake}
         name = next((name for name in (*(run.job for run in ui.state.runs), *jobs) if name in jobs), None)
         return (jobs[name], [node for node in jobs[name].nodes if node not in ui.state.left_out]) if name else None
 

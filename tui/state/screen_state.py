@@ -152,7 +152,8 @@ class ScreenState:
     def _take_findings(self) -> None:
         run = self.run
         current = current_findings(self.nodes.values(), self.live_runs, self.links)
-        found = [*filter(None, [self.config_problem]), *(run.findings if run else ()), *current]
+        found = [self.config_problem] if self.config_problem else self.cluster.config.mistakes
+        found += [*(run.findings if run else ()), *current]
         if run and run.live:
             slowest = self.feed(run).training.laggard
             found = [with_waiting_time(finding, run, slowest) for finding in found]

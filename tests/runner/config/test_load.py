@@ -122,10 +122,39 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
 )
 def test_a_mistake_names_the_file_the_key_and_the_fix(text, problem, fix):
     with pytest.raises(UsageError) as caught:
-        parse_config(text, PATH)
+        parse_config(text, PATH).every_job()
     assert str(PATH) in caught.value.message and problem in caught.value.message
     assert fix in caught.value.fix
     assert "hush" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        ('command = "y.py"\nrestrats = 1', "jobs.bad.restrats"),
+        ('command = "y.py"\nnodes = ["gone"]', "`gone`"),
+        ("", "has no `command`"),
+        ("command = y.py", "line 3"),
+        ('command = """y.py', "not valid TOML"),
+        ('command = "y.py"\n[jobs.bad.env]\nA = b', "line 5"),
+        ('command = "y.py"\n[jobs.bad]\ncommand = "z.py"', "line 4"),
+    ],
+)
+def test_a_mistake_in_one_job_refuses_that_job_alone(lines, problem):
+    config = parse_config(f'[nodes.a]\n[jobs.bad]\n{lines}\n[nodes.b]\n[jobs.good]\ncommand = "x.py"', PATH)
+    assert config.job("good").nodes == ("a", "b")
+    with pytest.raises(UsageError, match=problem):
+        config.job("bad")
+
+
+def test_a_job_with_a_mistake_keeps_its_paths_and_secrets():
+    job = parse_config(f'{JOB}restarts = "x"\nshared = ["out"]\npass_env = ["T"]\ninputs = 1', PATH).jobs["t"]
+    assert (job.shared, job.pass_env, job.inputs) == (("out",), ("T",), ())
+
+
+def test_a_broken_node_heading_after_a_job_is_not_taken_for_the_jobs():
+    with pytest.raises(UsageError, match="line 4"):
+        parse_config(f"{JOB}[nodes.b\n", PATH)
 
 
 def test_a_file_that_is_too_large_or_not_text_is_refused():
@@ -188,10 +217,10 @@ def test_gpu_memory_is_read_with_its_unit(written, count):
 @pytest.mark.parametrize("written", ["6", '"6"', '"0GiB"', '"-1GiB"', '"6,5GiB"', "true"])
 def test_gpu_memory_without_a_clear_amount_is_refused(written):
     with pytest.raises(UsageError, match="gpu_memory"):
-        parse_config(f"{JOB}gpu_memory = {written}", PATH)
+        parse_config(f"{JOB}gpu_memory = {written}", PATH).job()
 
 
 def test_compress_needs_a_python_command():
     assert parse_config(f'{JOB}compress = "fp16"', PATH).job().compress == "fp16"
     with pytest.raises(UsageError, match="needs a Python script"):
-        parse_config(f'{JOB}compress = "fp16"\nlauncher = "env"'.replace("x.py", "./x.sh"), PATH)
+        parse_config(f'{JOB}compress = "fp16"\nlauncher = "env"'.replace("x.py", "./x.sh"), PATH).job()

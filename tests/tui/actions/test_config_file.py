@@ -24,6 +24,12 @@ async def test_an_edit_is_picked_up_and_a_broken_one_is_survived(terminal, tmp_p
         await screen.shows("1/1 nodes", "PORTS", "q Quit")
 
 
+async def test_it_opens_although_a_job_has_a_mistake(terminal, tmp_path):
+    (tmp_path / "cluster.toml").write_text(ONE + "[jobs.t]\n")
+    async with opened(load_config(tmp_path)) as screen:
+        await screen.shows("1/1 nodes", "t has a mistake")
+
+
 async def test_without_a_file_it_shows_this_machine(terminal, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     async with opened(load_or_local(None)) as screen:
