@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from packaging.requirements import Requirement
 
 from ..agent.base import codec
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.machine import as_rank
 from ..agent.machine.facts import packages, script
 from ..agent.machine.facts.installed_torch import TorchFacts

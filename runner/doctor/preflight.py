@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.machine.facts import host
 from ..agent.machine.facts.installed_torch import TorchFacts
 from ..agent.machine.facts.paths import PathFacts, path_facts

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.machine import windows
 from ..agent.network import dial, tailscale
 from ..config import Config

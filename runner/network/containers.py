@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..agent.base import codec
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.machine import as_rank, containers
 from ..agent.model.spec import NodeSpec
 from ..agent.network import dial

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.network import dial, listener
 from ..agent.network.facts import NetworkFacts
 from ..errors import RankdeckError

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..agent import loader
 from ..agent.base import codec
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..config import Node
 from . import bundle
 from .agent import Agent, Reader

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.model.readings import Machine, Python
 from ..agent.model.record import Record
 from ..config import Config, Node

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..agent.base.time_limit import in_time
+from ..agent.base.clock import in_time
 from ..agent.machine import pythons, sampler
 from ..agent.model.readings import Python
 from ..agent.model.record import Record

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from ..agent.base.locks import try_lock
+from ..agent.base.files import try_lock
 from ..agent.base.wire import Refusal
 from ..agent.sync import files, outputs
 from ..agent.sync.batches import Batch, Part

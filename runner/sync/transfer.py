@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ..agent.base.boot import machine_identity
+from ..agent.base.places import machine_identity
 from ..agent.sync import files, receive
 from ..agent.sync.inputs import Place
 from ..agent.sync.listing import ListedFile

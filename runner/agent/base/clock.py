@@ -1,8 +1,12 @@
-"""The keeper's two clocks. Neither reads the node's date, which may be hours off after a sleep."""
+"""Clocks that do not depend on the node's date, which may be hours off after a sleep, and waiting with a time limit."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
+from typing import TypeVar
 
 _PAUSE = 5.0
+T = TypeVar("T")
 
 
 def uptime() -> float:
@@ -30,3 +34,16 @@ class RunClock:
         if passed - awake > 1:
             return f"was asleep for {passed - awake:.0f} s"
         return f"stood still for {passed:.0f} s, asleep or frozen" if passed > _PAUSE else None
+
+
+async def in_time(work: Awaitable[T], seconds: float | None) -> T:
+    """Like `asyncio.wait_for`, which before Python 3.12 drops a cancellation that comes just as its work ends."""
+    task = asyncio.ensure_future(work)
+    try:
+        done, _ = await asyncio.wait([task], timeout=seconds)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    if task.cancelled() and not done:
+        raise asyncio.TimeoutError
+    return task.result()

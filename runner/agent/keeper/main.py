@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from ..base import cache, codec, places, processes
 from ..base.environment import raise_file_limit
-from ..base.locks import try_lock
+from ..base.files import try_lock
 from ..model.requests import Invitation
 from ..model.run_folder import RunFolder
 from . import control, guard

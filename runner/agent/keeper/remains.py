@@ -8,7 +8,7 @@ import signal
 import psutil
 
 from ..base import processes
-from ..base.boot import boot_identity
+from ..base.places import boot_identity
 from ..machine import containers
 from ..model.record import Incident, IncidentKind, Record
 from ..model.run_folder import RunFolder

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ..base import codec, places, unix_sockets
+from ..base import codec, daemons, places
 from ..base.environment import process_environment, raise_file_limit
-from ..base.locks import locked
+from ..base.files import locked
 from ..model.layout import launcher_environment, runs_in_python
 from ..model.orders import LARGEST_PACKET
 from ..model.spec import NodeSpec, RunSpec
@@ -58,12 +58,12 @@ def hold(
         places.make_private(path.parent)
         with locked(path.with_name(".lock")):
             with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-                return unix_sockets.connect(path, None, socket.SOCK_SEQPACKET)
+                return daemons.connect(path, None, socket.SOCK_SEQPACKET)
             _remove_dead_sockets(path.parent)
-            with unix_sockets.listen(path, socket.SOCK_SEQPACKET) as listener:
+            with daemons.listen(path, socket.SOCK_SEQPACKET) as listener:
                 places_on_disk = {"socket_path": str(path), "notes_folder": str(places.code_folder())}
                 _start(node.python, workdir, variables, listener, settings | places_on_disk)
-                return unix_sockets.connect(path, None, socket.SOCK_SEQPACKET)
+                return daemons.connect(path, None, socket.SOCK_SEQPACKET)
     return None
 
 

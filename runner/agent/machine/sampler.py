@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..base import places
-from ..base.boot import machine_identity
+from ..base.places import machine_identity
 from ..model.readings import Machine, Sample
 from .system_files import text
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from ..base.time_limit import in_time
+from ..base.clock import in_time
 from ..model.record import Notice
 from ..model.spec import NodeSpec
 from ..model.tunnel_plan import TunnelPlan

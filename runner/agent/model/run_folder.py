@@ -8,8 +8,8 @@ import socket
 import time
 from pathlib import Path
 
-from ..base import codec, places, unix_sockets
-from ..base.locks import private, try_lock
+from ..base import codec, daemons, places
+from ..base.files import private, try_lock
 from .record import UNKNOWN_JOB, Notice, Record
 from .requests import ControlRequest
 
@@ -158,7 +158,7 @@ class RunFolder:
 
     def connect(self, timeout: float, request: ControlRequest) -> socket.socket:
         """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
-        connection = unix_sockets.connect(self.path / "control", timeout)
+        connection = daemons.connect(self.path / "control", timeout)
         try:
             connection.sendall(codec.dumps(request) + b"\n")
         except OSError:

@@ -7,9 +7,9 @@ import subprocess
 import threading
 import time
 
-from ..base import codec, places, ports, unix_sockets
+from ..base import codec, daemons, places, ports
 from ..base.environment import module_command
-from ..base.locks import locked, private
+from ..base.files import locked, private
 from ..base.wire import Refusal
 from ..model.record import Record, RecordChanges
 from . import store
@@ -67,17 +67,17 @@ def _send(request: QueueRequest) -> socket.socket:
     places.make_private(folder := store.folder())
     with locked(folder / "start.lock"):
         try:
-            connection = unix_sockets.connect(folder / "control", _ANSWER_TIMEOUT)
+            connection = daemons.connect(folder / "control", _ANSWER_TIMEOUT)
         except (FileNotFoundError, ConnectionRefusedError):
             _start()
-            connection = unix_sockets.connect(folder / "control", _ANSWER_TIMEOUT)
+            connection = daemons.connect(folder / "control", _ANSWER_TIMEOUT)
     connection.sendall(codec.dumps(request) + b"\n")
     return connection
 
 
 def _start() -> None:
     folder = store.folder()
-    with unix_sockets.listen(folder / "control") as listener, open(folder / "crash.log", "ab", opener=private) as log:
+    with daemons.listen(folder / "control") as listener, open(folder / "crash.log", "ab", opener=private) as log:
         queue = subprocess.Popen(
             module_command("queue.main", str(listener.fileno())),
             stdin=subprocess.DEVNULL,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..base import places
-from ..base.boot import boot_identity
+from ..base.places import boot_identity
 from ..model.record import Record
 from ..model.requests import ControlRequest
 from ..model.run_folder import RunFolder, runs_folder

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..base import cache, codec
-from ..base.clock import uptime
-from ..base.locks import locked
+from ..base.clock import in_time, uptime
+from ..base.files import locked
 from ..base.processes import exit_on_error
-from ..base.time_limit import in_time
 from ..machine.gpus import Gpus
 from ..model.record import RecordChanges, Waiting, folder_name
 from . import records, store

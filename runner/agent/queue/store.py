@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import codec, places
-from ..base.locks import private
+from ..base.files import private
 
 
 def folder() -> Path:

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ..base import codec, places, ports
-from ..base.boot import boot_identity
 from ..base.environment import module_command
-from ..base.locks import locked
+from ..base.files import locked
+from ..base.places import boot_identity
 from ..base.wire import Refusal
 from ..keeper import warm
 from ..model.record import Record, folder_name

@@ -4,7 +4,7 @@ import contextlib
 import json
 
 from ..base import places
-from ..base.locks import locked
+from ..base.files import locked
 from ..sync.store import write_whole
 
 _FILE = "project.json"

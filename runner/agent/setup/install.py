@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..base.locks import try_lock
+from ..base.files import try_lock
 from ..base.wire import Refusal
 from ..machine import commands
 from . import builds

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..base import codec
-from ..base.boot import boot_identity
+from ..base.places import boot_identity
 from .model import File, Save
 
 FORMAT = 1

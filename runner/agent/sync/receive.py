@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..base import places
-from ..base.boot import machine_identity
-from ..base.locks import try_lock
+from ..base.files import try_lock
+from ..base.places import machine_identity
 from ..base.wire import Refusal
 from . import commit, files, listing
 from .batches import Batch

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 from subprocess import DEVNULL, PIPE
 
-from ...agent.base.time_limit import in_time
+from ...agent.base.clock import in_time
 from ...config.target import Target, target_arguments
 from ..link import NodeDown
 from .files import load, matches, text_lines

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import asyncssh
 from asyncssh import SSHCertificate, SSHKey, SSHKeyPair
 
-from ...agent.base.time_limit import in_time
+from ...agent.base.clock import in_time
 from ..link import Prompter
 from .files import load
 from .questions import TRIES

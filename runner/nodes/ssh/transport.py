@@ -12,7 +12,7 @@ import tempfile
 import threading
 from typing import Any
 
-from ...agent.base.time_limit import in_time
+from ...agent.base.clock import in_time
 from ..link import NodeDown
 from .questions import one_line
 from .settings import Settings

@@ -5,7 +5,7 @@ import os
 
 import psutil
 
-from rankdeck.runner.agent.base.time_limit import in_time
+from rankdeck.runner.agent.base.clock import in_time
 from rankdeck.runner.nodes.local import LocalLink
 from tests.lab import wait_until
 

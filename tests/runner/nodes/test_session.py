@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rankdeck.runner.agent.base.time_limit import in_time
+from rankdeck.runner.agent.base.clock import in_time
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.nodes.local import LocalLink

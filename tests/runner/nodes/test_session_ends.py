@@ -5,7 +5,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from rankdeck.runner.agent.base.time_limit import in_time
+from rankdeck.runner.agent.base.clock import in_time
 from rankdeck.runner.config import Node
 from rankdeck.runner.errors import RankdeckError
 from rankdeck.runner.nodes import session

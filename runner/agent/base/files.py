@@ -1,4 +1,4 @@
-"""File locks, which die with the process that holds them."""
+"""Files that nobody ever sees half written, and file locks, which end with the process that holds them."""
 
 import contextlib
 import fcntl
