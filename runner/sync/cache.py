@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from ..agent.sync.store import write_whole
+from ..agent.base.files import write_whole
 
 FORMAT = 1
 _SLICE = 2000

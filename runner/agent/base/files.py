@@ -3,8 +3,59 @@
 import contextlib
 import fcntl
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL = ".part"
+"""Ends the name of a file that is still being written."""
+
+
+@contextlib.contextmanager
+def whole_file(path: Path | str, *, durable: bool = False, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Write a file under a temporary name, and rename it to `path` when the block ends without an error.
+
+    A file that is replaced keeps its owner and permissions; a new one gets `mode`, less the umask.
+    A `durable` file is on the disk before this returns, so it outlasts a loss of power.
+    """
+    draft = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
+    old = os.stat(path) if os.path.exists(path) else None
+    mode = stat.S_IMODE(old.st_mode) if old else mode
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if old:
+                # Only root may give a file away, and a Windows drive may refuse both.
+                with contextlib.suppress(OSError):
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                with contextlib.suppress(OSError):
+                    os.fchmod(file.fileno(), mode)
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+    if durable:
+        flush_folder(Path(path).parent)
+
+
+def write_whole(path: Path | str, data: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
+    with whole_file(path, durable=durable, mode=mode) as file:
+        file.write(data)
+
+
+def flush_folder(folder: Path) -> None:
+    """Put the names in `folder` on the disk, where its file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def private(path: str, flags: int) -> int:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ..base import codec, daemons, places
-from ..base.files import private, try_lock
+from ..base.files import flush_folder, private, try_lock
 from .record import UNKNOWN_JOB, Notice, Record
 from .requests import ControlRequest
 
@@ -90,9 +90,7 @@ class RunFolder:
         with contextlib.suppress(OSError):
             os.replace(parked, self._spare)
         if durable:
-            folder = os.open(self.path, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+            flush_folder(self.path)
 
     def seal(self, record: Record) -> None:
         """Write the last record, and give back the room that was held for it."""

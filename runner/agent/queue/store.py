@@ -1,14 +1,13 @@
 """The queue's files. Each node of each peer group has a folder, with the group, its tickets and its ledger."""
 
 import contextlib
-import os
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 from ..base import codec, places
-from ..base.files import private
+from ..base.files import write_whole
 
 
 def folder() -> Path:
@@ -30,15 +29,7 @@ def read(path: Path, kind: Any) -> Any:
 def write(path: Path, value: object) -> None:
     """Replace the file in one step, so that it outlasts a loss of power."""
     places.make_private(path.parent)
-    draft = path.with_suffix(".draft")
-    with open(draft, "wb", opener=private) as file:
-        file.write(codec.dumps(value))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    parent = os.open(path.parent, os.O_RDONLY)
-    os.fsync(parent)
-    os.close(parent)
+    write_whole(path, codec.dumps(value), durable=True, mode=0o600)
 
 
 def remove(member: Path) -> None:

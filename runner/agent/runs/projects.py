@@ -4,8 +4,7 @@ import contextlib
 import json
 
 from ..base import places
-from ..base.files import locked
-from ..sync.store import write_whole
+from ..base.files import locked, write_whole
 
 _FILE = "project.json"
 _MOST_MARKS = 2000
@@ -36,6 +35,6 @@ def claim(project: str, marks: list[str], folder: str, join: bool) -> str | None
                 return other
             if not set(marks) <= set(known := _read(project)[1]):
                 kept = [*(mark for mark in known if mark not in marks), *marks][-_MOST_MARKS:]
-                write_whole(str(state / _FILE), json.dumps({"folder": folder, "marks": kept}).encode())
+                write_whole(state / _FILE, json.dumps({"folder": folder, "marks": kept}).encode())
                 (state / _FILE).chmod(0o600)
     return None

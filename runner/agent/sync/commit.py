@@ -9,12 +9,13 @@ import stat
 import time
 from collections.abc import Mapping
 
+from ..base.files import PARTIAL, write_whole
 from ..base.wire import Refusal
 from . import files, listing
 from .files import FOLDER, LINK
 from .listing import ListedFile
 from .plan import SyncPlan, Write
-from .store import FORMAT, PARTIAL, Known, Manifest, Store, write_whole
+from .store import FORMAT, Known, Manifest, Store
 
 
 def stage(store: Store, version: str, packed: bytes, overwrite: bool, accepted: list[str]) -> None:

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator
 
 from ..base import places
+from ..base.files import write_whole
 from ..base.wire import Refusal
 from . import files, listing, receive
 from .batches import read_batches
 from .listing import ListedFile
 from .plan import Write
 from .receive import Session, Status
-from .store import Store, write_whole
+from .store import Store
 
 FROZEN_AT = 10**18
 """Every frozen file's modification time, in 2001. A write moves it, so one `stat` shows that a file is unchanged."""

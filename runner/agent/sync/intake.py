@@ -5,12 +5,13 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 
+from ..base.files import PARTIAL
 from ..base.wire import Refusal
 from . import files
 from .batches import Batch, keep_buffers
 from .listing import ListedFile
 from .plan import SyncPlan, Write
-from .store import PARTIAL, Store
+from .store import Store
 
 # For a run's first logs, and for each entry's line in the manifest and in a stage.
 _SPARE_BYTES, _BYTES_PER_ENTRY = 1 << 20, 400

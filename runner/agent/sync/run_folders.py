@@ -10,12 +10,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..base.files import PARTIAL
 from ..base.wire import Refusal
 from ..model.run_folder import RunFolder, runs_folder
 from ..model.spec import RunSpec
 from . import files, frozen
 from .listing import ListedFile
-from .store import PARTIAL, Store
+from .store import Store
 
 LARGE = 1 << 20
 _RUNS = f"/{files.STORE}/runs/"

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..base import places
+from ..base.files import write_whole
 from ..base.wire import Refusal
 from .files import STORE
 
 FORMAT = 1
-PARTIAL = ".part"
 _STAGE_LIFETIME = 3600
 
 
@@ -103,15 +103,3 @@ class Store:
 
 def create_workdir(workdir: str) -> None:
     os.makedirs(places.expand(workdir), exist_ok=True)
-
-
-def write_whole(path: str, data: bytes) -> None:
-    temporary = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
-    try:
-        with open(temporary, "wb") as file:
-            file.write(data)
-        os.replace(temporary, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise

@@ -8,11 +8,11 @@ import contextlib
 import fcntl
 import os
 import re
-import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..base.files import whole_file
 from ..base.wire import Refusal
 from .listeners import listeners
 
@@ -105,24 +105,16 @@ def locked() -> Iterator[None]:
 
 def _rewrite(new_line: bytes, unwanted: Callable[[Line], bool]) -> None:
     path = authorized_keys().resolve()
-    draft = path.with_name(f"{path.name}.rankdeck-{_host()}")
     if not path.exists():
         path.touch(mode=0o600)
-    # Opened for writing, so that a file which the user may not change is not replaced either.
-    with path.open("r+b") as file:
-        old, status = file.read(), os.fstat(file.fileno())
-    try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(new_line + _OWN_LINE.sub(lambda line: b"" if unwanted(line) else line[0], old))
-            file.flush()
-            with contextlib.suppress(PermissionError):
-                os.fchown(file.fileno(), status.st_uid, status.st_gid)
-            os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
-            os.fsync(file.fileno())
-        if path.read_bytes() == old:
-            draft.replace(path)
-        else:
-            # An editor or ssh-copy-id came in between.
-            _rewrite(new_line, unwanted)
-    finally:
-        draft.unlink(missing_ok=True)
+    while True:
+        # Opened for writing, so that a file which the user may not change is not replaced either.
+        with path.open("r+b") as file:
+            old = file.read()
+        with contextlib.suppress(InterruptedError), whole_file(path) as draft:
+            draft.write(new_line + _OWN_LINE.sub(lambda line: b"" if unwanted(line) else line[0], old))
+            draft.flush()
+            os.fsync(draft.fileno())
+            if path.read_bytes() != old:
+                raise InterruptedError("an editor or ssh-copy-id came in between")
+            return
