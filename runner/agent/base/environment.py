@@ -1,8 +1,7 @@
-"""How the agent's own and the training processes are started."""
+"""The variables and limits that training processes start with."""
 
 import os
 import resource
-import sys
 from collections.abc import Mapping
 
 from . import places
@@ -31,14 +30,6 @@ def raise_file_limit() -> None:
     """Loader workers pass tensors as descriptors, and run out at the usual soft limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
-
-
-def module_command(module: str, *arguments: str) -> list[str]:
-    """A command line that calls `main` of one of the agent's modules, in this Python with this path."""
-    # Without site-packages' start-up hooks; sys.path is given in full.
-    program = f"import sys; sys.path[:] = {sys.path!r}; "
-    program += f"from rankdeck.runner.agent.{module} import main; main()"
-    return [sys.executable, "-I", "-S", "-c", program, *arguments]
 
 
 def _joined(*entries: str | None) -> str:

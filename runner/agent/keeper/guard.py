@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from ..base import processes
-from ..base.environment import module_command
+from ..base.daemons import module_command
 from ..model.run_folder import RunFolder
 from . import remains
 

@@ -14,12 +14,12 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ..base import cache, codec, places, processes
+from ..base import cache, codec, daemons, places, processes
 from ..base.environment import raise_file_limit
 from ..base.files import try_lock
-from ..model.requests import Invitation
+from ..model.requests import ControlRequest, Invitation
 from ..model.run_folder import RunFolder
-from . import control, guard
+from . import guard
 from .keeper import TICK, Keeper
 
 GO_PATIENCE = 2.0
@@ -75,7 +75,30 @@ async def _keep(
 
 
 async def _take_commands(keeper: Keeper, commands: socket.socket) -> None:
-    await asyncio.start_unix_server(functools.partial(control.serve, keeper), sock=commands, limit=1 << 24)
+    await daemons.serve(commands, ControlRequest, functools.partial(_answer, keeper))
+
+
+async def _answer(keeper: Keeper, request: ControlRequest, writer: asyncio.StreamWriter) -> object:
+    if request.do == "watch":
+        keeper.journal.watch(writer)
+        return None
+    if request.do == "stacks":
+        ranks = keeper.attempts.current.ranks if keeper.attempts.current else []
+        stacks = await asyncio.gather(*(rank.stack() for rank in ranks))
+        return [(rank.state.rank, stack) for rank, stack in zip(ranks, stacks, strict=True)]
+    if request.do == "invite":
+        return keeper.invitation()
+    if request.do == "introduce" and request.spec:
+        keeper.introduce(request.spec, request.now)
+    elif request.do == "stage":
+        keeper.attempts.staged = request.token
+    elif request.do == "go":
+        keeper.go(request.first_attempt)
+    elif request.do == "stop":
+        keeper.stop(request.grace, request.superseded)
+    else:
+        return False
+    return True
 
 
 async def _restore_if_deleted(keeper: Keeper, folder: RunFolder) -> None:

@@ -7,6 +7,7 @@ import re
 import socket
 import time
 from pathlib import Path
+from typing import cast
 
 from ..base import codec, daemons, places
 from ..base.files import flush_folder, private, try_lock
@@ -118,8 +119,8 @@ class RunFolder:
     def ask_record(self) -> Record | None:
         """The record from its live keeper's memory, for when the one on disk is damaged."""
         try:
-            with self.connect(1, ControlRequest("watch")) as connection, connection.makefile("rb") as answers:
-                return codec.loads(Record, answers.readline())
+            answer = daemons.read_answer(self.connect(1, ControlRequest("watch")))
+            return cast(Record, codec.decode(Record, answer))
         except (OSError, codec.Malformed):
             return None
 
@@ -156,10 +157,4 @@ class RunFolder:
 
     def connect(self, timeout: float, request: ControlRequest) -> socket.socket:
         """Send `request` to the keeper. Its answers, a line of JSON each, come on the socket returned."""
-        connection = daemons.connect(self.path / "control", timeout)
-        try:
-            connection.sendall(codec.dumps(request) + b"\n")
-        except OSError:
-            connection.close()
-            raise
-        return connection
+        return daemons.send(daemons.connect(self.path / "control", timeout), request)

@@ -3,13 +3,10 @@
 import contextlib
 import os
 import socket
-import subprocess
-import threading
 import time
 
 from ..base import codec, daemons, places, ports
-from ..base.environment import module_command
-from ..base.files import locked, private
+from ..base.files import private
 from ..base.wire import Refusal
 from ..model.record import Record, RecordChanges
 from . import store
@@ -55,39 +52,22 @@ def resume(project: str, node: str, runs: tuple[str, ...], secrets: dict[str, st
 def _ask(request: QueueRequest) -> None:
     # A queue that had nothing left to do may have ended just as it was asked.
     for _ in range(3):
-        with contextlib.suppress(ConnectionError), _send(request) as connection, connection.makefile("rb") as answers:
-            if answer := answers.readline():
-                if problem := codec.loads(str, answer):
-                    raise Refusal(problem, "Free some space there.")
-                return
+        with contextlib.suppress(ConnectionError, codec.Malformed):
+            if problem := codec.decode(str, daemons.read_answer(_send(request))):
+                raise Refusal(problem, "Free some space there.")
+            return
     raise Refusal("The queue does not answer.", f"Its last words are in {store.folder() / 'crash.log'}.")
 
 
 def _send(request: QueueRequest) -> socket.socket:
     places.make_private(folder := store.folder())
-    with locked(folder / "start.lock"):
-        try:
-            connection = daemons.connect(folder / "control", _ANSWER_TIMEOUT)
-        except (FileNotFoundError, ConnectionRefusedError):
-            _start()
-            connection = daemons.connect(folder / "control", _ANSWER_TIMEOUT)
-    connection.sendall(codec.dumps(request) + b"\n")
-    return connection
+    connection = daemons.connect_or_start(folder / "control", folder / "start.lock", _start, _ANSWER_TIMEOUT)
+    return daemons.send(connection, request)
 
 
-def _start() -> None:
-    folder = store.folder()
-    with daemons.listen(folder / "control") as listener, open(folder / "crash.log", "ab", opener=private) as log:
-        queue = subprocess.Popen(
-            module_command("queue.main", str(listener.fileno())),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[listener.fileno()],
-            cwd="/",
-            start_new_session=True,
-        )
-    threading.Thread(target=queue.wait, daemon=True).start()
+def _start(listener: socket.socket) -> None:
+    with open(store.folder() / "crash.log", "ab", opener=private) as log:
+        daemons.start(daemons.module_command("queue.main", listener.fileno()), [listener.fileno()], log)
 
 
 class WaitingRuns:

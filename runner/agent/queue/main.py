@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ..base import cache, codec
+from ..base import cache, codec, daemons
 from ..base.clock import in_time, uptime
 from ..base.files import locked
 from ..base.processes import exit_on_error
@@ -22,7 +22,6 @@ from .member import BEAT, Member
 from .model import PeerGroup, QueueRequest
 
 _FIRST_REQUEST = 2.0
-_LARGEST_REQUEST = 64 << 20
 
 
 def main() -> None:
@@ -43,7 +42,7 @@ class Queue:
     async def run(self, listener: socket.socket) -> NoReturn:
         asyncio.get_running_loop().set_exception_handler(exit_on_error)
         self._load()
-        await asyncio.start_unix_server(self._serve, sock=listener, limit=_LARGEST_REQUEST)
+        await daemons.serve(listener, QueueRequest, self._answer)
         began = uptime()
         # Where the state folder has been deleted, nobody could see or stop the runs that wait.
         while (store.folder() / "control").exists() and (self._members or uptime() - began < _FIRST_REQUEST):
@@ -90,6 +89,7 @@ class Queue:
             member.advance()
             if member.is_done:
                 self._members.pop(member.folder).close()
+        self._watchers = {writer: told for writer, told in self._watchers.items() if not writer.is_closing()}
         for writer in self._watchers:
             self._publish(writer)
 
@@ -103,27 +103,20 @@ class Queue:
                 waiting[name := folder_name(ticket.spec.id, 1, member.node)] = why
                 if not told or told.get(name) != why:
                     changed.append(records.of_waiting(ticket, member.node, why))
-        if waiting != told and not writer.is_closing():
+        if waiting != told:
             writer.write(codec.dumps(RecordChanges(tuple(changed), tuple((told or {}).keys() - waiting))) + b"\n")
         self._watchers[writer] = project, waiting
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Answer one request: with what went wrong, or with an empty text."""
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            request = codec.loads(QueueRequest, await reader.readline())
-            if request.do == "watch":
-                self._watchers[writer] = request.project, None
-                self._changed.set()
-                try:
-                    await reader.read()
-                finally:
-                    del self._watchers[writer]
-                return
-            async with self._turn:
-                problem = self._carry_out(request)
-                await self._step()
-            writer.write(codec.dumps(problem) + b"\n")
-            await writer.drain()
+    async def _answer(self, request: QueueRequest, writer: asyncio.StreamWriter) -> str | None:
+        """Returns what went wrong, or an empty text."""
+        if request.do == "watch":
+            self._watchers[writer] = request.project, None
+            self._changed.set()
+            return None
+        async with self._turn:
+            problem = self._carry_out(request)
+            await self._step()
+        return problem
 
     def _carry_out(self, request: QueueRequest) -> str:
         if request.do == "add" and request.group:

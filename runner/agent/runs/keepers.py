@@ -6,13 +6,11 @@ import os
 import shutil
 import socket
 import subprocess
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from ..base import codec, places, ports
-from ..base.environment import module_command
+from ..base import codec, daemons, places, ports
 from ..base.files import locked
 from ..base.places import boot_identity
 from ..base.wire import Refusal
@@ -67,12 +65,7 @@ def start_queued(
 
 def invite(project: str, name: str) -> Invitation:
     """Ask a live keeper for what a node needs to come back into its run."""
-    try:
-        invitation: Invitation = codec.decode(
-            Invitation, _ask(RunFolder.named(project, name), ControlRequest("invite"))
-        )
-    except codec.Malformed:
-        raise Refusal("An earlier release started this run.") from None
+    invitation: Invitation = codec.decode(Invitation, _ask(RunFolder.named(project, name), ControlRequest("invite")))
     return invitation
 
 
@@ -120,23 +113,14 @@ def _start(
             if waiting_python := warm.hold(invitation.spec, invitation.spec.node(node), secrets, login):
                 descriptors.append(opened.enter_context(waiting_python).fileno())
             with folder.crash_log.open("wb") as errors:
-                keeper = subprocess.Popen(
-                    module_command("keeper.main", str(folder.path), *map(str, descriptors)),
-                    stdin=subprocess.PIPE,
-                    stdout=errors,
-                    stderr=errors,
-                    pass_fds=descriptors,
-                    cwd="/",
-                    env=login,
-                    start_new_session=True,
-                )
+                command = daemons.module_command("keeper.main", folder.path, *descriptors)
+                keeper = daemons.start(command, descriptors, errors, stdin=subprocess.PIPE, env=login)
     except OSError:
         if not invitation.first_attempt:
             shutil.rmtree(folder.path, ignore_errors=True)
         raise
     finally:
         os.close(lock)
-    threading.Thread(target=keeper.wait, daemon=True).start()
     assert keeper.stdin
     keeper.stdin.write(codec.dumps((invitation, secrets)) + b"\n")
     keeper.stdin.flush()
@@ -194,8 +178,7 @@ def first_record(spec: RunSpec, name: str) -> Record:
 
 def _ask(folder: RunFolder, request: ControlRequest) -> Any:
     try:
-        with folder.connect(ANSWER_TIMEOUT, request) as connection, connection.makefile("rb") as answers:
-            answer = codec.parse(answers.readline())
+        answer = daemons.read_answer(folder.connect(ANSWER_TIMEOUT, request))
     except (OSError, codec.Malformed):
         raise Refusal("The run's keeper does not answer.") from None
     if answer is False:

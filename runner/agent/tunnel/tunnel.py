@@ -12,7 +12,7 @@ import threading
 import time
 
 from ..base import codec
-from ..base.environment import module_command
+from ..base.daemons import module_command
 from ..base.wire import Refusal
 from ..model.tunnel_plan import TunnelPlan
 from . import key_lines
@@ -107,7 +107,7 @@ class Tunnel:
     def _start_relay(self) -> None:
         descriptors = [listener.fileno() for listener in self._listeners]
         self._relay = relay = subprocess.Popen(
-            module_command("tunnel.relay", *map(str, descriptors)),
+            module_command("tunnel.relay", *descriptors),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -7,7 +7,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from rankdeck.runner.agent.base import processes
+from rankdeck.runner.agent.base import daemons, processes
 from rankdeck.runner.agent.keeper.activity import Activity
 from rankdeck.runner.agent.keeper.remains import is_keeper_of
 from rankdeck.runner.agent.model.run_folder import RunFolder, runs_folder
@@ -29,10 +29,10 @@ def keep(tmp_path, monkeypatch):
                 sys.executable,
                 "-c",
                 f"{fault}\nfrom rankdeck.runner.agent.{module} import main; main()",
-                *arguments,
+                *map(str, arguments),
             ]
 
-        monkeypatch.setattr(keepers, "module_command", command)
+        monkeypatch.setattr(daemons, "module_command", command)
         (tmp_path / "train.py").write_text(script)
         node = NodeSpec("a", sys.executable, str(tmp_path), nproc, env=env or {}, address="127.0.0.1")
         spec = RunSpec("run", "p", "job", 0, ("train.py",), (node,), launcher="env", **settings)
@@ -55,13 +55,13 @@ def last_record(folder):
 @pytest.mark.parametrize("error", ["KeyError", "FileNotFoundError"])
 def test_a_keeper_that_loses_a_background_task_ends_with_its_ranks_and_says_why(keep, error):
     fault = f"""
-from rankdeck.runner.agent.base import environment
+from rankdeck.runner.agent.base import daemons
 from rankdeck.runner.agent.keeper.rank import RankWatch
 def check(rank):
     if rank.process: raise {error}("the fault")
 RankWatch.check = check
-isolated = environment.module_command
-environment.module_command = lambda *words: [word for word in isolated(*words) if word != "-S"]
+isolated = daemons.module_command
+daemons.module_command = lambda *words: [word for word in isolated(*words) if word != "-S"]
 """
     folder = keep(fault=fault)
     (incident,) = last_record(folder).incidents
