@@ -82,7 +82,7 @@ async def serve(
 ) -> None:
     """Start answering requests of `kind`, one for each connection. One that cannot be read is answered `false`.
 
-    Where `answer` returns None, it has kept the writer for later news. The connection then lasts until the asker leaves.
+    Where `answer` returns None, it has kept the writer for later news, and the connection stays open.
     """
     # The agent itself does without asyncio, which is slow to import.
     import asyncio

@@ -7,13 +7,11 @@ import os
 import select
 import socket
 import subprocess
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..base import codec, daemons, places
 from ..base.environment import process_environment, raise_file_limit
-from ..base.files import locked
 from ..model.layout import launcher_environment, runs_in_python
 from ..model.orders import LARGEST_PACKET
 from ..model.spec import NodeSpec, RunSpec
@@ -54,16 +52,15 @@ def hold(
     lasting = sorted(item for item in variables.items() if not item[0].startswith(_OF_ONE_LOGIN))
     name = hashlib.sha256(codec.dumps([node.python, workdir, settings, lasting])).hexdigest()[:16]
     path = places.machine_folder() / "warm" / name
+
+    def start(listener: socket.socket) -> None:
+        _remove_dead_sockets(path.parent)
+        places_on_disk = {"socket_path": str(path), "notes_folder": str(places.code_folder())}
+        _start(node.python, workdir, variables, listener, settings | places_on_disk)
+
     with contextlib.suppress(OSError):
         places.make_private(path.parent)
-        with locked(path.with_name(".lock")):
-            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-                return daemons.connect(path, None, socket.SOCK_SEQPACKET)
-            _remove_dead_sockets(path.parent)
-            with daemons.listen(path, socket.SOCK_SEQPACKET) as listener:
-                places_on_disk = {"socket_path": str(path), "notes_folder": str(places.code_folder())}
-                _start(node.python, workdir, variables, listener, settings | places_on_disk)
-                return daemons.connect(path, None, socket.SOCK_SEQPACKET)
+        return daemons.connect_or_start(path, path.with_name(".lock"), start, None, socket.SOCK_SEQPACKET)
     return None
 
 
@@ -84,18 +81,9 @@ def _start(
     program = (
         f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.start.waiting_python import main; main()"
     )
-    waiting = subprocess.Popen(
-        [python, "-u", "-c", program, codec.dumps({**settings, "sockets": [listener.fileno()]}).decode()],
-        stdin=subprocess.DEVNULL,
-        # A pipe, as a rank's is: Python's streams remember what they were made for.
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        pass_fds=[listener.fileno()],
-        cwd=workdir,
-        env=variables,
-        start_new_session=True,
-    )
-    threading.Thread(target=waiting.communicate, daemon=True).start()
+    command = [python, "-u", "-c", program, codec.dumps({**settings, "sockets": [listener.fileno()]}).decode()]
+    # A pipe, as a rank's is: Python's streams remember what they were made for.
+    daemons.start(command, [listener.fileno()], subprocess.PIPE, cwd=workdir, env=variables)
 
 
 def keep_ready(spec: RunSpec, node: str, secrets: dict[str, str]) -> Iterator[WarmStatus | None]:
