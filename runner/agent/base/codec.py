@@ -14,7 +14,6 @@ from typing import Any, Literal, TypeVar, cast
 
 T = TypeVar("T")
 Decoder = Callable[[Any, Sequence[bytes]], Any]
-_NUMBERS = (int, float)
 _LARGEST_NUMBER = 1 << 64
 
 
@@ -112,23 +111,7 @@ def _decoder(kind: Any) -> Decoder:
 
 
 def _dataclass_decoder(kind: Any) -> Decoder:
-    """The screen decodes thousands of fields a second, so a plain value of the right type is checked in place."""
-    hints = typing.get_type_hints(kind)
-    decoders = {name: _decoder(hint) for name, hint in hints.items()}
-    plain = {name: _plain_types(hint) for name, hint in hints.items()}
-
-    def decode_fields(value: Any, blobs: Sequence[bytes]) -> Any:
-        fields = {}
-        for name, item in _expect(value, dict).items():
-            if name in plain:
-                found = type(item)
-                fits = found in plain[name] and (found not in _NUMBERS or -_LARGEST_NUMBER <= item <= _LARGEST_NUMBER)
-                fields[name] = item if fits else decoders[name](item, blobs)
-        return kind(**fields)
-
-    return decode_fields
-
-
-def _plain_types(kind: Any) -> set[type]:
-    choices = typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else [kind]
-    return {choice for choice in choices if choice in (str, bool, types.NoneType, *_NUMBERS)}
+    decoders = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
+    return lambda value, blobs: kind(
+        **{name: decoders[name](item, blobs) for name, item in _expect(value, dict).items() if name in decoders}
+    )

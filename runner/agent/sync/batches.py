@@ -20,14 +20,8 @@ class Batch:
     data: bytes
 
 
-def keep_buffers() -> None:
-    """Make glibc reuse message buffers. It returns each to the system until it has seen a larger one freed."""
-    bytes(16 * BATCH_BYTES)
-
-
 def read_batches(root: str, parts: Iterable[Part]) -> Iterator[Batch]:
     """Read `parts` into batches. A file that has shrunk or gone is left incomplete, which the receiver notices."""
-    keep_buffers()
     pieces: list[tuple[int, int]] = []
     blocks: list[bytes] = []
     room = BATCH_BYTES

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ..base.files import PARTIAL
 from ..base.wire import Refusal
 from . import files
-from .batches import Batch, keep_buffers
+from .batches import Batch
 from .listing import ListedFile
 from .plan import SyncPlan, Write
 from .store import Store
@@ -21,7 +21,6 @@ class Intake:
     def __init__(self, store: Store, entries: Sequence[ListedFile]) -> None:
         self._store, self._entries = store, entries
         self._digest, self._digest_of = hashlib.sha256(), -1
-        keep_buffers()
 
     def _partial(self, entry: ListedFile) -> str:
         return f"{self._store.objects}/{entry.content}{PARTIAL}"

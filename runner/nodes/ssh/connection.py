@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-import socket
-from collections.abc import Iterator
 
 import asyncssh
 
 from ..link import Channel, NodeDown
 
 _CHUNK = 1 << 20
-_PACKET = 1 << 15
 _ERRORS_KEPT = 4096
 
 
@@ -29,8 +26,7 @@ class SshChannel:
         return await _read(self._process.stdout)
 
     def write(self, data: bytes) -> None:
-        corked = _corked(self._process.get_extra_info("socket") if len(data) > _PACKET else None)
-        with contextlib.suppress(OSError), corked:  # drain() reports it
+        with contextlib.suppress(OSError):  # drain() reports it
             self._process.stdin.write(data)
 
     async def drain(self) -> None:
@@ -54,19 +50,6 @@ async def _read(stream: asyncssh.SSHReader[bytes]) -> bytes:
         return await stream.read(_CHUNK)
     except (asyncssh.Error, OSError):
         return b""
-
-
-@contextlib.contextmanager
-def _corked(stream: socket.socket | None) -> Iterator[None]:
-    """Lets the kernel pass on many SSH packets at once, which saves both ends a wake-up for each. Linux only."""
-    if not stream or stream.family == socket.AF_UNIX or not hasattr(socket, "TCP_CORK"):
-        yield
-        return
-    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
-    try:
-        yield
-    finally:
-        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
 
 class SshLink:
