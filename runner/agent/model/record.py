@@ -1,8 +1,6 @@
 """What a keeper writes down about its part of a run.
 
-Records are stored, so fields may only be added. A value of a later release reads as "unknown" here. The first release
-rejects a record with such a value, and would then start a second copy of the run: put news in new fields, or in a
-`Notice`.
+Records are stored, so a new field needs a default, and every value that a release has written must still be read.
 
 Times are on the run's clock, which starts as the operator's and which the keepers hold in step.
 """

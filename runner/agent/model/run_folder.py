@@ -95,11 +95,7 @@ class RunFolder:
 
     def seal(self, record: Record) -> None:
         """Write the last record, and give back the room that was held for it."""
-        fields = codec.parse(codec.dumps(record))
-        # The keeper that died may have been of a later release, with fields that this one does not know.
-        with contextlib.suppress(OSError, codec.Malformed, TypeError):
-            fields = {**codec.parse(self._record.read_bytes()), **fields}
-        content = codec.dumps(fields)
+        content = codec.dumps(record)
         self._replace(content, durable=True)
         os.truncate(self._record, len(content))
         self._spare.unlink(missing_ok=True)
