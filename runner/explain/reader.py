@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from . import lines
 from .lines import Line
-from .messages import phrasebook
+from .messages import phrasebook, squash
 from .notes import Clue, Event, Kept, Log, Notes, Raised
-from .phrases import squash
 from .stream import has_keyword
 
 _WRAPPED_LINES = 5

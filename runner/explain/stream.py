@@ -8,9 +8,8 @@ from typing import BinaryIO
 
 from ..agent.base.encoding import encoding_of
 from .lines import is_error_line
-from .messages import phrasebook
+from .messages import letters, phrasebook
 from .notes import FACTS
-from .phrases import letters
 
 LINE_LIMIT = 4096
 """A longer line is read in pieces, like one that a terminal wrapped."""
