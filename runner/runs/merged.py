@@ -197,7 +197,8 @@ def _with_cause(cluster: "Cluster", run: Run) -> Run:
     """`run`, led by the unsent file that made it fail, if one did. A checkpoint that only some nodes have is none."""
     if run.state != "failed" or any(finding.id == unshared.NOTICE for finding in run.findings):
         return run
-    return dataclasses.replace(run, findings=tuple(with_cause(cluster.config, run, run.findings)))
+    workdirs = {seen.record.node: seen.record.workdir for seen in run.reports}
+    return dataclasses.replace(run, findings=tuple(with_cause(cluster.config, run.job, workdirs, run.findings)))
 
 
 def run_by_id(cluster: "Cluster", run_id: str) -> Run | None:

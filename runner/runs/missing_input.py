@@ -3,18 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..agent.sync import files
 from ..config import Config, Job
 from ..config.ignore import Patterns, read_lines
 from ..findings import Finding, Severity
-
-if TYPE_CHECKING:
-    from .merged import Run
 
 _NOT_FOUND = re.compile(r"No such file or directory|FileNotFoundError|does not exist|not found", re.IGNORECASE)
 _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([^\s'":,()]+)""")
@@ -24,12 +20,14 @@ def line_to_add(paths: Iterable[str]) -> str:
     return f"inputs = {json.dumps(list(dict.fromkeys(paths)), ensure_ascii=False)}"
 
 
-def with_cause(config: Config, run: "Run", findings: Sequence[Finding]) -> list[Finding]:
-    """The `findings` of a failed run, led by the unsent file if one of them shows that the script missed one."""
-    workdirs = {seen.record.node: seen.record.workdir for seen in run.reports}
+def with_cause(config: Config, job: str, workdirs: Mapping[str, str], findings: Sequence[Finding]) -> list[Finding]:
+    """The `findings` of a failed run, led by the unsent file if one of them shows that the script missed one.
+
+    `workdirs` has the run's folder on each node.
+    """
     for finding in findings:
         for line in finding.evidence.splitlines():
-            if cause := from_log_line(config, run.job, finding.node, workdirs.get(finding.node or "", ""), line):
+            if cause := from_log_line(config, job, finding.node, workdirs.get(finding.node or "", ""), line):
                 # That one's advice to sync would not help.
                 moot = {other.fix for other in findings if other.id == "path-missing-on-worker"}
                 others = (other for other in findings if other.id != "path-missing-on-worker")

@@ -15,8 +15,9 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, Literal
 
-from ..model.record import Outcome
+from ..model.record import Incident, Outcome
 from ..model.spec import RunSpec, is_quorum
+from .stalls import Pulse
 
 SILENCE = 3.0
 """Seconds without a heartbeat after which a peer is reported as silent."""
@@ -54,6 +55,32 @@ class PeerState:
 
     def voted_like(self, other: "PeerState") -> bool:
         return (self.attempt, self.members) == (other.attempt, other.members)
+
+
+@dataclasses.dataclass(frozen=True)
+class Heartbeat:
+    """A keeper's whole state.
+
+    `incident` is the sender's first in its attempt, and `daemons` are mpirun's commands for other nodes. `checkpoints`
+    are those that it has written, in a job without `shared`.
+    """
+
+    sequence: int
+    time: float
+    state: PeerState
+    pulses: tuple[Pulse, ...] = ()
+    incident: Incident | None = None
+    daemons: dict[str, str] = dataclasses.field(default_factory=dict)
+    checkpoints: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def node(self) -> str:
+        return self.state.node
+
+    @property
+    def may_answer(self) -> bool:
+        """Before the Go, being heard must prove that this node's own dials get through."""
+        return bool(self.state.first_attempt)
 
 
 class Consensus:

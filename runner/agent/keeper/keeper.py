@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from ..base import processes
 from ..base.clock import RunClock, uptime
 from ..base.wire import Refusal
-from ..mesh.peers import Heartbeat, Peers, Signer
+from ..mesh.peers import Peers, Signer
 from ..mesh.transport import TUNNEL_DOWN, Transport
 from ..model import causes
 from ..model.record import Incident, IncidentKind, Record
@@ -19,7 +19,7 @@ from ..model.spec import RunSpec
 from . import handover
 from .attempt_processes import AttemptProcesses
 from .attempts import Attempts
-from .consensus import Consensus
+from .consensus import Consensus, Heartbeat
 from .context import Failure, KeeperContext
 from .health import HealthMonitor
 from .journal import Journal

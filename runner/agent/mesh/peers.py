@@ -9,14 +9,10 @@ import contextlib
 import hmac
 import socket
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from ..base import codec
 from ..base.processes import background
-from ..keeper.consensus import PeerState
-from ..keeper.stalls import Pulse
-from ..model.record import Incident
 from ..model.spec import NodeSpec
 from .transport import Transport
 
@@ -43,32 +39,6 @@ class Message(Protocol):
 
 
 M = TypeVar("M", bound=Message)
-
-
-@dataclass(frozen=True)
-class Heartbeat:
-    """A keeper's whole state.
-
-    `incident` is the sender's first in its attempt, and `daemons` are mpirun's commands for other nodes. `checkpoints`
-    are those that it has written, in a job without `shared`.
-    """
-
-    sequence: int
-    time: float
-    state: PeerState
-    pulses: tuple[Pulse, ...] = ()
-    incident: Incident | None = None
-    daemons: dict[str, str] = field(default_factory=dict)
-    checkpoints: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def node(self) -> str:
-        return self.state.node
-
-    @property
-    def may_answer(self) -> bool:
-        """Before the Go, being heard must prove that this node's own dials get through."""
-        return bool(self.state.first_attempt)
 
 
 class Signer(Generic[M]):

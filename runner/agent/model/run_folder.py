@@ -16,6 +16,15 @@ from .requests import ControlRequest
 
 RECORD_ROOM = 128 << 10
 """A live record is padded to this size and rewritten in place, so that a full disk cannot refuse it."""
+wakers: set[socket.socket] = set()
+"""One for each watcher of the runs in this process, which looks at the folders when a byte arrives."""
+
+
+def wake_watchers() -> None:
+    """Make the watchers look now, because this process has just changed a run."""
+    for waker in list(wakers):
+        with contextlib.suppress(OSError):
+            waker.send(b".")
 
 
 def runs_folder(project: str) -> Path:

@@ -17,9 +17,8 @@ from ..base.wire import Refusal
 from ..keeper import warm
 from ..model.record import Record, folder_name
 from ..model.requests import ControlRequest, Invitation
-from ..model.run_folder import RunFolder, runs_folder
+from ..model.run_folder import RunFolder, runs_folder, wake_watchers
 from ..model.spec import RunSpec
-from . import watch
 
 ANSWER_TIMEOUT = 15.0
 _LAST_WORDS = 1.0
@@ -40,7 +39,7 @@ def prepare(spec: RunSpec, node: str, key: str, secrets: dict[str, str]) -> Iter
         port, lock = listener.getsockname()[1], _claim(folder, first_record(spec, node), spec)
         operator = _start(folder, lock, Invitation(spec, key), node, secrets, listener)
     with operator:
-        watch.wake()
+        wake_watchers()
         yield port
         while True:
             time.sleep(0.05)
@@ -88,7 +87,7 @@ def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: floa
         os.close(lock)
         raise
     with listener, _start(folder, lock, invitation, node, secrets, listener):
-        watch.wake()
+        wake_watchers()
         introduce(spec, node, now)
 
 
@@ -220,7 +219,7 @@ def stop(project: str, name: str, grace: float | None, wait: float, superseded: 
             remains.kill_unresponsive(folder)
     if wait and not _ends(folder, wait):
         raise Refusal("Some of the run's processes have outlasted SIGKILL; a GPU driver may be holding them.")
-    watch.wake()
+    wake_watchers()
 
 
 def _ends(folder: RunFolder, timeout: float) -> bool:

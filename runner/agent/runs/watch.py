@@ -12,19 +12,11 @@ from collections.abc import Iterator
 from ..base import codec
 from ..model.record import Record, RecordChanges
 from ..model.requests import ControlRequest
-from ..model.run_folder import RunFolder, runs_folder
+from ..model.run_folder import RunFolder, runs_folder, wakers
 from ..queue.client import WaitingRuns
 
 _BATCH = 100
 _SCAN_INTERVAL = 0.5
-_wakers: set[socket.socket] = set()
-
-
-def wake() -> None:
-    """Have the watchers look now: this agent has just changed something."""
-    for waker in list(_wakers):
-        with contextlib.suppress(OSError):
-            waker.send(b".")
 
 
 def records(project: str, history: int | None, known: tuple[str, ...] = ()) -> Iterator[RecordChanges | None]:
@@ -56,10 +48,10 @@ class _Watcher:
         self._selector = selectors.EpollSelector()
         self._alarm, self._waker = socket.socketpair()
         self._selector.register(self._alarm, selectors.EVENT_READ)
-        _wakers.add(self._waker)
+        wakers.add(self._waker)
 
     def close(self) -> None:
-        _wakers.discard(self._waker)
+        wakers.discard(self._waker)
         self._waker.close()
         self._waiting.close()
         for key in self._selector.get_map().values():

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.agent.base import codec, wire
-from rankdeck.runner.agent.mesh.peers import Heartbeat
+from rankdeck.runner.agent.keeper.consensus import Heartbeat
 from rankdeck.runner.agent.model.readings import Gpu, Sample
 from rankdeck.runner.agent.model.record import Record
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdeck.runner.agent.keeper.consensus import PeerState
-from rankdeck.runner.agent.mesh.peers import MAX_HEARTBEAT, Heartbeat, Peers, Signer
+from rankdeck.runner.agent.keeper.consensus import Heartbeat, PeerState
+from rankdeck.runner.agent.mesh.peers import MAX_HEARTBEAT, Peers, Signer
 from rankdeck.runner.agent.mesh.transport import Transport
 
 
