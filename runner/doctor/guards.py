@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Collection, Mapping
 from warnings import catch_warnings, simplefilter
 
+from ..agent.keeper.client import already_running
 from ..agent.model.layout import runs_in_python
 from ..agent.model.spec import RunSpec
-from ..agent.runs.keepers import already_running
 from ..agent.shared.store import overlap
 from ..config import Job
 from ..errors import RankdeckError

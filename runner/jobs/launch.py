@@ -8,9 +8,9 @@ import secrets
 import time
 from collections.abc import Sequence
 
+from ..agent.keeper import client
 from ..agent.model.record import Record, folder_name
 from ..agent.model.spec import RunSpec
-from ..agent.runs import keepers
 from ..config import Job
 from ..doctor import guards
 from ..errors import RankdeckError, UsageError
@@ -166,7 +166,7 @@ class _Launch:
 
     async def _start_keeper(self, streams: contextlib.AsyncExitStack, node: str) -> None:
         hidden = secret_values(self._cluster.config.nodes[node], self._job, os.environ)
-        stream = self._cluster.agent(node).stream(keepers.prepare, self._spec, node, self._key, hidden)
+        stream = self._cluster.agent(node).stream(client.prepare, self._spec, node, self._key, hidden)
         await streams.enter_async_context(contextlib.aclosing(stream))
         # Not cancelled half-way: the node may have made the keeper, which must then be withdrawn.
         starting = asyncio.ensure_future(anext(stream))
@@ -188,7 +188,7 @@ class _Launch:
         nodes = tuple(dataclasses.replace(node, keeper_port=self._ports[node.name]) for node in spec.nodes)
         self._spec = spec = dataclasses.replace(spec, nodes=nodes)
         agents = map(self._cluster.agent, spec.names)
-        await gather_or_cancel(agent.call(keepers.introduce, spec, agent.node, time.time()) for agent in agents)
+        await gather_or_cancel(agent.call(client.introduce, spec, agent.node, time.time()) for agent in agents)
 
     def _records(self) -> dict[str, Record]:
         run = run_by_id(self._cluster, self._spec.id)
@@ -233,14 +233,14 @@ class _Launch:
         project, names = self._spec.project, self._spec.names
 
         async def stage(node: str) -> None:
-            await self._cluster.agent(node).call(keepers.stage, project, self._folder(node), staged[node])
+            await self._cluster.agent(node).call(client.stage, project, self._folder(node), staged[node])
 
         async def go(node: str) -> None:
-            await self._cluster.agent(node).call(keepers.go, project, self._folder(node), first_attempt)
+            await self._cluster.agent(node).call(client.go, project, self._folder(node), first_attempt)
 
         async def drop(seen: ReportedRecord, wait: float) -> None:
             with contextlib.suppress(RankdeckError):
-                await self._cluster.agent(seen.via).call(keepers.stop, project, seen.record.folder, None, wait, True)
+                await self._cluster.agent(seen.via).call(client.stop, project, seen.record.folder, None, wait, True)
 
         old = [seen for seen in previous.current if seen.live] if previous else []
         dropped = [seen for seen in old if seen.record.node not in names]
@@ -258,4 +258,4 @@ class _Launch:
         self._report(f"{self._job.name} ({self._spec.id}): attempt {first_attempt}, {ranks} on {where}")
 
     async def _withdraw(self, node: str) -> None:
-        await self._cluster.agent(node).call(keepers.stop, self._spec.project, self._folder(node), 0, 10)
+        await self._cluster.agent(node).call(client.stop, self._spec.project, self._folder(node), 0, 10)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from ..agent.runs import keepers
+from ..agent.keeper import client
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes.cluster import Cluster
@@ -39,9 +39,9 @@ def _dead_keepers(run: Run) -> list[ReportedRecord]:
 async def _revive(cluster: Cluster, run: Run, dead: ReportedRecord, report: Report) -> None:
     node, host = dead.record.node, next(seen for seen in run.current if seen.live)
     try:
-        invitation = await cluster.agent(host.via).call(keepers.invite, cluster.config.name, host.record.folder)
+        invitation = await cluster.agent(host.via).call(client.invite, cluster.config.name, host.record.folder)
         secrets = secret_values(cluster.config.nodes[dead.via], cluster.config.job(run.job), os.environ)
-        await cluster.agent(dead.via).call(keepers.revive, invitation, node, secrets, time.time())
+        await cluster.agent(dead.via).call(client.revive, invitation, node, secrets, time.time())
     except RankdeckError as error:
         fix = f"`rankdeck restart {run.job}` takes it in."
         report(Finding("node-rebooted", "warning", node, f"it could not rejoin {run.job}: {error.message}", fix=fix))

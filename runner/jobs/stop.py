@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from ..agent.runs import keepers
+from ..agent.keeper import client
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
@@ -63,7 +63,7 @@ async def _tell(cluster: Cluster, seen: ReportedRecord, grace: float) -> str | N
     """What went wrong, if anything did."""
     try:
         agent = cluster.agent(seen.via)
-        await agent.call(keepers.stop, cluster.config.name, seen.record.folder, grace, grace + KILL_TIME)
+        await agent.call(client.stop, cluster.config.name, seen.record.folder, grace, grace + KILL_TIME)
     except RankdeckError as error:
         return error.message
     return None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..agent.runs import keepers
+from ..agent.keeper import client
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
@@ -24,7 +24,7 @@ async def stacks(cluster: Cluster, run: Run) -> list[StackGroup]:
 
     async def ask(node: str) -> list[tuple[int, str]]:
         seen = keepers_in_sight[node]
-        return await cluster.agent(seen.via).call(keepers.stacks, cluster.config.name, seen.record.folder)
+        return await cluster.agent(seen.via).call(client.stacks, cluster.config.name, seen.record.folder)
 
     if not keepers_in_sight or not run.ranks:
         raise RankdeckError(

@@ -5,13 +5,14 @@ import dataclasses
 import math
 from pathlib import Path
 
+from rankdeck.runner.agent.keeper import client
 from rankdeck.runner.agent.machine import busiest
 from rankdeck.runner.agent.model import logfile
 from rankdeck.runner.agent.model.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
 from rankdeck.runner.agent.model.record import Attempt, Incident, Rank, Record
 from rankdeck.runner.agent.network.dial import Probe
 from rankdeck.runner.agent.network.facts import Address, Interface, ListeningPort, NetworkFacts, network_facts
-from rankdeck.runner.agent.runs import keepers, log_tails
+from rankdeck.runner.agent.runs import log_tails
 from rankdeck.runner.config import Config, Job, Node
 from rankdeck.runner.findings import Finding
 from rankdeck.runner.network.check import NetworkReport
@@ -121,7 +122,7 @@ class RecordedAgent:
         yield self._cluster.logs.get(self._name, b""), True
 
     async def call(self, function, *arguments):
-        if function is keepers.stacks:
+        if function is client.stacks:
             where = "train.py:24 in load_batch" if self._name == "laptop" else "train.py:31 in backward"
             return [(TRAINING.index(self._name), f"train.py:40 in <module>\n{where}")]
         if function is log_tails.tails:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ..base import ports
 from ..base.clock import uptime
 from ..base.wire import Refusal
+from ..keeper import client
 from ..mesh.peers import Peers, Signer
 from ..mesh.transport import Transport
 from ..model import causes
 from ..model.record import Record, Waiting
 from ..model.spec import NodeSpec
-from ..runs import keepers
 from . import records, store
 from .agreement import SILENCE, Agreement
 from .leases import Dealer, Lease, units_of
@@ -225,7 +225,7 @@ class Member:
         spec = dataclasses.replace(ticket.spec, nodes=tuple(nodes), min_nodes=min(ticket.spec.min_nodes, len(nodes)))
         secrets, login = dict(self._secrets.get(run, {})), self._logins.get(run, os.environ)
         try:
-            keepers.start_queued(spec, self.node, ticket.key, secrets, login, hold.listener, records.now(ticket))
+            client.start_queued(spec, self.node, ticket.key, secrets, login, hold.listener, records.now(ticket))
         except (OSError, Refusal) as error:
             self._fail(run, f"its keeper could not be started: {error}")
         else:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..base import places
+from ..keeper.client import first_record
 from ..model.record import UNKNOWN_JOB, Incident, Notice, Outcome, Record, Waiting
 from ..model.run_folder import RunFolder
-from ..runs.keepers import first_record
 from .model import Fate, Ticket
 
 

@@ -8,11 +8,11 @@ import psutil
 import pytest
 
 from rankdeck.runner.agent.base import daemons, processes
+from rankdeck.runner.agent.keeper import client
 from rankdeck.runner.agent.keeper.activity import Activity
 from rankdeck.runner.agent.keeper.remains import is_keeper_of
 from rankdeck.runner.agent.model.run_folder import RunFolder, runs_folder
 from rankdeck.runner.agent.model.spec import NodeSpec, RunSpec
-from rankdeck.runner.agent.runs import keepers
 from tests.lab import wait_until
 
 SLEEPER = "import time; time.sleep(600)"
@@ -36,11 +36,11 @@ def keep(tmp_path, monkeypatch):
         (tmp_path / "train.py").write_text(script)
         node = NodeSpec("a", sys.executable, str(tmp_path), nproc, env=env or {}, address="127.0.0.1")
         spec = RunSpec("run", "p", "job", 0, ("train.py",), (node,), launcher="env", **settings)
-        with contextlib.closing(keepers.prepare(spec, "a", "key", {})) as preparing:
+        with contextlib.closing(client.prepare(spec, "a", "key", {})) as preparing:
             next(preparing)
-            cleanup.callback(keepers.stop, "p", name := f"run.{spec.generation}.a", 0, 30)
-            keepers.introduce(spec, "a", 0)
-            keepers.go("p", name, 1)
+            cleanup.callback(client.stop, "p", name := f"run.{spec.generation}.a", 0, 30)
+            client.introduce(spec, "a", 0)
+            client.go("p", name, 1)
         return RunFolder.named("p", name)
 
     with contextlib.ExitStack() as cleanup:

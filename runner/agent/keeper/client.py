@@ -1,4 +1,4 @@
-"""What an operator asks of the keepers on this node."""
+"""Starts keepers on this node and passes requests to them, for an operator or for the queue."""
 
 import contextlib
 import dataclasses
@@ -14,11 +14,11 @@ from ..base import codec, daemons, places, ports
 from ..base.files import locked
 from ..base.places import boot_identity
 from ..base.wire import Refusal
-from ..keeper import warm
 from ..model.record import Record, folder_name
 from ..model.requests import ControlRequest, Invitation
 from ..model.run_folder import RunFolder, runs_folder, wake_watchers
 from ..model.spec import RunSpec
+from . import warm
 
 ANSWER_TIMEOUT = 15.0
 _LAST_WORDS = 1.0
@@ -214,7 +214,7 @@ def stop(project: str, name: str, grace: float | None, wait: float, superseded: 
         _ask(folder, ControlRequest("stop", grace=grace, superseded=superseded))
     except Refusal:
         if not _ends(folder, 2):
-            from ..keeper import remains
+            from . import remains
 
             remains.kill_unresponsive(folder)
     if wait and not _ends(folder, wait):
