@@ -105,7 +105,7 @@ def test_a_queued_tunnelled_warm_split_run_goes_on_without_a_node(lab, tiny_llam
     lab.operator.cut()
     folder = lab["n2"].home / "rankdeck/project/.rankdeck/runs" / run
     wait_until(lambda: ranks_at_last_step(folder) == 3, 300, "training on three nodes")
-    assert processes(lab["n2"], "stand_in.py") or processes(lab["n2"], "_signal.pause")
+    assert processes(lab["n2"], "rankdeck-waiting-python")
     lab["n1"].power_off()
     reached = (folder / "output/metrics.jsonl").read_text().count("\n")
     wait_until(lambda: ranks_at_last_step(folder) == 2, 300, "training on two nodes")

@@ -1,6 +1,6 @@
 """The processes of one attempt on this node: a launcher that waits with torch imported, then its ranks.
 
-The launcher is forked from the waiting Python where there is one, and is else the keeper's own child.
+Their parent, rank/start/attempt.py, is forked from the waiting Python if there is one, and is else the keeper's child.
 """
 
 import asyncio
@@ -76,19 +76,23 @@ class AttemptProcesses:
                 self._forked = context.warm.fork(self._environment, sink)
             if self._forked:
                 self._orders = self._forked.makefile("wb", buffering=0)
-                asyncio.get_running_loop().add_reader(self._forked, self._forked_launcher_gone)
+                asyncio.get_running_loop().add_reader(self._forked, self._forked_parent_gone)
             else:
-                self._start_fresh_launcher()
+                self._start_fresh()
         except (OSError, containers.Unusable) as error:
             context.failed(Failure("launch", f"the launcher could not be started: {error}"))
 
-    def _start_fresh_launcher(self) -> None:
+    def _start_fresh(self) -> None:
         with self._pipes[0].path.open("wb") as sink:
             streams = {"stdin": subprocess.PIPE, "stdout": sink, "stderr": sink, "bufsize": 0}
-            launcher = self._context.children.start(self._argv, self._launcher_exited, env=self._environment, **streams)
-        self._orders = launcher.stdin
+            parent = self._context.children.start(self._argv, self._fresh_parent_gone, env=self._environment, **streams)
+        self._orders = parent.stdin
 
-    def _forked_launcher_gone(self) -> None:
+    def _fresh_parent_gone(self, code: int) -> None:
+        self._pipes[1].drain()
+        self._exited("the container" if self._node.container else "the launcher", code)
+
+    def _forked_parent_gone(self) -> None:
         self._close_orders()
         self._pipes[1].drain()
         if self.ready or self._has_exited:
@@ -97,7 +101,7 @@ class AttemptProcesses:
             return
         # The waiting Python has died first.
         try:
-            self._start_fresh_launcher()
+            self._start_fresh()
         except OSError as error:
             self._failed(Failure("launch", f"the launcher could not be started: {error}"))
 
@@ -114,7 +118,7 @@ class AttemptProcesses:
         settings = launcher_environment(self._spec, node)
         settings |= {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
         library = str(places.rank_library())
-        program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.start.launcher import main; main()"
+        program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.start.attempt import main; main()"
         argv = [node.python, "-c", program, self._spec.launcher]
         if not node.container:
             return argv, process_environment(node.python, {**settings, **self._context.secrets})
@@ -188,20 +192,16 @@ class AttemptProcesses:
         elif news.event == "error":
             self._failed(Failure("launch", news.message))
         elif news.event == "exit":
-            self._launcher_exited(news.code)
+            self._exited("the launcher" if self._spec.launcher == "env" else self._spec.launcher, news.code)
         self._context.changed()
 
-    def _launcher_exited(self, code: int) -> None:
+    def _exited(self, name: str, code: int) -> None:
+        """Report the end of the launcher or of its parent, whichever comes first."""
+        if self._has_exited:
+            return
         self._has_exited = True
         self._pipes[0].drain()
         how = f"was killed by {processes.signal_name(code)}" if code < 0 else f"exited with status {code}"
-        name = (
-            "the container"
-            if self._node.container
-            else "the launcher"
-            if self._spec.launcher == "env"
-            else self._spec.launcher
-        )
         self._failed(
             Failure("launch", f"{name} {how}", b"\n".join(self._lines.recent).decode(errors="replace")[-MAX_DETAIL:])
         )

@@ -12,18 +12,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import shim
-from .process_title import show_as
+from .attempt import fresh_argv, show_as
 
 
-def run(asked: tuple[list[str], dict[str, str]], printed: bytes, folders: Iterable[str]) -> None:
-    """`asked` are the command and the launcher's environment. The imports `printed`, and made temporary `folders`."""
-    command, environment = asked
-    os.environ.clear()
-    os.environ.update(environment)
-    sys.argv[:] = [shim.__file__, *command]
-    sys.orig_argv[:] = [sys.executable, "-u", "-m", shim.__name__, *command]
+def run(command: list[str], printed: bytes, folders: Iterable[str]) -> None:
+    """The imports `printed`, and made temporary `folders`."""
+    sys.argv[:], sys.orig_argv[:] = [shim.__file__, *command], fresh_argv(command)
     show_as(sys.orig_argv)
-    local_rank = shim.apply_settings()
     _renew_imported_state()
     # An earlier rank has removed them as it ended.
     for folder in folders:
@@ -31,7 +26,7 @@ def run(asked: tuple[list[str], dict[str, str]], printed: bytes, folders: Iterab
     # A folder on the path may have come with the sync.
     importlib.invalidate_caches()
     atexit.register(_unfreeze_for_open_files)
-    shim.run_rank(local_rank, printed)
+    shim.run_rank(printed)
 
 
 def _unfreeze_for_open_files() -> None:

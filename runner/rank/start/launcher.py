@@ -10,31 +10,37 @@ import gc
 import json
 import os
 import queue
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ...agent.model.orders import Order
 from .. import preload
 from ..events import pipe_path, tell
 from ..probes import torch_facts
-from .compiler import avoid_missing_compiler
 
-SHIM = f"{__package__}.shim"
-_FOLDER = os.path.dirname(__file__)
+_LIBRARY = __file__.removesuffix("/rankdeck/runner/rank/start/launcher.py")
 _STORE_PATIENCE = 5.0
+# What is started in place of a rank. It sends its command and environment to attempt.py, and then sleeps without
+# them, so that `ps` shows each rank once. Importing `socket` and `json` would take longer than all the rest.
+_STAND_IN = """
+import _socket, marshal, os, sys
+caller = _socket.socket(_socket.AF_UNIX)
+caller.connect(chr(0) + sys.argv[1])
+caller.sendall(marshal.dumps([sys.argv[2:], dict(os.environ)]))
+caller.close()
+kept = {name: os.environ[name] for name in ("RANKDECK_KEEPER", "LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
+os.execve(sys.executable, [sys.executable, "-I", "-S", "-c", "import _signal; _signal.pause()"], kept)
+"""
 
 
-def main() -> None:
-    preload.load()
-    launch(sys.argv[1], lambda command: None)
-
-
-def launch(launcher: str, fork_address: Callable[[list[str]], str | None]) -> None:
-    """`fork_address` says where to ask for forked ranks of a command, unless they must start fresh."""
+def launch(launcher: str, attempt_address: str) -> None:
+    """Prepare, wait for the order to start, and start a stand-in for each rank, which calls `attempt_address`."""
     events = pipe_path("launcher.events")
     orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
     keeper = os.dup(0)
@@ -52,10 +58,8 @@ def launch(launcher: str, fork_address: Callable[[list[str]], str | None]) -> No
     os.environ.update(order.env)
     os.chdir(order.workdir)
     command = list(order.command) if order.in_python else ["--program", *order.command]
-    rank = [sys.executable, "-u", "-m", SHIM, *command]
-    if address := fork_address(command):
-        rank = [sys.executable, "-I", "-S", os.path.join(_FOLDER, "stand_in.py"), address, *command]
-    _complete_paths(_FOLDER.removesuffix("/rankdeck/runner/rank/start"))
+    rank = [sys.executable, "-I", "-S", "-c", _STAND_IN, attempt_address, *command]
+    _complete_paths()
     preload.pass_on()
     env = {name: os.environ[name] for name in order.env if name in os.environ}
     settings = {"env": env, "workdir": order.workdir, "first_rank": order.ranks[0]}
@@ -77,13 +81,24 @@ def _read_orders(keeper: int, orders: queue.SimpleQueue[Order]) -> None:
     os._exit(1)
 
 
-def _complete_paths(library: str) -> None:
+def _complete_paths() -> None:
     """Done here, as only inside a container is it known what the image sets and where its Python lies."""
     programs = os.path.dirname(sys.executable)
-    python_path = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", library)]
-    os.environ["PYTHONPATH"] = os.pathsep.join([*python_path, library])
+    python_path = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", _LIBRARY)]
+    os.environ["PYTHONPATH"] = os.pathsep.join([*python_path, _LIBRARY])
     if not os.environ.setdefault("PATH", os.defpath).startswith(programs + os.pathsep):
         os.environ["PATH"] = programs + os.pathsep + os.environ["PATH"]
+
+
+def avoid_missing_compiler() -> None:
+    """Turn off torch's Triton kernels for ordinary operations where they cannot be built. Call before importing torch.
+
+    Since 2.13, torch builds some on first use, which takes a C compiler and Python's headers.
+    """
+    compiler = any(map(shutil.which, [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]))
+    headers = os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h"))
+    if not (compiler and headers):
+        os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
 
 
 def import_torchrun() -> None:
@@ -128,11 +143,11 @@ def _torchrun(order: Order, rank: list[str]) -> None:
     run.run(options)
 
 
-def _start_ranks(shim: list[str], ranks: Sequence[int]) -> None:
-    # The list keeps the handles alive; the supervisors never end by themselves.
+def _start_ranks(stand_in: list[str], ranks: Sequence[int]) -> None:
+    # The list keeps the handles alive; stand-ins never end by themselves.
     started = [
-        subprocess.Popen(shim, env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(local_rank)})
+        subprocess.Popen(stand_in, env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(local_rank)})
         for local_rank, rank in enumerate(ranks)
     ]
     os.wait()
-    sys.exit(f"one of the {len(started)} ranks lost its supervisor")
+    sys.exit(f"one of the {len(started)} ranks lost its stand-in")

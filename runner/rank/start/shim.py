@@ -6,10 +6,8 @@ Its arguments are `SCRIPT ARGS`, `-m MODULE ARGS` or `--program PROGRAM ARGS`.
 from __future__ import annotations
 
 import builtins
-import ctypes
 import faulthandler
 import importlib.machinery
-import json
 import os
 import runpy
 import signal
@@ -20,20 +18,18 @@ from ..events import open_pipe, pipe_path, tell
 from ..hooks import pulse
 from . import own_code
 
-_PR_SET_PDEATHSIG = 1
 # A real-time signal, as scripts and schedulers have their own uses for SIGUSR1 and SIGUSR2.
 _STACK_SIGNAL = signal.SIGRTMIN + 7
 
 
 def main() -> None:
     make_main()
-    local_rank = apply_settings()
-    _split_off_supervisor(pipe_path(f"{local_rank}.events"))
-    run_rank(local_rank)
+    run_rank()
 
 
-def run_rank(local_rank: int, printed: bytes = b"") -> None:
-    """`printed` is the output of imports that were done ahead of time."""
+def run_rank(printed: bytes = b"") -> None:
+    """Run the command in `sys.argv` as a rank. `printed` is the output of imports that were done ahead of time."""
+    local_rank = os.environ["LOCAL_RANK"]
     events = os.environ["RANKDECK_EVENTS"] = pipe_path(f"{local_rank}.events")
     if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
         os.environ["PYTHONBREAKPOINT"] = "rankdeck.runner.rank.hooks.debugger.set_trace"
@@ -65,36 +61,6 @@ def run_rank(local_rank: int, printed: bytes = b"") -> None:
     except BaseException as error:
         _report(error, events if os.getpid() == rank else None)
         sys.exit(1)
-
-
-def apply_settings() -> int:
-    """Apply what the keeper decided over what the launcher set, and return the local rank."""
-    settings = json.loads(os.environ.pop("RANKDECK_SETTINGS"))
-    os.environ.update(settings["env"])
-    os.chdir(settings["workdir"])
-    if "LOCAL_RANK" not in os.environ:
-        os.environ["RANK"] = os.environ["OMPI_COMM_WORLD_RANK"]
-        os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) - settings["first_rank"])
-    return int(os.environ["LOCAL_RANK"])
-
-
-def _split_off_supervisor(events: str) -> None:
-    """Fork. The child returns, to be the rank. Each of the two dies with its parent."""
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    rank = os.fork()
-    if not rank:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        os.setsid()
-        return
-    pipe = open_pipe(events)
-    os.set_inheritable(pipe, True)
-    # Without the script's name or its RANK, so that `ps` and `pgrep` show each rank once.
-    kept = {
-        name: os.environ[name] for name in ("RANKDECK_KEEPER", "LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ
-    }
-    supervisor = os.path.join(os.path.dirname(__file__), "supervisor.py")
-    os.execve(sys.executable, [sys.executable, "-I", "-S", supervisor, str(rank), str(pipe)], kept)
 
 
 def _become(argv: list[str]) -> None:

@@ -22,13 +22,11 @@ from typing import NoReturn
 
 from ...agent.model.orders import LARGEST_PACKET
 from .. import preload
-from . import forked_attempt, forked_rank, shim
-from .compiler import avoid_missing_compiler
+from . import attempt, forked_rank, shim
 from .cuda_trial import cuda_problem
 from .installed_packages import InstalledPackages
-from .launcher import import_torchrun
+from .launcher import avoid_missing_compiler, import_torchrun
 from .leading_imports import first_path_entry, leading_imports, needs_packages, project_modules
-from .process_title import show_as
 from .warm_imports import WarmImports
 
 _LOOK_INTERVAL = 0.25
@@ -52,13 +50,15 @@ def main() -> None:
     """Returns only in a rank, once its script has ended."""
     preload.load()
     # Without a title, the keeper could not find what is forked from here. It then starts a fresh launcher.
-    if not show_as([sys.executable, "rankdeck-waiting-python"]):
+    if not attempt.show_as([sys.executable, "rankdeck-waiting-python"]):
         return
     waiting = _WaitingPython(_Settings(**json.loads(sys.argv[1])))
     waiting.prepare()
     waiting.serve()
-    asked = forked_attempt.run(waiting.launcher, waiting.can_fork)
-    forked_rank.run(asked, waiting.imports.output, [folder.name for folder in waiting.temporary_folders])
+    command = attempt.run(waiting.launcher)
+    if not waiting.can_fork(command):
+        attempt.start_fresh(command)
+    forked_rank.run(command, waiting.imports.output, [folder.name for folder in waiting.temporary_folders])
 
 
 class _WaitingPython:
@@ -177,6 +177,7 @@ class _WaitingPython:
                     os.close(descriptor)
 
     def _become_attempt(self, environment: dict[str, str], orders: int, output: int) -> None:
+        os.setsid()
         for each in (self._listener, *self._holders):
             each.close()
         for descriptor, streams in ((orders, [0]), (output, [1, 2])):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rankdeck.runner.rank.start import compiler
+from rankdeck.runner.rank.start import launcher
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,6 @@ def test_it_takes_both_a_compiler_and_pythons_headers(tmp_path, monkeypatch, fil
     for name in files:
         (tmp_path / name).touch(0o755)
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)} | ({"TORCH_DISABLE_NATIVE_JIT": given} if given else {}))
-    monkeypatch.setattr(compiler.sysconfig, "get_path", lambda *_: str(tmp_path))
-    compiler.avoid_missing_compiler()
+    monkeypatch.setattr(launcher.sysconfig, "get_path", lambda *_: str(tmp_path))
+    launcher.avoid_missing_compiler()
     assert os.environ.get("TORCH_DISABLE_NATIVE_JIT") == expected
