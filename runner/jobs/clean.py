@@ -66,14 +66,35 @@ async def measure(cluster: Cluster, runs: Sequence[Run]) -> list[Usage]:
     return usages
 
 
-async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
-    """Remove `runs` from all nodes, and return the bytes freed."""
-    ids, known = [run.id for run in runs], merged.runs(cluster)
-    for run in known:
-        if run.id in ids and (why := obstacle(cluster, run)):
+def kept_with_sweep(cluster: Cluster, runs: Sequence[Run]) -> list[str]:
+    """The ids of those of `runs` whose sweep stays. Without their records it would seem to have ended otherwise."""
+    ids = {run.id for run in runs}
+    staying = {run.label.sweep for run in merged.runs(cluster) if run.label.sweep and run.id not in ids}
+    return [run.id for run in runs if run.label.sweep in staying]
+
+
+async def _require_as_shown(cluster: Cluster, usages: Sequence[Usage]) -> None:
+    """Raise if a run has come to life, or has written output, since the user saw `usages`."""
+    runs = [merged.run_by_id(cluster, usage.run.id) or usage.run for usage in usages]
+    for run in runs:
+        if why := obstacle(cluster, run):
             raise RankdeckError(f"{run.id} cannot be removed: {why}.", "Nothing was removed.")
-    needed = list({run.label.code for run in known if run.label.code and run.id not in ids})
-    released = list({run.label.code for run in runs if run.label.code})
+    held, project = _by_node(runs), cluster.config.name
+    await gather_or_cancel(cluster.agent(node).call(clean.await_keepers, project, ids) for node, ids in held.items())
+    for shown, now in zip(usages, await measure(cluster, runs), strict=True):
+        if now.unpulled and not shown.unpulled:
+            raise RankdeckError(
+                f"{now.run.id} has just written output that was never pulled, so nothing was removed.",
+                f"`rankdeck pull --run {now.run.id}` fetches it.",
+            )
+
+
+async def remove(cluster: Cluster, usages: Sequence[Usage]) -> int:
+    """Remove the runs that were measured from all nodes, and return the bytes freed."""
+    await _require_as_shown(cluster, usages)
+    ids, listed = [usage.run.id for usage in usages], kept_with_sweep(cluster, [usage.run for usage in usages])
+    gone = set(ids).difference(listed)
+    needed = list({run.label.code for run in merged.runs(cluster) if run.label.code and run.id not in gone})
     machines: dict[str, list[str]] = {}
     for name in (name for name, node in cluster.nodes.items() if node.online):
         machines.setdefault(cluster.machine(name).identity, []).append(name)
@@ -83,10 +104,10 @@ async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
         # In turn, as the nodes of one machine may have one folder of records.
         for node in machines[machine]:
             agent = cluster.agent(node)
-            freed += await agent.call(clean.remove, cluster.config.name, ids)
+            freed += await agent.call(clean.remove, cluster.config.name, ids, listed)
             # The cluster may not know the oldest runs.
             kept = [*needed, *await agent.call(clean.frozen_codes, cluster.config.name)]
-            freed += await agent.call(frozen.free, cluster.config.workdir(node), kept, released)
+            freed += await agent.call(frozen.free, cluster.config.workdir(node), kept, list(gone))
         return freed
 
     total = 0
@@ -94,5 +115,5 @@ async def remove(cluster: Cluster, runs: Sequence[Run]) -> int:
         if isinstance(result, RankdeckError):
             raise result
         total += result
-    await cluster.until(lambda: not any(record.run in ids for _, record in cluster.records()), 2)
+    await cluster.until(lambda: not any(record.run in gone for _, record in cluster.records()), 2)
     return total

@@ -62,7 +62,7 @@ async def enqueue(
     project = await push.list_project(cluster.config, job.exclude)
     submission = Submission(cluster, job, report, force, specs[0], turn)
     await submission.check(project.paths)
-    code = await freeze.freeze(cluster, job, project, base.names, report)
+    code = await freeze.freeze(cluster, job, project, base.names, ids[0], report)
     await submission.send(
         [dataclasses.replace(spec, label=dataclasses.replace(spec.label, code=code)) for spec in specs]
     )
@@ -93,7 +93,7 @@ async def retry(cluster: Cluster, ended: Sequence[Run], report: Report, first: b
 async def _retry_alike(cluster: Cluster, batch: dict[str, Run], report: Report, first: bool, force: bool) -> None:
     model = next(iter(batch.values()))
     job, chosen = cluster.config.job(model.job), model.settings.chosen
-    nodes = await _nodes_with_code(cluster, model, cluster.config.select(chosen or job.nodes))
+    nodes = await _nodes_with_code(cluster, model, next(iter(batch)), cluster.config.select(chosen or job.nodes))
     base = await job_spec(cluster, job, nodes)
     specs = [
         dataclasses.replace(
@@ -114,12 +114,13 @@ async def _retry_alike(cluster: Cluster, batch: dict[str, Run], report: Report, 
     report(f"{job.name}: {plural(len(specs), 'run')} queued again")
 
 
-async def _nodes_with_code(cluster: Cluster, run: Run, nodes: Sequence[str]) -> Sequence[str]:
-    """The nodes for a retry. A spread run goes without those that are down, or that lack its frozen code."""
+async def _nodes_with_code(cluster: Cluster, run: Run, new: str, nodes: Sequence[str]) -> Sequence[str]:
+    """The nodes for the retry `new`. A spread run goes without those that are down, or that lack its frozen code."""
     await cluster.await_first_contact(nodes)
     online = [node for node in nodes if cluster.nodes[node].online]
     code, workdir = str(run.label.code), cluster.config.workdir
-    answers = await gather_or_cancel(cluster.agent(node).call(frozen.has, workdir(node), code) for node in online)
+    claims = (cluster.agent(node).call(frozen.claim, workdir(node), code, new) for node in online)
+    answers = await gather_or_cancel(claims)
     holders = [node for node, has in zip(online, answers, strict=True) if has]
     if run.label.spread and holders:
         return holders

@@ -22,10 +22,11 @@ from .push import identify
 from .transfer import Transfer
 
 
-async def freeze(cluster: Cluster, job: Job, project: Project, nodes: Sequence[str], report: Report) -> str:
+async def freeze(cluster: Cluster, job: Job, project: Project, nodes: Sequence[str], run: str, report: Report) -> str:
     """Bring the project and the job's inputs to `nodes`, and return the id from which a run's folder is made.
 
-    The inputs that lie in the project are frozen with it. The others are sent as for any run.
+    The inputs that lie in the project are frozen with it. The others are sent as for any run. `run` is the id of the
+    first run that will use the code.
     """
     if far := next((path for path in job.inputs if path.startswith("../../")), None):
         raise UsageError(
@@ -57,7 +58,9 @@ async def freeze(cluster: Cluster, job: Job, project: Project, nodes: Sequence[s
         agent, lacking = cluster.agent(node), []
         # The last offer confirms. One more is for a half-sent file that an earlier copy left damaged.
         for _ in range(3):
-            async with contextlib.aclosing(agent.stream(frozen.offer, config.workdir(node), code, packed)) as statuses:
+            async with contextlib.aclosing(
+                agent.stream(frozen.offer, config.workdir(node), code, run, packed)
+            ) as statuses:
                 async for status in statuses:
                     if status.state == "done":
                         return

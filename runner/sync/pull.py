@@ -82,8 +82,10 @@ async def pull_run(
         agent, folder = cluster.agent(node), run.own_folders.get(node)
         if not folder:
             return Fetched(top / node)
+        if takes_all := run.over and not (readonly or paths):
+            await agent.call(clean.note_output, folder)
         result = await Fetch(agent, folder, top / node, overwrite, meter).perform(wanted)
-        if run.over and not (readonly or paths or result.missed):
+        if takes_all and not result.missed:
             await agent.call(clean.mark_pulled, folder)
         return result
 

@@ -68,11 +68,13 @@ async def remove(ui: ActionUi, selected: Selected) -> None:
     with ui.working("Measuring"):
         usages = await clean.measure(cluster, ended)
     text = f"Their records, logs and own folders take {size(sum(usage.size for usage in usages))}, and go for good."
+    if listed := clean.kept_with_sweep(cluster, ended):
+        text += f"\nThe record and log of {plural(len(listed), 'run')} stay until the whole sweep goes."
     if unpulled := sum(bool(usage.unpulled) for usage in usages):
         text += f"\nThe output of {plural(unpulled, 'run')} was never pulled; {ui.state.keys.shown('pull')} fetches it."
     if await ui.ask(Confirm(f"Remove {plural(len(ended), 'ended run')}?", text, "Remove", dangerous=True, enter=False)):
         with ui.working("Removing"):
-            ui.tell(f"Freed {size(await clean.remove(cluster, ended))}")
+            ui.tell(f"Freed {size(await clean.remove(cluster, usages))}")
 
 
 async def drop_outdated(ui: ActionUi) -> None:

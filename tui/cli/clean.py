@@ -56,8 +56,12 @@ def clean(
         if runs:
             usages = await cleaning.measure(cluster, runs)
             _show(usages)
+            if listed := cleaning.kept_with_sweep(cluster, runs):
+                output.note(f"The record and log of {plural(len(listed), 'run')} stay until the whole sweep goes.")
             if not dry_run and (yes or await _agrees(usages)):
-                output.note(f"Removed {plural(len(runs), 'run')}; {size(await cleaning.remove(cluster, runs))} freed.")
+                output.note(
+                    f"Removed {plural(len(runs), 'run')}; {size(await cleaning.remove(cluster, usages))} freed."
+                )
         else:
             output.note("There is no such ended run." if names or states or older_than else "There is no ended run.")
         return run_fields.unreachable(cluster)

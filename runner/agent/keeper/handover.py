@@ -18,6 +18,7 @@ from ..model.run_folder import RunFolder
 from ..model.spec import NodeSpec, RunSpec
 
 ANNOUNCE_LIMIT = 600.0
+_QUOTED_BYTES = 300
 _MAX_SOURCES = 5000
 
 
@@ -69,22 +70,29 @@ async def announce(
         RUN_MARKER: f"{folder.path}/on_finish",
     }
     environment = process_environment(node.python, {**base_environment(node), **secrets, **result})
-    exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    loop = asyncio.get_running_loop()
+    exited: asyncio.Future[int] = loop.create_future()
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    tail = bytearray()
+
+    def keep_tail() -> None:
+        with contextlib.suppress(BlockingIOError):
+            tail[:] = (tail + os.read(reading, 1 << 20))[-_QUOTED_BYTES:]
+
+    loop.add_reader(reading, keep_tail)
     try:
-        with open(os.memfd_create("on_finish"), "w+b") as output:
-            options = {
-                "cwd": node.workdir,
-                "env": environment,
-                "stdin": subprocess.DEVNULL,
-                "stdout": output,
-                "stderr": output,
-            }
-            children.start(["sh", "-c", command], exited.set_result, **options)
-            if not (await asyncio.wait([exited], timeout=ANNOUNCE_LIMIT))[0]:
-                processes.kill_all(lambda: processes.marked(result[RUN_MARKER]), 5)
-                return f"`on_finish` was ended after {ANNOUNCE_LIMIT:.0f} s"
-            output.seek(max(0, output.tell() - 300))
-            said = " ".join(output.read().decode(errors="replace").split())
+        streams = {"stdin": subprocess.DEVNULL, "stdout": writing, "stderr": writing}
+        children.start(["sh", "-c", command], exited.set_result, cwd=node.workdir, env=environment, **streams)
+        if not (await asyncio.wait([exited], timeout=ANNOUNCE_LIMIT))[0]:
+            processes.kill_all(lambda: processes.marked(result[RUN_MARKER]), 5)
+            return f"`on_finish` was ended after {ANNOUNCE_LIMIT:.0f} s"
+        keep_tail()
     except OSError as error:
         return f"`on_finish` could not be started: {error}"
+    finally:
+        loop.remove_reader(reading)
+        os.close(reading)
+        os.close(writing)
+    said = " ".join(tail.decode(errors="replace").split())
     return f"`on_finish` exited with status {exited.result()}: {said}" if exited.result() else None

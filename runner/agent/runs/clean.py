@@ -25,10 +25,26 @@ class Footprint:
     unpulled: bool
 
 
-def mark_pulled(folder: str) -> None:
-    """Note in an ended run's own folder that all its output has been fetched."""
+def note_output(folder: str) -> None:
+    """Note which output an ended run's own folder has as a pull begins. `on_finish` may write more later."""
     with contextlib.suppress(OSError):
-        Path(folder, _PULLED).touch()
+        Path(folder, f"{_PULLED}.{os.getpid()}").write_text("\n".join(_output_stamps(Path(folder))))
+
+
+def mark_pulled(folder: str) -> None:
+    """Mark the output that this agent noted as fetched."""
+    with contextlib.suppress(OSError):
+        Path(folder, f"{_PULLED}.{os.getpid()}").replace(Path(folder, _PULLED))
+
+
+def _output_stamps(folder: Path) -> Iterator[str]:
+    for page in outputs.find(str(folder), [], []):
+        yield from (ascii((file.path, file.size, file.modified, file.link)) for file in page)
+
+
+def _has_unpulled(folder: Path) -> bool:
+    pulled = (folder / _PULLED).read_text().splitlines() if (folder / _PULLED).exists() else []
+    return not set(pulled).issuperset(_output_stamps(folder))
 
 
 def measure(project: str, runs: list[str]) -> dict[str, Footprint]:
@@ -36,25 +52,34 @@ def measure(project: str, runs: list[str]) -> dict[str, Footprint]:
     found = {}
     for run, keepers in _keepers(project, runs).items():
         own = _own_folders(run, keepers)
-        unpulled = any(not (folder / _PULLED).exists() and any(outputs.find(str(folder), [], [])) for folder in own)
-        found[run] = Footprint(sum(map(_size, (*own, *(keeper.path for keeper in keepers)))), unpulled)
+        size = sum(map(_size, (*own, *(keeper.path for keeper in keepers))))
+        found[run] = Footprint(size, any(map(_has_unpulled, own)))
     return found
 
 
-def remove(project: str, runs: list[str]) -> int:
-    """Delete the own folders, records and logs of `runs`, and return their size. Refuses if a keeper is alive."""
-    found, deadline = _keepers(project, runs), time.monotonic() + _KEEPER_PATIENCE
-    for run, keepers in found.items():
+def await_keepers(project: str, runs: list[str]) -> None:
+    """Wait a little for the keepers of `runs` to exit, and refuse if one stays."""
+    deadline = time.monotonic() + _KEEPER_PATIENCE
+    for run, keepers in _keepers(project, runs).items():
         while any(keeper.is_alive() for keeper in keepers):
             if time.monotonic() > deadline:
                 raise Refusal(
                     f"{run} has not quite ended: it runs `on_finish`, or waits for a node.", "Try again later."
                 )
             time.sleep(0.05)
+
+
+def remove(project: str, runs: list[str], still_listed: list[str]) -> int:
+    """Delete the own folders, records and logs of `runs`, and return their size.
+
+    Those that are `still_listed` lose only their own folders.
+    """
+    await_keepers(project, runs)
     freed = 0
-    for run, keepers in found.items():
+    for run, keepers in _keepers(project, runs).items():
+        records = [] if run in still_listed else [keeper.path for keeper in keepers]
         # The records go last, so that a run whose folder could not be deleted is still listed.
-        for folder in (*_own_folders(run, keepers), *(keeper.path for keeper in keepers)):
+        for folder in (*_own_folders(run, keepers), *records):
             freed += _size(folder)
             _delete(folder)
     return freed

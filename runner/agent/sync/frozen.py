@@ -1,8 +1,13 @@
-"""The frozen code of a workdir's queued runs, in `.rankdeck/frozen`: a listing for each id, and each content once."""
+"""The frozen code of a workdir's queued runs, in `.rankdeck/frozen`: a listing for each id, and each content once.
+
+A run claims its code before it is queued, with a copy of the listing named `CODE.RUN`. No record names the code yet
+at that point, and `clean` must not take it away.
+"""
 
 import contextlib
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator
 
@@ -18,15 +23,21 @@ from .store import Store
 
 FROZEN_AT = 10**18
 """Every frozen file's modification time, in 2001. A write moves it, so one `stat` shows that a file is unchanged."""
-_UNCLAIMED_LIFETIME = 3600
+_CLAIM_LIFETIME = 86400
 
 
 def store_of(workdir: str) -> Store:
     return Store(workdir, str(places.expand(workdir) / files.STORE / "frozen"))
 
 
-def has(workdir: str, code: str) -> bool:
-    return os.path.isfile(store_of(workdir).stage(code))
+def claim(workdir: str, code: str, run: str) -> bool:
+    """Keep frozen code for `run`, which is about to be queued. False if the code is not here."""
+    store = store_of(workdir)
+    with contextlib.suppress(FileNotFoundError), store.lock_file("transfer") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.copyfile(store.stage(code), store.stage(f"{code}.{run}"))
+        return True
+    return False
 
 
 def entries_of(store: Store, code: str) -> list[ListedFile]:
@@ -64,16 +75,17 @@ def set_time_and_mode(path: str, mode: int) -> None:
         os.chmod(path, mode)
 
 
-def offer(workdir: str, code: str, packed: bytes) -> Iterator[Status | None]:
+def offer(workdir: str, code: str, run: str, packed: bytes) -> Iterator[Status | None]:
     """Keep the listing under the id `code` and say `done`, or else say `open` and take the contents that are missing.
 
-    What the workdir has is copied from there, and so does not travel.
+    The code is claimed for `run`. What the workdir has is copied from there, and so does not travel.
     """
     store = store_of(workdir)
     Store(workdir).create()
     store.create()
     with store.lock_file("transfer") as lock:
         yield from receive.await_turn(lock)
+        write_whole(store.stage(f"{code}.{run}"), packed)
         session = Session(store, code, packed, overwrite=False)
         entries = session.listing.entries
         for number, start in _missing(session):
@@ -95,24 +107,24 @@ def _missing(session: Session) -> list[tuple[int, int]]:
     return session.intake.shortfall(lacking, f"{receive.MAKE_ROOM} `rankdeck clean` removes ended runs.")
 
 
-def free(workdir: str, needed: list[str], released: list[str]) -> int:
-    """Delete the frozen code that is not `needed`, and return its size.
-
-    New code stays unless it is `released`, as its runs may be on their way into the queue.
-    """
+def free(workdir: str, needed: list[str], removed: list[str]) -> int:
+    """Delete the frozen code that is neither `needed` nor claimed, and return its size. `removed` are runs' ids."""
     store = store_of(workdir)
     if not os.path.isdir(store.stages):
         return 0
     with store.lock_file("transfer") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        stages, oldest = list(os.scandir(store.stages)), time.time() - _CLAIM_LIFETIME
+        claims = {each.name: each.name.partition(".")[::2] for each in stages if each.stat().st_mtime > oldest}
+        claims = {name: (code, run) for name, (code, run) in claims.items() if run and run not in removed}
+        kept = {*needed, *claims, *(code for code, _ in claims.values())}
         contents: set[str] = set()
-        for code in list(os.scandir(store.stages)):
-            is_new = time.time() - code.stat().st_mtime < _UNCLAIMED_LIFETIME
-            if code.name in needed or (is_new and code.name not in released):
+        for stage in stages:
+            if stage.name in kept:
                 with contextlib.suppress(Refusal):
-                    contents.update(entry.content for entry in entries_of(store, code.name))
+                    contents.update(entry.content for entry in entries_of(store, stage.name))
             else:
-                os.unlink(code)
+                os.unlink(stage)
         freed = 0
         for item in list(os.scandir(store.objects)):
             if item.name.partition(".")[0] not in contents:
