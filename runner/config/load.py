@@ -14,6 +14,7 @@ from ..agent.sync.files import within
 from ..errors import UsageError
 from ..findings import Finding
 from . import identity, values
+from .command import read_command
 from .encoding import read_text
 from .model import TRAINER_MODULE, Compression, Config, Job, Node, Tunnel, suggestion
 from .values import Invalid
@@ -213,13 +214,13 @@ def _config(document: Mapping[str, object], path: Path) -> Config:
         raise Invalid("`nodes` names no node", "Add one:\n  [nodes.desktop]\n  local = true")
     if len(nodes) > MAX_NODES:
         raise Invalid(f"`nodes` has more than {MAX_NODES} entries", "Split the cluster into several projects.")
+    root = path.parent.resolve()
     jobs = {}
     for name, table in top.get("jobs", {}).items():
         try:
-            jobs[name] = _job(name, _entry("jobs", name, table, JOB_KEYS), nodes)
+            jobs[name] = _job(name, _entry("jobs", name, table, JOB_KEYS), nodes, root)
         except Invalid as error:
             jobs[name] = _faulty_job(name, table, _located(error, path))
-    root = path.parent.resolve()
     name = top.get("name") or identity.default_name(root)
     renamed = "name" not in top and name != (root.name or "rankdeck")
     return Config(name, root, path, nodes, jobs, keys=top.get("keys", {}), tunnel=top.get("tunnel"), renamed=renamed)
@@ -235,10 +236,15 @@ def _faulty_job(name: str, table: object, error: UsageError) -> Job:
     return Job(name, (), (), **settings, mistake=_mistake(name, error))
 
 
-def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:
+def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node], root: Path) -> Job:
     if "command" not in settings:
         raise Invalid(f"`jobs.{name}` has no `command`", 'Add one, such as command = "train.py".')
-    if settings["command"][:2] == ("-m", TRAINER_MODULE):
+    try:
+        command = read_command(settings["command"], settings.get("launcher"), root)
+    except Invalid as error:
+        raise Invalid(f"`jobs.{name}.command` {error.args[0]}", error.args[1]) from None
+    settings.update(command=command.words, launcher=command.launcher, env=settings.get("env", {}) | command.env)
+    if command.words[:2] == ("-m", TRAINER_MODULE):
         settings.setdefault("stop_grace", TRAINER_STOP_GRACE)
     job = Job(name, **{"nodes": tuple(nodes), **settings})
     for node in job.nodes:
@@ -254,16 +260,4 @@ def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node]) -> Job:
                 f"`jobs.{name}` has `{written}` in `shared` and `{read}` in `inputs`, which overlap",
                 "Keep them apart: `shared` is what the job writes, and `inputs` what it only reads.",
             )
-    first = job.command[0]
-    starts_a_launcher = re.fullmatch(r"(.*/)?(torchrun|python[\d.]*|deepspeed|accelerate|mpirun)", first)
-    if (first.startswith("-") and first != "-m") or (job.launcher == "torchrun" and starts_a_launcher):
-        raise Invalid(
-            f"`jobs.{name}.command` starts with `{first}`",
-            'rankdeck supplies the launcher and its flags. Start with the script: "train.py --epochs 3".',
-        )
-    if job.compress and not (job.launcher == "torchrun" or first == "-m" or first.endswith(".py")):
-        raise Invalid(
-            f"`jobs.{name}.compress` needs a Python script or module, and the command starts with `{first}`",
-            'Start the command with the script, such as "train.py", or take `compress` out.',
-        )
     return job

@@ -6,13 +6,13 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 
+from ..agent.model.layout import PLACEHOLDERS
 from ..agent.sync.files import HUB, NEVER, ancestors
 from .model import suggestion
 from .target import parse_target
 
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\t\n\r\f\b]|\\\\")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
 _HUB_REPOSITORY = re.compile(r"(datasets/)?(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _MEMORY = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([MG])(i?B)?", re.ASCII | re.IGNORECASE)
 _YEAR = 365 * 86400
@@ -214,7 +214,7 @@ def command(value: object) -> tuple[str, ...]:
             words = shlex.split(text(value).replace("\\\n", " "))
         except ValueError as error:
             raise Invalid(f"cannot be split into words: {error}", "Close the quote, or use a list.") from None
-    if not words or not words[0] or words == ["-m"]:
+    if not words or not words[0]:
         raise Invalid("names nothing to run", 'Write it like "train.py --epochs 3" or "-m package.module".')
     path(words[0])
     for name in re.findall(r"\{\{(\w+)\}\}", " ".join(words)):

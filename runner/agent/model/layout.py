@@ -7,6 +7,7 @@ from .spec import NodeSpec, RunSpec
 from .tunnel_plan import INTERFACE, VARIABLE, rank_environment
 
 PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
+SHELLS = ("bash", "sh", "zsh")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ def place(spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: 
     command = spec.command
     for key, value in {**values, **sizes, "run": spec.id}.items():
         command = tuple(word.replace(f"{{{{{key}}}}}", value) for word in command)
-    env = base_environment(node) | {key.upper(): value for key, value in values.items()}
+    env = {"NNODES": str(len(group)), "NPROC_PER_NODE": str(node.nproc)}
+    # With one rank on each node, a program for each rank is also a program for each node.
+    if spec.launcher == "node" or (spec.launcher == "env" and not runs_in_python(spec) and world_size == len(group)):
+        env |= _for_own_launcher(node, node_rank, len(group), master, port)
+    env |= base_environment(node) | {key.upper(): value for key, value in values.items()}
     env |= {
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(node.nproc),
@@ -73,9 +78,39 @@ def place(spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: 
     return Placement(node_rank, ranks, world_size, command, (*launcher, *interpreter, *command), env)
 
 
+def is_python_command(command: Sequence[str]) -> bool:
+    """Whether `command` is a script or module for the node's Python, and not a program of its own."""
+    return command[0] == "-m" or command[0].endswith(".py")
+
+
+def named_file(command: Sequence[str]) -> str | None:
+    """The script or program that `command` starts, unless that is a module or is looked up on PATH."""
+    if command[0] in SHELLS:
+        command = [word for word in command[1:] if not word.startswith("-")] if "-c" not in command[:3] else []
+        return command[0] if command and command[0].endswith(".sh") else None
+    return command[0] if "/" in command[0] or command[0].endswith((".py", ".sh")) else None
+
+
 def runs_in_python(spec: RunSpec) -> bool:
-    """Whether the command is a script or module for the node's Python, and not a program of its own."""
-    return spec.launcher == "torchrun" or spec.command[0] == "-m" or spec.command[0].endswith(".py")
+    return is_python_command(spec.command)
+
+
+def _for_own_launcher(node: NodeSpec, node_rank: int, nodes: int, master: str, port: int) -> dict[str, str]:
+    """The variables that place a torchrun which the job's program starts. `PET_X` is the default of its flag `--x`."""
+    return {
+        "PET_NNODES": str(nodes),
+        "PET_NPROC_PER_NODE": str(node.nproc),
+        "PET_NODE_RANK": str(node_rank),
+        "PET_MASTER_ADDR": _bracketed(master),
+        "PET_MASTER_PORT": str(port),
+        "PET_LOCAL_ADDR": node.address,
+        # Without this, LLaMA-Factory starts no torchrun on a node with one GPU.
+        "FORCE_TORCHRUN": "1",
+    }
+
+
+def _bracketed(address: str) -> str:
+    return f"[{address}]" if ":" in address else address
 
 
 def _torchrun(spec: RunSpec, node: NodeSpec, node_rank: int, nodes: int, master: str, port: int) -> tuple[str, ...]:
@@ -84,11 +119,12 @@ def _torchrun(spec: RunSpec, node: NodeSpec, node_rank: int, nodes: int, master:
         f"--nnodes={nodes}",
         f"--nproc-per-node={node.nproc}",
         f"--node-rank={node_rank}",
-        f"--master-addr=[{master}]" if ":" in master else f"--master-addr={master}",
+        f"--master-addr={_bracketed(master)}",
         f"--master-port={port}",
         f"--local-addr={node.address}",
         f"--rdzv-id={spec.id}",
         "--max-restarts=0",
+        *([] if runs_in_python(spec) else ["--no-python"]),
         "--",
     )
 

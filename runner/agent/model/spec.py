@@ -7,7 +7,7 @@ from typing import Literal
 from .tunnel_plan import TunnelPlan
 
 FORMAT = 1
-Launcher = Literal["torchrun", "env", "mpirun"]
+Launcher = Literal["torchrun", "env", "mpirun", "node"]
 
 
 @dataclass(frozen=True)

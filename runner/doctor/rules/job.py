@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from ...agent.machine.containers import ENGINES, INSTALL_PODMAN
-from ...agent.model.layout import runs_in_python
+from ...agent.model.layout import named_file
 from ...agent.model.spec import NodeSpec, RunSpec
 from ...findings import Finding, Severity
 from ...text import size
@@ -15,9 +15,7 @@ from .command import named_paths
 
 def entry_file(spec: RunSpec) -> str | None:
     """The script or program that the command starts, where it is given as a path."""
-    if spec.command and spec.command[0] != "-m" and (runs_in_python(spec) or "/" in spec.command[0]):
-        return spec.command[0]
-    return None
+    return named_file(spec.command) if spec.command else None
 
 
 def entry_module(spec: RunSpec) -> str | None:

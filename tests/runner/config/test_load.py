@@ -96,7 +96,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
         ('name = "../x"\n[nodes.a]', "`name`", "home-lab"),
         ("", "no node", "[nodes.desktop]"),
         ("[nodes.a]\n[jobs.t]", "has no `command`", "train.py"),
-        ('[nodes.a]\n[jobs.t]\ncommand = "torchrun x.py"', "starts with `torchrun`", "Start with the script"),
+        ('[nodes.a]\n[jobs.t]\ncommand = "--nproc 2 x.py"', "starts with `--nproc`", "Start with the script"),
         ('[nodes.a]\n[jobs.t]\ncommand = "x.py \'a"', "jobs.t.command", "Close the quote"),
         ('[nodes.abc]\n[jobs.t]\ncommand = "x.py"\nnodes = ["abd"]', "`abd`", "Did you mean `abc`?"),
         ('[nodes.a]\n[jobs.t]\ncommand = "x.py"\nmin_nodes = 2', "min_nodes", "at most 1"),
@@ -218,9 +218,3 @@ def test_gpu_memory_is_read_with_its_unit(written, count):
 def test_gpu_memory_without_a_clear_amount_is_refused(written):
     with pytest.raises(UsageError, match="gpu_memory"):
         parse_config(f"{JOB}gpu_memory = {written}", PATH).job()
-
-
-def test_compress_needs_a_python_command():
-    assert parse_config(f'{JOB}compress = "fp16"', PATH).job().compress == "fp16"
-    with pytest.raises(UsageError, match="needs a Python script"):
-        parse_config(f'{JOB}compress = "fp16"\nlauncher = "env"'.replace("x.py", "./x.sh"), PATH).job()
