@@ -1,12 +1,12 @@
 """Predicts the built-in trainer's step on a set of nodes, by the formula in `train/timing.py`. Pure."""
 
 import functools
-import heapq
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..network.rules.blame import names
+from ..rank.balancer import Pace, ring_traffic, split
 
 TIMING_FORMAT = 1
 WORTH_A_NODE = 1.05
@@ -29,12 +29,6 @@ class ModeCost:
 
 
 @dataclass(frozen=True)
-class RankTiming:
-    seconds_per_sample: float
-    fixed_seconds: float
-
-
-@dataclass(frozen=True)
 class NodeTiming:
     """What the trainer prints for `--time-steps`."""
 
@@ -49,7 +43,7 @@ class NodeTiming:
     modes: dict[str, ModeCost]
     device: str
     backend: str
-    ranks: tuple[RankTiming, ...]
+    ranks: tuple[Pace, ...]
 
 
 @dataclass(frozen=True)
@@ -72,27 +66,6 @@ class Prediction:
     total_seconds: float
     waiting: float
     samples: dict[str, int]
-
-
-def split(total: int, ranks: Sequence[RankTiming], balance: bool) -> list[int]:
-    """Samples for each rank, at least one. With `balance`, the last rank finishes as early as it can."""
-    if not balance:
-        return [total // len(ranks) + (index < total % len(ranks)) for index in range(len(ranks))]
-    speed = sum(1 / rank.seconds_per_sample for rank in ranks)
-    finish = (total + sum(rank.fixed_seconds / rank.seconds_per_sample for rank in ranks)) / speed
-    counts = [max(1, int((finish - rank.fixed_seconds) / rank.seconds_per_sample)) for rank in ranks]
-    if sum(counts) > total:
-        counts = [1] * len(ranks)
-
-    def with_one_more(index: int) -> tuple[float, int]:
-        return ranks[index].fixed_seconds + (counts[index] + 1) * ranks[index].seconds_per_sample, index
-
-    queue = sorted(map(with_one_more, range(len(ranks))))
-    for _ in range(total - sum(counts)):
-        index = queue[0][1]
-        counts[index] += 1
-        heapq.heapreplace(queue, with_one_more(index))
-    return counts
 
 
 @dataclass(frozen=True)
@@ -122,7 +95,7 @@ class Model:
 
     def _waiting(self, nodes: Sequence[str], world: int, cost: ModeCost, overlap: float, on_cpu: bool) -> float:
         """Seconds that a step waits for the network. A transfer can hide behind `overlap` seconds of computing."""
-        sent = 2 * (world - 1) / world * cost.bytes_per_step
+        sent = ring_traffic(world) * cost.bytes_per_step
         least = sent * _PROCESSOR_SECONDS_A_BYTE if on_cpu else 0.0
         if not (ring := self._ring(nodes)):
             return sent / self.bus_bandwidth if self.bus_bandwidth and len(nodes) > 1 else least
@@ -152,12 +125,12 @@ class Model:
         job, cost = self.timings[nodes[0]], costs[nodes[0]]
         owners = [node for node in nodes for _ in self.timings[node].ranks]
         ranks = [
-            RankTiming(rank.seconds_per_sample, rank.fixed_seconds + costs[node].extra_seconds)
+            Pace(rank.seconds_per_sample, rank.fixed_seconds + costs[node].extra_seconds)
             for node in nodes
             for rank in self.timings[node].ranks
         ]
         world, counts = len(ranks), split(job.global_batch_size, ranks, job.balance)
-        busy = [rank.fixed_seconds + count * rank.seconds_per_sample for rank, count in zip(ranks, counts, strict=True)]
+        busy = [rank.busy(count) for rank, count in zip(ranks, counts, strict=True)]
         last = busy.index(max(busy))
         timing = self.timings[owners[last]]
         last_pass = min(counts[last], timing.batch_size) * ranks[last].seconds_per_sample

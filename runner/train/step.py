@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..rank.balancer import Balancer, longest_first
 from . import hardware
-from .balance import Balancer, longest_first
 from .errors import TrainError
 from .events import Stop
 from .group import RankGroup

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent.base import codec
 from rankdeck.runner.plan.measure import parse_timing
-from rankdeck.runner.plan.model import ModeCost, Model, NodeTiming, RankTiming, Wire, recommend, split, verdict
+from rankdeck.runner.plan.model import ModeCost, Model, NodeTiming, Wire, recommend, verdict
+from rankdeck.runner.rank.balancer import Pace, split
 from tests.runner.network.network_lab import configure
 
 TRAINER = """[jobs.train]
@@ -24,7 +25,7 @@ def timing(seconds_per_sample, gradient=20e6, **more):
         "fp16": ModeCost(gradient / 2, 1, 0.01, False),
         "diloco": ModeCost(gradient / 25, 1 / 25, 0, False),
     }
-    ranks = (RankTiming(seconds_per_sample, 0),)
+    ranks = (Pace(seconds_per_sample, 0),)
     return dataclasses.replace(
         NodeTiming(1, 120, 100, 8, 0.5, int(gradient), "auto", True, modes, "cuda", "nccl", ranks), **more
     )
@@ -80,9 +81,7 @@ def test_the_odd_node_among_many_is_found():
     assert len(best.nodes) == 12 and "n7" not in best.nodes
 
 
-@given(
-    st.lists(st.builds(RankTiming, st.floats(0.001, 1), st.floats(0, 1)), min_size=1, max_size=3), st.integers(3, 12)
-)
+@given(st.lists(st.builds(Pace, st.floats(0.001, 1), st.floats(0, 1)), min_size=1, max_size=3), st.integers(3, 12))
 def test_the_balanced_split_is_the_best_of_all(ranks, total):
     def finish(counts):
         return max(rank.fixed_seconds + n * rank.seconds_per_sample for rank, n in zip(ranks, counts, strict=True))

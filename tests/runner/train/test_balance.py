@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdeck.runner.rank.balancer import Balancer
 from rankdeck.runner.train import hardware
-from rankdeck.runner.train.balance import Balancer
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.options import parse
 from rankdeck.runner.train.task import Course
