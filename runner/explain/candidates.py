@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from . import network
-from .messages import MESSAGES
+from .messages import MESSAGES, Weight, weight_of
 from .notes import Clue, Notes
 
 _UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -30,6 +30,15 @@ _BETWEEN_MACHINES = {
     *("tailscale-relay", "wifi-client-isolation", "wsl-nat", "hyperv-firewall", "docker-bridge-network"),
     *("no-shared-fs-resume", "path-missing-on-worker", "nccl-version-mismatch", "nccl-settings-differ"),
 }
+_GENERAL = ("cuda-start", "ranks-disagree", "missing-member")
+"""Messages that count only where no other phrase says more."""
+_FIRST_NCCL_FOR_BLACKWELL = (2, 26, 5)
+_IN_A_COLLECTIVE = re.compile(r"nccl|torch/distributed/|parallel/distributed|dist\.\w+\(|cudafailure")
+_PASSES_ON = re.compile(r"in__getattr|\*\*kw")
+"""A frame that only hands on what its caller asked for."""
+_WRONG_VALUE = re.compile(
+    r"'(?:nonetype|str|int|float|bool|list|dict|tuple|function|tensor|numpy\.\w+)'object|forward\(\)"
+)
 _OLDEST_NEW_GPU = 80
 """No wheel has dropped a capability from here on, so a card that fails is too new."""
 
@@ -72,6 +81,49 @@ def _cuda_unknown(clue: Clue, notes: Notes) -> list[str]:
     if clue.steps_before:
         return ["gpu-fell-off-bus", "cuda-broken-after-resume"]
     return ["cuda-broken-after-resume", "gpu-fell-off-bus"]
+
+
+def _is_named_otherwise(clue: Clue, notes: Notes) -> bool:
+    """Whether the same message, which may be wrapped over a few lines, also has a more exact phrase."""
+    exact = (name for name in notes.clues if name not in _GENERAL and weight_of(name) == Weight.CAUSE)
+    nearby = (other for name in exact for other in notes.named(name) if 0 <= other.order - clue.order <= 2)
+    return any(other.log is clue.log and candidates(other, notes) for other in nearby)
+
+
+def _cuda_start(clue: Clue, notes: Notes) -> list[str]:
+    return [] if _is_named_otherwise(clue, notes) else ["cuda-did-not-start"]
+
+
+def _needs_cuda(clue: Clue, notes: Notes) -> list[str]:
+    """For a complaint about the GPUs, which is misleading where CUDA never started."""
+    return ["cuda-did-not-start"] if any(other.log is clue.log for other in notes.named("cuda-start")) else [clue.name]
+
+
+def _bad_gpu_call(clue: Clue, notes: Notes) -> list[str]:
+    """Usually a kernel's own bug. On an RTX 50 card, an old NCCL does it in the first collectives."""
+    seen = notes.facts.get("nccl-version", ())
+    versions = [tuple(map(int, re.findall(r"\d+", text)[-3:])) for text in seen]
+    if any(version >= _FIRST_NCCL_FOR_BLACKWELL for version in versions):
+        return []
+    in_collective = _IN_A_COLLECTIVE.search(clue.frames + clue.text[:300].partition("cudakernelerrors")[0])
+    if "blackwell" in notes.facts and (in_collective or (versions and not clue.steps_before)):
+        return ["nccl-too-old"]
+    # torch's first builds for these cards came with 2.25 and 2.26.
+    is_likely = in_collective and not clue.steps_before and any(version >= (2, 25) for version in versions)
+    return ["rank-failed", "nccl-too-old"] if is_likely else []
+
+
+def _ranks_disagree(clue: Clue, notes: Notes) -> list[str]:
+    return ["collective-mismatch"] if clue.certain and not _is_named_otherwise(clue, notes) else []
+
+
+def _missing_member(clue: Clue, notes: Notes) -> list[str]:
+    """Blames the versions if it was a library, not the script, that asked for the missing attribute or argument."""
+    askers = [frame for frame in clue.frames.split('file"')[1:] if not _PASSES_ON.search(frame)]
+    is_library = bool(askers) and "-packages/" in askers[-1].partition('"')[0]
+    if not is_library or _WRONG_VALUE.search(clue.text) or _is_named_otherwise(clue, notes):
+        return []
+    return ["packages-disagree"]
 
 
 def _no_nccl(clue: Clue, notes: Notes) -> list[str]:
@@ -194,6 +246,12 @@ _RULES: dict[str, Callable[[Clue, Notes], list[str]]] = {
     "gpu-memory": _gpu_memory,
     "gpu-kernels": _gpu_kernels,
     "cuda-unknown": _cuda_unknown,
+    "cuda-start": _cuda_start,
+    "more-ranks-than-gpus": _needs_cuda,
+    "bf16-unsupported": _needs_cuda,
+    "bad-gpu-call": _bad_gpu_call,
+    "ranks-disagree": _ranks_disagree,
+    "missing-member": _missing_member,
     "no-nccl": _no_nccl,
     "no-space": _no_space,
     "no-ram": _no_ram,

@@ -85,6 +85,38 @@ def _message(weight: Weight, candidates: str, phrases: str) -> Message:
     return Message(weight, tuple(candidates.split()), tuple(filter(None, texts)))
 
 
+_DEATH_WORDINGS = (
+    "exitcode: -{number}",  # torchrun
+    "Signal {number} ({name})",
+    "return code = -{number}",  # deepspeed
+    "terminated with signal {name}",  # torch.multiprocessing
+    "terminated with code -{number}",  # Lightning
+    "died with <Signals.{name}",  # subprocess, and so accelerate
+    "exited on signal {number}",  # mpirun
+    "task #: {words}",  # srun
+    "{words} (core dumped)",  # a shell
+    "exit code -{number}",
+    "exit status -{number}",
+    "exit code {status}",  # a shell's or a container's status
+    "exit status {status}",
+    "exited with code {status}",
+    "return code = {status}",
+)
+
+
+def _death_by(name: str, number: int, words: str) -> str:
+    """The phrases in which launchers report a signal. `number` is Linux's, and `words` are a shell's name for it."""
+    values = {"name": name, "number": number, "status": 128 + number, "words": words}
+    return "".join(f"{wording.format(**values)}\n" for wording in _DEATH_WORDINGS)
+
+
+_RANKS_DISAGREE = "\n".join(
+    f"{verb} {among} {whom}"
+    for verb in ("differs", "differ", "different", "disagreement", "mismatch", "inconsistent", "out of sync")
+    for among in ("across", "between")
+    for whom in ("rank", "processes")
+)
+
 MESSAGES = {
     "gpu-memory": _message(
         Weight.CAUSE,
@@ -106,6 +138,23 @@ MESSAGES = {
         "cuda-broken-after-resume wsl-nccl-cumem gpu-fell-off-bus",
         """CUDA unknown error | cuda runtime error (999) | Cuda failure 999 | Cuda failure 'unknown error
         CUDA error: unknown error | cudaGetDeviceCount*Error 999""",
+    ),
+    "cuda-start": _message(
+        Weight.CAUSE,
+        "cuda-did-not-start",
+        "CUDA initialization: | Unexpected error from cudaGetDeviceCount | CUDA driver initialization failed",
+    ),
+    "bad-gpu-call": _message(
+        Weight.CAUSE,
+        "nccl-too-old",
+        "an illegal memory access was encountered | Cuda failure 700 | Cuda failure*'invalid argument",
+    ),
+    "ranks-disagree": _message(Weight.CAUSE, "collective-mismatch", _RANKS_DISAGREE),
+    "missing-member": _message(
+        Weight.EXCEPTION,
+        "packages-disagree",
+        """AttributeError: *has no attribute | TypeError: *got an unexpected keyword argument
+        TypeError: *required positional argument | TypeError: *takes*positional argument""",
     ),
     "no-nccl": _message(Weight.CAUSE, "cpu-only-torch native-windows-torch", "doesn't have NCCL built in"),
     "no-space": _message(Weight.CAUSE, "disk-full-checkpoint shm-too-small", "No space left on device"),
@@ -173,16 +222,17 @@ MESSAGES = {
     "sigkill": _message(
         Weight.SYMPTOM,
         "host-oom-kill wsl-memory-cap rank-killed",
-        """exitcode: -9 | Signal 9 (SIGKILL) | killed by signal: Killed | terminated with signal SIGKILL
-        exited on signal 9 | exits with return code = -9 | died with <Signals.SIGKILL | exited with code 137""",
+        _death_by("SIGKILL", 9, "Killed") + "killed by signal: Killed",
     ),
-    "sigbus": _message(Weight.SYMPTOM, "shm-too-small rank-killed", "exitcode: -7 | Signal 7 (SIGBUS)"),
+    "sigbus": _message(Weight.SYMPTOM, "shm-too-small rank-killed", _death_by("SIGBUS", 7, "Bus error")),
     "crash": _message(
         Weight.SYMPTOM,
         "rank-killed",
-        """exitcode: -11 | exitcode: -4 | exitcode: -8 | Signal 11 (SIGSEGV) | exited on signal 11
-        Error: Segmentation fault | Segmentation fault (core dumped) | killed by signal: Segmentation fault
-        terminated with signal SIGSEGV | got signal: 2 | Received 2 death signal | SIGINT death signal""",
+        _death_by("SIGSEGV", 11, "Segmentation fault")
+        + _death_by("SIGILL", 4, "Illegal instruction")
+        + _death_by("SIGFPE", 8, "Floating point exception")
+        + """Error: Segmentation fault | killed by signal: Segmentation fault
+        got signal: 2 | Received 2 death signal | SIGINT death signal""",
     ),
     "dial": _message(
         Weight.SYMPTOM,
@@ -244,7 +294,11 @@ MESSAGES = {
         got signal: 15 | Received 15 death signal | SIGTERM death signal
         Received a dump signal | Observed flight recorder dump signal""",
     ),
-    "abort": _message(Weight.EXIT, "rank-killed", "failed (exitcode: -# | exitcode : -#"),
+    "abort": _message(
+        Weight.EXIT,
+        "rank-killed",
+        "failed (exitcode: -# | exitcode : -# | return code = -#\n" + _death_by("SIGABRT", 6, "Aborted"),
+    ),
     "exit": _message(
         Weight.EXIT,
         "rank-failed",

@@ -10,6 +10,7 @@ _DIALLED = re.compile(rf"(?:connectto|connecttimeout\[|remote=\[|connect\[)(?:::
 _LOCAL_PEER = re.compile(r"(?:peer|error)\[(?:127\.|::1\])")
 _INTERFACE = re.compile(rf"([\w.-]+):({_IPV4})<")
 _VIRTUAL = re.compile(r"br-|docker|virbr|veth|cni|flannel|lxc|lxd|vmnet|vbox|tun|tap|wg|zt|tailscale")
+_PHYSICAL = re.compile(r"en|wl|bond|ib")
 _PRIVATE_172 = IPv4Network("172.16.0.0/12")
 _DOCKER = IPv4Network("172.17.0.0/24")
 _TAILSCALE = IPv4Network("100.64.0.0/10")
@@ -88,16 +89,24 @@ def _by_address(address: IPv4Address, notes: Notes) -> list[str]:
         return ["wrong-interface", "ephemeral-ports-blocked"]
     if address not in _PRIVATE_172:
         return []
+    # Docker and WSL2 take their addresses from this range, but so do many LANs.
+    if address in _DOCKER:
+        return ["docker-bridge-network"]
+    masters = [own for text in notes.facts.get("master", ()) if (own := _address(re.findall(_IPV4, text)[0]))]
+    is_on_the_lan = "real-interface" in notes.facts or _subnet(address) in map(_subnet, masters)
+    if "container" not in notes.facts and (is_on_the_lan or any(map(_PHYSICAL.match, neighbours))):
+        return []
     is_docker_like = address.packed[2] == 0 and address.packed[1] > 16
     if is_docker_like and address.packed[3] == 1:
         return ["wrong-interface", "docker-bridge-network"]
-    if address in _DOCKER:
-        return ["docker-bridge-network"]
     if "container" in notes.facts or is_docker_like:
         return ["docker-bridge-network", "wrong-interface", "wsl-nat", "ephemeral-ports-blocked"]
-    if neighbours and "wsl" not in notes.facts:
-        return []
-    return ["wsl-nat", "ephemeral-ports-blocked", "wrong-interface", "docker-bridge-network"]
+    if "wsl" in notes.facts:
+        return ["wsl-nat", "ephemeral-ports-blocked", "wrong-interface", "docker-bridge-network"]
+    known = [*masters, *(own for _, own in _all_interfaces(notes))]
+    if known and not any(own in _PRIVATE_172 for own in known):
+        return ["wrong-interface", "wsl-nat", "docker-bridge-network", "ephemeral-ports-blocked"]
+    return [] if neighbours else ["ephemeral-ports-blocked", "wrong-interface", "wsl-nat", "docker-bridge-network"]
 
 
 def store_dial(clue: Clue, notes: Notes) -> list[str]:

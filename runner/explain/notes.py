@@ -17,6 +17,10 @@ FACTS = {
     "windows": (("sitepackages", "windows"), r"\b[A-Za-z]:\\\w|site-packages\\|not supported in Windows"),
     "container": (("nccl", "host"), r"(?:^|\s)[0-9a-f]{12}:\d+:\d+ \[|host\s+: [0-9a-f]{12}$"),
     "interfaces": (("using",), r"(?:Bootstrap|NET/Socket) ?: Using .*"),
+    "master": (("master", "endpoint"), r"(?i)(?:master[_-]addr|rdzv[_-]endpoint)\W{1,12}\d+\.\d+\.\d+\.\d+"),
+    "real-interface": (("socketifname",), r"SOCKET_IFNAME(?:=| set[a-z ]* to )[\"'=]*(?:en|wl|bond|ib)\w*"),
+    "blackwell": (("rtx", "blackwell", "sm"), r"(?i)RTX[ _-]?50[5-9]0|Blackwell|\bsm_120\b"),
+    "nccl-version": (("nccl",), r"(?i)nccl(?:[_-]cu\d+)?\W{0,3}(?:version\W{0,3})?2(?:\.|, )\d\d?(?:\.|, )\d\d?"),
     "ifname": (("socketifname",), r"NCCL_SOCKET_IFNAME set"),
     "local-peers": (("viapp", "nnodes"), r"via P2P|nNodes 1\b"),
     "one-machine": (

@@ -62,18 +62,24 @@ def _leads(notes: Notes) -> Iterator[_Lead]:
     clues = [clue for name in notes.clues for clue in notes.named(name)]
     causes = {clue: candidates(clue, notes) for clue in clues}
     failed = notes.run_failed
+    tracebacks = {clue: raised.lines for raised in notes.raised.events.values() for clue in raised.clues}
     for clue in clues:
-        if causes[clue] and not clue.outlived(failed) and not _is_farewell(clue, failed):
+        # A job that goes on after CUDA failed to start is training on the CPU.
+        is_past = clue.outlived(failed) and (failed or causes[clue] != ["cuda-did-not-start"])
+        if causes[clue] and not is_past and not _is_farewell(clue, failed):
             is_left_to_exception = causes[clue][0] == "rank-failed" and clue.name != "exit"
             if not is_left_to_exception:
-                yield _Lead(_weight(clue, causes[clue]), causes[clue], clue, list(clue.lines))
+                # Where the summary quotes the line, the evidence can show who raised it.
+                lines = tracebacks.get(clue, clue.lines) if CAUSES[causes[clue][0]].quotes else clue.lines
+                yield _Lead(_weight(clue, causes[clue]), causes[clue], clue, list(lines))
     for raised in notes.raised.events.values():
         known = [found for clue in raised.clues if (found := causes.get(clue)) and clue.name not in _EXITS]
         if not raised.outlived(failed) and all(found[0] == "rank-failed" for found in known):
             weight = Weight.VAGUE if known == [] and _VAGUE.search(raised.message) else Weight.EXCEPTION
             yield _Lead(weight, known[0] if known else ["rank-failed"], _with_nccl_warning(raised, notes), raised.lines)
     # A log that nothing above explains may still state its error in a line of its own.
-    explained = {clue.log for clue in clues if causes[clue] and not clue.outlived(failed) and clue.name not in _EXITS}
+    named = (clue for clue in clues if causes[clue] and causes[clue][0] != "rank-failed")
+    explained = {clue.log for clue in named if not clue.outlived(failed) and clue.name not in _EXITS}
     explained |= {raised.log for raised in notes.raised.events.values() if not raised.outlived(failed)}
     for log in notes.logs:
         if log not in explained and (error := _last_error(log, notes)):

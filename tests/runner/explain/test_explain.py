@@ -47,7 +47,11 @@ def test_a_stored_log_names_its_cause(path):
     ("log", "cause"),
     [
         (DIAL.format("172.17.0.3"), "docker-bridge-network"),
-        (DIAL.format("172.29.141.8"), "wsl-nat"),
+        ("Linux 5.15-microsoft-standard-WSL2\n" + DIAL.format("172.29.141.8"), "wsl-nat"),
+        (DIAL.format("172.29.141.8"), "ephemeral-ports-blocked"),
+        ("MASTER_ADDR=172.18.0.5\n" + DIAL.format("172.18.0.6"), "ephemeral-ports-blocked"),
+        ("NCCL INFO NET/Socket : Using [0]eno1:172.19.0.4<0>\n" + DIAL.format("172.19.0.1"), "ephemeral-ports-blocked"),
+        ("MASTER_ADDR=192.0.2.5\n" + DIAL.format("172.29.141.8"), "wrong-interface"),
         (DIAL.format("192.168.122.1"), "wrong-interface"),
         (DIAL.format("10.1.2.3"), "ephemeral-ports-blocked"),
         ("RuntimeError: [pair.cc:799] connect [127.0.1.1]:63: Connection refused", "hostname-loopback"),
@@ -88,6 +92,9 @@ WATCHDOG = (
 )
 NO_FILE = "FileNotFoundError: [Errno 2] No such file or directory: "
 NCCL = "pc:1:2 [0] misc/a.cc:1 NCCL WARN "
+NO_CUDA = "a.py:1: UserWarning: CUDA initialization: Unexpected error from cudaGetDeviceCount(). Error {}\n"
+ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
+LACKS = "AttributeError: '{}' object has no attribute '{}'"
 
 
 @pytest.mark.parametrize(
@@ -134,6 +141,38 @@ NCCL = "pc:1:2 [0] misc/a.cc:1 NCCL WARN "
         (raised("ImportError: cannot import name 'f' from 'mine' (/a.py)") + "/site-packages/", "rank-failed", "mine"),
         ("give --data or --demo\n" + EXIT, "rank-failed", "give --data"),
         (NCCL + "Something new", "rank-failed", "Something new"),
+        (NO_CUDA.format("802: system not yet initialized") + STEPS, "cuda-did-not-start", "802"),
+        (NO_CUDA.format("101: invalid device ordinal"), "cuda-did-not-start", "101"),
+        (NO_CUDA.format("804: forward compatibility was attempted"), "driver-library-mismatch", ""),
+        (NO_CUDA.format("304: OS") + raised("ValueError: Your setup doesn't support bf16"), "cuda-did-not-start", ""),
+        (NO_CUDA.format("2: out of memory") + STEPS + raised("KeyError: 'y'"), "rank-failed", "KeyError"),
+        (raised("RuntimeError: CUDA driver initialization failed, you might not have"), "cuda-did-not-start", ""),
+        (raised(LACKS.format("DataParallel", "config"), "generate"), "model-wrapper", "config"),
+        (raised(LACKS.format("GPT", "module")), "model-wrapper", "GPT"),
+        (raised('RuntimeError: Error(s):\n\tUnexpected key(s) in state_dict: "module.w"'), "model-wrapper", ""),
+        (raised("TypeError: 'DistributedDataParallel' object is not subscriptable"), "model-wrapper", ""),
+        ("[ERROR] [launch.py:325] ['t.py'] exits with return code = -11", "rank-killed", ""),
+        ("[ERROR] [launch.py:325] ['t.py'] exits with return code = -6", "rank-killed", ""),
+        ("[ERROR] [launch.py:325] ['t.py'] exits with return code = -15", "rank-killed", ""),
+        ("Child process with PID 7 terminated with code -9. Forcefully terminating", "host-oom-kill", ""),
+        ("srun: error: pc: task 1: Bus error", "shm-too-small", ""),
+        (raised("x.CalledProcessError: Command 't.py' died with <Signals.SIGBUS: 7>."), "shm-too-small", ""),
+        (raised(LACKS.format("DynamicCache", "seen_tokens"), "generate"), "packages-disagree", "seen_tokens"),
+        (raised("AttributeError: module 'pyarrow' has no attribute 'T'", "load"), "packages-disagree", "pyarrow"),
+        (raised("TypeError: unwrap() got an unexpected keyword argument 'keep'", "save"), "packages-disagree", "keep"),
+        (raised(LACKS.format("Net", "head"), "__getattr__"), "rank-failed", "head"),
+        (raised(LACKS.format("NoneType", "shape"), "pad"), "rank-failed", "NoneType"),
+        (raised("TypeError: Net.forward() got an unexpected keyword argument 'x'", "call"), "rank-failed", "forward"),
+        (raised("RuntimeError: Forward order differs across ranks: rank 0 is"), "collective-mismatch", ""),
+        (raised("AssertionError: Length mismatch between processes"), "collective-mismatch", ""),
+        ("seeds differ across ranks\n" + raised("KeyError: 'y'"), "rank-failed", "KeyError"),
+        ("RTX 5070 Ti\n" + NCCL + "Cuda failure 700 'an illegal memory access", "nccl-too-old", ""),
+        ("sm_120, nccl (2, 25, 1)\n" + raised(ILLEGAL), "nccl-too-old", ""),
+        ("NCCL version 2.26.2\n" + NCCL + "Cuda failure 1 'invalid argument'", "rank-failed", "invalid argument"),
+        ("RTX 5090, NCCL version 2.27.3\n" + raised(ILLEGAL), "rank-failed", "illegal"),
+        ("RTX 4090, NCCL version 2.21.5\n" + raised(ILLEGAL), "rank-failed", "illegal"),
+        (raised("RuntimeError: module must have its parameters and buffers on device cuda:0"), "wrong-device", ""),
+        (raised("ValueError: Tensor found on device cuda:1 but backend constrained to cuda:0"), "wrong-device", ""),
     ],
     ids=lambda value: value[-30:],
 )
