@@ -56,10 +56,15 @@ class Host:
         self._lab = lab
         self._limits = Limits(f"{lab.folder.name}-{name}", self._pids, lab.remove_at_end)
         self._machine = None
-        self._init_pid = None
+        self._init_folder = None
         self._visitors = []
         self._environment = {}
         self._login = LOGIN
+
+    @property
+    def _init(self):
+        """The /proc folder of the host's process 1. It is held open, as the bare pid may pass to a stranger."""
+        return f"/proc/{os.getpid()}/fd/{self._init_folder}"
 
     def __repr__(self):
         return f"<Host {self.name}>"
@@ -108,10 +113,12 @@ class Host:
             options.setdefault("errors", "replace")
         user = [] if as_root else [f"--setuid={UID}", f"--setgid={UID}"]
         login = {"PATH": ROOT_PATH} if as_root else {**self._login, **self._environment}
-        enter = [shutil.which("nsenter"), f"--target={self._init_pid}", "-m", "-u", "-i", "-n", *user]
+        kinds = {"mount": "mnt", "uts": "uts", "ipc": "ipc", "net": "net"}
+        namespaces = [f"--{flag}={self._init}/ns/{kind}" for flag, kind in kinds.items()]
+        enter = [shutil.which("nsenter"), *namespaces, *user]
         settle = ["/usr/bin/env", "--default-signal", f"--chdir={cwd or self._login['HOME']}"]
         command = [*self._limits.joining(), *enter, *settle, *map(str, argv)]
-        with children_in(self._init_pid):
+        with children_in(self._init):
             process = subprocess.Popen(command, env={**login, **(env or {})}, **options)
         self._visitors.append(process)
         return process
@@ -127,7 +134,7 @@ class Host:
 
     def inside(self, path):
         """The path from outside to an absolute path in the running host, such as its /tmp."""
-        return Path(f"/proc/{self._init_pid}/root{path}")
+        return Path(f"{self._init}/root{path}")
 
     def processes(self):
         """The user's live processes, without sshd's.
@@ -146,9 +153,10 @@ class Host:
         return found
 
     def _pids(self):
-        if self._init_pid is None:
+        try:
+            table = os.readlink(f"{self._init}/ns/pid")
+        except OSError:
             return []
-        table = os.readlink(f"/proc/{self._init_pid}/ns/pid")
         found = []
         for pid in psutil.pids():
             with contextlib.suppress(OSError):
@@ -163,7 +171,10 @@ class Host:
         self._machine = self.network.popen(*command, start_new_session=True)
         pid = self._machine.stdout.readline()
         assert pid, f"{self.name} did not boot: {self._machine.stderr.read()}"
-        self._init_pid = int(pid)
+        self._init_folder = os.open(f"/proc/{int(pid)}", os.O_RDONLY)
+        if f"PPid:\t{self._machine.pid}\n" not in Path(self._init, "status").read_text():
+            self._forget_init()
+            raise AssertionError(f"{self.name} went down as it booted")
         self._await_sshd()
 
     def _await_sshd(self):
@@ -173,14 +184,21 @@ class Host:
     def halt(self):
         if self._machine is None:
             return
-        if self._init_pid and self._machine.poll() is None:
-            os.kill(self._init_pid, signal.SIGKILL)
+        if self._init_folder is not None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._init_folder, signal.SIGKILL)
         self._limits.thaw()
         # The kernel keeps process 1 until the processes that we started in the host are reaped.
         for process in self._visitors:
             process.wait()
         self._machine.communicate()
-        self._machine, self._init_pid, self._visitors = None, None, []
+        self._machine, self._visitors = None, []
+        self._forget_init()
+
+    def _forget_init(self):
+        if self._init_folder is not None:
+            os.close(self._init_folder)
+            self._init_folder = None
 
     def power_off(self):
         """Peers hear nothing, not even a reset. The home folder is kept."""

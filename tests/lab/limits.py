@@ -15,12 +15,26 @@ def _is_unified():
     return (ROOT / "cgroup.controllers").exists()
 
 
+def unified_parent(own, root=ROOT):
+    """Where a host's group goes in cgroup v2: as near to `own` as controllers are handed down, but inside every limit.
+
+    A group that holds processes hands no controller down. If ours has a limit, a host can be frozen but not capped.
+    """
+    for group in (own, *own.parents):
+        limits = [path.read_text() for name in ("memory.max", "memory.high", "cpu.max") for path in group.glob(name)]
+        is_limited = any(not limit.startswith("max") for limit in limits)
+        handed_down = (group / "cgroup.subtree_control").read_text().split()
+        if group == root or is_limited or {"cpu", "memory"} <= {*handed_down}:
+            return group
+    return root
+
+
 def _parent(controller):
-    if _is_unified():
-        # In v2 a group that holds processes cannot hand controllers down, so ours is no use.
-        return ROOT
     for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
+        number, controllers, path = line.split(":", 2)
+        if _is_unified() and number == "0":
+            own = ROOT / path.lstrip("/")
+            return unified_parent(own if own.is_dir() else ROOT)
         own = ROOT / controller / path.lstrip("/")
         if controller in controllers.split(",") and own.is_dir():
             return own

@@ -25,9 +25,9 @@ def _returning(kind):
 
 
 @contextlib.contextmanager
-def children_in(pid):
-    """Processes that this thread starts are born in the process table of `pid`."""
-    with _returning("pid"), open(f"/proc/{pid}/ns/pid") as namespace:
+def children_in(process):
+    """Processes that this thread starts are born in the process table of `process`, a folder of /proc."""
+    with _returning("pid"), open(f"{process}/ns/pid") as namespace:
         _checked(_libc.setns(namespace.fileno(), 0))
         yield
 

@@ -12,6 +12,7 @@ import pytest
 
 from tests.lab import nvml, wait_until
 from tests.lab.cluster import CHECKOUT
+from tests.lab.limits import unified_parent
 
 READ_GPU = """
 import json, pynvml as n
@@ -148,3 +149,22 @@ def test_logins_see_their_own_gpus(make_lab):
     assert read(lab["n1"])["uuid"] != read(lab["n2"])["uuid"]
     lab["n1"].gpu_state(lost=[0])
     assert read(lab["n1"]) == {"error": "NVMLError_GpuIsLost"}
+
+
+def test_a_host_whose_process_1_has_died_leads_to_no_other_process(lab):
+    host = lab["n1"]
+    (init,) = psutil.Process(host._machine.pid).children()
+    init.kill()
+    host._machine.wait()
+    assert host._pids() == [] and not os.path.exists(host.inside("/tmp"))
+    with pytest.raises(OSError):
+        host.run("true")
+
+
+@pytest.mark.parametrize(("limit", "parent"), [("max", "slice"), ("1000000", "slice/scope")])
+def test_a_host_stays_inside_an_outer_memory_limit_of_cgroup_v2(tmp_path, limit, parent):
+    (own := tmp_path / "slice/scope").mkdir(parents=True)
+    for group, handed_down in ((tmp_path, "cpu memory"), (own.parent, "cpu memory"), (own, "")):
+        (group / "cgroup.subtree_control").write_text(handed_down)
+    (own / "memory.max").write_text(limit)
+    assert unified_parent(own, tmp_path) == tmp_path / parent

@@ -48,7 +48,11 @@ FAULTS = {
     "ifname-not-found": (ALONE, "os.environ['GLOO_SOCKET_IFNAME'] = 'nosuch0'\n" + JOIN),
     "cpu-only-torch": (ALONE, "dist.init_process_group('nccl')"),
     "port-in-use": (ALONE, "s = socket.create_server(('', 29600))\ndist.TCPStore('127.0.0.1', 29600, 1, True)"),
-    "sighup-on-disconnect": (ALONE, "os.kill(os.getppid(), signal.SIGHUP)\ntime.sleep(60)"),
+    "sighup-on-disconnect": (
+        ALONE,
+        "assert b'torch.distributed.run' in open(f'/proc/{os.getppid()}/cmdline', 'rb').read()\n"
+        "os.kill(os.getppid(), signal.SIGHUP)\ntime.sleep(60)",
+    ),
     "fd-limit": (
         ALONE,
         "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))\n"

@@ -272,7 +272,10 @@ def test_a_retry_finds_what_has_come_since_the_imports_and_what_they_made(local)
 def test_a_killed_attempt_fails_the_run(local):
     local.write(SHORT.format(imports="import mark", shown="os.getppid()") + "time.sleep(600)")
     local.rankdeck("run", "-d")
-    psutil.Process(int(local.await_said(1).split()[1])).kill()
+    parent = psutil.Process(int(local.await_said(1).split()[1]))
+    # An orphan's parent would be a process of the machine that runs the tests.
+    assert any(parent in each.children(recursive=True) for each in local.waiting_pythons())
+    parent.kill()
     assert "forked from was killed" in local.rankdeck("wait").stderr
 
 
