@@ -61,6 +61,7 @@ NODE_KEYS: Readers = {
     "address": values.address,
     "interface": values.text,
     "sync": values.flag,
+    "on_boot": values.flag,
     "container": values.image,
 }
 JOB_KEYS: Readers = {
@@ -78,6 +79,7 @@ JOB_KEYS: Readers = {
     "node_timeout": values.seconds(1),
     "stall_timeout": values.seconds(1),
     "on_finish": values.text,
+    "on_event": values.text,
     "shared": values.shared,
     "inputs": values.inputs,
     "gpu_memory": values.memory,

@@ -53,6 +53,7 @@ class Node:
     address: str | None = None
     interface: str | None = None
     sync: bool = True
+    on_boot: bool = False
     container: str | None = None
 
     @property
@@ -83,6 +84,7 @@ class Job:
     node_timeout: float = 60
     stall_timeout: float | None = None
     on_finish: str | None = None
+    on_event: str | None = None
     shared: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     gpu_memory: int | None = None

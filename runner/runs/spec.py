@@ -45,6 +45,7 @@ def build_spec(
         node_timeout=job.node_timeout,
         stall_timeout=job.stall_timeout,
         on_finish=job.on_finish,
+        on_event=job.on_event,
         shared=job.shared,
         inputs=job.inputs,
         warm=job.warm,
@@ -101,6 +102,7 @@ def _node_spec(
         env={name: value for name, value in settings.items() if not is_secret(name, value)},
         secret_names=tuple(dict.fromkeys([*secret_names, *job.pass_env])),
         container=container,
+        on_boot=node.on_boot,
     )
 
 

@@ -97,12 +97,13 @@ class Attempt:
 class Waiting:
     """Why a queued run has not started. Runs with a lower `order` go first.
 
-    One that `needs_operator` goes on only after `rankdeck queue --resume`.
+    One that `needs_operator` goes on only after `rankdeck queue --resume`. `after` are the runs that it still follows.
     """
 
     reason: str
     order: float
     needs_operator: bool = False
+    after: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ class Record:
     time of the save of the `shared` paths that this node holds.
 
     A `queued` run's `workdir` is its own. While it is `waiting` it has no keeper, and its record comes from the queue.
-    One that was `cancelled` left the queue without ever starting.
+    One that was `cancelled` left the queue without ever starting. A record of a run that started `elsewhere` is what
+    this node's queue has heard of it, so that the run is known while its own `nodes` are out of reach.
     """
 
     run: str
@@ -154,6 +156,7 @@ class Record:
     queued: bool = False
     waiting: Waiting | None = None
     cancelled: bool = False
+    elsewhere: bool = False
     torch: dict[str, str] | None = None
     updated: float = 0.0
     alive: bool = False

@@ -27,6 +27,7 @@ class NodeSpec:
     secret_names: tuple[str, ...] = ()
     container: str | None = None
     slot: int = 0
+    on_boot: bool = False
     address: str = ""
     interface: str = ""
     keeper_port: int = 0
@@ -43,6 +44,7 @@ class Label:
 
     `settings` are its values in the `sweep`. A queued run has the id of its frozen `code`, and `retry_of` is the run
     that it repeats. One that is `spread` takes any one GPU of its job's nodes. `at_once` limits its sweep.
+    `origin` is the run whose output its folder starts with.
     """
 
     name: str | None = None
@@ -51,6 +53,7 @@ class Label:
     sweep: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
     retry_of: str | None = None
+    origin: str | None = None
     code: str | None = None
     spread: bool = False
     at_once: int | None = None
@@ -58,11 +61,12 @@ class Label:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """An operator's restart keeps the `id` and starts a new `generation` of keepers.
+    """A run that is restarted, resumed or requeued keeps its `id`, and gets a new `generation` of keepers.
 
     A restart repeats what the user gave beyond the job: the `args` that end `command`, and the `chosen` nodes.
     `tunnel` is filled in with the nodes' addresses. `may_tunnel` is known sooner, in time for the launcher's start.
-    A `queued` run goes through the nodes' queues, and each node's `workdir` is a folder of that run's own.
+    A `queued` run goes through the nodes' queues, and each node's `workdir` is a folder of that run's own. It has no
+    operator to give the Go, so `first_attempt` says which number its attempts start from.
     `imports` are the script's leading import statements, if the operator has the script.
     """
 
@@ -75,6 +79,7 @@ class RunSpec:
     args: tuple[str, ...] = ()
     chosen: tuple[str, ...] = ()
     generation: int = 1
+    first_attempt: int = 1
     launcher: Launcher = "torchrun"
     port: int | None = None
     stop_grace: float = 10
@@ -83,6 +88,7 @@ class RunSpec:
     node_timeout: float = 60
     stall_timeout: float | None = None
     on_finish: str | None = None
+    on_event: str | None = None
     shared: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     warm: bool = True
