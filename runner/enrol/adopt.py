@@ -4,10 +4,11 @@ import dataclasses
 from pathlib import Path
 
 from ..config import FILE_NAME, load_config
+from ..errors import UsageError
 from ..reporting import Report
 from ..text import plural
 from . import write
-from .first_job import first_command
+from .first_job import first_command, training_scripts
 from .importers import read_import
 from .importers.tables import Additions, own_names, to_tables
 
@@ -21,7 +22,10 @@ def adopt(text: str, source: str, path: Path, given: Additions, report: Report, 
     # A hostfile says nothing of a job, so a project that has one gets no other.
     wants_job = imported.job or given.job or given.launcher or not (existing and existing.jobs)
     if wants_job and given.command is None and "command" not in imported.job:
-        command, why = first_command(root)
+        command, why = first_command(scripts := training_scripts(root))
+        # The imported settings need a job to go into.
+        if command is None and (imported.job or given.job or given.launcher):
+            raise UsageError(f"{', '.join(scripts)} could each be the training script.", "Name one with --command.")
         given = dataclasses.replace(given, command=command)
         imported.note(why)
     tables = dataclasses.replace(to_tables(imported, given, existing, own_names()), name=root.name or None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ..reporting import Report
 from ..tasks import on_each
 from ..text import size
 from . import naming, write
-from .first_job import first_command
+from .first_job import first_command, training_scripts
 from .login_key import Consent, offer_key
 from .write import Table, Tables
 
@@ -25,7 +25,7 @@ from .write import Table, Tables
 class NewNode:
     """`name` is the node's, where there is one host. `settings` are keys for every new node.
 
-    `project` and `command` matter only where the file is new.
+    `project` and `command` matter only where the file is new. `choose_script` asks which of several scripts trains.
     """
 
     hosts: Sequence[str]
@@ -34,6 +34,7 @@ class NewNode:
     settings: Table = field(default_factory=dict)
     project: str | None = None
     command: str | None = None
+    choose_script: Callable[[Sequence[str]], Awaitable[str | None]] | None = None
     must_be_new: bool = False
 
 
@@ -65,8 +66,8 @@ async def enrol(
     existing = load_config(path) if path.exists() else None
     _check(request, existing)
     root = path.absolute().parent.resolve()
-    command, why = (request.command, "") if request.command is not None else first_command(root)
-    jobs = {} if existing else {"train": {"command": command}}
+    command, why = (request.command, "") if existing else await _first_command(request, root)
+    jobs = {} if existing or command is None else {"train": {"command": command}}
 
     def tables(hosts: Mapping[str, str]) -> Tables:
         nodes = {name: {**naming.table_for(host), **request.settings} for name, host in hosts.items()}
@@ -79,9 +80,17 @@ async def enrol(
         config = write.save(path, tables(named), must_be_new=request.must_be_new)
         _describe({name: cluster.nodes[old] for name, old in zip(named, reached, strict=True)}, report)
         report(f"{'Added ' + ', '.join(named) + ' to' if existing else 'Wrote'} {path}.")
-        for line in _remarks(config, list(named), why if not existing else ""):
+        for line in _remarks(config, list(named), why):
             report(line)
         yield Enrolled(config, cluster, tuple(failures))
+
+
+async def _first_command(request: NewNode, root: Path) -> tuple[str | None, str]:
+    if request.command is not None:
+        return request.command, ""
+    scripts = training_scripts(root)
+    chosen = await request.choose_script(scripts) if request.choose_script and len(scripts) > 1 else None
+    return first_command([chosen] if chosen else scripts)
 
 
 def _check(request: NewNode, existing: Config | None) -> None:

@@ -1,7 +1,9 @@
 """Picks the command for a new project's job."""
 
+import json
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.model import TRAINER_MODULE
@@ -32,11 +34,14 @@ def _starts_training(script: Path) -> bool:
         return False
 
 
-def first_command(root: Path) -> tuple[str, str]:
-    """The command, and a line that tells the user why."""
-    scripts = training_scripts(root)
+def first_command(scripts: Sequence[str]) -> tuple[str | None, str]:
+    """The job's command and a line that tells the user why. With several `scripts` there is no command."""
+    if not scripts:
+        return TRAINER_COMMAND, "No training script is here, so the job runs the built-in trainer. `command` sets that."
+    script = f"./{scripts[0]}" if scripts[0].startswith("-") else scripts[0]
     if len(scripts) == 1:
-        script = f"./{scripts[0]}" if scripts[0].startswith("-") else scripts[0]
         return shlex.quote(script), f"The job runs {script}. Add its arguments to `command` in cluster.toml."
-    found = f"{', '.join(scripts)} could each be the training script" if scripts else "No training script is here"
-    return (TRAINER_COMMAND, f"{found}, so the job runs the built-in trainer. `command` in cluster.toml sets that.")
+    return None, (
+        f"{', '.join(scripts)} could each be the training script, so there is no job yet. Add one to cluster.toml:\n"
+        f"  [jobs.train]\n  command = {json.dumps(shlex.quote(script), ensure_ascii=False)}"
+    )

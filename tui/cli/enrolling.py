@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -90,6 +91,20 @@ def consent(install_key: bool | None) -> "Consent":
         return (await ask(f"{question} [y/N] ")).strip().lower() in ("y", "yes")
 
     return agree if install_key is None and terminal_prompter() else bool(install_key)
+
+
+async def choose_script(scripts: Sequence[str]) -> str | None:
+    """Ask on the terminal which script trains. None without a terminal, or for an empty answer."""
+    from .prompts import ask, terminal_prompter
+
+    numbered = {str(number): script for number, script in enumerate(scripts, 1)}
+    listing = "".join(f"  {number}  {script}\n" for number, script in numbered.items())
+    question = f"Several scripts look like training scripts:\n{listing}Which should the job run? (Enter for none) "
+    while terminal_prompter() and (answer := (await ask(question)).strip()):
+        if (script := numbered.get(answer, answer)) in scripts:
+            return script
+        question = f"Type a number from 1 to {len(scripts)}, or Enter for none: "
+    return None
 
 
 def node_settings(python: str | None, identity_file: str | None) -> dict[str, str]:

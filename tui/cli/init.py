@@ -47,6 +47,7 @@ def init(
         settings=enrolling.node_settings(python, identity_file),
         project=name,
         command=command,
+        choose_script=enrolling.choose_script,
         must_be_new=True,
     )
     enrolling.run(config or common.invocation.config or Path(FILE_NAME), request, answers, not no_doctor)

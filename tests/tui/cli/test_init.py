@@ -86,12 +86,13 @@ def test_no_key_is_installed_without_consent_and_a_wrong_password_is_tried_once(
 def test_a_person_is_asked_each_question_once(make_lab):
     lab = make_lab(1)
     only_a_password(lab, lab["n1"])
-    lab.project({"notes.txt": ""})
+    project = lab.project({"train_a.py": "", "train_b.py": ""})
     ours, theirs = pty.openpty()
     command = ("setsid", "--ctty", "--wait", lab.operator_python, "-m", "rankdeck.tui", "init", lab["n1"].address)
     process = lab.operator.popen(*command, cwd="/home/ops/project", stdin=theirs, stdout=subprocess.PIPE)
     shown = b""
-    for question, answer in ((b"Trust it?", "y"), (b"Password for", PASSWORD), (b"Install your public key", "y")):
+    answers = {b"Which should the job run?": "3", b"from 1 to 2": "2", b"Trust it?": "y", b"Password for": PASSWORD}
+    for question, answer in (*answers.items(), (b"Install your public key", "y")):
         while question not in shown:
             assert select.select([ours], [], [], 60)[0], shown
             shown += os.read(ours, 4096)
@@ -101,3 +102,12 @@ def test_a_person_is_asked_each_question_once(make_lab):
     os.close(theirs)
     assert process.returncode == 0 and "now lets your key in" in output
     assert PASSWORD.encode() not in shown
+    assert load_config(project / "cluster.toml").job().command == ("train_b.py",)
+
+
+def test_without_a_terminal_several_scripts_make_no_job(make_lab):
+    lab = make_lab(1)
+    project = lab.project({"train_a.py": "", "train_b.py": ""})
+    result = lab.rankdeck("init", "n1", "--no-doctor", check=True)
+    assert "train_a.py, train_b.py could each be" in result.stdout + result.stderr
+    assert not load_config(project / "cluster.toml").jobs
