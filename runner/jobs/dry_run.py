@@ -28,7 +28,7 @@ async def dry_run(
 ) -> str:
     """A shell script's worth of lines for each node, for the first of `settings`. Secrets are named, never shown."""
     spec = await job_spec(cluster, job, job.nodes if nodes is None else cluster.config.select(nodes), args)
-    commands = [sweep.filled(spec.command, each) for each in settings]
+    commands = sweep.commands(spec.command, settings, cluster.config.root)
     spec = dataclasses.replace(
         spec, command=commands[0], nodes=on_each_gpu(spec.nodes[0])[:1] if spread else spec.nodes
     )

@@ -50,14 +50,15 @@ async def enqueue(
     sweep_id, *ids = new_run_ids(base.created, 1 + len(combinations), [run.id for run in runs(cluster)])
     label = dataclasses.replace(await project_label(cluster.config, options.name), spread=options.spread)
     label = dataclasses.replace(label, sweep=f"sweep-{sweep_id}" if options.sweep else None, at_once=options.at_once)
+    commands = sweep.commands(base.command, combinations, cluster.config.root)
     specs = [
         dataclasses.replace(
             base,
             id=run,
-            command=sweep.filled(base.command, settings),
+            command=command,
             label=dataclasses.replace(label, settings=settings),
         )
-        for run, settings in zip(ids, combinations, strict=True)
+        for run, settings, command in zip(ids, combinations, commands, strict=True)
     ]
     project = await push.list_project(cluster.config, job.exclude)
     submission = Submission(cluster, job, report, force, specs[0], turn)

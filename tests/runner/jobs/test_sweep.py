@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.errors import UsageError
-from rankdeck.runner.jobs.sweep import combinations, filled
+from rankdeck.runner.jobs.sweep import combinations, commands, filled
 from rankdeck.runner.runs.spec import new_run_ids
 
 
@@ -18,6 +18,23 @@ def test_every_combination_is_made_and_values_stay_as_typed():
 def test_a_setting_fills_its_placeholder_or_is_appended():
     settings = {"lr": r"{{seed}}\1", "seed": "1"}
     assert filled(["t.py", "--out={{run}}/{{lr}}"], settings) == ("t.py", r"--out={{run}}/{{seed}}\1", "--seed=1")
+
+
+@pytest.mark.parametrize(
+    ("source", "typed", "axis", "made"),
+    [
+        ("import hydra", "t.py", "model.lr=1", "t.py model.lr=1"),
+        ("from hydra import main", "t.py a=0 --config-name big", "lr=1", "t.py a=0 lr=1 --config-name big"),
+        ("import hydra", "t.py +seed=0 a=0", "seed=1", "t.py +seed=1 a=0"),
+        ("", "t.py a=0", "lr=1", "t.py a=0 lr=1"),
+        ("", "t.py", "+model/size=big", "t.py +model/size=big"),
+        ("", "llamafactory-cli train sft.yaml", "lr=1", "llamafactory-cli train sft.yaml lr=1"),
+        ("import argparse", "t.py --set a=0", "lr=1", "t.py --set a=0 --lr=1"),
+    ],
+)
+def test_a_hydra_script_gets_overrides(tmp_path, source, typed, axis, made):
+    (tmp_path / "t.py").write_text(source)
+    assert commands(typed.split(), combinations([axis]), tmp_path) == [tuple(made.split())]
 
 
 @pytest.mark.parametrize(
