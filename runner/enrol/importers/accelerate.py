@@ -4,8 +4,7 @@ from typing import Any
 
 from ...config.yaml_text import parse_yaml
 from ...errors import UsageError
-from .common import MAX_PROCESSES, gpu_list, is_loopback, machine_count, number, take_port
-from .model import Imported, ImportedMachine
+from .model import MAX_PROCESSES, Imported, ImportedMachine, gpu_list, is_loopback, machine_count, number, take_port
 
 _SUPPORTED = ("NO", "MULTI_GPU", "MULTI_CPU", "FSDP", "DEEPSPEED")
 _UNSET = ("", "null", "~", "none")

@@ -5,8 +5,7 @@ import re
 from ...config.target import parse_target
 from ...errors import UsageError
 from ..naming import is_address
-from .common import MAX_PROCESSES, number
-from .model import Imported, ImportedMachine
+from .model import MAX_PROCESSES, Imported, ImportedMachine, number
 
 _SLOTS = ("slots", "slot", "count", "cpu")
 _USER = ("user", "username", "user-name", "user_name")

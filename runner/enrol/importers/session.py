@@ -11,7 +11,6 @@ from . import shell
 from .expansions import PROJECT, expand, from_project
 from .model import Imported
 from .shell import UNKNOWN, ShellCommand, Word
-from .slurm import batch_options, slurm_variables
 from .variables import PLACEHOLDERS
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)\+?=")
@@ -33,6 +32,13 @@ _CONDA = ("conda", "mamba", "micromamba")
 _KEYWORDS = ("do", "then", "else", "{", "!")
 _HARMLESS = ("echo", "printf", "set", "sleep", "wait", "clear", "ls", "pwd", "done", "fi", "}", ":")
 _SSH_OPTIONS_WITH_VALUE = "bBcDeEFiIJlLmoOpQRSwW"
+_SLURM_COUNTS = {
+    r"--nodes[= ]+|-N ?": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    r"--ntasks[= ]+|-n ?": ("SLURM_NTASKS",),
+    r"--ntasks-per-node[= ]+": ("SLURM_NTASKS_PER_NODE",),
+    r"(?:--gpus-per-node[= ]+|--gres[= ]+gpu:)(?:[\w-]+:)?": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+    r"--cpus-per-task[= ]+|-c ?": ("SLURM_CPUS_PER_TASK",),
+}
 _MAX_DEPTH = 4
 _MAX_VALUE = 1 << 16
 
@@ -75,6 +81,16 @@ class Launch:
         return {name: from_project(" ".join(variables.get(name, [UNKNOWN]))) for name in self.context.exported}
 
 
+def _batch_options(script: str) -> str:
+    return " ".join(re.findall(r"(?m)^#SBATCH[ \t]+([^#\n]*)", script))
+
+
+def _slurm_variables(options: str) -> dict[str, list[str]]:
+    """The variables that Slurm would set for the options of `#SBATCH` lines or of srun."""
+    counts = {names: re.findall(rf"(?<!\S)(?:{flag})(\d+)(?!\S)", options) for flag, names in _SLURM_COUNTS.items()}
+    return {name: found[-1:] for names, found in counts.items() if found for name in names}
+
+
 def _launcher_at(argv: list[str], index: int) -> tuple[str, str, int] | None:
     """The launcher that `argv[index]` starts, its Python, and the index of its first argument."""
     word, name = argv[index], argv[index].rpartition("/")[2]
@@ -110,8 +126,8 @@ class ShellSession:
     def read(self, text: str, depth: int = 0) -> None:
         if depth > _MAX_DEPTH:
             raise UsageError(f"{self._place}: the commands are nested too deeply.", "Paste the torchrun line alone.")
-        if options := batch_options(text):
-            self._shells[-1].variables.update(slurm_variables(options))
+        if options := _batch_options(text):
+            self._shells[-1].variables.update(_slurm_variables(options))
             self._imported.drop("the #SBATCH lines", "they give only the counts of nodes, tasks and GPUs")
         for command in shell.commands(text, self._source):
             self._line = self._line if depth else command.line
@@ -191,7 +207,7 @@ class ShellSession:
             if not (found or is_shell or _PYTHON.fullmatch(word) or word in ("install", "add")):
                 continue
             if wrapper == "srun":
-                context.variables.update(slurm_variables(" ".join(argv[:index])))
+                context.variables.update(_slurm_variables(" ".join(argv[:index])))
             if is_shell:
                 self._in_subshell(context, next(filter(lambda text: text[:1] != "-", argv[index + 1 :]), ""), depth)
             elif found:

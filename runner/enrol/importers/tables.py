@@ -17,8 +17,7 @@ from ...errors import UsageError
 from ...text import plural
 from .. import naming, write
 from ..write import Tables
-from .common import is_loopback
-from .model import Imported, ImportedMachine
+from .model import Imported, ImportedMachine, is_loopback
 
 
 @dataclass(frozen=True)

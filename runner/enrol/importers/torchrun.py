@@ -9,9 +9,8 @@ from pathlib import Path
 from ...config.target import parse_target
 from ...errors import UsageError
 from ..naming import is_address
-from .common import MAX_PROCESSES, is_loopback, machine_count, number, take_port
 from .expansions import from_project
-from .model import Imported, ImportedMachine
+from .model import MAX_PROCESSES, Imported, ImportedMachine, is_loopback, machine_count, number, take_port
 from .other_launchers import as_torchrun
 from .session import Launch, ShellSession
 from .shell import UNKNOWN, shown

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...config.model import is_secret
-from .common import gpu_list
-from .model import Imported
+from .model import Imported, gpu_list
 from .shell import UNKNOWN, shown
 
 PLACEHOLDERS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
