@@ -97,7 +97,6 @@ def from_settings(document: dict[Any, Any], source: str) -> Imported:
     else:
         first = ImportedMachine(master, dict(node), as_master=True)
     imported.machines = [first, *(ImportedMachine(None, dict(node)) for _ in range(count - 1))]
-    imported.can_spread = count == 1
     _take_the_rest(settings, env, imported)
     if env:
         imported.job["env"] = env
@@ -119,7 +118,7 @@ def _take_the_rest(settings: dict[str, Any], env: dict[str, str], imported: Impo
         if name.isidentifier() and name.isascii() and isinstance(value, str):
             env[name] = value.lower() if value.lower() in ("true", "false") else value
         elif key in _LAUNCHING:
-            imported.drop(key, "rankdeck starts the ranks and brings them together")
+            imported.needless.append(key)
         elif key == "deepspeed_hostfile":
             imported.drop(key, f"it is not read from here; for its machines, run `rankdeck import {value}`")
         elif key not in _WITHOUT_EFFECT and str(value).lower() not in _OFF:

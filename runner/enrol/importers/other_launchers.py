@@ -98,10 +98,11 @@ def _accelerate(launch: Launch, root: Path, imported: Imported) -> Launch:
     else:
         settings["num_machines"] = count
     for key in [key for key, value in settings.items() if isinstance(value, str) and UNKNOWN in value]:
-        imported.drop(f"--{key}", f"no shell is there to fill in {shown(settings.pop(key))[:40]}")
+        imported.drop(f"--{key} {shown(settings.pop(key))[:40]}", "the input does not give the value")
     config = from_settings(settings, launch.place)
-    for note in config.notes:
-        imported.note(note)
+    imported.needless += config.needless
+    for why, whats in config.dropped.items():
+        imported.dropped.setdefault(why, []).extend(whats)
     node, context = config.machines[0].settings, launch.context.copy()
     env = dict(config.job.get("env", {}))
     if "gpus" in node:

@@ -30,7 +30,8 @@ _SHELLS = ("bash", "sh", "zsh")
 _SHELL_TEXT = re.compile(r"(?:-[\w-]+ )*-\w*c ")
 _CONDA = ("conda", "mamba", "micromamba")
 _KEYWORDS = ("do", "then", "else", "{", "!")
-_HARMLESS = ("echo", "printf", "set", "sleep", "wait", "clear", "ls", "pwd", "done", "fi", "}", ":")
+_HARMLESS = {"echo", "printf", "set", "sleep", "wait", "clear", "ls", "pwd", "done", "fi", "}", ":"}
+_HARMLESS |= {"date", "hostname", "nvidia-smi", "which", "cat", "tee", "true", "scontrol"}
 _SSH_OPTIONS_WITH_VALUE = "bBcDeEFiIJlLmoOpQRSwW"
 _SLURM_COUNTS = {
     r"--nodes[= ]+|-N ?": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
@@ -128,7 +129,7 @@ class ShellSession:
             raise UsageError(f"{self._place}: the commands are nested too deeply.", "Paste the torchrun line alone.")
         if options := _batch_options(text):
             self._shells[-1].variables.update(_slurm_variables(options))
-            self._imported.drop("the #SBATCH lines", "they give only the counts of nodes, tasks and GPUs")
+            self._imported.needless.append("the #SBATCH lines")
         for command in shell.commands(text, self._source):
             self._line = self._line if depth else command.line
             if command.login:
@@ -190,7 +191,7 @@ class ShellSession:
         if argv and not self._launch(own, argv, templates if len(templates) == len(argv) else argv, depth):
             self._other(argv, depth)
         elif command.redirected:
-            self._imported.drop("the redirection", "rankdeck keeps the output, and `rankdeck logs` shows it")
+            self._imported.needless.append("the redirection of output")
 
     def _launch(self, context: Context, argv: list[str], templates: list[str], depth: int) -> bool:
         """Notes the launch, if the command is one. Wrappers such as nohup and srun are looked through."""
@@ -219,7 +220,7 @@ class ShellSession:
             else:
                 return False
             if is_wrapped and wrapper != "env":
-                self._imported.drop(wrapper, "rankdeck starts torchrun itself, and a run outlives your terminal")
+                self._imported.needless.append(wrapper)
             return True
         return False
 
@@ -269,8 +270,10 @@ class ShellSession:
                 "rankdeck finds the environment that has torch, as `rankdeck status` shows; `python` names another",
             )
         elif program not in _HARMLESS:
-            name = from_project(shell.shown(program))[:40]
-            self._imported.drop(f"`{name}` on line {self._line}", "only the launcher and its settings are imported")
+            # The name alone does not say which script it was. Other arguments may be secrets.
+            is_script = program in (*_SHELLS, "source", ".") or _PYTHON.fullmatch(program)
+            name = from_project(shell.shown(" ".join([program, *argv[1 : 2 if is_script else 1]])))[:40]
+            self._imported.drop(f"`{name}`", "only the launch is imported, so do first what the job needs of these")
 
     def _ssh(self, arguments: list[str], depth: int) -> None:
         options: dict[str, str] = {}

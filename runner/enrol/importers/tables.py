@@ -17,7 +17,7 @@ from ...errors import UsageError
 from ...text import plural
 from .. import naming, write
 from ..write import Tables
-from .model import Imported, ImportedMachine, is_loopback
+from .model import Imported, ImportedMachine, bare_host, is_loopback, like
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,11 @@ def own_names() -> set[str]:
 
 def to_tables(imported: Imported, given: Additions, existing: Config | None, own: Collection[str]) -> Tables:
     """The tables for cluster.toml, with a job if the input or `given` has a command. Adds to `imported.notes`."""
-    if imported.can_spread and len(given.hosts) > len(imported.machines):
-        _spread(imported, len(given.hosts))
-    machines = _with_hosts(imported.machines, given.hosts)
+    machines = _with_hosts(imported, given.hosts) if given.hosts else imported.machines
+    for host in filter(None, (machine.host for machine in machines)):
+        naming.check_host(host)
+    if imported.is_count_open and not given.hosts:
+        imported.note("The input does not give --nnodes, so there may be more machines than those below.")
     known = list(existing.nodes) if existing else []
     nodes: dict[str, dict[str, Any]] = {}
     members: list[str] = []
@@ -74,28 +76,23 @@ def to_tables(imported: Imported, given: Additions, existing: Config | None, own
     return Tables(nodes, {_job_name(given.job, job["command"], existing): job})
 
 
-def _spread(imported: Imported, count: int) -> None:
-    settings = {key: value for key, value in imported.machines[0].settings.items() if key != "address"}
-    imported.machines += [ImportedMachine(None, dict(settings)) for _ in range(count - len(imported.machines))]
-    imported.note(f"The launch is spread over the {count} machines of --hosts, each with the first one's settings.")
-
-
-def _with_hosts(machines: Sequence[ImportedMachine], hosts: Sequence[str]) -> list[ImportedMachine]:
-    ranks = [rank for rank, machine in enumerate(machines) if len(hosts) == len(machines) or not machine.host]
-    if hosts and len(hosts) != len(ranks):
-        raise UsageError(
-            f"--hosts names {plural(len(hosts), 'machine')}; the input has {len(machines)}, {len(ranks)} unnamed.",
-            "Name either the unnamed ones or all of them, in rank order.",
+def _with_hosts(imported: Imported, hosts: Sequence[str]) -> list[ImportedMachine]:
+    """`hosts` fill in the unnamed machines if they are exactly those. Otherwise they are all the machines."""
+    machines = imported.machines
+    named = {bare_host(machine.host): machine for machine in machines if machine.host}
+    known = [named.get(bare_host(host)) for host in hosts]
+    if not any(known) and len(hosts) == sum(not machine.host for machine in machines):
+        rest = iter(hosts)
+        return [machine if machine.host else dataclasses.replace(machine, host=next(rest)) for machine in machines]
+    if len(hosts) != len(machines) and not imported.is_count_open:
+        imported.note(
+            f"The input is for {plural(len(machines), 'machine')}, and the job runs on the {len(hosts)} of --hosts. "
+            "That changes the total batch size."
         )
-    named = dict(zip(ranks, hosts, strict=False))
-    result = [
-        dataclasses.replace(machine, host=named[rank], as_master=False) if rank in named else machine
-        for rank, machine in enumerate(machines)
-    ]
-    for machine in result:
-        if machine.host is not None:
-            naming.check_host(machine.host)
-    return result
+    # A host that the input names keeps its own settings. The others take those that are left, in order.
+    spare = (machine for machine in machines if not any(machine is each for each in known))
+    chosen = (machine or next(spare, None) or like(machines) for machine in known)
+    return [ImportedMachine(host, machine.settings) for host, machine in zip(hosts, chosen, strict=True)]
 
 
 def _is_here(host: str, own: Collection[str]) -> bool:

@@ -6,29 +6,32 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...config.target import parse_target
 from ...errors import UsageError
 from ..naming import is_address
 from .expansions import from_project
-from .model import MAX_PROCESSES, Imported, ImportedMachine, is_loopback, machine_count, number, take_port
+from .model import (
+    MAX_PROCESSES,
+    Imported,
+    ImportedMachine,
+    bare_host,
+    is_loopback,
+    like,
+    machine_count,
+    number,
+    take_port,
+)
 from .other_launchers import as_torchrun
 from .session import Launch, ShellSession
 from .shell import UNKNOWN, shown
 from .variables import take_variables
 
-_RENDEZVOUS = "rankdeck uses a static rendezvous on an IP address, which keeps the nodes in order"
-_OUTPUT = "rankdeck keeps every rank's output, and `rankdeck logs` filters it"
-_SUPERVISION = "rankdeck starts and stops the ranks itself"
-_DROPPED = {
-    **dict.fromkeys(("rdzv-backend", "rdzv-id", "rdzv-conf"), _RENDEZVOUS),
-    **dict.fromkeys(("log-dir", "redirects", "tee", "local-ranks-filter", "logs-specs", "role"), _OUTPUT),
-    **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters", "event-log-handler"), _OUTPUT),
-    **dict.fromkeys(("monitor-interval", "start-method", "run-path", "signals-to-handle"), _SUPERVISION),
-    **dict.fromkeys(("shutdown-timeout", "numa-binding", "virtual-local-rank"), _SUPERVISION),
-}
+# rankdeck has its own rendezvous, logs and supervision.
+_NEEDLESS = {"rdzv-backend", "rdzv-id", "rdzv-conf", "log-dir", "redirects", "tee", "local-ranks-filter", "logs-specs"}
+_NEEDLESS |= {"role", "duplicate-stdout-filters", "duplicate-stderr-filters", "event-log-handler", "monitor-interval"}
+_NEEDLESS |= {"start-method", "run-path", "signals-to-handle", "shutdown-timeout", "numa-binding", "virtual-local-rank"}
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank", "use-env")
 _USED = ("nnodes", "nproc-per-node", "node-rank", "master-addr", "master-port", "rdzv-endpoint", "local-addr")
-_FLAGS = {*_DROPPED, *_SWITCHES, *_USED, "max-restarts"}
+_FLAGS = {*_NEEDLESS, *_SWITCHES, *_USED, "max-restarts"}
 _SHORT = {"-m": "--module", "-r": "--redirects", "-t": "--tee"}
 _SECRET_FLAG = re.compile(r"--(token|[\w-]*((hf|hub|auth|access|api|wandb)[-_]?(token|key)|password|secret))(=|$)")
 
@@ -81,13 +84,13 @@ def read_torchrun(text: str, source: str, root: Path) -> Imported:
     lines = [by_rank[rank] for rank in sorted(by_rank)]
     imported.job["command"] = shlex.join(_command(by_rank, imported))
     keys = dict(zip(sorted(by_rank), take_variables([line.launch.env for line in lines], imported), strict=True))
-    # A single line with no rank of its own is the one that every machine runs.
-    is_for_all = len(lines) == 1 and "node-rank" not in lines[0].flags and not lines[0].launch.context.host
-    for rank in range(count):
-        rank = 0 if is_for_all else rank
-        line = by_rank.get(rank)
-        settings = {**line.launch.context.settings, **_node_keys(line, imported), **keys[rank]} if line else {}
-        imported.machines.append(ImportedMachine(line.launch.context.host if line else None, settings))
+    given = {
+        rank: ImportedMachine(
+            line.launch.context.host, {**line.launch.context.settings, **_node_keys(line, imported), **keys[rank]}
+        )
+        for rank, line in by_rank.items()
+    }
+    imported.machines = [given.get(rank) or like(list(given.values())) for rank in range(count)]
     _find_master(lines, imported)
     _job_keys(lines, imported)
     return imported
@@ -152,10 +155,8 @@ def _place(lines: list[TorchrunLine], imported: Imported) -> tuple[dict[int, Tor
             imported.drop(f"the launch at {line.launch.place}", "it is not a part of the first; import it by itself")
         else:
             by_rank[rank] = line
-    if not first.nodes:
-        imported.note("The input does not give --nnodes, so there may be more machines than those below.")
+    imported.is_count_open = not first.nodes
     count = max(most if first.nodes and least == most else least, max(by_rank) + 1)
-    imported.can_spread = not first.nodes or least < most or most == 1
     if first.nodes and least < most:
         imported.job["min_nodes"] = least
     return by_rank, count
@@ -181,19 +182,20 @@ def _command(by_rank: dict[int, TorchrunLine], imported: Imported) -> list[str]:
 def _templated(line: TorchrunLine, rank: int, imported: Imported) -> list[str]:
     """The script's own copies of torchrun's values become placeholders, and its secrets go."""
     host, port = line.master
-    own = {"node-rank": str(rank), "master-addr": host, "master-port": port}
+    own = {"node_rank": str(rank), "master_addr": host, "master_port": port, "nnodes": line.flags.get("nnodes")}
     words, command = list(line.command), list[str]()
     while words:
         word = words.pop(0)
         flag, equals, value = word.partition("=")
-        name = flag.removeprefix("--").replace("_", "-")
+        # Lightning and Hydra have it in a section, as in trainer.num_nodes=4.
+        name = re.sub(r"^num_(nodes|machines)$", "nnodes", flag.rpartition(".")[2].lstrip("-+").replace("-", "_"))
         if _SECRET_FLAG.match(word) and command:
             del words[: bool(not equals and words and not words[0].startswith("--"))]
             imported.drop(f"the argument {shown(flag)}", "every user can read arguments; use a variable in `pass_env`")
         elif word in (f"{UNKNOWN}$@{UNKNOWN}", f"{UNKNOWN}$*{UNKNOWN}"):
             imported.drop("$@", "`rankdeck run -- ARGS` appends arguments")
-        elif flag.startswith("--") and name in own and own[name] == (value if equals else "".join(words[:1])):
-            placeholder = f"{{{{{name.replace('-', '_')}}}}}"
+        elif (equals or flag.startswith("--")) and own.get(name) == (value if equals else "".join(words[:1])):
+            placeholder = f"{{{{{name}}}}}"
             command += [f"{flag}={placeholder}"] if equals else [flag, placeholder]
             del words[: not equals]
         else:
@@ -213,7 +215,7 @@ def _node_keys(line: TorchrunLine, imported: Imported) -> dict[str, object]:
     if is_address(address := line.flags.get("local-addr", "")) and not is_loopback(address):
         keys["address"] = address
     elif address:
-        imported.drop("--local-addr", "rankdeck finds each node's address")
+        imported.needless.append("--local-addr")
     return keys
 
 
@@ -228,15 +230,8 @@ def _find_master(lines: list[TorchrunLine], imported: Imported) -> None:
         return
     for machine in machines:
         machine.host = machine.host or machine.settings.get("address")
-    if master and not machines[0].host and master not in (_name(machine.host) for machine in machines):
+    if master and not machines[0].host and master not in (bare_host(machine.host) for machine in machines):
         machines[0].host, machines[0].as_master = master, True
-
-
-def _name(host: str | None) -> str | None:
-    try:
-        return parse_target(host or "").host
-    except ValueError:
-        return None
 
 
 def _job_keys(lines: list[TorchrunLine], imported: Imported) -> None:
@@ -248,9 +243,6 @@ def _job_keys(lines: list[TorchrunLine], imported: Imported) -> None:
     if "no-python" in first.flags:
         imported.job["launcher"] = "env"
     for line in lines:
-        for flag in sorted(_DROPPED.keys() & {*line.flags, *line.unknown}):
-            imported.drop(f"--{flag}", _DROPPED[flag])
-        if line.flags.get("rdzv-backend") == "c10d" and "node-rank" in line.flags:
-            imported.note("With c10d, torchrun ignored --node-rank. Here the nodes do get that order.")
+        imported.needless += [f"--{flag}" for flag in sorted(_NEEDLESS & {*line.flags, *line.unknown})]
         if line.launch.program == "torch.distributed.launch" and "use-env" not in line.flags:
             imported.note("torch.distributed.launch passed --local-rank. The script must now read LOCAL_RANK.")

@@ -109,9 +109,40 @@ def test_deepspeeds_machines(imported, tmp_path, flags, nodes):
     assert [(node.host, node.nproc, node.gpus) for node in result.nodes] == nodes and "LOCAL_RANK" in result.notes
 
 
-def test_a_fixed_number_of_machines_is_not_spread(imported):
-    with pytest.raises(UsageError, match="names 3 machines"):
-        imported("torchrun --nnodes 2 t.py", hosts="abc")
+@pytest.mark.parametrize(
+    ("text", "hosts", "nodes"),
+    [
+        ("torchrun --nnodes 2 --nproc_per_node 3 t.py", "abc", {"a": 3, "b": 3, "c": 3}),
+        ("torchrun --nnodes 3 --node_rank 0 --master_addr a --nproc_per_node 2 t.py", "ab", {"a": 2, "b": 2}),
+        ("torchrun --nnodes 2 --node_rank 1 --master_addr a --nproc_per_node 2 t.py", "b", {"a": 2, "b": 2}),
+        ("me@a:~$ torchrun --nnodes 2 --node_rank 0 --nproc_per_node 4 t.py", "b", {"me@a": 4, "b": 4}),
+        ("accelerate launch --num_machines 8 --machine_rank 0 --num_processes 32 t.py", "ab", {"a": 4, "b": 4}),
+        ("deepspeed --num_nodes 4 --node_rank 0 --num_gpus 2 t.py", "ab", {"a": 2, "b": 2}),
+        ("distributed_type: MULTI_GPU\nnum_machines: 4\nnum_processes: 8", "ab", {"a": 2, "b": 2}),
+        ("a slots=1\nb slots=2\nc slots=3", ["me@c", "a"], {"me@c": 3, "a": 1}),
+    ],
+)
+def test_hosts_decide_the_machines_and_each_gets_the_lines_settings(imported, text, hosts, nodes):
+    assert [(node.host, node.nproc) for node in imported(text, hosts=hosts).nodes] == list(nodes.items())
+
+
+def test_the_scripts_own_count_of_nodes_follows_the_cluster(imported):
+    result = imported("torchrun --nnodes 4 t.py --num_nodes 4 trainer.num_nodes=4 --layers 4", hosts="ab")
+    assert " ".join(result.job.command) == "t.py --num_nodes {{nnodes}} trainer.num_nodes={{nnodes}} --layers 4"
+    assert "for 4 machines, and the job runs on the 2" in result.notes
+
+
+def test_a_long_script_gives_few_notes_with_the_needless_last(imported):
+    text = (
+        SBATCH
+        + """module load nccl\nsource env.sh\nmkdir -p logs\npython prepare.py --key abc\nnvidia-smi
+    export MASTER_ADDR=$(hostname) MASTER_PORT=29500 NCCL_SOCKET_IFNAME=ib0 A=$SCRATCH/a B=$WORK HF_TOKEN=$T
+    srun torchrun --nnodes 2 --rdzv_backend c10d --rdzv_id 1 --tee 3 --role x t.py > log"""
+    )
+    secret, commands, variables, needless, _ = imported(text, hosts="ab").notes.splitlines()
+    assert "HF_TOKEN" in secret and "A (from $SCRATCH), B (from $WORK)" in variables
+    assert "`module`, `source env.sh`, `mkdir`, `python prepare.py`:" in commands
+    assert needless.startswith("Not needed") and all(word in needless for word in ("srun", "--tee", "MASTER_ADDR"))
 
 
 def test_one_word_may_hold_two_paths_of_the_project(imported):
