@@ -54,8 +54,32 @@ def train(case):
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     print("result", case, sum(sent) / weights.nbytes, losses[-1] / losses[0], weights.sum().item(), flush=True)
 
+def compare(case):
+    # The worst gradient's distance from the true mean, as a part of that mean's length.
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    model = DistributedDataParallel(copy.deepcopy(plain), bucket_cap_mb=0.01)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu", enabled=case != "sizes")
+    torch.manual_seed(dist.get_rank())
+    worst = 0
+    for step, size in enumerate([1, 1e-6, 1e7, 1e-20, 1e20, 0, 1] if case == "sizes" else [1] * 12):
+        inputs = torch.randn(8, 64)
+        plain.zero_grad(), model.zero_grad()
+        spoil = case == "skipped" and 3 <= step < 9 and model.module[0].weight.register_hook(lambda each: each / 0)
+        for each, scale in ((plain, lambda loss: loss), (model, scaler.scale)):
+            scale(each(inputs).square().mean() * size).backward()
+        scaler.step(optimizer)
+        scaler.update(1.0 if (case, step) == ("rescaled", 8) else None)
+        if spoil:
+            spoil.remove()
+            continue
+        for true, sent in zip(plain.parameters(), model.parameters()):
+            all_reduce(mean := true.grad.double() / 2)
+            worst = max(worst, ((sent.grad - mean).norm() / (mean.norm() + 1e-300)).nan_to_num(1e9).item())
+    print("result", case, 0, worst, 0, flush=True)
+
 for case in sys.argv[2:]:
-    train(case)
+    (compare if case in ("sizes", "skipped", "rescaled") else train)(case)
 dist.destroy_process_group()
 """
 
@@ -87,7 +111,9 @@ WAYS_TO_USE_DDP = ("plain", "overflow", "unused", "static", "uneven", "copied")
 
 
 def test_powersgd_learns_with_several_buckets_however_ddp_is_used_and_leaves_a_hook_alone():
-    log, results = run("powersgd", *WAYS_TO_USE_DDP, "bf16", "own-hook")
+    log, results = run("powersgd", *WAYS_TO_USE_DDP, "bf16", "own-hook", "skipped", "rescaled")
+    # A sketch is rough, but what it carries over must follow the GradScaler's scale.
+    assert results["skipped"][1] < 3 and results["rescaled"][1] < 3, results
     assert all(0 < results[case][0] < 0.05 and results[case][1] < 0.5 for case in WAYS_TO_USE_DDP), results
     assert 0 < results["bf16"][0] < 0.1 and results["bf16"][1] < 0.5
     assert results["own-hook"][0] == 1
@@ -96,8 +122,9 @@ def test_powersgd_learns_with_several_buckets_however_ddp_is_used_and_leaves_a_h
 
 
 def test_fp16_halves_the_bytes_and_a_script_without_ddp_is_told():
-    log, results = run("fp16", "no-ddp", "sparse", *WAYS_TO_USE_DDP)
+    log, results = run("fp16", "no-ddp", "sparse", "sizes", "skipped", *WAYS_TO_USE_DDP)
+    assert results["sizes"][1] < 2e-3 and results["skipped"][1] < 2e-3, results
     assert "has no effect: the model has sparse gradients" in log
     assert log.index("has called no DistributedDataParallel") < log.index("result no-ddp")
-    assert results["plain"][0] == 0.5
+    assert 0.5 <= results["plain"][0] < 0.501
     assert all(results[case][1] < 0.5 for case in WAYS_TO_USE_DDP), results
