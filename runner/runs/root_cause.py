@@ -45,9 +45,11 @@ def run_findings(
     last = max(failures, default=0)
     incidents = _incidents(records)
     findings = list(failures.get(last) or attempt_findings(last, records)) if state == "failed" else []
-    findings += _alert_findings(live, records[0].nodes) + _breakpoint_findings(live)
+    findings += _alert_findings(live, records) + _breakpoint_findings(live)
     for number, found in sorted(failures.items(), reverse=True):
-        if found and not (state in ("failed", "stopping") and number == last):
+        # A node that is cut off gives up first, and blames the others. Their word comes once they have noticed.
+        unaware = any(record.attempt == number and record.phase == "running" for record in live)
+        if found and not unaware and not (state in ("failed", "stopping") and number == last):
             summary = f"attempt {number}: {found[0].summary}"
             findings.append(dataclasses.replace(found[0], severity="warning", summary=summary))
     told = {(finding.id, finding.node) for finding in findings}
@@ -69,9 +71,11 @@ def _could_come_of_uneven_checkpoints(cause: Finding) -> bool:
     return aborted or (cause.id in ("rank-failed", "rank-stalled") and not _OWN_MISTAKE.search(cause.summary))
 
 
-def _alert_findings(live: Sequence[Record], nodes: Sequence[str]) -> list[Finding]:
+def _alert_findings(live: Sequence[Record], records: Sequence[Record]) -> list[Finding]:
     """What is wrong right now."""
-    in_sight = {record.node for record in live}
+    nodes, generations = records[0].nodes, {record.generation for record in live}
+    finished = [record for record in records if record.phase == "ended" and not record.abandoned]
+    in_sight = {record.node for record in (*live, *finished) if record.generation in generations}
     # A node that is cut off complains first. Its word against nodes in sight counts only once they complain too.
     complaining = {record.node for record in live if any(alert.witnesses for alert in record.alerts)}
     alerts = [

@@ -2,7 +2,7 @@
 
 from rankdeck.runner.agent.base.clock import RunClock
 from rankdeck.runner.agent.model.record import Attempt, Incident, Rank, Record
-from rankdeck.runner.runs.root_cause import attempt_findings
+from rankdeck.runner.runs.root_cause import attempt_findings, run_findings
 
 NODES = ("a", "b", "c")
 PEER_GONE = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:1"
@@ -36,6 +36,25 @@ def test_of_two_real_errors_the_earlier_comes_first():
 def test_in_a_split_the_side_with_the_quorum_is_believed():
     reports = [lost("b", 1, "a"), lost("c", 1, "a"), lost("a", 2, "b", "c"), lost("a", 3, "c", "b")]
     assert blamed(*reports) == [("node-lost", "a")]
+
+
+def keeper(node, phase, **fields):
+    return Record(
+        "r", 1, node, "j", 0, NODES, ("x",), phase=phase, launched=True, attempts=(Attempt(1, NODES, 0),), **fields
+    )
+
+
+def test_a_cut_off_node_is_not_believed_while_the_others_have_yet_to_notice():
+    cut_off = keeper("a", "ended", incidents=(lost("b", 1, "a"), lost("c", 1, "a")))
+    healthy = [keeper("b", "running"), keeper("c", "running")]
+    records = [cut_off, *healthy]
+    assert run_findings("running", {1: attempt_findings(1, records)}, records, healthy) == []
+
+
+def test_a_cut_off_node_is_not_believed_once_the_others_have_ended():
+    cut_off = keeper("a", "cut-off", alerts=(lost("b", 1, "a"), lost("c", 1, "a")))
+    records = [cut_off, keeper("b", "ended", outcome="failed"), keeper("c", "ended")]
+    assert [finding.node for finding in run_findings("stopping", {}, records, [cut_off])] == ["c"]
 
 
 def test_a_nap_long_before_does_not_take_the_blame_for_a_later_loss():
