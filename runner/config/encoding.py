@@ -25,4 +25,6 @@ def decode_text(data: bytes, source: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise UsageError(f"{source} holds NUL characters, so it is not UTF-8 text.", "Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,5 +1,6 @@
 """`rankdeck explain`."""
 
+import io
 import os
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -46,8 +47,6 @@ def explain(
 
 
 def _has_input() -> bool:
-    import io
-
     if not sys.stdin or sys.stdin.isatty():
         return False
     return not isinstance(sys.stdin.buffer, io.BufferedReader) or bool(sys.stdin.buffer.peek(1))
@@ -60,6 +59,8 @@ def _explain_files(names: list[str]) -> list["Finding"]:
     for name in names:
         try:
             with sys.stdin.buffer if name == "-" and sys.stdin else open(name, "rb") as log:
+                if isinstance(log, io.BufferedReader) and log.peek(2)[:2].count(0) == 1:
+                    raise UsageError(f"{name} is not UTF-8 text.", "Save it as UTF-8.")
                 explain_stream(explainer, log)
         except OSError as error:
             raise UsageError(f"Cannot read {name}: {error.strerror}.", "Name a log file, or a run's id.") from None

@@ -63,7 +63,7 @@ def test_shared_paths_and_inputs_are_normalised():
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
     path = tmp_path / "cluster.toml"
     path.write_bytes(EXAMPLE.replace("\n", newline).encode(encoding))
@@ -162,6 +162,9 @@ def test_a_file_that_is_too_large_or_not_text_is_refused():
         decode_text(b"#" * (2 << 20), "f")
     with pytest.raises(UsageError, match="line 2: this is not UTF-8"):
         decode_text("\n# café".encode("cp1252"), "f")
+    for encoding in ("utf-16-le", "utf-16-be", "utf-32"):
+        with pytest.raises(UsageError, match="not UTF-8"):
+            decode_text("a = 1".encode(encoding), "f")
 
 
 def test_it_is_found_in_a_parent_folder(tmp_path):

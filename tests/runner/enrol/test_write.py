@@ -22,8 +22,9 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
 def test_appending_keeps_every_byte_the_encoding_and_the_mode(path, mark, encoding, newline):
     before = (mark + MINE.replace("\n", newline)).encode(encoding)
     path.write_bytes(before)

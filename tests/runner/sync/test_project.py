@@ -58,7 +58,7 @@ def test_no_gitignore_is_an_error(data):
     assert Patterns(read_lines(data)).ignores("a/b", False) in (True, False, None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_gitignore_from_windows_reads_the_same(unconnected, encoding):
     text = "*.log\r\n!keep.log\r\ndonnées/\r\n".encode(encoding)
     unconnected.project.write({".gitignore": text, "a.log": "", "keep.log": "", "données/x": ""})

@@ -68,7 +68,7 @@ def test_without_powershell_the_rest_is_still_read(drive, monkeypatch, script, e
     assert (facts.networking_mode, facts.wslconfig.settings, facts.build) == ("nat", SETTINGS, None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_wslconfig_in_any_encoding(encoding):
     assert parse_wslconfig(f"{WSLCONFIG}# é".encode(encoding)).settings == SETTINGS
 
