@@ -44,12 +44,10 @@ async def import_torch(cluster: Cluster, node: NodeSpec) -> TorchFacts:
     said, ending = await last_output(stream)
     if ending.timed_out:
         raise RankdeckError(f"Importing torch took more than {IMPORT_TIMEOUT:.0f} s.")
-    try:
-        answer = said.partition(torch_facts.MARKER.encode())[2].partition(b"\n")[0]
-        return TorchFacts.from_stored(codec.loads(dict[str, str], answer))
-    except codec.Malformed:
-        last_words = said.decode(errors="replace").strip()[-500:]
-        return TorchFacts(import_error=f"Python ended with status {ending.status}. {last_words}".strip())
+    if answers := codec.reports(dict[str, str], said, torch_facts.MARKER):
+        return TorchFacts.from_stored(answers[0])
+    last_words = said.decode(errors="replace").strip()[-500:]
+    return TorchFacts(import_error=f"Python ended with status {ending.status}. {last_words}".strip())
 
 
 async def model_memory(cluster: Cluster, spec: RunSpec, node: NodeSpec) -> ModelMemory:
@@ -57,12 +55,11 @@ async def model_memory(cluster: Cluster, spec: RunSpec, node: NodeSpec) -> Model
     argv, env = [node.python, *spec.command, "--show-memory"], base_environment(node) | {"HF_HUB_OFFLINE": "1"}
     stream = cluster.agent(node.name).stream(as_rank.run_in_project, node, argv, env, IMPORT_TIMEOUT)
     said, _ = await last_output(stream)
-    try:
-        return codec.loads(ModelMemory, (b"\n" + said).rpartition(b"\nmemory ")[2].partition(b"\n")[0])
-    except codec.Malformed:
-        last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        fix = "It can be checked once the node has the trainer's packages and the model's config.json."
-        raise RankdeckError(last_line or "The trainer gave no answer.", fix) from None
+    if answers := codec.reports(ModelMemory, b"\n" + said, "\nmemory "):
+        return answers[-1]
+    last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:300]
+    fix = "It can be checked once the node has the trainer's packages and the model's config.json."
+    raise RankdeckError(last_line or "The trainer gave no answer.", fix)
 
 
 class Gatherer:

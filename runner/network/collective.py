@@ -67,14 +67,9 @@ class TrialOutput:
 
 def parse_output(output: bytes) -> tuple[list[TrialOutput], str]:
     """A rank's reports, and the rest of what it printed."""
-    news, rest, marker = [], [], all_reduce.MARKER.encode()
-    for line in output.splitlines():
-        if line.startswith(marker):
-            with contextlib.suppress(codec.Malformed):
-                news.append(codec.loads(TrialOutput, line[len(marker) :]))
-        elif line:
-            rest.append(line.decode(errors="replace"))
-    return news, printable("\n".join(rest))
+    lines = (line.decode(errors="replace") for line in output.splitlines())
+    rest = "\n".join(line for line in lines if line and not line.startswith(all_reduce.MARKER))
+    return codec.reports(TrialOutput, output, all_reduce.MARKER), printable(rest)
 
 
 def backend_for(spec: RunSpec) -> str:

@@ -124,8 +124,8 @@ class _Test:
         said = b""
         async for output in stream:
             said = (said + output.data)[-(1 << 16) :]
-            with contextlib.suppress(codec.Malformed):
-                return codec.loads(_Inside, said.partition(network_probe.MARKER.encode())[2].partition(b"\n")[0])
+            if answers := codec.reports(_Inside, said, network_probe.MARKER):
+                return answers[0]
         last_words = said.decode(errors="replace").strip()[-500:]
         raise RankdeckError(f"Its Python did not run the probe. {last_words}", "The image needs Python 3.10+.")
 

@@ -21,6 +21,7 @@ from ..network.report import NetworkReport
 from ..network.rules.blame import names
 from ..network.speed import TRIAL_TIMEOUT, measure_tcp, refuse_while_training, trial_findings
 from ..nodes.cluster import Cluster
+from ..nodes.output import last_output
 from ..reporting import Progress, Report
 from ..runs.prepare import job_spec
 from ..runs.spec import secret_values, with_routes
@@ -32,8 +33,6 @@ from .model import TIMING_FORMAT, Model, NodeTiming, Prediction, Wire, recommend
 
 TIMED_STEPS = 500
 """The trainer stops sooner, after a few seconds."""
-_MARKER = b"timing {"
-_OUTPUT_KEPT = 1 << 16
 _LARGEST_TRIAL = 32 << 20
 
 
@@ -161,11 +160,7 @@ def _shared(cluster: Cluster, timings: dict[str, NodeTiming]) -> list[Finding]:
 
 def parse_timing(output: bytes) -> NodeTiming | None:
     """The trainer's last report, unless a prediction could not be made from it."""
-    for rest in reversed(output.split(_MARKER)[1:]):
-        try:
-            timing = codec.loads(NodeTiming, b"{" + rest.partition(b"\n")[0])
-        except codec.Malformed:
-            continue
+    for timing in reversed(codec.reports(NodeTiming, output, "timing ")):
         sane = timing.ranks and all(rank.seconds_per_sample > 1e-9 and rank.fixed_seconds >= 0 for rank in timing.ranks)
         return timing if timing.format == TIMING_FORMAT and timing.global_batch_size > 0 and sane else None
     return None
@@ -176,15 +171,12 @@ async def _time_node(cluster: Cluster, job: Job, spec: RunSpec, name: str) -> No
     alone = dataclasses.replace(spec, nodes=(spec.node(name),), command=command, launcher="torchrun")
     alone = with_routes(alone, {name: LOOPBACK})
     node, hidden = alone.nodes[0], secret_values(cluster.config.nodes[name], job, os.environ)
-    output, last = b"", commands.Output()
     async with contextlib.aclosing(agent.stream(spare_port)) as holding:
         placement = place(alone, name, [name], 1, await anext(holding))
         # One rank needs no torchrun, which would import torch a second time.
         argv = placement.argv if node.nproc > 1 else (node.python, *placement.command)
         stream = agent.stream(commands.run, list(argv), node.workdir, base_environment(node) | hidden, node.python)
-        async with contextlib.aclosing(stream):
-            async for last in stream:
-                output = (output + last.data)[-_OUTPUT_KEPT:]
+        output, last = await last_output(stream)
     if last.status == 0 and (timing := parse_timing(output)):
         return timing
     for secret in filter(None, hidden.values()):

@@ -4,6 +4,7 @@ Unknown fields are ignored and missing ones take their defaults, so that release
 same reason, a Literal that lists "unknown" reads any text that it does not list as that.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -44,6 +45,15 @@ def parse(data: bytes) -> Any:
 
 def loads(kind: type[T], data: bytes) -> T:
     return cast(T, decode(kind, parse(data)))
+
+
+def reports(kind: type[T], output: bytes, marker: str) -> list[T]:
+    """What a probe reported amid its other `output`: the JSON that follows each `marker`, where it fits `kind`."""
+    found = []
+    for rest in output.split(marker.encode())[1:]:
+        with contextlib.suppress(Malformed):
+            found.append(loads(kind, rest.partition(b"\n")[0]))
+    return found
 
 
 def decode(kind: Any, value: object, blobs: Sequence[bytes] = ()) -> Any:

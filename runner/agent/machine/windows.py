@@ -162,10 +162,9 @@ def _with_interop() -> dict[str, str]:
 
 def parse_answer(output: bytes) -> WindowsFacts:
     text = output.decode(errors="replace")
-    try:
-        return codec.loads(WindowsFacts, text.partition(_MARKER)[2].partition("\n")[0].encode())
-    except codec.Malformed:
-        return WindowsFacts(error=f"PowerShell answered: {' '.join(text.split())[:200] or 'nothing'}")
+    if answers := codec.reports(WindowsFacts, text.encode(), _MARKER):
+        return answers[0]
+    return WindowsFacts(error=f"PowerShell answered: {' '.join(text.split())[:200] or 'nothing'}")
 
 
 def _profile_folder(profile: str | None, drives: dict[str, Path]) -> Path | None:

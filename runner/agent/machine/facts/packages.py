@@ -55,10 +55,9 @@ class Packages:
 def packages(node: NodeSpec, env: dict[str, str], modules: tuple[str, ...], distributions: tuple[str, ...]) -> Packages:
     argv = [node.python, "-c", _LIST, codec.dumps((modules, distributions)).decode(), _MARKER]
     said = b"".join(output.data for output in as_rank.run_in_project(node, argv, env, _TIMEOUT) if output)
-    try:
-        return codec.loads(Packages, said.partition(_MARKER.encode())[2].partition(b"\n")[0])
-    except codec.Malformed:
-        raise Refusal(said.decode(errors="replace").strip()[-300:] or f"{node.python} did not answer.") from None
+    if answers := codec.reports(Packages, said, _MARKER):
+        return answers[0]
+    raise Refusal(said.decode(errors="replace").strip()[-300:] or f"{node.python} did not answer.")
 
 
 def has_module(python: str, workdir: Path, environment: dict[str, str], module: str) -> bool | None:
