@@ -153,4 +153,5 @@ class Probing:
         if link.target in self.failed:
             raise self.failed[link.target]
         target = self.target(link.target, link.address)
-        return await self._cluster.agent(link.source).call(dial.throughput, target, warm_up, seconds, enough)
+        _, rate = await self._cluster.agent(link.source).call(dial.measure, target, warm_up, seconds, enough)
+        return rate

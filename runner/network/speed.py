@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from dataclasses import dataclass
 
 from ..agent.model.tunnel_plan import TunnelPlan
-from ..agent.network.dial import Probe
-from ..agent.tunnel import speed
+from ..agent.network import listener
+from ..agent.network.dial import DialTarget, Probe
+from ..agent.tunnel import local
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency, has_error
@@ -105,10 +106,11 @@ async def _direct_meter(cluster: Cluster, network: NetworkReport) -> AsyncIterat
 async def _tunnel_meter(cluster: Cluster, plan: TunnelPlan) -> AsyncIterator[Meter]:
     async def meter(link: PairLink) -> PairLink:
         sender, receiver = plan.node(link.source).address, plan.node(link.target).address
-        async with contextlib.aclosing(cluster.agent(link.source).stream(speed.send_to_callers, sender)) as sending:
-            port, agent = await anext(sending), cluster.agent(link.target)
-            round_trip, rate = await agent.call(speed.measure, receiver, sender, port, _WARM_UP, _SECONDS)
-        return dataclasses.replace(link, ephemeral=Probe("open", port, rtt=round_trip), bytes_per_second=rate)
+        listening = cluster.agent(link.target).stream(listener.listen_at, receiver, link.target)
+        async with contextlib.aclosing(listening):
+            target = DialTarget(receiver, await anext(listening), link.target)
+            round_trip, rate = await cluster.agent(link.source).call(local.measure, sender, target, _WARM_UP, _SECONDS)
+        return dataclasses.replace(link, ephemeral=Probe("open", target.port, rtt=round_trip), bytes_per_second=rate)
 
     async with tunnel_up(cluster, plan):
         yield meter

@@ -27,6 +27,7 @@ MOST_SOCKETS = 64
 PATIENCE = 2.5
 """Seconds for each stage: enough to resend a lost SYN, and to outwait the limit of one ICMP reject a second."""
 _MIN_RTT = struct.Struct("148xI")  # tcpi_min_rtt in struct tcp_info
+_LINE, _ECHOES = 4096, 3
 _REJECTS = (errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTUNREACH, errno.EACCES, errno.EPERM)
 
 
@@ -195,29 +196,52 @@ def _with_neighbours(targets: list[DialTarget], probes: list[Probe]) -> list[Pro
     ]
 
 
-def throughput(target: DialTarget, warm_up: float, seconds: float, enough: int | None = None) -> float:
-    """Bytes a second that the target acknowledged, over `seconds` or until `enough` bytes have arrived."""
+def measure(
+    target: DialTarget, warm_up: float, seconds: float, enough: int | None = None, source: str = ""
+) -> tuple[float, float]:
+    """The round trip to the target in seconds, and the bytes a second that reach it from the address `source`.
+
+    It sends for `seconds`, or until `enough` bytes have arrived. The listener confirms each line that it has read,
+    so what only lies in a buffer on the way, such as a tunnel's, does not count.
+    """
     # Random, since some tunnels compress.
-    block = os.urandom(1 << 18).replace(b"\n", b" ")
+    block = b"".join(os.urandom(_LINE - 1).replace(b"\n", b" ") + b"\n" for _ in range(64))
     with _new_socket(target.ip) as connection:
         connection.settimeout(10)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        if source:
+            connection.bind((source, 0))
         connection.connect((target.ip, target.port))
         if connection.recv(len(target.token), socket.MSG_WAITALL) != target.token.encode():
             raise Refusal(f"Something other than the node answered at {target.ip}.")
-        connection.setblocking(False)
-        writable, sent = select.poll(), 0
-        writable.register(connection, select.POLLOUT)
+        ready, unsent = select.poll(), memoryview(b"")
+        ready.register(connection, select.POLLIN | select.POLLOUT)
+
+        def lines_confirmed() -> int:
+            if not (answers := connection.recv(1 << 16)):
+                raise Refusal(f"The connection to {target.ip} ended.")
+            return len(answers)
+
+        def echo() -> float:
+            started = time.monotonic()
+            connection.sendall(b"\n")
+            lines_confirmed()
+            return time.monotonic() - started
 
         def send_for(span: float) -> float:
-            nonlocal sent
-            started, before = time.monotonic(), sent - _unacknowledged(connection)
+            nonlocal unsent
+            started, arrived = time.monotonic(), 0
             while True:
-                if writable.poll(5):
-                    with contextlib.suppress(BlockingIOError):
-                        sent += connection.send(block)
-                arrived, elapsed = sent - _unacknowledged(connection) - before, time.monotonic() - started
+                for _, events in ready.poll(5):
+                    if events & select.POLLOUT:
+                        unsent = unsent or memoryview(block)
+                        unsent = unsent[connection.send(unsent) :]
+                    if events & ~select.POLLOUT:
+                        arrived += _LINE * lines_confirmed()
+                elapsed = time.monotonic() - started
                 if elapsed >= span or (enough and arrived >= enough):
                     return arrived / elapsed
 
+        round_trip = min(echo() for _ in range(_ECHOES))
         send_for(warm_up)
-        return send_for(seconds)
+        return round_trip, send_for(seconds)

@@ -1,7 +1,7 @@
 """The listening end of a probe.
 
 It greets each caller with a token, which tells this node from another machine at the same address. It
-discards what it is sent, and answers a newline with a newline.
+discards what it is sent, and answers each newline with a newline.
 """
 
 import contextlib
@@ -56,6 +56,14 @@ def listen(token: str, rendezvous: bool, port: int | None) -> Iterator[Listening
         held = reservation.port if reservation else None
         yield Listening(facts, (high, low), held, holder)
         yield from _serve(servers, woken, token.encode())
+
+
+def listen_at(address: str, token: str) -> Iterator[int | None]:
+    """Listen at a tunnel's `address` alone, and yield the port."""
+    waker, woken = socket.socketpair()
+    with waker, woken, ports.listen(0, address=address) as server:
+        yield server.getsockname()[1]
+        yield from _serve([server], woken, token.encode())
 
 
 def confirm(token: str) -> None:
@@ -145,6 +153,7 @@ def _greet(server: socket.socket, token: bytes) -> socket.socket | None:
         return None
     caller.setblocking(False)
     with contextlib.suppress(OSError):
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         caller.send(token)
     return caller
 
@@ -153,8 +162,8 @@ def _drain(caller: socket.socket, buffer: bytearray) -> bool:
     """False once the caller has gone."""
     try:
         count = caller.recv_into(buffer)
-        if buffer.endswith(b"\n", 0, count):
-            caller.send(b"\n")
+        if lines := buffer.count(b"\n", 0, count):
+            caller.send(b"\n" * lines)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return count > 0

@@ -11,8 +11,11 @@ import socket
 import struct
 import threading
 
+from ..base.wire import Refusal
 from ..model.tunnel_plan import TunnelPlan
+from ..network import dial
 from . import streams
+from .lanes import BULK
 from .router import Router
 
 REQUEST = struct.Struct("!4sHH")
@@ -26,6 +29,17 @@ _CALLER_SECONDS = 3.0
 def socket_name(address: str) -> str:
     """In the abstract namespace, which a container on the host's network shares."""
     return f"\0rankdeck-{address}"
+
+
+def measure(own: str, target: dial.DialTarget, warm_up: float, seconds: float) -> tuple[float, float]:
+    """Like `dial.measure`, through the relay at the tunnel address `own`."""
+    with socket.socket(socket.AF_UNIX) as relay:
+        relay.settimeout(30)
+        relay.connect(socket_name(own))
+        relay.sendall(REQUEST.pack(socket.inet_aton(target.ip), target.port, BULK))
+        if not (reply := relay.recv(REPLY.size)):
+            raise Refusal("The tunnel did not come up.")
+    return dial.measure(dial.DialTarget(target.ip, REPLY.unpack(reply)[0], target.token), warm_up, seconds, source=own)
 
 
 class LocalService:
