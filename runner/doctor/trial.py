@@ -1,7 +1,6 @@
 """The doctor's last check: a real all-reduce, on NCCL where every node has a GPU and else on Gloo."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,9 +9,8 @@ from ..agent.model.tunnel_plan import TunnelPlan
 from ..config import Job
 from ..findings import Finding
 from ..network.check import training_nodes
-from ..network.collective import Trial, backend_for, trial_all_reduce
+from ..network.collective import Trial, backend_for, try_backends
 from ..nodes.cluster import Cluster
-from ..runs.spec import secret_values
 from ..text import plural
 from .rules import all_reduce, skipped
 from .rules.case import Case
@@ -39,21 +37,17 @@ async def try_all_reduce(
     if reason := all_reduce.obstacle(case, found):
         return not_tried(reason)
     spec = dataclasses.replace(case.spec, tunnel=tunnel)
-    secrets = {name: secret_values(cluster.config.nodes[name], job, os.environ) for name in spec.names}
     timeout = TIMEOUT + _SECONDS_A_RANK * sum(node.nproc for node in spec.nodes)
-    findings, nccl = [], None
-    if backend_for(spec) == "nccl":
-        busy = not training_nodes(cluster).isdisjoint(spec.names)
-        if reason := all_reduce.nccl_obstacle(case, found, busy):
-            findings.append(skipped(None, "the trial all-reduce ran on Gloo, and NCCL was not tried", reason))
-        elif (nccl := await trial_all_reduce(cluster, spec, secrets, "nccl", timeout=timeout)).ok:
-            return Verdict(passed=[_success(nccl)])
-    gloo = await trial_all_reduce(cluster, spec, secrets, "gloo", timeout=timeout)
-    if nccl:
-        findings.append(all_reduce.nccl_failed(case, _failure(nccl), gloo.ok))
-    if gloo.ok:
-        return Verdict(findings, [_success(gloo)])
-    return Verdict([*findings, all_reduce.gloo_failed(_failure(gloo))])
+    findings, backends = [], [backend_for(spec), "gloo"]
+    busy = not training_nodes(cluster).isdisjoint(spec.names)
+    if backends[0] == "nccl" and (reason := all_reduce.nccl_obstacle(case, found, busy)):
+        findings.append(skipped(None, "the trial all-reduce ran on Gloo, and NCCL was not tried", reason))
+        backends.remove("nccl")
+    *on_nccl, last = await try_backends(cluster, spec, job, backends, timeout=timeout)
+    findings += [all_reduce.nccl_failed(case, _failure(trial), last.ok) for trial in on_nccl]
+    if last.ok:
+        return Verdict(findings, [_success(last)])
+    return Verdict([*findings, all_reduce.gloo_failed(_failure(last))])
 
 
 def _success(trial: Trial) -> str:

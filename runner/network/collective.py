@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,13 @@ from ..agent.machine import as_rank, commands
 from ..agent.model.layout import base_environment
 from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.network.listener import spare_port
+from ..config import Job
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..nodes.output import last_output
 from ..rank.probes import all_reduce
+from ..reporting import Progress, Report
+from ..runs.spec import secret_values
 from ..tasks import cancel
 from ..text import printable, redact
 from .tunnel import tunnel_up
@@ -79,6 +83,27 @@ def backend_for(spec: RunSpec) -> str:
 def ring_share(ranks: int) -> float:
     """How many times its size an all-reduce sends over each link."""
     return 2 * (ranks - 1) / ranks
+
+
+async def try_backends(
+    cluster: Cluster,
+    spec: RunSpec,
+    job: Job,
+    backends: Sequence[str],
+    report: Report | None = None,
+    sizes: Sequence[int] = (1 << 20,),
+    timeout: float = 180,
+) -> list[Trial]:
+    """Run the all-reduce on each of `backends` in turn, until it works on one."""
+    secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in spec.names}
+    trials = []
+    for backend in dict.fromkeys(backends):
+        if report:
+            report(Progress(f"Running an all-reduce on {backend}"))
+        trials.append(await trial_all_reduce(cluster, spec, secrets, backend, sizes, timeout))
+        if trials[-1].ok:
+            break
+    return trials
 
 
 async def trial_all_reduce(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,10 +15,9 @@ from ..findings import Finding, by_urgency, has_error
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs.prepare import job_spec
-from ..runs.spec import secret_values
 from ..tasks import gather_or_cancel
 from .check import check_network, training_nodes
-from .collective import Trial, backend_for, ring_share, trial_all_reduce
+from .collective import Trial, backend_for, ring_share, try_backends
 from .containers import check_containers, configured_containers
 from .links import PairLink
 from .probing import Probing
@@ -32,7 +30,6 @@ from .tunnel import tunnel_up
 SIZES = (64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 _WARM_UP, _SECONDS = 0.4, 1.0
 _ONE_AT_A_TIME_UP_TO = 5
-TRIAL_TIMEOUT = 180
 Meter = Callable[[PairLink], Awaitable[PairLink]]
 """Measures a link, and returns it with its rate."""
 
@@ -151,12 +148,7 @@ async def _trials(cluster: Cluster, nodes: Sequence[str], network: NetworkReport
         return [Trial("gloo", 0, skipped=f"There is no torch on {names(lacking)}; `rankdeck setup` installs it.")]
     if sum(node.nproc for node in spec.nodes) < 2:
         return [Trial("gloo", 1, skipped="One rank has nobody to exchange with.")]
-    secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in nodes}
-    trials: list[Trial] = []
-    for backend in dict.fromkeys((backend_for(spec), "gloo")):
-        if not trials or trials[-1].failures:
-            report(Progress(f"Running an all-reduce on {backend}"))
-            trials.append(await trial_all_reduce(cluster, spec, secrets, backend, SIZES, TRIAL_TIMEOUT))
+    trials = await try_backends(cluster, spec, job, (backend_for(spec), "gloo"), report, SIZES)
     # What an image holds shows only now.
     if lacking := [each.node for each in trials[-1].failures if each.error.endswith("No module named 'torch'")]:
         return [Trial("gloo", 0, skipped=f"There is no torch in the container on {names(lacking)}.")]

@@ -16,10 +16,10 @@ from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError, UsageError
 from ..findings import Finding, by_urgency, has_error
 from ..network.check import LOOPBACK, check_network
-from ..network.collective import Trial, trial_all_reduce
+from ..network.collective import Trial, try_backends
 from ..network.report import NetworkReport
 from ..network.rules.blame import names
-from ..network.speed import TRIAL_TIMEOUT, measure_tcp, refuse_while_training, trial_findings
+from ..network.speed import measure_tcp, refuse_while_training, trial_findings
 from ..nodes.cluster import Cluster
 from ..nodes.output import last_output
 from ..reporting import Progress, Report
@@ -133,11 +133,9 @@ async def _trial(
         return None
     spec = dataclasses.replace(spec, nodes=tuple(map(spec.node, timings)))
     limits = [timings[spec.names[0]].gradient_bytes, *(wire.bytes_per_second for wire in wires.values())]
-    secrets = {node: secret_values(cluster.config.nodes[node], job, os.environ) for node in timings}
     backend = "nccl" if all(timing.backend == "nccl" for timing in timings.values()) else "gloo"
-    report(Progress(f"Running an all-reduce on {backend}"))
     size = max(4, int(min(_LARGEST_TRIAL, *limits)))
-    return await trial_all_reduce(cluster, spec, secrets, backend, [size], TRIAL_TIMEOUT)
+    return (await try_backends(cluster, spec, job, [backend], report, [size]))[0]
 
 
 def _shared(cluster: Cluster, timings: dict[str, NodeTiming]) -> list[Finding]:
