@@ -1,6 +1,6 @@
-"""What the screen shows of the network: all links, and one node's side of them."""
+"""What `net` and the screen show of the network: all links, and one node's side of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..agent.network.facts import NetworkFacts, network_facts
 from ..nodes.cluster import Cluster
@@ -13,10 +13,16 @@ from .speed import SpeedReport, measure_speed
 _CONNECTING_SECONDS = 3
 
 
-async def check_all_links(cluster: Cluster, report: Report, measure: bool) -> tuple[NetworkReport, SpeedReport | None]:
-    """Test all links, and with `measure` their speed. Those of a node that is down stay untested."""
-    await cluster.await_first_contact(timeout=_CONNECTING_SECONDS)
-    names, online = list(cluster.nodes), [name for name, node in cluster.nodes.items() if node.online]
+async def check_all_links(
+    cluster: Cluster, report: Report, measure: bool, nodes: Sequence[str] | None = None
+) -> tuple[NetworkReport, SpeedReport | None]:
+    """Test the links between `nodes`, or all, and with `measure` their speed. A down node's links stay untested.
+
+    It waits for nodes that are named. Without `nodes`, one that is slow to connect counts as down.
+    """
+    await cluster.await_first_contact(nodes, _CONNECTING_SECONDS if nodes is None else None)
+    names = list(cluster.nodes if nodes is None else nodes)
+    online = [name for name in names if cluster.nodes[name].online]
     if not (measure and online):
         return await map_network(cluster, names), None
     speed = await measure_speed(cluster, online, report, usual_port(cluster.config))

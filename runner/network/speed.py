@@ -30,6 +30,9 @@ from .tunnel import tunnel_up
 SIZES = (64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 _WARM_UP, _SECONDS = 0.4, 1.0
 _ONE_AT_A_TIME_UP_TO = 5
+_WORTH_COMPRESSING = 0.2
+_COMPRESSED_SHARE = {"fp16": 1 / 2, "powersgd": 1 / 100}
+"""How much of a gradient is still sent. PowerSGD's share is a typical one, for large matrices."""
 Meter = Callable[[PairLink], Awaitable[PairLink]]
 """Measures a link, and returns it with its rate."""
 
@@ -48,6 +51,11 @@ class SpeedReport:
             return size / largest.size * largest.seconds
         rates = [link.bytes_per_second or 0 for link in self.network.links]
         return ring_share(len(self.network.routes)) * size / min(rates) if rates and all(rates) else None
+
+    def compressed_seconds(self, size: float) -> dict[str, float]:
+        """`sync_seconds` with each kind of compression. Empty where the plain all-reduce is quick enough."""
+        plain = self.sync_seconds(size) or 0
+        return {name: plain * share for name, share in _COMPRESSED_SHARE.items() if plain > _WORTH_COMPRESSING}
 
 
 def turns(nodes: Sequence[str]) -> Iterator[list[tuple[str, str]]]:

@@ -15,15 +15,11 @@ if TYPE_CHECKING:
     from ...runner.network.links import PairLink
     from ...runner.network.report import NetworkReport
     from ...runner.network.speed import SpeedReport
-    from ...runner.nodes.cluster import Cluster
 
 EXAMPLE = "rankdeck net --speed --model-size 7B"
 _WIDEST_MATRIX = 8
 _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}
 _USUAL_MODELS = (25e6, 1e9)
-_WORTH_COMPRESSING = 0.2
-_COMPRESSED_SHARE = {"fp16": 1 / 2, "powersgd": 1 / 100}
-"""How much of a gradient is still sent. PowerSGD's share is a typical one, for large matrices."""
 
 
 def net(
@@ -39,23 +35,15 @@ def net(
 ) -> None:
     """Test every link between the nodes. Exits 1 on a fault or an unreachable node."""
     from ...runner.findings import has_error
+    from ...runner.network.overview import check_all_links
 
     models = _USUAL_MODELS if model_size is None else (parse_count(model_size),)
     loaded = common.load(config)
     chosen = loaded.select(common.split_nodes(nodes))
-
-    async def test(cluster: "Cluster") -> tuple["NetworkReport", "SpeedReport | None"]:
-        from ...runner.network.check import map_network, usual_port, with_unreachable
-        from ...runner.network.speed import measure_speed
-
-        await cluster.await_first_contact(chosen)
-        online = [node for node in chosen if cluster.nodes[node].online]
-        if not online or not (speed or model_size):
-            return await map_network(cluster, chosen), None
-        measured = await measure_speed(cluster, online, output.report, usual_port(loaded))
-        return with_unreachable(cluster, measured.network, chosen), measured
-
-    network, measured = common.connected(loaded, test)
+    measure = speed or bool(model_size)
+    network, measured = common.connected(
+        loaded, lambda cluster: check_all_links(cluster, output.report, measure, chosen)
+    )
     if json:
         output.as_json(_as_json(network, measured, models))
     else:
@@ -188,16 +176,15 @@ def _show_speed(network: "NetworkReport", measured: "SpeedReport", models: tuple
                 f"Synchronising {_count(count)} parameters ({size(4 * count)} in fp32) "
                 f"takes about {seconds:,.{2 if seconds < 10 else 0}f} s a step{source}."
             )
-    if len(models) == 1 and (plain := measured.sync_seconds(4 * models[0])) and plain > _WORTH_COMPRESSING:
-        _show_compression(plain)
+    if len(models) == 1 and (compressed := measured.compressed_seconds(4 * models[0])):
+        _show_compression(measured.sync_seconds(4 * models[0]) or 0, compressed)
 
 
-def _show_compression(seconds: float) -> None:
+def _show_compression(plain: float, compressed: dict[str, float]) -> None:
     output.data("\nFor a script that uses DDP, a job's `compress` key sends less (the built-in trainer has --sync):")
-    for name, share in _COMPRESSED_SHARE.items():
-        gain = (1 + seconds) / (1 + seconds * share)
+    for name, seconds in compressed.items():
+        gain = (1 + plain) / (1 + seconds)
         output.data(
-            f'  compress = "{name}": about {seconds * share:,.2f} s, '
-            f"or {gain:.1f}x as fast for a step that computes for 1 s."
+            f'  compress = "{name}": about {seconds:,.2f} s, or {gain:.1f}x as fast for a step that computes for 1 s.'
         )
     output.data("PowerSGD changes what is learnt, so compare the held-out loss.")
