@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from ..config.model import suggestion
 from ..errors import UsageError
 from ..nodes.cluster import Cluster
 from . import progress_lines
-from .last_progress import read_tails
+from .last_progress import LastProgress, last_progress, read_tails
 from .logs import LogLine
-from .merged import Run, find_runs
+from .merged import Run, find_runs, gather_runs
 
 _TAIL_SIZES = (16 << 10, 256 << 10, 4 << 20)
 _LONGEST_LINE = 8000
@@ -21,9 +22,30 @@ _HIGHER_IS_BETTER = re.compile(
 )
 
 
-def named_runs(cluster: Cluster, names: Sequence[str]) -> list[Run]:
-    """The runs that `names` stand for, each once. A name may be a sweep's."""
-    return list({run.id: run for name in names for run in find_runs(cluster, name)}.values())
+@dataclass(frozen=True)
+class Ranking:
+    """`runs` are best first. The other fields go by a run's id: `values` are what the runs were ranked by."""
+
+    runs: list[Run]
+    progress: dict[str, LastProgress]
+    values: dict[str, float | None]
+    differing: dict[str, dict[str, str]]
+
+
+async def runs_to_compare(cluster: Cluster, names: Sequence[str]) -> list[Run]:
+    """The runs or sweeps that `names` stand for, each run once. Without names, the newest sweep, or else all runs."""
+    known = await gather_runs(cluster)
+    if names:
+        return list({run.id: run for name in names for run in find_runs(cluster, name)}.values())
+    sweep = next((run.label.sweep for run in known if run.label.sweep), None)
+    return [run for run in known if run.label.sweep == sweep]
+
+
+async def rank_runs(cluster: Cluster, runs: Sequence[Run], by: str = "loss", highest: bool | None = None) -> Ranking:
+    """Order `runs` by the last number that each printed under the name `by`."""
+    progress = await last_progress(cluster, runs)
+    values = {run.id: progress[run.id].loss for run in runs} if by == "loss" else await results(cluster, runs, by)
+    return Ranking(best_first(runs, values, by, highest), progress, values, differing_settings(runs))
 
 
 def differing_settings(runs: Sequence[Run]) -> dict[str, dict[str, str]]:

@@ -9,7 +9,7 @@ from . import common, completion, output, run_fields
 
 if TYPE_CHECKING:
     from ...runner.nodes.cluster import Cluster
-    from ...runner.runs.last_progress import LastProgress
+    from ...runner.runs.comparison import Ranking
     from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck compare --by loss"
@@ -35,26 +35,18 @@ def compare(
 ) -> None:
     """Print the settings in which runs differ, and their results, best first."""
     from ...runner.runs import comparison
-    from ...runner.runs.last_progress import last_progress
-    from ...runner.runs.merged import gather_runs
 
     if not any(map(str.isalnum, by)):
         raise UsageError("--by needs the name of a number.", "Write it like --by eval_loss.")
 
     async def work(cluster: "Cluster") -> list[str]:
-        known = await gather_runs(cluster)
-        sweep = next((run.label.sweep for run in known if run.label.sweep), None)
-        runs = comparison.named_runs(cluster, names) if names else [run for run in known if run.label.sweep == sweep]
-        progress = await last_progress(cluster, runs)
-        values = {run.id: progress[run.id].loss for run in runs}
-        if by != "loss":
-            values = await comparison.results(cluster, runs, by)
-        runs, differing = comparison.best_first(runs, values, by, highest), comparison.differing_settings(runs)
+        ranking = await comparison.rank_runs(
+            cluster, await comparison.runs_to_compare(cluster, names or ()), by, highest
+        )
         if json:
-            extra = {run.id: {"differs": differing[run.id], "value": values[run.id]} for run in runs}
-            output.as_json({"runs": [run_fields.as_json(run, progress[run.id]) | extra[run.id] for run in runs]})
-        elif runs:
-            _print_table(runs, differing, progress, by, values)
+            output.as_json({"runs": [_as_json(run, ranking) for run in ranking.runs]})
+        elif ranking.runs:
+            _print_table(ranking, by)
         else:
             output.note("There are no runs yet. Start some with `rankdeck run --sweep NAME=A,B`.")
         return run_fields.unreachable(cluster)
@@ -62,13 +54,13 @@ def compare(
     run_fields.exit_if_unreachable(common.connected(common.load(config), work, history=None))
 
 
-def _print_table(
-    runs: list["Run"],
-    differing: dict[str, dict[str, str]],
-    progress: dict[str, "LastProgress"],
-    by: str,
-    values: dict[str, float | None],
-) -> None:
+def _as_json(run: "Run", ranking: "Ranking") -> object:
+    extra = {"differs": ranking.differing[run.id], "value": ranking.values[run.id]}
+    return run_fields.as_json(run, ranking.progress[run.id]) | extra
+
+
+def _print_table(ranking: "Ranking", by: str) -> None:
+    runs, differing = ranking.runs, ranking.differing
     columns = list(dict.fromkeys(name for run in runs for name in differing[run.id]))
     named = len({run.label.name for run in runs}) > 1
     rows = (
@@ -76,8 +68,8 @@ def _print_table(
             run.id,
             *([run_fields.clipped(run.label.name or output.UNKNOWN, 30)] if named else []),
             *(run_fields.clipped(differing[run.id].get(name, output.UNKNOWN), 40) for name in columns),
-            *(run_fields.state(run), run_fields.step(progress[run.id]), run_fields.took(run)),
-            run_fields.number(values[run.id]),
+            *(run_fields.state(run), run_fields.step(ranking.progress[run.id]), run_fields.took(run)),
+            run_fields.number(ranking.values[run.id]),
         ]
         for run in runs
     )

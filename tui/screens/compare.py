@@ -4,8 +4,7 @@ import contextlib
 
 from textual.app import ComposeResult
 
-from ...runner.runs.comparison import best_first
-from ...runner.runs.last_progress import last_progress
+from ...runner.runs.comparison import rank_runs
 from ...runner.runs.logs import read_log
 from ...runner.runs.merged import Run
 from ...runner.runs.progress import TrainingProgress
@@ -43,8 +42,8 @@ class CompareView(LoadingView):
 
     async def load(self, work: Work) -> None:
         cluster, runs = self.state.cluster, [self.state.run_by_id(run.id) or run for run in self._runs]
-        losses = {run: last.loss for run, last in (await last_progress(cluster, runs)).items()}
-        runs, trainings = best_first(runs, losses), []
+        ranking = await rank_runs(cluster, runs)
+        runs, losses, trainings = ranking.runs, ranking.values, []
         for run in runs[: len(CURVE_ROLES)]:
             trainings.append(training := TrainingProgress())
             async with contextlib.aclosing(read_log(cluster, run.id)) as batches:
