@@ -32,11 +32,16 @@ class Ranking:
     differing: dict[str, dict[str, str]]
 
 
+def named_runs(cluster: Cluster, names: Sequence[str]) -> list[Run]:
+    """The runs that `names` stand for, each once. A name may be a sweep's."""
+    return list({run.id: run for name in names for run in find_runs(cluster, name)}.values())
+
+
 async def runs_to_compare(cluster: Cluster, names: Sequence[str]) -> list[Run]:
-    """The runs or sweeps that `names` stand for, each run once. Without names, the newest sweep, or else all runs."""
+    """The runs that `names` stand for. Without names, the newest sweep, or else all runs."""
     known = await gather_runs(cluster)
     if names:
-        return list({run.id: run for name in names for run in find_runs(cluster, name)}.values())
+        return named_runs(cluster, names)
     sweep = next((run.label.sweep for run in known if run.label.sweep), None)
     return [run for run in known if run.label.sweep == sweep]
 
