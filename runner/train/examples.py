@@ -6,7 +6,7 @@ from typing import Any
 
 from .cells import VERDICTS, Notes, as_json, filled, is_empty, plain, says_no, says_yes, string, unpacked
 from .errors import UsageError
-from .messages import Message, is_answer, read_turns
+from .messages import Message, is_answer, read_tool, read_turns
 from .options import Options
 from .records import Row
 
@@ -19,16 +19,16 @@ _PAIRS = (
     ("question", "answer"),
     ("input", "output"),
 )
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
+_ANSWERS = ("completion", "response", "output", "answer", "solution")
+_CHOSEN = ("chosen", "chosen_response")
 # Tried only where there is no `text` column, which would hold the same words ready to train on.
-_RARER_PAIRS = tuple(
-    (prompt, answer)
-    for prompt in ("prompt", "instruction", "question", "query", "problem", "input")
-    for answer in ("completion", "response", "output", "answer", "solution", "chosen")
-)
+_RARER_PAIRS = tuple((prompt, answer) for prompt in _PROMPTS for answer in _ANSWERS)
 _CONTEXTS = ("input", "context", "contexts", "passage", "passages", "document", "documents")
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _HISTORIES = ("history", "chat_history")
 _TOOLS = ("tools", "functions")
+_NO_COLUMN = "(none)"
 
 
 @dataclass(frozen=True)
@@ -59,25 +59,28 @@ Example = Text | Pair | Chat
 class Columns:
     """Finds the columns to learn from, by the flags or by their usual names, and notes what it leaves out."""
 
-    def __init__(self, options: Options, notes: Notes) -> None:
-        self._notes = notes
+    def __init__(self, options: Options, notes: Notes, prompts_only: bool = False) -> None:
+        """With `prompts_only`, rows need no answer, and one that they have is dropped."""
+        self._notes, self._prompts_only = notes, prompts_only
         self._ignored = set(map(plain, options.ignore_columns))
         self._choices: list[tuple[str, ...]] = [
             *((name,) for name in _CONVERSATIONS),
+            *((prompt, chosen) for prompt in _PROMPTS for chosen in _CHOSEN),
             *_PAIRS,
             ("text",),
             *_RARER_PAIRS,
             ("chosen",),
+            *((prompt, _NO_COLUMN) for prompt in _PROMPTS if prompts_only),
         ]
         self._named = bool(options.prompt_column or options.text_column)
         self._previous: tuple[str, ...] = ()
-        if options.prompt_column and options.completion_column:
-            self._choices = [(plain(options.prompt_column), plain(options.completion_column))]
+        if options.prompt_column:
+            self._choices = [(plain(options.prompt_column), plain(options.completion_column or _NO_COLUMN))]
         elif options.text_column:
             self._choices = [(plain(options.text_column),)]
 
     def _choose(self, names: Iterable[str]) -> tuple[str, ...]:
-        present = set(map(plain, names)) - self._ignored
+        present = {*map(plain, names), _NO_COLUMN} - self._ignored
         return next((choice for choice in self._choices if present.issuperset(choice)), ())
 
     def is_header(self, cells: list[str]) -> bool:
@@ -92,7 +95,9 @@ class Columns:
 
     def _example(self, place: str, row: dict[str, Any]) -> Example | None:
         cells = {name: value for name, value in filled(row).items() if name not in self._ignored}
-        chosen = self._previous = self._choose(cells) or self._choose(row) or self._incomplete(place, row)
+        # An empty chosen answer, or a tick that says the row was chosen, does not replace the row's own answer.
+        offered = [name for name, value in cells.items() if name not in _CHOSEN or _is_an_answer(value)]
+        chosen = self._previous = self._choose(offered) or self._choose(row) or self._incomplete(place, row)
         if not chosen:
             self._notes.add("an empty row is left out", place)
             return None
@@ -104,6 +109,8 @@ class Columns:
             example = self._text(place, chosen[0], values[0])
         else:
             example = self._pair(place, chosen, values, cells)
+        if self._prompts_only:
+            return example
         if example and not isinstance(example, Text) and self._is_marked_bad(place, cells):
             return None
         for name, value in cells.items() if example else ():
@@ -142,21 +149,23 @@ class Columns:
 
     def _pair(self, place: str, names: tuple[str, ...], values: list[Any], cells: dict[str, Any]) -> Example | None:
         has_context = any(not is_empty(cells.get(name)) for name in _CONTEXTS)
-        if is_empty(values[1]) or (is_empty(values[0]) and not has_context):
-            self._notes.add(f"a row whose {names[1] if is_empty(values[1]) else names[0]} is empty is left out", place)
+        lacks_answer = is_empty(values[1]) and not self._prompts_only
+        if lacks_answer or (is_empty(values[0]) and not has_context):
+            self._notes.add(f"a row whose {names[1] if lacks_answer else names[0]} is empty is left out", place)
             return None
-        if any(isinstance(each, list) for each in values) or cells.keys() & {*_SYSTEMS, *_HISTORIES, *_TOOLS}:
-            asked, answered = (
-                read_turns(place, name, value, self._notes)
-                if isinstance(value, list)
-                else [{"role": role, "content": string(place, name, value)}]
-                for name, value, role in zip(names, values, ("user", "assistant"), strict=True)
+        if any(isinstance(each, list | dict) for each in values) or cells.keys() & {*_SYSTEMS, *_HISTORIES, *_TOOLS}:
+            asked = self._turns(place, names[0], values[0], "user")
+            return self._conversation(
+                place, _answered(asked, self._turns(place, names[1], values[1], "assistant")), cells
             )
-            # Preference data often repeats the prompt at the start of the chosen conversation.
-            repeats = answered[-1:] != answered and asked[-1] in answered
-            return self._conversation(place, answered if repeats else asked + answered, cells)
         prompt = "\n\n".join([string(place, names[0], values[0]), *self._contexts(place, cells, names[0])])
-        return Pair(place, prompt, string(place, names[1], values[1]))
+        return Pair(place, prompt, "" if self._prompts_only else string(place, names[1], values[1]))
+
+    def _turns(self, place: str, name: str, value: Any, role: str) -> list[Message]:
+        """A cell that holds several messages, one, or the text of one in this role."""
+        if isinstance(value, list | dict):
+            return read_turns(place, name, value if isinstance(value, list) else [value], self._notes)
+        return [{"role": role, "content": string(place, name, value)}]
 
     def _contexts(self, place: str, cells: dict[str, Any], prompt_column: str = "") -> list[str]:
         """Takes from the cells what a question refers to."""
@@ -170,10 +179,14 @@ class Columns:
     def _conversation(self, place: str, turns: list[Message], cells: dict[str, Any]) -> Chat | None:
         """Joins the turns with the columns that belong to them, which it takes from the cells."""
         notes = self._notes
-        if turns and turns[-1]["role"] != "assistant":
-            answer = next((name for name in ("completion", "response", "output", "answer") if name in cells), None)
-            if answer and isinstance(cells[answer], str):
-                turns.append({"role": "assistant", "content": string(place, answer, cells.pop(answer))})
+        is_open = bool(turns) and turns[-1]["role"] != "assistant"
+        for name in (*_CHOSEN, *_ANSWERS) if is_open else _CHOSEN:
+            if turns and _is_an_answer(cells.get(name)):
+                answer = self._turns(place, name, cells.pop(name), "assistant")
+                if not is_open and turns[-1] != answer[-1]:
+                    notes.add(f"the last answer of a conversation is replaced by its {name}", place)
+                turns = _answered(turns if is_open else turns[:-1], answer)
+                break
         if question := next((turn for turn in turns if turn["role"] == "user"), None):
             question["content"] = "\n\n".join([question["content"], *self._contexts(place, cells)]).removeprefix("\n\n")
         history = [turn for name in _HISTORIES for turn in read_turns(place, name, cells.pop(name, None), notes)]
@@ -186,8 +199,29 @@ class Columns:
             elif system["content"].strip() and system not in messages:
                 messages.insert(0, system)
         listed = [unpacked(cells.pop(name, None)) for name in _TOOLS]
-        tools = [tool for each in listed if not is_empty(each) for tool in (each if isinstance(each, list) else [each])]
-        if not any(map(is_answer, messages)):
+        tools = [
+            read_tool(tool)
+            for each in listed
+            if not is_empty(each)
+            for tool in (each if isinstance(each, list) else [each])
+        ]
+        if self._prompts_only:
+            while messages and messages[-1]["role"] == "assistant":
+                messages.pop()
+            if not messages:
+                raise UsageError(f"{place}: this conversation asks nothing. Give it a message in the role user.")
+        elif not any(map(is_answer, messages)):
             notes.add("a conversation with no answer to learn, in the role assistant, is left out", place)
             return None
         return Chat(place, messages, tools or None)
+
+
+def _is_an_answer(value: Any) -> bool:
+    return not is_empty(value) and not isinstance(value, bool)
+
+
+def _answered(asked: list[Message], answer: list[Message]) -> list[Message]:
+    """Preference data often repeats the prompt at the start of the chosen conversation."""
+    if len(answer) > 1 and asked and asked[-1] in answer:
+        return asked + answer[answer.index(asked[-1]) + 1 :] if asked[0] not in answer else answer
+    return asked + answer

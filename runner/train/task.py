@@ -3,8 +3,8 @@
 import math
 import random
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -34,6 +34,8 @@ class Samples:
     """Tokens in the sample of each id; None for images."""
     targets: Sequence[int] | None = None
     """Labels that count in the sample of each id; None where there is one."""
+    stops: Collection[int] = ()
+    """The tokens that end a text or an answer in these samples."""
 
     def weight(self, ids: Sequence[int]) -> int:
         return len(ids) if self.targets is None else sum(self.targets[each] for each in ids)
@@ -42,7 +44,7 @@ class Samples:
         return [1] * len(ids) if self.lengths is None else [self.lengths[each] for each in ids]
 
     def only(self, ids: Sequence[int]) -> "Samples":
-        return Samples(ids, self.load, self.fingerprint, self.lengths, self.targets)
+        return replace(self, ids=ids)
 
 
 @dataclass

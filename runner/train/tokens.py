@@ -9,30 +9,39 @@ from typing import Any
 import torch
 
 from . import corpus
-from .cells import Notes, as_json
-from .chat_template import ChatTemplate
+from .cells import Notes
+from .chat_template import ChatTemplate, shared_start
 from .corpus import Tokenized
 from .errors import UsageError
 from .examples import Chat, Example, Pair, Text
-from .messages import REASONING
 from .task import IGNORED, TEXT_READING, Batch, Samples
 
 _SYNTHETIC_COUNT = 8192
 _SYNTHETIC_WORDS = 512
 
 
-def tokenize(examples: Iterable[Example], tokenizer: Any, length: int, source: str, notes: Notes) -> Samples:
-    samples = corpus.store(_Cutter(tokenizer, length, notes).samples(examples))
+def tokenize(
+    examples: Iterable[Example],
+    tokenizer: Any,
+    length: int,
+    source: str,
+    notes: Notes,
+    fixed_stops: set[int] | None = None,
+) -> Samples:
+    """`fixed_stops` are the only tokens on which the final model can stop, where it cannot be given others."""
+    cutter = _Cutter(tokenizer, length, notes, fixed_stops)
+    samples = corpus.store(cutter.samples(examples))
     if not samples.ids:
         raise UsageError(f"{source} has nothing to learn from: {'; '.join(notes.lines()) or 'it holds no text'}.")
-    return replace(samples, fingerprint=samples.fingerprint + TEXT_READING)
+    return replace(samples, fingerprint=samples.fingerprint + TEXT_READING, stops=cutter.stops)
 
 
 class _Cutter:
     """Turns examples into samples of at most `length` tokens, each with something to predict."""
 
-    def __init__(self, tokenizer: Any, length: int, notes: Notes) -> None:
-        self._tokenizer, self._length, self._notes = tokenizer, length, notes
+    def __init__(self, tokenizer: Any, length: int, notes: Notes, fixed_stops: set[int] | None) -> None:
+        self._tokenizer, self._length, self._notes, self._fixed_stops = tokenizer, length, notes, fixed_stops
+        self.stops: set[int] = {tokenizer.eos_token_id} - {None}
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -67,11 +76,7 @@ class _Cutter:
 
     def _answered(self, example: Pair | Chat) -> Iterator[Tokenized]:
         length = self._length
-        if isinstance(example, Pair):
-            tokens, learnt = _pair(self._tokenizer, example)
-        else:
-            chat = self._template.adapt(example)
-            tokens, learnt = _chat(self._tokenizer, self._template, chat, self._notes)
+        tokens, learnt = _pair(self._tokenizer, example) if isinstance(example, Pair) else self._chat(example)
         # Nothing predicts the first token.
         if not any(learnt[1:length]):
             remark = f"a sample whose answer starts beyond --seq-len {length} is left out. Raise it to keep this"
@@ -80,6 +85,24 @@ class _Cutter:
         if len(tokens) > length:
             self._notes.add(f"a sample longer than --seq-len {length} is cut short", example.place)
         yield tokens[:length], learnt[:length]
+
+    def _chat(self, chat: Chat) -> tuple[list[int], bytearray]:
+        tokenizer, written = self._tokenizer, self._template.write(chat, self._notes)
+        encoded = [_encode(tokenizer, tag, special=False) for tag in written.stops]
+        stops = {tokens[0] for tokens in encoded if len(tokens) == 1}
+        self.stops |= stops
+        text, spans, end_of_text = written.text, written.learnt, tokenizer.eos_token
+        usable = stops if self._fixed_stops is None else stops & {tokenizer.eos_token_id, *self._fixed_stops}
+        if not usable and end_of_text:
+            # The template ends an answer with nothing that would stop the model, so the end of the text is learnt too.
+            start, end = spans.pop()
+            text, spans = text[:end] + end_of_text, [*spans, (start, end + len(end_of_text))]
+        tokens = _encode(tokenizer, text, special=False)
+        learnt = bytearray(len(tokens))
+        for span in spans:
+            first, last = (shared_start(_encode(tokenizer, text[:at], special=False), tokens) for at in span)
+            learnt[first:last] = b"\1" * (last - first)
+        return tokens, learnt
 
 
 def _encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
@@ -91,50 +114,17 @@ def _closed(tokenizer: Any, tokens: list[int]) -> list[int]:
     return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
 
 
-def _shared_start(one: list[int], other: list[int]) -> int:
-    """Where a prefix ends among the tokens of the whole, in which its last token may have merged."""
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+def prompt_of(pair: Pair) -> str:
+    """The prompt, with a line break after it unless white space already parts it from the completion."""
+    return pair.prompt if pair.prompt[-1].isspace() or pair.completion[:1].isspace() else pair.prompt + "\n"
 
 
 def _pair(tokenizer: Any, pair: Pair) -> tuple[list[int], bytearray]:
-    apart = pair.prompt[-1].isspace() or pair.completion[0].isspace()
-    prompt = pair.prompt if apart else pair.prompt + "\n"
+    prompt = prompt_of(pair)
     tokens = _closed(tokenizer, _encode(tokenizer, prompt + pair.completion))
-    start = _shared_start(_encode(tokenizer, prompt), tokens)
+    # The prompt's last token may have merged with the completion's first.
+    start = shared_start(_encode(tokenizer, prompt), tokens)
     return tokens, bytearray(start) + b"\1" * (len(tokens) - start)
-
-
-def _chat(tokenizer: Any, template: ChatTemplate, chat: Chat, notes: Notes) -> tuple[list[int], bytearray]:
-    text = template.render(chat)
-    tokens = _encode(tokenizer, text, special=False)
-    learnt = bytearray(len(tokens))
-    end = 0
-    for index, message in enumerate(chat.messages):
-        content = message["content"].strip()
-        found = text.find(content, end)
-        if found < 0 and message["role"] != "assistant" and content not in text and as_json(content)[1:-1] not in text:
-            notes.add(f"the model's chat template leaves out a message of the role {message['role']!r}", chat.place)
-        if any(message.get(name, "").strip() not in text for name in REASONING):
-            notes.add("the model's chat template leaves out the reasoning of an answer", chat.place)
-        if message["role"] != "assistant" or not message.get("weight", 1):
-            end = found + len(content) if found >= 0 else end
-            continue
-        before = template.render(chat, index, prompting=True) if index else None
-        through = template.render(chat, index + 1)
-        if before is not None and through.startswith(before) and text.startswith(through):
-            start, end = len(before), len(through)
-        elif found >= 0:
-            # Some templates rewrite earlier turns. Then the answer is its text and the marker after it.
-            start, end = found, found + len(content)
-            end += max((len(each) for each in tokenizer.all_special_tokens if text.startswith(each, end)), default=0)
-        else:
-            continue
-        first, last = (_shared_start(_encode(tokenizer, text[:at], special=False), tokens) for at in (start, end))
-        learnt[first:last] = b"\1" * (last - first)
-    if not any(learnt):
-        raise UsageError(f"{chat.place}: the model's chat template leaves out every answer here.")
-    return tokens, learnt
 
 
 def synthetic_text(vocabulary: int, length: int, masked: bool) -> Samples:

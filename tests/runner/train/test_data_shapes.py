@@ -62,7 +62,7 @@ def show(tmp_path, tiny_llama, capsys, monkeypatch):
 )
 def test_a_bad_answer_is_not_learnt_and_that_is_said(show, bad):
     samples, warnings = show([bad, {"messages": chat("Three and three?", "Six"), "label": True}])
-    assert samples[-1]["learnt"] == "Six</s>\n"
+    assert samples[-1]["learnt"] == "Six</s>"
     assert not any("Five" in sample["learnt"] for sample in samples)
     assert warnings
     assert all(line.endswith("a.jsonl, line 1") for line in warnings)
@@ -89,23 +89,91 @@ def test_what_an_answer_depends_on_is_seen_but_not_learnt(show, row, seen, learn
     assert warnings == []
 
 
+ASKED = chat("When do pears ripen?", "")[:1]
+GOOD, POOR = chat("When do pears ripen?", "In autumn."), chat("When do pears ripen?", "Never.")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "When do pears ripen?"}], "chosen": "In autumn."},
+        {"conversations": ASKED, "chosen": {"from": "gpt", "value": "In autumn."}},
+        {"messages": ASKED, "chosen": GOOD[1:], "response": "Never."},
+        {"messages": ASKED, "chosen": GOOD},
+        {"messages": GOOD, "chosen": GOOD},
+        {"messages": POOR, "chosen": "In autumn."},
+        {"instruction": "When do pears ripen?", "input": "", "output": "Never.", "chosen": "In autumn."},
+        {"question": "When do pears ripen?", "answer": "Never.", "Chosen": GOOD[1]},
+        {"prompt": "When do pears ripen?", "chosen": GOOD, "text": "Never."},
+        {"prompt": "When do pears ripen?", "completion": "In autumn.", "chosen": ""},
+        {"prompt": "When do pears ripen?", "completion": "In autumn.", "chosen": True},
+    ],
+)
+def test_the_chosen_answer_is_the_one_that_is_learnt(show, row):
+    (sample,), _ = show([row | {"rejected": "Never."}])
+    assert sample["learnt"] == "In autumn.</s>"
+    assert (sample["text"].count("pears"), sample["text"].count("Never")) == (1, 0)
+
+
+ON = {"on": True}
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "lamp", "input": ON}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": [{"text": "Lit"}]}]},
+        ],
+        [
+            {"role": "model", "parts": [{"functionCall": {"name": "lamp", "args": ON}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "lamp", "response": {"state": "Lit"}}}]},
+        ],
+        [
+            {"role": "assistant", "content": [{"toolUse": {"toolUseId": "c1", "name": "lamp", "input": ON}}]},
+            {"role": "user", "content": [{"toolResult": {"toolUseId": "c1", "content": [{"json": ["Lit"]}]}}]},
+        ],
+        [
+            {"role": "assistant", "content": [{"type": "tool-call", "toolName": "lamp", "args": ON}]},
+            {"role": "tool", "content": [{"type": "tool-result", "toolName": "lamp", "result": "Lit"}]},
+        ],
+        [
+            {"type": "function_call", "call_id": "c1", "name": "lamp", "arguments": json.dumps(ON)},
+            {"type": "function_call_output", "call_id": "c1", "output": "Lit"},
+        ],
+        [
+            {"from": "function_call", "value": json.dumps({"name": "lamp", "arguments": ON})},
+            {"from": "observation", "value": "Lit"},
+        ],
+        [{"role": "ai", "tool_calls": [{"name": "lamp", "args": ON}]}, {"role": "tool", "content": "Lit"}],
+    ],
+    ids=["Anthropic", "Gemini", "Bedrock", "Vercel", "Responses", "ShareGPT", "LangChain"],
+)
+def test_calls_and_their_results_in_every_layout(show, turns):
+    asked, answered = chat("Light", "Done")
+    (sample,), warnings = show([{"messages": [asked, *turns, answered]}])
+    assert sample["learnt"] == '{"name": "lamp", "arguments": {"on": true}}</s>Done</s>'
+    assert "Lit" in sample["text"].partition("<s>tool\n")[2]
+    assert warnings == []
+
+
 def test_a_template_with_its_own_place_for_tools_gets_them(show):
     template = (
         "{{ tools | tojson if tools }}{% for m in messages %}|{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}call {{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
-        "{{ '|' if add_generation_prompt }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}"
+        "{% endfor %}{{ '|' if add_generation_prompt }}"
     )
     (sample,), _ = show([{"messages": chat("Light", None, tool_calls=[CALL]), "tools": [LAMP]}], template=template)
-    assert sample == {"text": json.dumps([LAMP]) + '|Light|call {"on": true}', "learnt": 'call {"on": true}'}
+    assert sample == {"text": json.dumps([LAMP]) + '|Light|lamp {"on": true}</s>', "learnt": 'lamp {"on": true}</s>'}
 
 
 def test_a_template_with_no_place_for_some_roles_loses_none_in_silence(show):
     template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}</s>{% endfor %}"
     messages = [*chat("Hi", "Ahoy"), {"role": "tool", "content": "17"}, {"role": "asistant", "content": "Ho"}]
     (sample,), warnings = show([{"messages": messages, "system": "Be a pirate."}], template=template)
-    assert sample["text"] == "Be a pirate.\n\nHi</s>Ahoy</s>"
+    assert sample["text"] == "Be a pirate.\n\nHi</s>Ahoy</s>17</s>"
     assert "the role 'asistant' is unknown" in warnings[0]
-    assert "leaves out a message of the role 'tool'" in warnings[1]
+    assert "leaves out a message of the role 'asistant'" in warnings[1]
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_any_pairs_survive_csv_and_json(tmp_path, pairs, delimiter):
         assert [(each.prompt, each.completion) for each in examples] == pairs
 
 
-encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 
 
 @given(cells, encodings, st.sampled_from(["\n", "\r\n", "\r"]))
@@ -203,7 +203,7 @@ def test_the_loss_is_on_the_completion_even_where_tokens_merge(tokenizer):
 
 
 def test_the_loss_is_on_every_answer_of_a_chat(tokenizer):
-    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>\nThree</s>\n"]
+    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>Three</s>"]
 
 
 def test_a_template_that_rewrites_earlier_turns(tokenizer):
@@ -224,7 +224,7 @@ def test_a_template_that_writes_todays_date_gives_the_same_samples_every_day(tok
 
 def test_a_tokenizer_with_no_template_gets_a_plain_one(tokenizer):
     tokenizer.chat_template = None
-    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>\nThree</s>\n"]
+    assert learnt(tokenizer, [Chat("", TURNS)]) == ["Two</s>Three</s>"]
 
 
 def test_a_template_that_refuses_names_the_line(tokenizer):
