@@ -8,14 +8,12 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..agent.base.encoding import encoding_of
+from ..agent.base.files import write_whole
 from ..agent.sync.files import STORE
-from ..agent.sync.store import write_whole
 from .model import Config
 
 _NOTE = f"{STORE}/project.json"
@@ -84,20 +82,3 @@ def remember(root: Path) -> None:
             (root / STORE).mkdir(mode=0o700, exist_ok=True)
             write_whole(str(root / STORE / ".gitignore"), b"*\n")
             write_whole(str(root / _NOTE), json.dumps(asdict(note)).encode())
-
-
-def write_name(path: Path, name: str) -> None:
-    """Put `name` at the top of the cluster.toml at `path`, which has none. The rest stays byte for byte."""
-    real = Path(os.path.realpath(path))
-    old = real.read_bytes()
-    encoding = encoding_of(old)
-    text = old.decode(encoding)
-    rest = text.removeprefix("\ufeff")
-    line = f"name = {json.dumps(name, ensure_ascii=False)}" + ("\r\n" if "\r\n" in text else "\n")
-    draft = real.with_name(f".{real.name}.{os.urandom(4).hex()}")
-    try:
-        draft.write_bytes((text.removesuffix(rest) + line + rest).encode(encoding))
-        shutil.copymode(real, draft)
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -2,23 +2,34 @@
 
 import contextlib
 import dataclasses
+import getpass
+import os
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import asyncssh
+
+from ..agent.setup import authorized_keys
 from ..config import FILE_NAME, Config, load_config
+from ..config.target import parse_target
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..nodes.link import Prompter
 from ..nodes.snapshot import NodeState
 from ..nodes.ssh.dialer import SshDialer
+from ..nodes.ssh.keys import KeyFile
+from ..nodes.ssh.settings import settings_for
 from ..reporting import Report
 from ..tasks import on_each
 from ..text import size
-from . import naming, write
+from . import write
 from .first_job import first_command, training_scripts
-from .login_key import Consent, offer_key
 from .write import Table, Tables
+
+Consent = bool | Callable[[str], Awaitable[bool]]
+"""The answer, or a function that puts a whole yes-or-no question to the user."""
 
 
 @dataclass(frozen=True)
@@ -70,14 +81,15 @@ async def enrol(
     jobs = {} if existing or command is None else {"train": {"command": command}}
 
     def tables(hosts: Mapping[str, str]) -> Tables:
-        nodes = {name: {**naming.table_for(host), **request.settings} for name, host in hosts.items()}
+        nodes = {name: {**write.table_for(host), **request.settings} for name, host in hosts.items()}
         return Tables(nodes, jobs, (root.name or None) if request.project is None else request.project)
 
     hosts = _named([(host, None) for host in request.hosts], request.name, existing)
-    async with Cluster(_only(write.preview(path, tables(hosts)).config, hosts), prompter, 0, dialer) as cluster:
+    draft, _ = write.save(path, tables(hosts), dry_run=True)
+    async with Cluster(_only(draft, hosts), prompter, 0, dialer) as cluster:
         reached, failures = await _visit(cluster, hosts, request.install_key, report)
         named = _named([(hosts[node], reached[node]) for node in reached], request.name, existing)
-        config = write.save(path, tables(named), must_be_new=request.must_be_new)
+        config, _ = write.save(path, tables(named), must_be_new=request.must_be_new)
         _describe({name: cluster.nodes[old] for name, old in zip(named, reached, strict=True)}, report)
         report(f"{'Added ' + ', '.join(named) + ' to' if existing else 'Wrote'} {path}.")
         for line in _remarks(config, list(named), why):
@@ -101,8 +113,8 @@ def _check(request: NewNode, existing: Config | None) -> None:
             raise UsageError("One name cannot serve several hosts.", "Add them one at a time.")
         write.check_new_name(request.name, existing.nodes if existing else (), "node")
     for host in request.hosts:
-        naming.check_host(host)
-        if existing and request.name is None and (node := naming.node_with(host, existing)):
+        write.check_host(host)
+        if existing and request.name is None and (node := write.node_with(host, existing)):
             raise UsageError(
                 f"{host} is in {existing.path} already, as `{node}`.",
                 "For a second node on that machine, give it a name of its own (--name).",
@@ -114,7 +126,7 @@ def _named(hosts: Sequence[tuple[str, str | None]], name: str | None, existing: 
     named: dict[str, str] = {}
     for host, hostname in hosts:
         taken = [*(existing.nodes if existing else ()), *named]
-        named[name or write.unique_name(naming.name_for(host, hostname), taken)] = host
+        named[name or write.unique_name(write.name_for(host, hostname), taken)] = host
     return named
 
 
@@ -148,7 +160,7 @@ async def _visit(
     for node in reached:
         if not cluster.config.nodes[node].local and cluster.dialer.used_password(hosts[node]):
             try:
-                await offer_key(cluster, node, install_key, report)
+                await _offer_key(cluster, node, install_key, report)
             except RankdeckError as error:
                 report(f"{error.message} {error.fix}".rstrip())
     return reached, list(failures)
@@ -180,3 +192,50 @@ def _remarks(config: Config, added: Sequence[str], why: str) -> list[str]:
     if config.root == Path.home().resolve():
         remarks.append("The project is your whole home folder, which a run would send. Give it a folder of its own.")
     return remarks
+
+
+async def _offer_key(cluster: Cluster, node: str, consent: Consent, report: Report) -> None:
+    """Install the key that a login to `node` offers first, making one where there is none."""
+    entry = cluster.config.nodes[node]
+    paths = (await settings_for(parse_target(entry.target), entry.identity_file)).identity_files
+    path, key = _first_key(paths)
+    question = f"Install your public key ({path}) on {entry.target}?"
+    if key is None:
+        question = f"You have no SSH key. Make {path}, with no passphrase, and install it on {entry.target}?"
+    if not (consent if isinstance(consent, bool) else await consent(question)):
+        report(f"{entry.target} will ask for its password at every command; `ssh-copy-id` ends that.")
+        return
+    if key is None:
+        key = _make_key(Path(path))
+        report(f"Made the key {path}.")
+    await cluster.agent(node).call(authorized_keys.authorize, key.export_public_key().decode().strip())
+    (await cluster.dialer.connect(entry.target, entry.identity_file)).close()
+    if cluster.dialer.used_password(entry.target):
+        raise RankdeckError(
+            f"{entry.target} has your key now, but still asks for the password.",
+            "There, run `chmod go-w ~ ~/.ssh ~/.ssh/authorized_keys`, and check PubkeyAuthentication in "
+            "/etc/ssh/sshd_config.",
+        )
+    report(f"{entry.target} now lets your key in.")
+
+
+def _first_key(paths: Sequence[str]) -> tuple[str, asyncssh.SSHKey | None]:
+    """With no key, the path is where a new one would be found."""
+    for path in paths:
+        if (file := KeyFile.read(path)) and file.data and file.public:
+            return path, file.public
+    if unused := [path for path in paths if not os.path.lexists(path) and not os.path.lexists(f"{path}.pub")]:
+        return unused[0], None
+    raise RankdeckError("None of your keys can be read.", "Make one with ssh-keygen, then run ssh-copy-id.")
+
+
+def _make_key(path: Path) -> asyncssh.SSHKey:
+    key = asyncssh.generate_private_key("ssh-ed25519", comment=f"{getpass.getuser()}@{socket.gethostname()}")
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(key.export_private_key())
+        Path(f"{path}.pub").write_bytes(key.export_public_key())
+    except OSError as error:
+        raise RankdeckError(f"Cannot write {path}: {error.strerror}.", "Make a key with ssh-keygen.") from None
+    return key

@@ -1,27 +1,26 @@
-"""Creates cluster.toml or appends to it. What the user wrote stays byte for byte, and a failure changes nothing."""
+"""Names new nodes and jobs, and adds their tables to cluster.toml."""
 
-import contextlib
 import dataclasses
-import fcntl
+import ipaddress
 import itertools
-import os
 import re
-import stat
-import tempfile
-from collections.abc import Collection, Iterator, Mapping
+import socket
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from ..agent.base.encoding import encoding_of
+from ..config.edit import edit_config, parse_content, with_text
 from ..config.encoding import decode_text
-from ..config.load import NAME, parse_config
+from ..config.load import NAME
 from ..config.model import Config
+from ..config.target import parse_target
 from ..errors import UsageError
 
 Table = Mapping[str, Any]
+_THIS_MACHINE = ("local", "localhost")
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,44 @@ class Tables:
     name: str | None = None
 
 
-@dataclass(frozen=True)
-class Merged:
-    addition: str
-    content: bytes
-    config: Config
+def is_this_machine(host: str) -> bool:
+    """With a user or a port, even localhost is reached over SSH."""
+    return host.lower() in _THIS_MACHINE
+
+
+def is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def check_host(host: str) -> None:
+    try:
+        parse_target(host)
+    except ValueError as error:
+        raise UsageError(f"{error}.", "Name each machine as you would to ssh, or `local` for this one.") from None
+
+
+def name_for(host: str, hostname: str | None = None) -> str:
+    """The host's first label. An address gives way to `hostname`, the machine's own word for itself."""
+    name = socket.gethostname() if is_this_machine(host) else parse_target(host).host
+    if is_address(name) and not hostname:
+        return name
+    return (hostname if hostname and is_address(name) else name).partition(".")[0].lower()
+
+
+def table_for(host: str) -> dict[str, object]:
+    return {"local": True} if is_this_machine(host) else {"host": host}
+
+
+def node_with(host: str, config: Config) -> str | None:
+    """The node of `config` that is reached in the same way."""
+    for node in config.nodes.values():
+        if node.local if is_this_machine(host) else not node.local and node.target == host:
+            return node.name
+    return None
 
 
 def unique_name(wanted: str, taken: Collection[str], fallback: str = "node") -> str:
@@ -54,6 +86,30 @@ def check_new_name(name: str, taken: Collection[str], kind: str) -> None:
         raise UsageError(f"There is a {kind} `{name}` already.", "Choose another name.")
 
 
+def already_exists(path: Path) -> UsageError:
+    return UsageError(f"{path} exists already, and is left as it is.", "Add to it: rankdeck add HOST")
+
+
+def save(path: Path, tables: Tables, *, must_be_new: bool = False, dry_run: bool = False) -> tuple[Config, str]:
+    """Append `tables` to `path`, or create it. Returns the config that results, and the text that was added."""
+    addition = ""
+
+    def append(old: bytes) -> bytes:
+        nonlocal addition
+        if must_be_new and path.exists():
+            raise already_exists(path)
+        decode_text(old, str(path))
+        addition = _render(tables, new_file=not old)
+        nodes = _checked(path.absolute(), old, addition, tables).nodes
+        # `local = true` under [defaults] would turn a new host into this machine.
+        captured = [name for name, table in tables.nodes.items() if "host" in table and nodes[name].local]
+        remote = {name: {**tables.nodes[name], "local": False} for name in captured}
+        addition = _render(dataclasses.replace(tables, nodes={**tables.nodes, **remote}), new_file=not old)
+        return with_text(old, addition)
+
+    return edit_config(path, append, dry_run=dry_run), addition
+
+
 def _render(tables: Tables, new_file: bool) -> str:
     parts: list[Table] = [{"name": tables.name}] if new_file and tables.name else []
     sections = (("nodes", tables.nodes), ("jobs", tables.jobs))
@@ -61,136 +117,19 @@ def _render(tables: Tables, new_file: bool) -> str:
     return "\n".join(tomli_w.dumps(part) for part in (*parts, *entries))
 
 
-def preview(path: Path, tables: Tables) -> Merged:
-    """What `save` would make, after the same checks."""
-    with _explained(path):
-        return _merge(path.absolute(), path.read_bytes() if path.exists() else None, tables)
-
-
-def save(path: Path, tables: Tables, *, must_be_new: bool = False) -> Config:
-    """Append `tables` to `path`, or create it."""
-    path = path.absolute()
-    # A link to the file stays a link.
-    real = Path(os.path.realpath(path))
-    with _explained(path), _locked(real.parent):
-        old = real.read_bytes() if real.exists() else None
-        if old is not None and must_be_new:
-            raise already_exists(path)
-        if old is not None:
-            _require_writable(path)
-        merged = _merge(path, old, tables)
-        _replace(real, merged.content)
-    return merged.config
-
-
-def set_tunnel(path: Path, value: str) -> Config:
-    """Write `tunnel = value` into a cluster.toml that lacks the key, below the comments that it opens with."""
-    real = Path(os.path.realpath(path))
-    with _explained(path), _locked(real.parent):
-        old = real.read_bytes()
-        config = parse_config(decode_text(old, str(path)), path)
-        if config.tunnel is not None:
-            return config
-        _require_writable(path)
-        encoding = encoding_of(old)
-        text = old.decode(encoding)
-        newline = _newline(text)
-        # Only comments that a blank line sets apart: others may be about the table that follows them.
-        heading = re.match(r"\ufeff?(?:(?:#[^\r\n]*(?:\r\n|\n|\r(?!\n)))+(?:\r\n|\n|\r))?", text)
-        assert heading
-        before, after = text[: heading.end()], text[heading.end() :]
-        gap = newline if after.startswith(("[", "#")) else ""
-        content = f'{before}tunnel = "{value}"{newline}{gap}{after}'.encode(encoding)
-        config = parse_config(decode_text(content, str(path)), path)
-        _replace(real, content)
-    return config
-
-
-def _require_writable(path: Path) -> None:
-    if not os.access(path, os.W_OK):
-        raise UsageError(f"{path} is read-only.", "Make it writable: chmod u+w")
-
-
-def _newline(text: str) -> str:
-    found = re.search(r"\r\n|\r|\n", text)
-    return found[0] if found else "\n"
-
-
-def already_exists(path: Path) -> UsageError:
-    return UsageError(f"{path} exists already, and is left as it is.", "Add to it: rankdeck add HOST")
-
-
-def _merge(path: Path, old: bytes | None, tables: Tables) -> Merged:
-    merged = _append(path, old or b"", tables)
-    # `local = true` under [defaults] would turn a new host into this machine.
-    captured = [name for name, table in tables.nodes.items() if "host" in table and merged.config.nodes[name].local]
-    if not captured:
-        return merged
-    nodes = {**tables.nodes, **{name: {**tables.nodes[name], "local": False} for name in captured}}
-    return _append(path, old or b"", dataclasses.replace(tables, nodes=nodes))
-
-
-def _append(path: Path, old: bytes, tables: Tables) -> Merged:
-    addition = _render(tables, new_file=not old)
-    text, encoding = decode_text(old, str(path)), encoding_of(old)
-    gap = "" if text.endswith("\n\n") or not text else "\n" if text.endswith("\n") else "\n\n"
-    content = old + _encoded((gap + addition).replace("\n", _newline(old.decode(encoding))), encoding)
+def _checked(path: Path, old: bytes, addition: str, tables: Tables) -> Config:
+    """The config with `addition`. If that is not valid, the error says whether the old text or the new is at fault."""
+    content = with_text(old, addition)
     try:
-        config = parse_config(decode_text(content, str(path)), path)
+        config = parse_content(content, path)
         for name in tables.jobs:
             config.job(name)
-        return Merged(addition, content, config)
+        return config
     except UsageError as error:
         if not old:
             raise
-        parse_config(text, path)
+        parse_content(old, path)
         raise UsageError(
             f"{path} is left as it is, as it would not be valid with the new tables. {error.message}",
             f"Add these settings by hand:\n{addition}",
         ) from None
-
-
-def _encoded(text: str, encoding: str) -> bytes:
-    try:
-        return text.encode(encoding)
-    except UnicodeEncodeError:
-        raise UsageError("A name or command holds bytes that are not text.", "Use UTF-8.") from None
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {path}: {error.strerror}.", "Check the folder, its permissions and the free space."
-        ) from None
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Two writers take turns, so neither loses the other's tables."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        # Some network file systems cannot lock a folder.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        # Made by `open`, unlike a temporary file, so that a new config gets the user's umask.
-        draft = Path(scratch, path.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            before = path.stat()
-            with contextlib.suppress(PermissionError):
-                os.chown(draft, before.st_uid, before.st_gid)
-            draft.chmod(stat.S_IMODE(before.st_mode))
-        draft.replace(path)

@@ -9,6 +9,7 @@ from ..agent.sync import files, receive
 from ..agent.sync.inputs import Place
 from ..agent.sync.receive import Status
 from ..config import Config, identity, load_config
+from ..config.edit import set_key
 from ..errors import RankdeckError
 from ..findings import Finding
 from ..nodes import ownership
@@ -86,10 +87,10 @@ async def identify(config: Config, report: Report) -> list[str]:
     # Read anew, as the screen may have written the name since it read the file.
     if config.renamed and config.path and load_config(config.path).renamed:
         try:
-            identity.write_name(config.path, config.name)
-        except OSError as error:
+            set_key(config.path, "name", config.name, lambda now: now.renamed)
+        except RankdeckError as error:
             fix = f'The folder was renamed. To keep its runs, put name = "{config.name}" at the top of that file.'
-            raise RankdeckError(f"Cannot write {config.path}: {error.strerror}.", fix) from None
+            raise RankdeckError(error.message, fix) from None
         report(f'The folder was renamed. To keep its runs, {config.path} now has name = "{config.name}".')
     identity.remember(config.root)
     return await asyncio.to_thread(identity.marks, config)

@@ -17,7 +17,7 @@ async def offer_tunnel(ui: ActionUi, findings: Sequence[Finding]) -> bool:
     text = f"{fault} {EXPLANATION} This writes {SETTING} to {path.name}."
     if not await ui.ask(Confirm("Train through SSH?", text, "Use the tunnel", enter=False)):
         return False
-    from ...runner.enrol.write import set_tunnel
+    from ...runner.config.edit import set_tunnel
 
     await cluster.reload(set_tunnel(path, "auto"))
     return True

@@ -13,8 +13,7 @@ from ...runner.errors import UsageError
 from . import output
 
 if TYPE_CHECKING:
-    from ...runner.enrol.enrol import Enrolled, NewNode
-    from ...runner.enrol.login_key import Consent
+    from ...runner.enrol.enrol import Consent, Enrolled, NewNode
     from ...runner.nodes.link import Prompter
 
 AcceptOption = Annotated[

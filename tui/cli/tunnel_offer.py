@@ -20,7 +20,7 @@ async def offer_tunnel(cluster: Cluster, findings: Sequence[Finding]) -> bool:
     can_ask = common.has_terminal() and terminal_prompter() and not common.invocation.readonly
     if not (path and can_ask and offers_tunnel(findings)):
         return False
-    from ...runner.enrol.write import set_tunnel
+    from ...runner.config.edit import set_tunnel
 
     faults = [found.summary for found in findings if is_cured(found)][:4]
     question = "\n".join([*faults, EXPLANATION, f"Use the tunnel, and write {SETTING} to {path.name}? [y/N/never] "])

@@ -4,7 +4,7 @@ import re
 
 from ...config.target import parse_target
 from ...errors import UsageError
-from ..naming import is_address
+from ..write import is_address
 from .model import MAX_PROCESSES, Imported, ImportedMachine, number
 
 _SLOTS = ("slots", "slot", "count", "cpu")

@@ -8,7 +8,7 @@ from typing import Any
 from ...config.load import MAX_NODES
 from ...config.target import parse_target
 from ...errors import UsageError
-from ..naming import is_this_machine
+from ..write import is_this_machine
 
 MAX_PROCESSES = 128
 DEFAULT_PORT = 29500

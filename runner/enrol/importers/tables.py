@@ -15,7 +15,7 @@ from ...config.model import Config
 from ...config.target import parse_target
 from ...errors import UsageError
 from ...text import plural
-from .. import naming, write
+from .. import write
 from ..write import Tables
 from .model import Imported, ImportedMachine, bare_host, is_loopback, like
 
@@ -33,14 +33,14 @@ class Additions:
 def own_names() -> set[str]:
     """What a file may call this machine. No resolver is asked."""
     addresses = {each.address for listed in psutil.net_if_addrs().values() for each in listed}
-    return {socket.gethostname(), *filter(naming.is_address, addresses)}
+    return {socket.gethostname(), *filter(write.is_address, addresses)}
 
 
 def to_tables(imported: Imported, given: Additions, existing: Config | None, own: Collection[str]) -> Tables:
     """The tables for cluster.toml, with a job if the input or `given` has a command. Adds to `imported.notes`."""
     machines = _with_hosts(imported, given.hosts) if given.hosts else imported.machines
     for host in filter(None, (machine.host for machine in machines)):
-        naming.check_host(host)
+        write.check_host(host)
     if imported.is_count_open and not given.hosts:
         imported.note("The input does not give --nnodes, so there may be more machines than those below.")
     known = list(existing.nodes) if existing else []
@@ -57,7 +57,7 @@ def to_tables(imported: Imported, given: Additions, existing: Config | None, own
         # A training address is probably one of the nodes that are there under another name.
         elif machine.host and not (machine.as_master and len(known) >= len(machines)):
             table = _table(machine, own, imported)
-            wanted = naming.name_for("local" if table.get("local") else machine.host)
+            wanted = write.name_for("local" if table.get("local") else machine.host)
             members.append(write.unique_name(wanted, [*known, *nodes]))
             nodes[members[-1]] = table
         else:

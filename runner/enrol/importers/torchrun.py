@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import UsageError
-from ..naming import is_address
+from ..write import is_address
 from .expansions import from_project
 from .model import (
     MAX_PROCESSES,

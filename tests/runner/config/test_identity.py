@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rankdeck.runner.config import load_config
-from rankdeck.runner.config.identity import remember, write_name
+from rankdeck.runner.config.identity import remember
 
 CONFIG = f"""[nodes.a]
 local = true
@@ -51,7 +51,7 @@ def test_a_namesake_is_kept_out_while_a_clone_and_the_renamed_folder_see_the_run
         renamed = first.rename(tmp_path / "renamed")
         assert "already running" in rankdeck(renamed, "run")[1]
         assert rankdeck(renamed, "sync")[0] == 0
-        assert (renamed / "cluster.toml").read_text().startswith('name = "proj"\n[nodes.a]')
+        assert (renamed / "cluster.toml").read_text().startswith('name = "proj"\n\n[nodes.a]')
     finally:
         assert rankdeck(clone, "stop")[0] == 0
 
@@ -77,10 +77,3 @@ def test_a_copy_goes_by_its_own_name_and_a_moved_folder_by_its_old_one(make, tmp
     assert [load_config(folder).name for folder in (copy, moved)] == ["experiment", "proj"]
     (moved / ".rankdeck/project.json").write_text("[")
     assert load_config(moved).name == "moved"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_name_is_written_as_the_file_was_saved(tmp_path, encoding):
-    (path := tmp_path / "cluster.toml").write_bytes("[nodes.a]\r\n".encode(encoding))
-    write_name(path, "café")
-    assert path.read_bytes() == 'name = "café"\r\n[nodes.a]\r\n'.encode(encoding)
