@@ -139,7 +139,6 @@ def candidates(host: Host, hosts: Sequence[Host]) -> list[Candidate]:
             any(candidate.ip in peer.owned for peer in peers),
             neighbours < len(peers) and not reached,
             candidate.ip != candidate.gloo_ip,
-            candidate.ip.startswith("169.254.") and not reached,
             _KIND_ORDER.index(interface.kind),
             -neighbours,
             -(interface.speed or _USUAL_MBIT),

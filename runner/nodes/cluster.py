@@ -81,7 +81,7 @@ class Cluster:
 
     async def _connect(self, node: Node) -> Link:
         if not node.local:
-            return await self.dialer.connect(node.target, node.identity_file)
+            return await self.dialer.connect(node.target, node.identity_file, node.name)
         if not can_be_a_node():
             message = f"{node.name} is this machine, which does not run Linux and so cannot be a node."
             raise NodeDown(

@@ -68,14 +68,16 @@ class SshDialer:
         self._slots: dict[Hashable, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LOGINS_AT_ONCE))
         self._failures: dict[Route, tuple[float, NodeDown]] = {}
         self._used_password: dict[str, bool] = {}
+        self._nodes: dict[str, Settings] = {}
 
-    async def connect(self, host: str, identity_file: str | None = None) -> Link:
-        """Log in to `host`. Raises NodeDown."""
+    async def connect(self, host: str, identity_file: str | None = None, node: str | None = None) -> Link:
+        """Log in to `host`, which messages about other hosts call `node`. Raises NodeDown."""
         try:
             target = parse_target(host)
         except ValueError as error:
             raise NodeDown("name", f"{error}.", "Correct the node's host.") from None
         route = await _route_to(await settings_for(target, identity_file))
+        self._nodes[node or host] = route[-1]
         connection, login = await self._open(route)
         self._used_password[host] = login.used_password
         return SshLink(connection, is_direct=len(route) == 1 and not route[0].proxy_command)
@@ -151,7 +153,9 @@ class SshDialer:
 
     async def _recover(self, failure: NodeDown, login: Login) -> None:
         """Ask the user what may mend `failure`, and return if another try is worthwhile. Else raise it."""
-        if failure.reason == "host key" and login.new_host_key and not login.trust.is_known:
+        if failure.reason == "host key" and login.new_host_key:
+            if login.trust.is_known:
+                raise self._known_hosts.mix_up(login.trust, login.new_host_key, self._nodes) or failure
             await self._ask_to_trust(login, login.new_host_key)
         elif login.deadline.is_waiting_for_user and failure.reason == "lost":
             # sshd waits only two minutes for a login. The answer is kept for the next one.

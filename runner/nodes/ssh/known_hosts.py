@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import asyncssh
@@ -109,6 +110,19 @@ class KnownHosts:
             trust.authorities += fallback.authorities
             trust.revoked += fallback.revoked
         return trust
+
+    def mix_up(self, trust: HostTrust, key: SSHKey, nodes: Mapping[str, Settings]) -> NodeDown | None:
+        """The error for a host that answered with a wrong `key`, if that is known as the key of one of `nodes`."""
+        for node, settings in nodes.items():
+            if (other := self.look_up(settings)).name != trust.name and key in other.keys:
+                return NodeDown(
+                    "host key",
+                    f"{trust.name} now leads to the machine known as {node} ({other.name}), going by its host key. "
+                    "The router has probably given the machines other addresses.",
+                    "Reserve each machine's old address in the router's DHCP settings, and reconnect them. "
+                    "Or set each `host` in cluster.toml to a name that follows its machine, such as HOSTNAME.local.",
+                )
+        return None
 
     def _read(self, name: str, settings: Settings) -> HostTrust:
         trust = HostTrust(name)

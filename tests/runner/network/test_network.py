@@ -53,13 +53,14 @@ async def test_a_healthy_cluster_with_dead_addresses_is_quiet_and_left_as_found(
     assert all(link.rtt_ms > 0 and link.ephemeral.large and link.rendezvous for link in report.links)
 
 
-async def test_a_cable_is_preferred_to_the_wifi_that_ssh_uses(lab):
+@pytest.mark.parametrize(("network", "prefix"), [("10.78.0", 24), ("169.254.7", 16)], ids=["routed", "link-local"])
+async def test_a_cable_is_preferred_to_the_wifi_that_ssh_uses(lab, network, prefix):
     for number, host in enumerate(lab.hosts, 1):
         ip(host, "link set eth0 down", "link set eth0 name wlan0", "link set wlan0 up")
-        plug(lab, host, "enp3s0", f"10.78.0.{number}/24", "br1")
+        plug(lab, host, "enp3s0", f"{network}.{number}/{prefix}", "br1")
     async with connected(lab) as cluster:
         wired = await check_network(cluster, ["n1", "n2", "n3"], None, thorough=False)
-        assert wired.routes == {f"n{number}": (f"10.78.0.{number}", "enp3s0") for number in (1, 2, 3)}
+        assert wired.routes == {f"n{number}": (f"{network}.{number}", "enp3s0") for number in (1, 2, 3)}
         ip(lab["n3"], "link del enp3s0")
         wireless = await check_network(cluster, ["n1", "n2", "n3"], None, thorough=False)
     assert wireless.routes == {host.name: (host.address, "wlan0") for host in lab.hosts}

@@ -91,6 +91,18 @@ async def test_changed_key_is_refused_and_the_fix_works(desk, n1, tmp_path, chec
     assert await desk.hostname("n1") == "n1"
 
 
+async def test_nodes_that_swapped_addresses_are_named_and_no_key_is_to_be_forgotten(make_desk):
+    desk = make_desk(2)
+    first, second = desk.lab.hosts
+    known = desk.ssh / "known_hosts"
+    known.write_text(f"{first.address} {second.host_key}\n{second.address} {first.host_key}\n")
+    keygen("-H", "-f", known)
+    downs = await asyncio.gather(desk.failure("n1"), desk.failure("n2"))
+    for down, other in zip(downs, (second, first), strict=True):
+        assert f"known as {other.name} ({other.address})" in down.message
+        assert down.reason == "host key" and "DHCP" in down.fix and "ssh-keygen" not in down.fix
+
+
 async def test_known_key_of_a_type_that_is_not_preferred(desk, n1):
     key = make_key(n1.etc / "ssh/ecdsa", "ecdsa")
     n1.sshd("HostKey /etc/ssh/ecdsa")
