@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.config import load_config
+from rankdeck.runner.config.edit import set_tunnel
 from rankdeck.runner.config.load import NAME
-from rankdeck.runner.enrol.naming import name_for
-from rankdeck.runner.enrol.write import Tables, save, set_tunnel, unique_name
+from rankdeck.runner.enrol.write import Tables, name_for, save, unique_name
 from rankdeck.runner.errors import UsageError
 
 MINE = "# Café cluster\n[nodes.b]  # first\nlocal = true\n\n[jobs.x]\ncommand = 'x.py'  # no newline"
@@ -62,7 +62,7 @@ def test_a_link_stays_a_link(path, tmp_path):
 
 def test_a_local_default_does_not_capture_a_new_host(path):
     path.write_text("[defaults]\nlocal = true\n[nodes.b]\n")
-    assert not save(path, NEW).nodes["a.lan"].local
+    assert not save(path, NEW)[0].nodes["a.lan"].local
 
 
 def test_writers_at_once_lose_nothing(path):
