@@ -15,9 +15,8 @@ from ..config.requirements import RequirementList, add_lines, parse_requirement,
 from ..doctor.torch_choice import FLAVOUR, Pin
 from ..errors import UsageError
 from .conda_file import CondaFile, read_conda_file, read_conda_list
-from .extensions import extension_notes
-from .frozen_paths import mend_frozen_paths
 from .package_files import is_package_file, read_package
+from .special_lines import extension_notes, mend_frozen_paths
 
 FILES = ("requirements.txt", "pyproject.toml", "environment.yml", "environment.yaml", "setup.py", "setup.cfg")
 TRAINER_PYTHON = ">=3.11"

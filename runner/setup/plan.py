@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..agent.setup.builds import Build
-from ..agent.setup.survey import BuildTools, survey
+from ..agent.setup.builds import Build, BuildTools, survey
 from ..config import Config
 from ..doctor.rules.case import comparison
 from ..doctor.torch_builds import TorchBuild

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 
+from ..agent.setup.builds import BuildTools, Interpreter
 from ..agent.setup.install import Recipe, Tool
-from ..agent.setup.survey import BuildTools, Interpreter
 from ..doctor.torch_builds import TorchBuild
 from ..doctor.torch_choice import parse_version
 from ..errors import RankdeckError
-from .extensions import extension_name, needs_cuda
 from .needs import TRAINER_PYTHON, Needs
+from .special_lines import extension_name, needs_cuda
 from .wheels import Wheelhouse
 
 TORCH_INDEX = "https://download.pytorch.org/whl"

@@ -1,4 +1,4 @@
-"""A project's environments on this node.
+"""A project's environments on this node, and what the node has to build one with.
 
 Each is built in a folder of its own and marked once it is whole. The training Python is found through one
 link, which only ever points at a marked build.
@@ -7,11 +7,13 @@ link, which only ever points at a marked build.
 import contextlib
 import dataclasses
 import fcntl
+import os
 import re
 import shutil
 import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,12 +21,17 @@ import psutil
 
 from ..base import codec, places
 from ..base.wire import Refusal
+from ..machine.pythons import CONDA_FOLDERS
 from ..model import run_folder
 
 FORMAT = 1
 PREFIX = "build-"
 _PATIENCE = 2.0
 _MARKER = "rankdeck-build.json"
+_PROBE = """
+import importlib.util, sys, venv
+print("%d.%d.%d" % sys.version_info[:3], getattr(importlib.util.find_spec("ensurepip"), "has_location", False))
+"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,26 @@ class Build:
     python: str
     packages: dict[str, str]
     format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """Debian's Python can make a venv, but has no pip to put in it without the package python3-venv."""
+
+    path: str
+    version: str
+    brings_pip: bool = True
+
+
+@dataclass(frozen=True)
+class BuildTools:
+    """What a node can build with, and has built. `interpreters` are best first; `active` is the build that trains."""
+
+    interpreters: tuple[Interpreter, ...] = ()
+    uv: str | None = None
+    conda: str | None = None
+    builds: tuple[Build, ...] = ()
+    active: str | None = None
 
 
 def builds_folder(project: str) -> Path:
@@ -152,3 +179,37 @@ def activate(project: str, name: str) -> None:
             draft.symlink_to(folder)
             draft.replace(link)
         prune(project)
+
+
+def survey(project: str) -> BuildTools:
+    home = Path.home()
+    personal = [home / folder for folder in (".local/bin", "bin", ".cargo/bin")]
+    bases = [parent / name / "bin" for parent in (home, Path("/opt")) for name in (*CONDA_FOLDERS, "conda")]
+    return BuildTools(
+        interpreters=tuple(_interpreters(personal, bases)),
+        uv=_program(["uv"], personal),
+        conda=_program(["micromamba", "mamba", "conda"], [*personal, *bases]),
+        builds=whole_builds(project),
+        active=active_name(project),
+    )
+
+
+def _program(names: Iterable[str], folders: Iterable[Path]) -> str | None:
+    """SSH reads no rc file, so PATH alone would miss what the user installed."""
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), *map(str, folders)])
+    return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+
+
+def _interpreters(personal: list[Path], conda_bases: list[Path]) -> Iterator[Interpreter]:
+    home = Path.home()
+    managed = [*home.glob(".local/share/uv/python/*/bin"), *home.glob(".pyenv/versions/3*/bin")]
+    folders = [Path("/usr/bin"), Path("/usr/local/bin"), *personal, *sorted(managed), *conda_bases]
+    paths = [path for folder in folders for path in (folder / "python3", *sorted(folder.glob("python3.1[0-9]")))]
+    # Resolved, so that no environment depends on a venv that the user may delete.
+    for path in dict.fromkeys(str(path.resolve()) for path in (*paths, Path(sys.executable))):
+        try:
+            answer = subprocess.run([path, "-I", "-S", "-c", _PROBE], capture_output=True, timeout=30, check=True)
+            version, brings_pip = answer.stdout.decode().split()
+        except (OSError, ValueError, subprocess.SubprocessError):
+            continue
+        yield Interpreter(path, version, brings_pip == "True")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from rankdeck.runner.agent.setup.survey import BuildTools, Interpreter
+from rankdeck.runner.agent.setup.builds import BuildTools, Interpreter
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.doctor.torch_builds import TorchBuild
 from rankdeck.runner.doctor.torch_choice import Hardware, choose, parse_pin
