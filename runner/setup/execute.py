@@ -1,8 +1,13 @@
 """Carries a plan out: builds on all nodes at once, levels their versions, switches over, and checks."""
 
+import asyncio
 import contextlib
 import dataclasses
+import functools
+import importlib.metadata
+import io
 import time
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,13 +17,16 @@ from packaging.specifiers import SpecifierSet
 from ..agent.model.readings import Python
 from ..agent.setup import builds, install
 from ..agent.setup.builds import Build
+from ..agent.sync.inputs import Place
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
+from ..sync.contents import Contents
+from ..sync.project import Tree
 from ..sync.push import list_project, sync_nodes
+from ..sync.transfer import Transfer
 from ..tasks import on_each
 from ..text import duration, plural
-from . import wheels
 from .needs import TRAINER_PYTHON
 from .plan import SetupOptions, SetupPlan, describe, make_plan
 from .recipes import differences, oldest, recipe_for
@@ -64,6 +72,8 @@ class _Setup:
         self._builds = {node: site.build for node, site in plan.sites.items() if site.build}
         self._failed = dict(plan.failed)
         self._doing: dict[str, str] = {}
+        self._reading_wheels = asyncio.Lock()
+        self._wheels: tuple[Transfer, Contents] | None = None
 
     async def run(self) -> Result:
         sites = self._plan.sites
@@ -97,7 +107,7 @@ class _Setup:
             recipe = dataclasses.replace(
                 recipe, wheels=await self._send_wheels(node), constraints=(*recipe.constraints, *pins)
             )
-            pip = wheels.pip_archive() if method.needs_pip else b""
+            pip = _pip_archive() if method.needs_pip else b""
             steps = agent.stream(install.build, self._project, recipe, pip, self._builds[node].name if pins else None)
             built: Build | None = None
             async with contextlib.aclosing(steps):
@@ -131,8 +141,16 @@ class _Setup:
             return None
         if self._cluster.config.nodes[node].local:
             return str(house.folder)
-        agent = self._cluster.agent(node)
-        return await wheels.send(agent, self._project, house, lambda done: self._show(node, f"wheels {done:.0%}"))
+        async with self._reading_wheels:
+            if not self._wheels:
+                tree = Tree(str(house.folder))
+                tree.found.update(house.files)
+                transfer = Transfer(tree, "the wheels", self._report, overwrite=True)
+                self._wheels = transfer, await transfer.read(tree.found)
+        transfer, contents = self._wheels
+        place = Place(f"{self._plan.sites[node].survey.folder}/wheelhouse")
+        await transfer.update(self._cluster.agent(node), place, contents)
+        return place.root
 
     def _packages(self) -> dict[str, dict[str, str]]:
         return {node: build.packages for node, build in {**self._builds, **self._plan.peers}.items()}
@@ -200,3 +218,14 @@ class _Setup:
         if self._plan.order.needs.has_trainer and not SpecifierSet(TRAINER_PYTHON).contains(build.python):
             return f"{path}; the trainer's language models need Python 3.11, and are left out"
         return path
+
+
+@functools.cache
+def _pip_archive() -> bytes:
+    """This machine's pip, which is pure Python, to unpack into a node's site-packages."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for file in importlib.metadata.files("pip") or ():
+            if file.parts[0] != ".." and file.suffix != ".pyc":
+                archive.write(file.locate(), str(file))
+    return buffer.getvalue()

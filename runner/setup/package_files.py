@@ -128,7 +128,7 @@ def _add_poetry(package: Package, table: dict[str, Any], path: Path) -> None:
 
 
 def _poetry_specifier(constraint: str) -> str:
-    """Poetry's notation for versions in pip's. Alternatives (`||`) have no such form, so the last one is taken."""
+    """Poetry's notation for versions in pip's. Of alternatives (`||`), which pip lacks, the last is taken."""
     parts = re.findall(r"([\^~<>=!]*)\s*(\d[\w.*+!-]*)", constraint.rpartition("|")[2])
     return ",".join(_bounds(operator, version) for operator, version in parts)
 

@@ -16,8 +16,7 @@ from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
 from .needs import find_needs
-from .recipes import TORCH_INDEX, Method, Order, choose_method
-from .wheels import read_wheelhouse
+from .recipes import TORCH_INDEX, Method, Order, choose_method, read_wheelhouse, require_room
 
 _ADDRESS = re.compile(r"file://\S+|https?://([^\s/\[\]]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[!-~]*)?")
 _OF_CUDA = ("nvidia-", "cuda-")
@@ -119,6 +118,8 @@ async def make_plan(cluster: Cluster, options: SetupOptions) -> SetupPlan:
         build = None if options.rebuild else _fitting_build(surveys[first], own)
         try:
             method = choose_method(own, first, {name: surveys[name] for name in building})
+            if not build:
+                require_room(own, first, surveys[first])
         except RankdeckError as error:
             if not build:
                 failed.update(dict.fromkeys([first, *others], error))

@@ -1,25 +1,60 @@
 """Works out a node's recipe from the project's needs and the node's survey. It contacts nothing."""
 
 import hashlib
+import os
 import re
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ..agent.setup.builds import BuildTools, Interpreter
 from ..agent.setup.install import Recipe, Tool
 from ..doctor.torch_builds import TorchBuild
 from ..doctor.torch_choice import parse_version
-from ..errors import RankdeckError
+from ..errors import RankdeckError, UsageError
+from ..text import size
 from .needs import TRAINER_PYTHON, Needs
 from .special_lines import extension_name, needs_cuda
-from .wheels import Wheelhouse
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 _PYTHONS_TO_FETCH = (12, 11, 13, 10, 14)
 _INDEX_OPTION = re.compile(r"-i|-f|--(extra-)?index-url|--find-links")
 _BUILD_TOOLS = {"pip", "setuptools", "wheel"}
+# torch with CUDA's libraries takes 5.5 GB, and its wheels lie beside that until it is installed.
+_ROOM_FOR_CUDA = 8 << 30
+_ROOM_OTHERWISE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Wheelhouse:
+    """A folder of wheels. `pythons` are the minor versions of Python 3 that they are for; empty where any will do."""
+
+    folder: Path
+    files: Mapping[str, os.stat_result]
+    torch: tuple[TorchBuild, ...]
+    pythons: frozenset[int]
+
+
+def read_wheelhouse(folder: Path) -> Wheelhouse:
+    fix = "Fill it on a machine like the nodes: pip download -r requirements.txt -d DIR"
+    if not (paths := sorted(folder.glob("*.whl"))):
+        raise UsageError(f"{folder} {'holds no wheels' if folder.is_dir() else 'is not a folder'}.", fix)
+    files, torch, pythons = {}, [], set()
+    for path in paths:
+        try:
+            name, version, _, tags = parse_wheel_filename(path.name)
+            zipfile.ZipFile(path).close()
+            files[path.name] = path.stat()
+        except (InvalidWheelFilename, zipfile.BadZipFile, OSError) as error:
+            raise UsageError(f"{path} is not a usable wheel: {error}.", "Remove it or download it again.") from None
+        pythons |= {int(abi[1]) for tag in tags if (abi := re.fullmatch(r"cp3(\d+)", tag.abi))}
+        if name == "torch":
+            torch.append(TorchBuild.of(version))
+    return Wheelhouse(folder.resolve(), files, tuple(dict.fromkeys(torch)), frozenset(pythons))
 
 
 @dataclass(frozen=True)
@@ -108,6 +143,22 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, BuildTools]) ->
 
 def _may_be(allowed: SpecifierSet, minor: int) -> bool:
     return any(f"3.{minor}.{patch}" in allowed for patch in range(30))
+
+
+def require_room(order: Order, node: str, survey: BuildTools) -> None:
+    """Raise if the node's disk is too full for a new environment, before anything is downloaded."""
+    # uv links the files that it has unpacked before.
+    is_cached = survey.uv and any(build.packages.get("torch") == str(order.torch) for build in survey.builds)
+    needed = _ROOM_FOR_CUDA if order.torch and order.torch.cuda and not is_cached else _ROOM_OTHERWISE
+    if order.wheels:
+        needed = 2 * sum(status.st_size for status in order.wheels.files.values())
+    if survey.free < needed:
+        root = Path(survey.folder).parents[1]
+        raise RankdeckError(
+            f"{node} has {size(survey.free)} free for {root}, and the environment needs about {size(needed)}.",
+            "Free some space there, or move that folder to a bigger disk and leave a link in its place:\n"
+            f"  mkdir -p {root} && mv {root} /BIG/DISK/rankdeck && ln -s /BIG/DISK/rankdeck {root}",
+        )
 
 
 def pip_lines(order: Order) -> list[str]:

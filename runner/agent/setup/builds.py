@@ -56,13 +56,18 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class BuildTools:
-    """What a node can build with, and has built. `interpreters` are best first; `active` is the build that trains."""
+    """What a node can build with, and has built. `interpreters` are best first; `active` is the build that trains.
+
+    Builds go into `folder`, which has `free` bytes for them.
+    """
 
     interpreters: tuple[Interpreter, ...] = ()
     uv: str | None = None
     conda: str | None = None
     builds: tuple[Build, ...] = ()
     active: str | None = None
+    folder: str = ""
+    free: int = 0
 
 
 def builds_folder(project: str) -> Path:
@@ -191,7 +196,19 @@ def survey(project: str) -> BuildTools:
         conda=_program(["micromamba", "mamba", "conda"], [*personal, *bases]),
         builds=whole_builds(project),
         active=active_name(project),
+        folder=str(builds_folder(project)),
+        free=_free_bytes(builds_folder(project)),
     )
+
+
+def _free_bytes(folder: Path) -> int:
+    """The room in `folder`, counting what interrupted builds have left, since the next build removes that first."""
+    unfinished = (build for build in folder.glob(f"{PREFIX}*") if not (build / _MARKER).exists())
+    left = 0
+    # A build that is still going on may remove its files meanwhile.
+    with contextlib.suppress(OSError):
+        left = sum(path.lstat().st_size for build in unfinished for path in build.rglob("*"))
+    return shutil.disk_usage(places.nearest_existing(folder)).free + left
 
 
 def _program(names: Iterable[str], folders: Iterable[Path]) -> str | None:

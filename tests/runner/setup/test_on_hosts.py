@@ -225,14 +225,35 @@ def test_a_copy_of_wheels_goes_on_where_it_stopped(make_lab):
     whole = make_wheel(wheels, "tiny", "1.0", padding=40 << 20).stat().st_size
     host.rate("50mbit")
     process = lab.rankdeck_process(*OFFLINE)
-    content = host.home / BUILDS / "wheels/content"
+    content = host.home / BUILDS / "wheelhouse/.rankdeck/objects"
     part = wait_until(lambda: next((p for p in content.glob("*") if p.stat().st_size > 1 << 20), None))
     process.send_signal(signal.SIGINT)
     assert "Traceback" not in process.communicate()[0]
     assert part.stat().st_size < whole
     host.rate(None)
-    succeed(lab, *OFFLINE)
+    assert "carrying on after" in succeed(lab, *OFFLINE).stderr
     assert version(host, "tiny") == "1.0"
+
+    (wheels / "tiny-1.0-py3-none-any.whl").unlink()
+    make_wheel(wheels, "tiny", "0.9")
+    succeed(lab, *OFFLINE, "--rebuild")
+    assert version(host, "tiny") == "0.9"
+
+
+def test_a_full_disk_is_found_first_and_the_advice_moves_the_environments(make_lab):
+    lab = make_lab(1)
+    wheels, host = prepare(lab), lab["n1"]
+    make_wheel(wheels, "tiny", "1.0", padding=1 << 20)
+    host.write(".local/share/placeholder", "")
+    host.root("mount", "-t", "tmpfs", "-o", "size=1m,mode=777", "none", "/home/ops/.local/share")
+    for flags in (("--dry-run",), ()):
+        refused = lab.rankdeck(*OFFLINE, *flags)
+        assert refused.returncode == 1 and "needs about 2.0 MiB" in refused.stderr
+
+    advice = next(line for line in refused.stderr.splitlines() if "ln -s" in line)
+    host.run("sh", "-c", advice.replace("/BIG/DISK", "/home/ops"))
+    succeed(lab, *OFFLINE)
+    assert version(host, "tiny") == "1.0" and list(host.home.glob("rankdeck/builds/project/build-*"))
 
 
 @pytest.mark.slow
