@@ -62,7 +62,9 @@ class LogStore:
         return self._entries(number)[index - self._starts[number]]
 
     def add(self, lines: Iterable[LogLine]) -> None:
-        for time, node, attempt, rank, text, transient in lines:
+        for time, node, attempt, rank, text, transient, is_event in lines:
+            if is_event:
+                continue
             before = self.unfinished.get((node, rank)) if self.unfinished else None
             if before and before.attempt != attempt:
                 self.append(before)

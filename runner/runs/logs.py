@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import AsyncGenerator, Iterable
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class LogLine(NamedTuple):
     """One line of output. `rank` is None for the launcher's and the keeper's lines. `text` is safe for a terminal.
 
     A `transient` line is a progress bar or an unfinished line: the rank's next line takes its place.
+    One that `is_event` was not printed: its text is the JSON of one of the events in `rank/reports.py`.
     """
 
     time: float
@@ -33,6 +35,7 @@ class LogLine(NamedTuple):
     rank: int | None
     text: str
     transient: bool = False
+    is_event: bool = False
 
 
 def parse_lines(data: bytes, node: str) -> list[LogLine]:
@@ -42,7 +45,8 @@ def parse_lines(data: bytes, node: str) -> list[LogLine]:
         try:
             time, attempt, rank, rest = stored.split(" ", 3)
             number = None if rank == "-" else int(rank)
-            line = LogLine(float(time), node, int(attempt), number, printable(rest[1:]), rest[0] == logfile.TRANSIENT)
+            transient, is_event = rest[0] == logfile.TRANSIENT, rest[0] == logfile.EVENT
+            line = LogLine(float(time), node, int(attempt), number, printable(rest[1:]), transient, is_event)
         except (ValueError, IndexError):
             continue
         if 0 <= line.time < 1e11:
@@ -51,9 +55,9 @@ def parse_lines(data: bytes, node: str) -> list[LogLine]:
 
 
 class _Source:
-    """One keeper's log. It resumes where it left off when its node comes back."""
+    """One keeper's log, or its events. It resumes where it left off when its node comes back."""
 
-    def __init__(self, wake: asyncio.Event) -> None:
+    def __init__(self, wake: asyncio.Event, events: bool) -> None:
         self.lines: collections.deque[LogLine] = collections.deque()
         self.room = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
@@ -61,7 +65,7 @@ class _Source:
         self.read_as_of: Record | None = None
         """The record at the time of the last read that reached the end. A newer one may mean more lines."""
         self._offset = 0
-        self._wake = wake
+        self._wake, self._events = wake, events
 
     @property
     def reading(self) -> bool:
@@ -70,7 +74,7 @@ class _Source:
     async def read(self, cluster: Cluster, seen: ReportedRecord, follow: bool) -> None:
         try:
             agent, project = cluster.agent(seen.via), cluster.config.name
-            chunks = agent.stream(logfile.read, project, seen.record.folder, self._offset, follow)
+            chunks = agent.stream(logfile.read, project, seen.record.folder, self._offset, follow, self._events)
             async with contextlib.aclosing(chunks):
                 async for data, at_end in chunks:
                     await self._take(data, at_end, seen.record.node)
@@ -79,7 +83,8 @@ class _Source:
             # By then the node shows as offline, and is not asked again until it is back.
             await asyncio.sleep(0.1)
         except RankdeckError as error:
-            self.lines.append(LogLine(seen.record.updated, seen.record.node, 0, None, printable(error.message)))
+            if not self._events:
+                self.lines.append(LogLine(seen.record.updated, seen.record.node, 0, None, printable(error.message)))
             self.read_as_of = seen.record
         finally:
             self._wake.set()
@@ -87,7 +92,7 @@ class _Source:
     async def _take(self, data: bytes, at_end: bool, node: str) -> None:
         while True:
             end = data.find(b"\n", _PIECE_BYTES) + 1 or len(data)
-            self.lines.extend(parse_lines(data[:end], node))
+            self.lines.extend(line for line in parse_lines(data[:end], node) if line.is_event == self._events)
             self._offset, data = self._offset + end, data[end:]
             self.caught_up = at_end and not data
             self._wake.set()
@@ -98,18 +103,21 @@ class _Source:
                 return
 
 
-async def read_log(cluster: Cluster, run_id: str, follow: bool = False) -> AsyncGenerator[list[LogLine], None]:
+async def read_log(
+    cluster: Cluster, run_id: str, follow: bool = False, with_events: bool = False
+) -> AsyncGenerator[list[LogLine], None]:
     """Batches of lines from the first on, in bounded memory. With `follow`, until the run is over."""
     wake = asyncio.Event()
-    sources: dict[str, _Source] = collections.defaultdict(lambda: _Source(wake))
+    sources: dict[tuple[str, bool], _Source] = {}
     retried: set[str] = set()
     try:
         with cluster.listening(wake.set):
             while run := run_by_id(cluster, run_id):
                 wake.clear()
-                for seen in run.reports:
+                for seen, events in itertools.product(run.reports, {False, with_events}):
                     if seen.reachable and seen.record.launched:
-                        source = sources[seen.record.folder]
+                        key = seen.record.folder, events
+                        source = sources[key] = sources.get(key) or _Source(wake, events)
                         if not source.reading and (
                             not source.read_as_of or (follow and source.read_as_of != seen.record)
                         ):

@@ -1,19 +1,25 @@
-"""Step, loss and throughput, read from what a script prints anyway. What is not clear is left unknown."""
+"""Step, loss and throughput, from the ranks' events and from what a script prints anyway.
+
+What is not clear is left unknown.
+"""
 
 import collections
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from ..agent.base import codec
+from ..rank.reports import ProgressEvent, StepsEvent
 from . import progress_lines
 from .logs import LogLine
 from .progress_lines import Loss, LossKind, Place
+from .timing import Profile, StepHistory
 
 MAX_POINTS = 1000
 KEPT_ATTEMPTS = 3
-HOLDING_UP = 0.10
-"""How much longer than the slowest rank the others must wait for it to be named."""
 
 _SOURCE_LINE = re.compile(r"(?:\[rank\d+\]: )? {4,}[\w.\[\], ]+ = ")
 # A script's settings, and the Trainer's closing summary with its mean loss of the whole run.
@@ -22,7 +28,6 @@ _EPOCH = re.compile(r"epoch\W{0,4}(\d{1,9}(?:\.\d+)?)?")
 _TRAINING_BAR = re.compile(r"\s*(?:train|epoch|step|iter)")
 _UNNAMED_BAR = re.compile(r"\s*\d+%\|")
 _SPEED = re.compile(r"(?<![\w.,])(\d[\d,]{0,15}(?:\.\d+)?) ?(tokens|samples|images)/s")
-_RANKS = re.compile(r"ranks  share((?: \d{1,3}%)+)  waiting((?: \d{1,3}%)+)$")
 # A bound keeps the patterns quick on any input.
 _LONGEST = 8000
 _SHORTEST_SILENCE = 15.0
@@ -74,8 +79,8 @@ class TrainingProgress:
         self.attempt = 0
         """The attempt that printed the newest loss."""
         self.by_step = True
-        self.shares: tuple[float, ...] = ()
-        self.waiting: tuple[float, ...] = ()
+        self._history = StepHistory()
+        self._sends_figures = False
         self._stated_speed: float | None = None
         self._in_epochs = self._spans_epochs = self._resumed = False
         self._epoch: str | None = None
@@ -85,6 +90,15 @@ class TrainingProgress:
         self._attempt = self._readings = 0
         self._reporter: int | None = None
         self._unnamed_bar: Place | None = None
+
+    @property
+    def known_step(self) -> int | None:
+        """The step that the script names, or else the count of this attempt's optimizer steps."""
+        return self._history.step if self.step is None else self.step
+
+    @property
+    def profile(self) -> Profile | None:
+        return self._history.profile
 
     @property
     def speed(self) -> float | None:
@@ -109,12 +123,7 @@ class TrainingProgress:
     @property
     def laggard(self) -> tuple[int, float] | None:
         """The rank that the others wait for, and the part of their time that they do."""
-        if len(self.waiting) < 2:
-            return None
-        least = min(self.waiting)
-        others = (sum(self.waiting) - least) / (len(self.waiting) - 1)
-        clear = sorted(self.waiting)[1] - least >= HOLDING_UP / 2
-        return (self.waiting.index(least), others) if clear and others - least >= HOLDING_UP else None
+        return self.profile and self.profile.timing.laggard
 
     def skim(self, lines: Sequence[LogLine]) -> None:
         """As `read`, but of a flood of readings only the first few and the last: no plot could show more."""
@@ -123,6 +132,7 @@ class TrainingProgress:
             self.read(lines[at : at + _SKIMMED])
             at += _SKIMMED
             if self._readings - before > 1 and lines[-1].time - lines[0].time < len(lines) * _FLOOD_GAP:
+                self.read(line for line in lines[at:-_SKIMMED] if line.is_event)
                 at = max(at, len(lines) - _SKIMMED)
 
     def read(self, lines: Iterable[LogLine]) -> None:
@@ -130,7 +140,14 @@ class TrainingProgress:
             if line.attempt > self._attempt:
                 self._begin(line.attempt)
             text, rank = line.text, line.rank or 0
-            if line.attempt < self._attempt or (self._reporter is not None and rank > self._reporter):
+            if line.attempt < self._attempt:
+                continue
+            if line.is_event:
+                # A script can write to the keeper's pipe too.
+                with contextlib.suppress(codec.Malformed):
+                    self._hear(line)
+                continue
+            if self._sends_figures or (self._reporter is not None and rank > self._reporter):
                 continue
             if len(text) > _LONGEST:
                 text = text[:_LONGEST].rpartition(" ")[0]
@@ -140,15 +157,28 @@ class TrainingProgress:
     def _begin(self, attempt: int) -> None:
         self._attempt, self._resumed = attempt, True
         self._reporter = self._unnamed_bar = self._stated_speed = None
-        self.shares = self.waiting = ()
+        self._history, self._sends_figures = StepHistory(), False
         self._pace.clear()
 
+    def _hear(self, line: LogLine) -> None:
+        fields = codec.decode(dict[str, Any], codec.parse(line.text.encode()))
+        if fields.get("event") == "times":
+            self._history.add(line.rank or 0, line.node, codec.decode(StepsEvent, fields))
+        elif fields.get("event") == "progress":
+            figures: ProgressEvent = codec.decode(ProgressEvent, fields)
+            # Lines that overtook the first event are taken back, as those of a repeated step would be.
+            if not self._sends_figures and not self._resumed:
+                self.step = None
+                self.losses.rewind(figures.step)
+                self.speeds.rewind(figures.step)
+                self._pace.clear()
+            self._sends_figures = True
+            self._advance(figures.step, figures.steps, line.time)
+            if figures.loss is not None:
+                self.unit, self._stated_speed = figures.unit, figures.speed
+                self._record(figures.loss)
+
     def _read(self, text: str, time: float) -> bool:
-        if text.startswith("ranks ") and (ranks := _RANKS.match(text)):
-            shares, waiting = (tuple(int(word[:-1]) / 100 for word in part.split()) for part in ranks.groups())
-            if len(shares) == len(waiting):
-                self._balance(shares, waiting)
-            return False
         if self._columns:
             text = progress_lines.with_names(text, self._columns)
         if ("loss" not in text and "/" not in text) or _SOURCE_LINE.match(text) or _NO_READING.search(text):
@@ -173,12 +203,6 @@ class TrainingProgress:
         if loss:
             self._record(loss.value)
         return bool(loss)
-
-    def _balance(self, shares: tuple[float, ...], waiting: tuple[float, ...]) -> None:
-        """Notes each rank's share and waiting. Waiting is a moving mean, so that one slow step blames no one."""
-        before = self.waiting if len(self.waiting) == len(waiting) else waiting
-        self.shares = shares
-        self.waiting = tuple(old + (new - old) / 8 for old, new in zip(before, waiting, strict=True))
 
     def _place(self, text: str, loss: Loss | None) -> Place | None:
         if bar := progress_lines.find_bar(text):

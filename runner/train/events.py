@@ -1,34 +1,25 @@
 """What the trainer tells its keeper and its user, and how it hears that it must stop."""
 
-import json
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-# A write to a FIFO is atomic only up to PIPE_BUF.
-_LONGEST_EVENT = 4000
+from ..rank.events import tell
+
+_LONGEST_MESSAGE = 4000
 
 
-def _send(line: str) -> None:
-    path = os.environ.get("RANKDECK_EVENTS")
-    if not path:
-        return
-    with suppress(OSError):
-        fifo = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
-        try:
-            os.write(fifo, f"{line}\n".encode())
-        finally:
-            os.close(fifo)
+def _send(event: str, **details: object) -> None:
+    if path := os.environ.get("RANKDECK_EVENTS"):
+        tell(path, event, **details)
 
 
 def report_error(message: str) -> None:
     print(f"error: {message}", file=sys.stderr, flush=True)
-    while len(line := json.dumps({"event": "error", "message": message})) >= _LONGEST_EVENT - 1:
-        message = message[: len(message) * 9 // 10]
-    _send(line)
+    _send("error", message=message[:_LONGEST_MESSAGE])
 
 
 def warn(message: str) -> None:
@@ -37,11 +28,11 @@ def warn(message: str) -> None:
 
 @contextmanager
 def saving() -> Iterator[None]:
-    _send(json.dumps({"event": "saving", "active": True}))
+    _send("saving", active=True)
     try:
         yield
     finally:
-        _send(json.dumps({"event": "saving", "active": False}))
+        _send("saving", active=False)
 
 
 class Stop:

@@ -1,4 +1,4 @@
-"""Progress lines, metrics.jsonl and TensorBoard."""
+"""The figures of each step: events for the keeper, progress lines, metrics.jsonl and TensorBoard."""
 
 import json
 import math
@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..rank.hooks.timing import stopwatch
+from ..rank.reports import Fix, ProgressEvent, Setup, StepReporter, StepTimes, send
 from .errors import require
 from .events import warn
 from .group import RankGroup
@@ -53,13 +55,41 @@ def record_of(result: StepResult) -> dict[str, Any]:
     return record
 
 
-def progress_line(results: list[StepResult], steps: int) -> str:
-    """The newest loss, and the speed over all of `results`."""
+def speeds(results: list[StepResult]) -> dict[str, float]:
+    """Samples a second over all of `results`, and then tokens a second if the model reads text."""
     seconds = sum(each.seconds for each in results)
-    speed = sum(each.samples for each in results) / seconds
-    line = f"step {results[-1].step}/{steps}  loss {results[-1].loss:.4f}  {speed:.1f} samples/s"
-    tokens = sum(each.tokens or 0 for each in results)
-    return f"{line}  {tokens / seconds:.0f} tokens/s" if tokens else line
+    done = {"samples": sum(each.samples for each in results), "tokens": sum(each.tokens or 0 for each in results)}
+    return {unit: count / seconds for unit, count in done.items() if count}
+
+
+def progress_line(result: StepResult, steps: int, speed: dict[str, float]) -> str:
+    line = f"step {result.step}/{steps}  loss {result.loss:.4f}  {speed['samples']:.1f} samples/s"
+    return f"{line}  {speed['tokens']:.0f} tokens/s" if "tokens" in speed else line
+
+
+def step_times(result: StepResult, rank: int) -> StepTimes:
+    report = result.reports[rank]
+    return StepTimes(
+        step=result.step,
+        samples=result.counts[rank] if result.layers is None else len(result.layers[rank]),
+        seconds=result.seconds,
+        data=report.data_seconds,
+        passes=report.compute_seconds,
+        update=report.update_seconds,
+        sync=result.sync_seconds,
+        waiting=result.waiting_seconds[rank],
+    )
+
+
+def open_fixes(result: StepResult, balances: bool) -> tuple[Fix, ...]:
+    """The changes that could make such a step faster, and whose gain can be predicted."""
+    is_open: dict[Fix, bool] = {
+        "balance": not balances,
+        "fp16": result.sync == "full",
+        "accumulation": result.sync != "diloco",
+        "fewer-nodes": True,
+    }
+    return tuple(fix for fix in is_open if is_open[fix] and result.layers is None)
 
 
 def ranks_line(results: list[StepResult]) -> str:
@@ -98,7 +128,11 @@ class Metrics:
     Every node writes metrics.jsonl, so the history is whole on whichever becomes rank 0 next.
     """
 
-    def __init__(self, output: OutputFolder, group: RankGroup, resumed: int, steps: int) -> None:
+    def __init__(self, output: OutputFolder, group: RankGroup, resumed: int, steps: int, balances: bool) -> None:
+        # The trainer knows its steps better than the hooks for a script do.
+        stopwatch.stop()
+        self._reporter = StepReporter(Setup(group.size))
+        self._balances = balances
         self._group = group
         self._steps = steps
         self._path = output.folder / "metrics.jsonl"
@@ -117,12 +151,17 @@ class Metrics:
         self._ranks_at = time.monotonic()
 
     def show(self, result: StepResult, last: bool) -> None:
+        self._reporter.setup = Setup(self._group.size, "built-in", open_fixes(result, self._balances))
+        self._reporter.add(step_times(result, self._group.rank))
+        self._reporter.stepped(result.step)
         if self._group.rank != 0:
             return
         now = time.monotonic()
         self._for_progress.append(result)
         if last or now - self._progress_at >= _PROGRESS_SECONDS:
-            self._group.say(progress_line(self._for_progress, self._steps))
+            *_, (unit, most_telling) = (speed := speeds(self._for_progress)).items()
+            send("progress", ProgressEvent(result.step, self._steps, result.loss, most_telling, unit))
+            self._group.say(progress_line(result, self._steps, speed))
             self._for_progress, self._progress_at = [], now
         if self._group.size > 1:
             self._for_ranks.append(result)
@@ -152,6 +191,7 @@ class Metrics:
         self._board.file_writer.add_summary(event, record["step"])
 
     def close(self) -> None:
+        self._reporter.flush()
         for sink in (self._file, self._board):
             if sink:
                 # A full disk fails the last flush too, and must not hide why the run ends.

@@ -123,7 +123,8 @@ class Training:
             self._export(done)
             return True
         self._introduce(done)
-        with closing(Metrics(self._output, group, done, self._steps)) as metrics, self._profiler(done) as profile:
+        metrics = Metrics(self._output, group, done, self._steps, self._options.balance)
+        with closing(metrics), self._profiler(done) as profile:
             done = self._train(done, metrics, profile)
         if done == self._steps:
             self._export(done)

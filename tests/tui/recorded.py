@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import math
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from rankdeck.runner.network.links import PairLink
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.nodes.link import NodeDown
 from rankdeck.runner.nodes.snapshot import Down, NodeState
+from rankdeck.runner.rank.reports import Setup, StepsEvent
 
 NOW, UPTIME = 1_800_000_000.0, 5000.0
 GIB = 1 << 30
@@ -104,10 +106,18 @@ def logs(attempt=1, failing=False):
         loss, speed = 1.2 + 2 * math.exp(-step / 120), 5100 + step % 70
         text = f"step {step}/1500  loss {loss:.4f}  80.0 samples/s  {speed} tokens/s"
         printed["desktop"].append((NOW - 402 + step, 0, text))
-    printed["desktop"].append((NOW - 2, 0, "ranks  share 48% 28% 24%  waiting 20% 1% 16%"))
     if failing:
         printed["laptop"] += [(NOW - 1, 1, f"[rank1]: \x1b[31m{line}") for line in TRACEBACK.split("\n")]
-    return {name: stored(lines, attempt) for name, lines in printed.items()}
+    return {name: stored(lines, attempt) + step_times(name, attempt) for name, lines in printed.items()}
+
+
+def step_times(name, attempt):
+    """A node's events. The laptop is the slowest, and the attic's loader lags a little."""
+    rank, setup = TRAINING.index(name), Setup(len(TRAINING), "transformers", ("balance",))
+    data, passes = [(0.01, 0.5), (0.01, 0.84), (0.06, 0.52)][rank]
+    times = [(step, 8, 1.0, data, passes, 0.02, 0.96 - data - passes, 0) for step in range(390, 400)]
+    event = {"event": "times", **dataclasses.asdict(StepsEvent(400, setup, times))}
+    return f"{NOW - 2} {attempt} {rank} ={json.dumps(event)}\n".encode()
 
 
 class RecordedAgent:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from ...runner.findings import Finding
 from ...runner.nodes.cluster import Cluster
+from ...runner.runs.advice import LARGE_GAIN
+from ...runner.runs.last_progress import last_progress
 from ...runner.runs.logs import LogLine, read_log
 from ...runner.runs.merged import Run, run_by_id
 from ...runner.tasks import cancel
@@ -83,7 +85,12 @@ async def follow(cluster: Cluster, run_id: str) -> int:
                 printing.result()
         finally:
             await cancel([printing, stranded])
-    return _conclude(cluster, run_by_id(cluster, run_id) or run, news.told)
+    run = run_by_id(cluster, run_id) or run
+    if run.over and run.state != "failed":
+        profile = (await last_progress(cluster, [run]))[run.id].profile
+        if profile and (profile.advice.gain or 0) >= LARGE_GAIN:
+            output.note(profile.advice.text)
+    return _conclude(cluster, run, news.told)
 
 
 class _News:

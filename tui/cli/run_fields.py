@@ -36,7 +36,9 @@ def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "waiting": run.waiting.reason if run.waiting else None,
         "folders": run.own_folders,
         "transport": run.transport,
-        "progress": progress,
+        "progress": {"step": progress.step, "steps": progress.steps, "loss": progress.loss},
+        "timing": progress.profile and progress.profile.timing,
+        "advice": progress.profile and progress.profile.advice,
         "save": run.save,
         "findings": run.findings,
     }

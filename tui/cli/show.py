@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ...runner.nodes.cluster import Cluster
     from ...runner.runs.last_progress import LastProgress
     from ...runner.runs.merged import Run
+    from ...runner.runs.timing import Profile, RankTime
 
 EXAMPLE = "rankdeck show finetune"
 
@@ -30,7 +31,19 @@ def show(run: common.RunArgument = None, config: common.ConfigOption = None, jso
     for name, value in _facts(found, progress):
         if value:
             output.data(f"{name:<11}{value}".replace("\n", " "))
+    if progress.profile:
+        _show_profile(progress.profile)
     output.findings(found.findings)
+
+
+def _show_profile(profile: "Profile") -> None:
+    def row(each: "RankTime") -> tuple[str, ...]:
+        parts = (each.data, each.compute, each.network, each.waiting, each.other)
+        return str(each.rank), each.node, *(output.UNKNOWN if part is None else f"{part * 1000:,.1f}" for part in parts)
+
+    output.data(f"\nMilliseconds in a step of {profile.timing.step_seconds * 1000:,.1f}:")
+    output.table(("RANK", "NODE", "DATA", "COMPUTE", "NETWORK", "WAITING", "OTHER"), map(row, profile.timing.ranks))
+    output.data(profile.advice.text)
 
 
 def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]:

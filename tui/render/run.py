@@ -3,12 +3,14 @@
 import signal
 from collections.abc import Collection
 
+from ...runner.runs.advice import LARGE_GAIN
 from ...runner.runs.breakpoints import waiting_ranks
-from ...runner.runs.merged import Run
+from ...runner.runs.merged import RankView, Run
 from ...runner.runs.progress import TrainingProgress
+from ...runner.runs.timing import RankTime
 from ...runner.text import duration, plural
-from .line import UNKNOWN, Line, Role, Span, cell, joined, length, table
-from .units import figure, meter, sparkline, thinned
+from .line import UNKNOWN, Line, Role, Span, cell, joined, length, paragraph, table
+from .units import figure, meter, milliseconds, sparkline, thinned
 
 _STATES: dict[str, tuple[str, Role]] = {
     "running": ("●", "good"),
@@ -20,6 +22,15 @@ _STATES: dict[str, tuple[str, Role]] = {
     "queued": ("○", "muted"),
     "unknown": ("?", "warning"),
 }
+# Each part has a mark of its own, so that a bar reads without colour.
+_PARTS: dict[str, tuple[str, Role]] = {
+    "data": ("▞", "violet"),
+    "compute": ("▇", "good"),
+    "network": ("▒", "accent"),
+    "waiting": ("░", "warning"),
+    "other": ("▂", "muted"),
+}
+_WIDTH_FOR_FIGURES = 120
 
 
 def badge(word: str) -> Span:
@@ -41,9 +52,9 @@ def age(run: Run, now: float) -> str:
 
 
 def _steps(training: TrainingProgress) -> str | None:
-    if training.step is None:
+    if (step := training.known_step) is None:
         return None
-    return f"step {training.step}/{training.steps}" if training.steps else f"step {training.step}"
+    return f"step {step}/{training.steps}" if training.steps else f"step {step}"
 
 
 def title(run: Run, training: TrainingProgress, now: float, width: int) -> Line:
@@ -69,13 +80,17 @@ def standing(run: Run) -> Line:
 
 
 def delay(run: Run, training: TrainingProgress, now: float) -> Line:
-    """What holds the run up, if anything does."""
+    """What keeps the run from taking steps, if anything does."""
     if run.waiting:
         return [(run.waiting.reason, "warning" if run.waiting.needs_operator else "")]
     if waiting := waiting_ranks(run):
         return [(f"rank {waiting[0].rank} waits at a breakpoint", "warning")]
     if run.state == "running" and (silence := training.silence(now)):
         return [(f"no new step for {duration(silence)}", "warning")]
+    return []
+
+
+def _laggard(run: Run, training: TrainingProgress) -> Line:
     slow = training.laggard
     node = next((view.node for view in run.ranks if slow and view.rank == slow[0]), None)
     if not slow or not node or run.over or run.unseen:
@@ -101,7 +116,8 @@ def summary(run: Run, training: TrainingProgress, now: float, width: int) -> lis
         room = width - length(loss) - len(pace)
         curve = thinned([loss for _, loss in training.losses.points], room) if room > 3 else []
         lines.append([*loss, cell(sparkline(curve, len(curve)), room, "accent"), (pace, "")])
-    return [*lines, *filter(None, [completion(run, training, width), delay(run, training, now)])]
+    held_up = delay(run, training, now) or _laggard(run, training)
+    return [*lines, *filter(None, [completion(run, training, width), held_up])]
 
 
 def readiness(queued: int, warm: Collection[str]) -> Line:
@@ -119,22 +135,58 @@ def completion(run: Run, training: TrainingProgress, width: int) -> Line:
     return [*meter(done, width - 5, "muted" if run.over else "accent"), (f"{int(100 * done):4}%", "")]
 
 
-def rank_table(run: Run, training: TrainingProgress) -> list[Line]:
-    balanced = len(training.shares) == len(run.ranks)
-    slow = training.laggard if balanced and not run.over and not run.unseen else None
-    rows = []
-    for position, view in enumerate(run.ranks):
-        state = badge(view.phase or "unknown")
-        if view.phase == "exited":
-            code = view.exit_code
-            ending = "exited" if code is None else f"signal {-code}" if code < 0 else f"exit {code}"
-            # SIGTERM is how a keeper ends the ranks that did nothing wrong.
-            blamed = code and code != -signal.SIGTERM and run.state != "stopped"
-            state = (f"✗ {ending}", "error") if blamed else (f"■ {ending}", "muted")
-        row: list[str | Span] = [str(view.rank), view.node, state, str(view.pid or UNKNOWN)]
-        if balanced:
-            note = "holds the others up" if slow and slow[0] == position else ""
-            row += [f"{training.shares[position]:.0%}", f"{training.waiting[position]:.0%}", (note, "warning")]
-        rows.append(row)
-    heading = ["RANK", "NODE", "STATE", "PID", *(["SHARE", "WAITING", ""] if balanced else [])]
-    return table(heading, rows, right=(0, 3, 4, 5))
+def advice(training: TrainingProgress, width: int) -> list[Line]:
+    """What limits the run's speed, and what would help."""
+    if not (profile := training.profile):
+        return []
+    return paragraph(profile.advice.text, width, "warning" if (profile.advice.gain or 0) >= LARGE_GAIN else "muted")
+
+
+def rank_table(run: Run, training: TrainingProgress, width: int) -> list[Line]:
+    """Each rank's state, and a bar of its step. The bar's figures are shown where there is room."""
+    heading = ["RANK", "NODE", "STATE", "PID"]
+    rows: list[list[str | Span]] = [
+        [str(view.rank), view.node, _rank_state(run, view), str(view.pid or UNKNOWN)] for view in run.ranks
+    ]
+    profile = training.profile
+    if not profile or [each.rank for each in profile.timing.ranks] != [view.rank for view in run.ranks]:
+        return table(heading, rows, right=(0, 3))
+    ranks = profile.timing.ranks
+    if max(profile.shares) > 1.02 * min(profile.shares):
+        heading.append("SHARE")
+        for row, share in zip(rows, profile.shares, strict=True):
+            row.append(f"{share:.0%}")
+    if width >= _WIDTH_FOR_FIGURES:
+        heading += [name.upper() for name in _PARTS]
+        for row, each in zip(rows, ranks, strict=True):
+            row += ["0" if (part := getattr(each, name)) == 0 else milliseconds(part) for name in _PARTS]
+    top, *lines = table(heading, rows, right=(0, *range(3, len(heading))))
+    room, seconds = width - length(top) - 2, profile.timing.step_seconds
+    bars = [[*line, ("  ", ""), *_step_bar(each, seconds, room)] for line, each in zip(lines, ranks, strict=True)]
+    return [[*top, (f"  A STEP OF {milliseconds(seconds)}", "heading")], *bars]
+
+
+def step_legend() -> Line:
+    return joined(([(mark, role), (f" {name}", "muted")] for name, (mark, role) in _PARTS.items()), "  ")
+
+
+def _step_bar(times: RankTime, seconds: float, width: int) -> Line:
+    """The parts of a step, side by side. What was not measured is a row of dashes."""
+    bar: list[Span] = []
+    elapsed, drawn = 0.0, 0
+    for name, (mark, role) in _PARTS.items():
+        elapsed += getattr(times, name) or 0
+        end = min(width, round(width * elapsed / seconds))
+        bar.append((mark * (end - drawn), role))
+        drawn = end
+    return [*bar, ((UNKNOWN if times.other is None else " ") * (width - drawn), "faint")]
+
+
+def _rank_state(run: Run, view: RankView) -> Span:
+    if view.phase != "exited":
+        return badge(view.phase or "unknown")
+    code = view.exit_code
+    ending = "exited" if code is None else f"signal {-code}" if code < 0 else f"exit {code}"
+    # SIGTERM is how a keeper ends the ranks that did nothing wrong.
+    blamed = code and code != -signal.SIGTERM and run.state != "stopped"
+    return (f"✗ {ending}", "error") if blamed else (f"■ {ending}", "muted")

@@ -10,7 +10,7 @@ from ...runner.runs.progress import TrainingProgress
 from ..render import findings
 from ..render import run as run_text
 from ..render.charts import run_charts
-from ..render.line import Line, clip
+from ..render.line import BLANK, Line, clip
 from ..widgets.lines import Page
 from ..widgets.plots import Plots
 from .ui import Selected
@@ -46,11 +46,11 @@ class RunView(View):
         training = self.state.feed(run).training
         self._about.set_title(run_text.title(run, training, time.time(), self.app.size.width - 8), [(run.id, "muted")])
         self._about.show(lambda width: [clip(line, width) for line in _about(run, training, width)])
-        self._about.styles.height = len(_about(run, training, 80)) + 2
-        ranks = run_text.rank_table(run, training)
-        self._ranks.set_title([(f"Ranks · attempt {run.attempt}", "")])
-        self._ranks.show(lambda width: ranks)
-        self._ranks.styles.height = min(len(ranks), self.app.size.height // 4) + 2
+        self._about.styles.height = len(_about(run, training, self._about.area.width or 76)) + 2
+        legend = run_text.step_legend() if training.profile else BLANK
+        self._ranks.set_title([(f"Ranks · attempt {run.attempt}", "")], legend)
+        self._ranks.show(lambda width: run_text.rank_table(run, training, width))
+        self._ranks.styles.height = min(len(run.ranks) + 1, self.app.size.height // 4) + 2
         self._plots.show(run_charts(training))
 
     def follow(self) -> None:
@@ -65,6 +65,7 @@ def _about(run: Run, training: TrainingProgress, width: int) -> list[Line]:
         run_text.completion(run, training, width),
         run_text.newest_save(run, now),
         run_text.delay(run, training, now),
+        *run_text.advice(training, width),
         *map(findings.headline, run.findings[:_SHOWN_FINDINGS]),
     ]
     return [line for line in lines if line]

@@ -55,7 +55,7 @@ class Feed:
     async def follow(self, cluster: Cluster, pacer: Pacer) -> None:
         # The lines of a node that connected a moment later would otherwise follow all the others.
         await cluster.await_first_contact(timeout=2)
-        async with contextlib.aclosing(read_log(cluster, self.run_id, follow=True)) as batches:
+        async with contextlib.aclosing(read_log(cluster, self.run_id, follow=True, with_events=True)) as batches:
             async for batch in batches:
                 if len(batch) > _BACKLOG_LINES and time.time() - batch[-1].time > 3:
                     self._backlog_at = time.monotonic()

@@ -142,7 +142,7 @@ class Attempts:
         self.started_at = uptime()
         self._enter("starting")
         state = consensus.state
-        context.log.attempt = state.attempt
+        context.log.attempt = context.events.attempt = state.attempt
         leads = state.members[0] == context.node
         # The other members start when they hear of the port, so this holds them up too.
         if leads and (not self.sharing or await self.sharing.align()) and (port := await self._reserve_port()):

@@ -38,6 +38,7 @@ class KeeperContext:
     contained: bool
     secrets: Mapping[str, str]
     log: LogWriter
+    events: LogWriter
     clock: RunClock
     children: Children
     transport: Transport

@@ -57,6 +57,8 @@ class Keeper:
             contained=bool(record.container),
             secrets=secrets,
             log=self._log,
+            # A disk too full for these is too full for the log, which says so.
+            events=LogWriter(folder.events, self.clock.now, lambda _: None),
             clock=self.clock,
             children=processes.Children(),
             transport=Transport(record.node),
@@ -161,6 +163,7 @@ class Keeper:
     def restore_files(self) -> None:
         """Write the log, the record and the pipes again, after the run's folder was deleted."""
         self._log.restore()
+        self._context.events.restore()
         self._context.folder.pipes.mkdir(mode=0o700, exist_ok=True)
         if self.attempts.current:
             self.attempts.current.restore_pipes()

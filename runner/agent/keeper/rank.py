@@ -12,6 +12,7 @@ import psutil
 
 from ..base import codec, processes
 from ..base.clock import uptime
+from ..model import logfile
 from ..model.record import IncidentKind, Rank, RankPhase
 from .activity import Activity, out_of_memory_kills
 from .breakpoints import Breakpoints
@@ -24,6 +25,8 @@ MAX_DETAIL = 8000
 _FROZEN_AFTER = 1.5
 _MEASURE_EVERY = 2.0
 _STACK_TIMEOUT = 3.0
+_STORED_EVENTS = ("times", "progress")
+"""The events of `rank/reports.py`, which only the operator reads."""
 _FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _OUR_FRAME = re.compile(r"rankdeck/runner/rank/|runpy")
 
@@ -151,6 +154,9 @@ class RankWatch:
         self._context.log.add(self.state.rank, self._lines.feed(data))
 
     def _hear(self, message: dict[str, Any]) -> None:
+        if message.get("event") in _STORED_EVENTS:
+            self._store(message)
+            return
         event: RankEvent = codec.decode(RankEvent, message)
         self._moved, self._told_at = uptime(), event.at
         if event.event == "pulse":
@@ -180,6 +186,11 @@ class RankWatch:
         elif event.event == "exit":
             self._exited(event.code)
         self._context.changed()
+
+    def _store(self, message: dict[str, Any]) -> None:
+        message.pop("at", None)
+        if len(line := codec.dumps(message)) <= logfile.MAX_LINE:
+            self._context.events.add(self.state.rank, [(logfile.EVENT, line)])
 
     def _greet(self, event: RankEvent) -> None:
         self._pulse = dataclasses.replace(self._pulse, place="")

@@ -2,6 +2,8 @@
 
 A line is `TIME ATTEMPT RANK MARK` followed at once by the bytes that were printed. RANK is `-` for the
 launcher and the keeper. MARK is `|` for a finished line and `~` for one that the rank's next line replaces.
+
+The ranks' events are in a file of the same form beside it. Their MARK is `=`, and a JSON object follows it.
 """
 
 import time
@@ -9,21 +11,27 @@ from collections.abc import Iterator
 
 from .run_folder import RunFolder
 
-FINISHED, TRANSIENT = "|", "~"
+FINISHED, TRANSIENT, EVENT = "|", "~", "="
 MAX_LINE = 64 << 10
 """Longer lines are stored, whole, as several."""
 # Small, as the operator parses each chunk between two key presses.
 _CHUNK = MAX_LINE + 4096
 
 
-def read(project: str, name: str, offset: int, follow: bool) -> Iterator[tuple[bytes, bool] | None]:
-    """Whole lines from `offset` on, and whether they reach the present end. `follow` lasts until the keeper ends."""
+def read(project: str, name: str, offset: int, follow: bool, events: bool) -> Iterator[tuple[bytes, bool] | None]:
+    """Whole lines of the log or of the `events` from `offset` on, and whether they reach the present end.
+
+    `follow` lasts until the keeper ends.
+    """
     folder = RunFolder.named(project, name)
+    path, pause = (folder.events, 0.25) if events else (folder.log, 0.05)
+    if events and not path.exists():
+        return
     reported_end = False
     while True:
         growing = follow and folder.is_alive() and folder.pipes.exists()
         # Opened anew each time: a keeper writes its log again if that is deleted.
-        with folder.log.open("rb", buffering=0) as log:
+        with path.open("rb", buffering=0) as log:
             log.seek(offset)
             chunk = log.read(_CHUNK)
         at_end = len(chunk) < _CHUNK
@@ -35,4 +43,4 @@ def read(project: str, name: str, offset: int, follow: bool) -> Iterator[tuple[b
         if at_end and not growing:
             return
         if at_end:
-            time.sleep(0.05)
+            time.sleep(pause)

@@ -35,6 +35,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "output.log"
+        self.events = path / "events.log"
         self.crash_log = path / "crash.log"
         self.pipes = path / "pipes"
         self._record = path / "record.json"

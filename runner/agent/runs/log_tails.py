@@ -1,18 +1,27 @@
 """The ends of many keepers' logs in one answer."""
 
 import os
+from pathlib import Path
 
 from ..model.run_folder import RunFolder
 
 
-def tails(project: str, folders: list[str], size: int) -> list[tuple[bytes, bool]]:
-    """For each folder, the whole lines in its log's last `size` bytes, and whether the log has more before them."""
-    return [_tail(RunFolder.named(project, name), size) for name in folders]
+def tails(project: str, folders: list[str], size: int, with_events: bool) -> list[tuple[bytes, bool]]:
+    """For each folder, the whole lines in its log's last `size` bytes, and whether the log has more before them.
+
+    `with_events` adds as much of its events.
+    """
+    found = []
+    for folder in (RunFolder.named(project, name) for name in folders):
+        lines, more_lines = _tail(folder.log, size)
+        events, more_events = _tail(folder.events, size) if with_events else (b"", False)
+        found.append((lines + events, more_lines or more_events))
+    return found
 
 
-def _tail(folder: RunFolder, size: int) -> tuple[bytes, bool]:
+def _tail(path: Path, size: int) -> tuple[bytes, bool]:
     try:
-        with folder.log.open("rb") as log:
+        with path.open("rb") as log:
             start = log.seek(max(0, log.seek(0, os.SEEK_END) - size))
             data = log.read(size)
     except OSError:

@@ -1,5 +1,6 @@
 """The lines in this file are model-written."""
 
+import json
 import math
 
 import pytest
@@ -131,16 +132,33 @@ def test_steps_after_an_epoch_give_a_time_left_once_they_go_on_into_the_next():
     assert read("epoch 2 step 3/90 loss 2.0", training=training, start=4).seconds_left == 174
 
 
-def test_the_built_in_trainer():
+def test_a_log_of_the_built_in_trainer_that_has_no_events():
     training = read(
         "step 10/110  loss 2.0000  64.0 samples/s  8192 tokens/s",
         "step 20/110  loss 1.0000  65.0 samples/s  8320 tokens/s",
         "ranks  share 48% 28% 24%  waiting 20% 1% 16%",
     )
     assert (training.speed, training.unit, training.seconds_left) == (8320, "tokens", 18)
-    assert training.shares == (0.48, 0.28, 0.24) and training.laggard == (1, pytest.approx(0.18))
     assert training.silence(10) is None and training.silence(62) == 60
-    assert read("ranks  share 50% 50%  waiting 2% 5%", "ranks  share 50% 50%  waiting 60% 0%").laggard is None
+
+
+def event(time, name, attempt=1, **fields):
+    return LogLine(time, "n1", attempt, 0, json.dumps({"event": name, **fields}), is_event=True)
+
+
+def test_figures_that_are_sent_replace_printed_ones_even_those_that_came_first():
+    training = read("step 1/9  loss 3.0000", "step 2/9  loss 2.0000")
+    training.read(event(step, "progress", step=step, steps=9, loss=1 / step, speed=64.0) for step in (1, 2))
+    read("step 3/9  loss 7.0", training=training, start=5)
+    assert (training.step, training.speed, training.unit, training.by_step) == (2, 64, "samples", True)
+    assert training.losses.points == [(1, 1), (2, 0.5)]
+
+
+def test_steps_are_counted_until_the_script_names_one_and_bad_events_are_ignored():
+    training = read("loading")
+    training.read([event(1, "times", step=70, setup={"world": 1}), event(2, "times", step="many"), event(3, "later")])
+    assert training.known_step == 70
+    assert read("step 12 loss 1.5", training=training, start=4).known_step == 12
 
 
 def test_only_the_lowest_rank_that_reports_is_heard():

@@ -28,7 +28,10 @@ def fifo(tmp_path):
     """The environment that names a FIFO, and a function that returns the events in it."""
     os.mkfifo(tmp_path / "events")
     reader = os.open(tmp_path / "events", os.O_RDONLY | os.O_NONBLOCK)
-    yield {"RANKDECK_EVENTS": str(tmp_path / "events")}, lambda: os.read(reader, 2**16).splitlines()
+    yield (
+        {"RANKDECK_EVENTS": str(tmp_path / "events")},
+        lambda: [*map(json.loads, filter(None, os.read(reader, 2**16).splitlines()))],
+    )
     os.close(reader)
 
 
@@ -41,7 +44,10 @@ def test_sigterm_to_one_rank_saves_everywhere_and_the_curve_goes_on(nodes, tmp_p
     stopped = metrics(nodes[0])[-1]["step"]
     assert [checkpoints(node) for node in nodes] == [[f"step-{stopped:08d}.safetensors"]] * 3
     assert not (nodes[0] / "output/final").exists()
-    assert sorted(json.loads(line)["active"] for line in read_events()) == [False] * 3 + [True] * 3
+    told = read_events()
+    assert sorted(each["active"] for each in told if each["event"] == "saving") == [False] * 3 + [True] * 3
+    assert [each["step"] for each in told if each["event"] == "progress"][-1] == stopped
+    assert [each["step"] for each in told if each["event"] == "times"].count(stopped) >= 3
     assert re.search(rf"^step {stopped}/1000000  loss \d+\.\d{{4}}  \d+\.\d samples/s$", ranks.log(), re.M)
     assert re.search(r"^ranks  share( \d+%){3}  waiting( \d+%){3}$", ranks.log(), re.M)
     assert ranks.log(1) == ""
@@ -76,21 +82,19 @@ def test_the_others_fail_when_a_peer_dies(nodes):
 def test_a_mistake_reaches_the_keeper(tmp_path, fifo):
     env, read_events = fifo
     ranks = train([tmp_path], "--epochs", "many", env=env, status=2)
-    (event,) = map(json.loads, read_events())
+    (event,) = read_events()
     assert event["event"] == "error"
     assert ranks.log() == f"error: {event['message']}\n"
 
 
-def test_a_long_message_fits_one_write_and_no_reader_is_no_error(tmp_path, fifo, monkeypatch):
+def test_a_long_message_is_cut_and_no_reader_is_no_error(tmp_path, fifo, monkeypatch):
     env, read_events = fifo
     monkeypatch.setenv("RANKDECK_EVENTS", env["RANKDECK_EVENTS"])
     events.report_error("é" * 9000)
     os.mkfifo(tmp_path / "unread")
     monkeypatch.setenv("RANKDECK_EVENTS", str(tmp_path / "unread"))
     events.report_error("unheard")
-    (line,) = read_events()
-    assert len(line) < 4000
-    assert json.loads(line)["message"].startswith("éé")
+    assert [each["message"] for each in read_events()] == ["é" * 4000]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ FOLDER = Path(__file__).with_name("snapshots")
 TOURS = {
     "healthy": [
         ("main", [], "step 400/1500"),
-        ("run", ["v"], "holds the others up"),
+        ("run", ["v"], "A STEP OF"),
         ("stacks", ["T"], "the odd one out"),
         ("node overview", ["escape", "escape", "enter"], "Power W"),
         ("node processes", ["tab"], "180%"),
