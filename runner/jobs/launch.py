@@ -177,18 +177,18 @@ class _Launch:
 
     async def _check(self, shipped: frozenset[str], restarting: bool) -> None:
         from ..doctor import preflight
+        from ..network.tunnel import keys_in_place, with_keys
 
         checked = await preflight.quick_checks(self._cluster, self._job, self._spec, shipped, restarting)
         self._judge(checked.findings)
         spec = with_routes(self._spec, checked.routes)
         if checked.tunnel:
-            from ..network.tunnel import with_keys
-
             spec = dataclasses.replace(spec, tunnel=with_keys(checked.tunnel, self._key))
         nodes = tuple(dataclasses.replace(node, keeper_port=self._ports[node.name]) for node in spec.nodes)
         self._spec = spec = dataclasses.replace(spec, nodes=nodes)
         agents = map(self._cluster.agent, spec.names)
-        await gather_or_cancel(agent.call(client.introduce, spec, agent.node, time.time()) for agent in agents)
+        async with keys_in_place(self._cluster, spec.tunnel):
+            await gather_or_cancel(agent.call(client.introduce, spec, agent.node, time.time()) for agent in agents)
 
     def _records(self) -> dict[str, Record]:
         run = run_by_id(self._cluster, self._spec.id)

@@ -17,6 +17,7 @@ from ..config import Job
 from ..doctor import guards, preflight
 from ..errors import RankdeckError, UsageError
 from ..network.check import LOOPBACK, check_network
+from ..network.tunnel import keys_in_place, with_keys
 from ..network.tunnel_routes import placed_anew
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
@@ -136,7 +137,8 @@ class Submission:
             await cluster.until(lambda: run_by_id(cluster, specs[0].id) and run_by_id(cluster, specs[-1].id), 10)
 
         # Once a node has them there are runs, and the caller must learn their ids to stop them.
-        await uninterrupted(deliver())
+        async with keys_in_place(cluster, group.tunnel):
+            await uninterrupted(deliver())
 
     def _completed(self, spec: RunSpec, key: str, number: int) -> RunSpec:
         """`spec` with its own folders, its addresses, and a tunnel that keeps clear of the others."""
@@ -147,8 +149,6 @@ class Submission:
             return with_routes(alone, dict.fromkeys(spec.names, LOOPBACK))
         if not self._between_ranks.tunnel:
             return with_routes(spec, self._between_ranks.routes)
-        from ..network.tunnel import with_keys
-
         plan = self._between_ranks.tunnel
         tunnel = with_keys(TunnelPlan(placed_anew(plan.nodes, self._taken, random.SystemRandom()), plan.links), key)
         self._taken.update(node.port for node in tunnel.nodes)
@@ -168,8 +168,6 @@ class Submission:
         )
         key, tunnel = secrets.token_hex(32), self._tunnel
         if tunnel:
-            from ..network.tunnel import with_keys
-
             tunnel = with_keys(tunnel, key)
         return PeerGroup(secrets.token_hex(4), project, nodes, key, tunnel)
 

@@ -19,7 +19,7 @@ from ..errors import RankdeckError
 from ..findings import by_urgency
 from ..nodes.cluster import Cluster
 from ..rank import preload
-from ..tasks import cancel, gather_or_cancel, on_each
+from ..tasks import cancel, gather_or_cancel, on_each, uninterrupted
 from . import tunnel_routes
 from .links import PairLink
 from .probing import describe_host
@@ -163,6 +163,18 @@ async def _revoke(cluster: Cluster, nodes: Iterable[TunnelNode]) -> None:
 
 
 @contextlib.asynccontextmanager
+async def keys_in_place(cluster: Cluster, plan: TunnelPlan | None) -> AsyncIterator[None]:
+    """Write every node's line before the relays start, as sshd blocks an address whose logins it had to refuse."""
+    servers = plan.servers if plan else []
+    try:
+        await gather_or_cancel(cluster.agent(node.name).call(key_lines.allow, node) for node in servers)
+        yield
+    except BaseException:
+        await uninterrupted(_revoke(cluster, servers))
+        raise
+
+
+@contextlib.asynccontextmanager
 async def tunnel_up(cluster: Cluster, plan: TunnelPlan | None) -> AsyncIterator[None]:
     """Have the agents hold that tunnel up meanwhile, if there is one. A run's tunnel is its keepers' instead."""
     if not plan:
@@ -176,6 +188,7 @@ async def tunnel_up(cluster: Cluster, plan: TunnelPlan | None) -> AsyncIterator[
             stream = cluster.agent(node.name).stream(trial.hold, keyed, node.name, key)
             await anext(await streams.enter_async_context(contextlib.aclosing(stream)))
 
-        await gather_or_cancel(map(start, keyed.nodes))
+        async with keys_in_place(cluster, keyed):
+            await gather_or_cancel(map(start, keyed.nodes))
         yield
         await _revoke(cluster, keyed.nodes)

@@ -7,7 +7,7 @@ import random
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ..agent.model.tunnel_plan import TunnelLink, TunnelNode, routes_from
+from ..agent.model.tunnel_plan import ENTRY, TunnelLink, TunnelNode, routes_from
 from ..agent.tunnel.trial import TunnelFacts
 from .addresses import Host, candidates
 
@@ -52,7 +52,7 @@ def placed_anew(nodes: Sequence[TunnelNode], taken: set[int], chance: random.Ran
     first_port = next((port for port in offers if taken.isdisjoint(range(port, port + len(nodes)))), offers[0])
     block = _FIRST_BLOCK + _FIRST_PORTS.index(first_port) * _BLOCK_SIZE
     return tuple(
-        dataclasses.replace(node, address=str(block + (index + 1) % _BLOCK_SIZE), port=first_port + index)
+        dataclasses.replace(node, address=str(block + (index + 1) % _BLOCK_SIZE), port=first_port + index, entry=ENTRY)
         for index, node in enumerate(nodes)
     )
 

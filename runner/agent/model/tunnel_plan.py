@@ -8,6 +8,8 @@ INTERFACE = "rankdeck0"
 """The interface that rank/tunnel.c makes up."""
 VARIABLE = "RANKDECK_TUNNEL"
 """See rank/preload.py."""
+ENTRY = "127.62.0.1"
+"""Where relays wait for sshd. Mirrored WSL2 sends 127.0.0.1 through Windows, where a closed port hangs."""
 
 
 def rank_environment(address: str) -> dict[str, str]:
@@ -24,7 +26,7 @@ def rank_environment(address: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class TunnelNode:
-    """`address` is the loopback address that stands for the node. Its relay listens on `port` of 127.0.0.1.
+    """`address` is the loopback address that stands for the node. Its relay listens on `port` of `entry`.
 
     Peers log in as `user`, with the private half of `public_key`, and accept only `host_keys`.
     """
@@ -36,6 +38,8 @@ class TunnelNode:
     user: str = ""
     host_keys: tuple[str, ...] = ()
     public_key: str = ""
+    entry: str = "127.0.0.1"
+    """The default is for stored plans that lack the field."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,11 @@ class TunnelPlan:
 
     def node(self, name: str) -> TunnelNode:
         return next(node for node in self.nodes if node.name == name)
+
+    @property
+    def servers(self) -> list[TunnelNode]:
+        """The nodes that others log in to, which need a line in authorized_keys."""
+        return [node for node in self.nodes if any(link.server == node.name and link.ip for link in self.links)]
 
 
 def routes_from(

@@ -12,15 +12,18 @@ from itertools import chain, repeat
 
 from ..model.tunnel_plan import TunnelLink, TunnelNode
 from . import streams
-from .lanes import Greeting, Lane, entry_token
+from .lanes import URGENT, Greeting, Lane, entry_token
 from .neighbour import Neighbour
 from .ssh import Problem, SshProcess
 
 _LOGIN_SECONDS = 30.0
 _CONNECT_SECONDS = 5
 _PAUSES = (0.05, 0.25, 0.5, 1.0)
-_PAUSES_AFTER_REFUSAL = (1.0, 10.0, 30.0, 120.0, 300.0)
-"""sshd and fail2ban block an address whose logins keep failing, and would lock the user out too."""
+_PAUSES_AFTER_REFUSAL = (1.5, 4.0, 10.0, 30.0, 120.0, 300.0)
+"""sshd and fail2ban block an address whose logins keep failing, and would lock the user out too.
+
+OpenSSH 9.8 and later count 5 s for each refusal, let that run down, and block at 15 s. These pauses stay below 10 s.
+"""
 _PAUSE_AFTER_LEAVING = 5.0
 _REFUSALS = ("key refused", "wrong host", "forwarding refused")
 
@@ -46,6 +49,9 @@ class LaneClient:
         """Never returns: even a keeper that has ended may be replaced."""
         pauses, long_pauses = _endless(_PAUSES), _endless(_PAUSES_AFTER_REFUSAL)
         while True:
+            # One lane finds out whether logins work, so that a refusal counts only once against this address.
+            if self._greeting.lane != URGENT:
+                self._await_urgent_lane()
             before = self._logins
             problem, words = self._through_ssh() if self._link.ip else self._on_this_machine()
             if self._logins > before:
@@ -61,8 +67,14 @@ class LaneClient:
                 pause = max(pause, _PAUSE_AFTER_LEAVING)
             time.sleep(pause * random.uniform(1, 1.3))
 
+    def _await_urgent_lane(self) -> None:
+        while not self._neighbour.lane(URGENT):
+            self._report("")
+            self._neighbour.lane_began.wait(1)
+            self._neighbour.lane_began.clear()
+
     def _on_this_machine(self) -> tuple[Problem, str]:
-        entry = ("127.0.0.1", self._server.port)
+        entry = (self._server.entry, self._server.port)
         try:
             with socket.create_connection(entry) as control:
                 self._greet(control)
@@ -75,7 +87,7 @@ class LaneClient:
         path = f"/tmp/rankdeck-{secrets.token_hex(12)}"
         # ssh would mark its packets as bulk traffic, which Wi-Fi sends last.
         options = ["-oIPQoS=none", f"-oConnectTimeout={_CONNECT_SECONDS}"]
-        options += ["-L", f"{path}:127.0.0.1:{self._server.port}"]
+        options += ["-L", f"{path}:{self._server.entry}:{self._server.port}"]
         try:
             ssh = SshProcess(self._link, self._server, self._run_key, options)
         except OSError as error:

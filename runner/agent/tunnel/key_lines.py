@@ -14,12 +14,13 @@ from pathlib import Path
 
 from ..base.files import whole_file
 from ..base.wire import Refusal
+from ..model.tunnel_plan import TunnelNode
 from .listeners import listeners
 
 LIFETIME = 2 * 86400
 """Seconds until a line expires, unless it is renewed. More than any two time zones differ: sshd reads local time."""
 _OWN_LINE = re.compile(
-    rb'^(?P<first>[r#])estrict,port-forwarding,permitopen="127\.0\.0\.1:(?P<port>\d+)",.*'
+    rb'^(?P<first>[r#])estrict,port-forwarding,permitopen="(?P<entry>[\d.]+):(?P<port>\d+)",.*'
     rb',expiry-time="(?P<expiry>\d{12})" (?P<key>\S+ \S+) rankdeck-tunnel@(?P<host>\S*)\n',
     re.MULTILINE,
 )
@@ -38,21 +39,31 @@ def _host() -> str:
     return re.sub(r"[^!-~]", "_", os.uname().nodename)
 
 
-def allow(public_key: str, port: int) -> None:
-    """Let that key connect to the relay on `port`, which must be listening, and do nothing else. Raises OSError."""
+def allow(node: TunnelNode, command: str = "false") -> None:
+    """Let the node's key connect to its relay. In place of a shell it gets `command`. Raises Refusal."""
     # `permitlisten` has no word for nothing. sshd compares host names in lower case, so this one never matches.
-    options = f'restrict,port-forwarding,permitopen="127.0.0.1:{port}",permitlisten="NOWHERE:1",command="false"'
-    line = f'{options},expiry-time="{_stamp(time.time() + LIFETIME)}" {public_key} rankdeck-tunnel@{_host()}\n'
-    authorized_keys().parent.mkdir(mode=0o700, exist_ok=True)
-    with locked():
-        _rewrite(line.encode(), lambda old: old["key"] == public_key.encode() or _is_stale(old))
+    options = f'restrict,port-forwarding,permitopen="{node.entry}:{node.port}",permitlisten="NOWHERE:1"'
+    options += f',command="{command}",expiry-time="{_stamp(time.time() + LIFETIME)}"'
+    line = f"{options} {node.public_key} rankdeck-tunnel@{_host()}\n"
+    try:
+        authorized_keys().parent.mkdir(mode=0o700, exist_ok=True)
+        with locked():
+            _rewrite(line.encode(), lambda old: old["key"] == node.public_key.encode() or _is_stale(old))
+    except OSError as error:
+        raise Refusal(
+            f"The tunnel's key cannot be added to {authorized_keys()}: {error.strerror}.",
+            "Make that file and its folder writable for the user, and leave some free space there.",
+        ) from None
 
 
-def unwritable(error: OSError) -> Refusal:
-    return Refusal(
-        f"The tunnel's key cannot be added to {authorized_keys()}: {error.strerror}.",
-        "Make that file and its folder writable for the user, and leave some free space there.",
-    )
+def was_removed(public_key: str) -> bool:
+    """Whether that key's line is gone. A file that has just changed may be half written, and is not judged yet."""
+    try:
+        with authorized_keys().open("rb") as file:
+            keys = [line["key"] for line in _OWN_LINE.finditer(file.read()) if line["first"] != b"#"]
+            return public_key.encode() not in keys and abs(time.time() - os.fstat(file.fileno()).st_mtime) > 1
+    except FileNotFoundError:
+        return True
 
 
 def revoke(public_key: str) -> None:
@@ -68,7 +79,7 @@ def _is_stale(line: Line) -> bool:
     if line["first"] == b"#" or line["expiry"].decode() < _stamp(time.time()):
         return True
     # Whether the relay of another machine with this home folder still listens cannot be seen from here.
-    return line["host"] == _host().encode() and ("127.0.0.1", int(line["port"])) not in listeners()
+    return line["host"] == _host().encode() and (line["entry"].decode(), int(line["port"])) not in listeners()
 
 
 def _remove(unwanted: Callable[[Line], bool]) -> None:

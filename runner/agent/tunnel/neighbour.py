@@ -1,6 +1,7 @@
 """A node that this one has a link with: its two lanes, and whether its keeper still lives."""
 
 import socket
+import threading
 import time
 from collections.abc import Callable
 
@@ -22,6 +23,7 @@ class Neighbour:
         self._lanes: dict[int, Lane] = {}
         self._last_heard = time.monotonic()
         self.has_left = False
+        self.lane_began = threading.Event()
 
     def lane(self, number: int) -> Lane | None:
         """That lane, if it is up. The urgent one is the first to notice a cut, and speaks for both."""
@@ -61,5 +63,6 @@ class Neighbour:
         if replaced := self._lanes.get(number):
             replaced.drop()
         self._lanes[number], self.has_left = lane, False
+        self.lane_began.set()
         if lane.run(is_lost, self._serve, left) and number == BULK and not self.has_left:
             self._broken()

@@ -11,11 +11,23 @@ from typing import Literal
 
 from ..model.tunnel_plan import TunnelLink, TunnelNode
 
-Problem = Literal["no client", "no answer", "wrong host", "key refused", "forwarding refused", "no relay", "other"]
+Problem = Literal[
+    "no client",
+    "no answer",
+    "dropped",
+    "wrong host",
+    "key refused",
+    "key too wide",
+    "forwarding refused",
+    "no relay",
+    "other",
+]
 _PROBLEMS: dict[str, Problem] = {
     "Host key verification failed": "wrong host",
     "no matching host key type": "wrong host",
     "connect to host": "no answer",
+    # MaxStartups and PerSourcePenalties make sshd hang up before it has said who it is.
+    "kex_exchange_identification": "dropped",
     "Permission denied": "key refused",
     "administratively prohibited": "forwarding refused",
     "open failed: connect failed: Connection refused": "no relay",
@@ -85,7 +97,7 @@ class SshProcess:
             identity = in_memory(_private_key_file(key_seed(run_key, server.name), server.public_key))
             known_hosts = in_memory("".join(f"peer {key}\n" for key in server.host_keys).encode())
             argv = ["ssh", "-F", "/dev/null", "-i", identity, f"-oUserKnownHostsFile={known_hosts}"]
-            argv += [*(f"-o{option}" for option in _OPTIONS), *options, "-W", f"127.0.0.1:{server.port}"]
+            argv += [*(f"-o{option}" for option in _OPTIONS), *options, "-W", f"{server.entry}:{server.port}"]
             argv += ["-l", server.user, "-p", str(link.port), "--", link.ip]
             # Not a pipe, which would fill up and stop ssh.
             self._errors = in_memory(b"")

@@ -44,20 +44,20 @@ class Tunnel:
         plan, own = self._settings.plan, self._own
         try:
             # Held here, so that a relay which has to be replaced does not look like a keeper that has ended.
-            self._listeners.append(socket.create_server(("127.0.0.1", own.port), backlog=1024))
+            self._listeners.append(socket.create_server((own.entry, own.port), backlog=1024))
             self._listeners.append(socket.socket(socket.AF_UNIX))
             self._listeners[1].bind(socket_name(own.address))
             self._listeners[1].listen(1024)
         except OSError as error:
             self.close()
             raise Refusal(f"The tunnel's port {own.port} cannot be used: {error.strerror}.", "Try again.") from None
-        if any(link.server == own.name and link.ip for link in plan.links):
+        if own in plan.servers:
             try:
-                key_lines.allow(own.public_key, own.port)
-            except OSError as error:
+                key_lines.allow(own)
+            except Refusal:
                 self.close()
-                raise key_lines.unwritable(error) from None
-            threading.Thread(target=self._renew_key, daemon=True).start()
+                raise
+            threading.Thread(target=self._keep_key, daemon=True).start()
         self._start_relay()
         threading.Thread(target=self._watch_relay, daemon=True).start()
 
@@ -140,11 +140,13 @@ class Tunnel:
                 self.problems = {}
                 self._start_relay()
 
-    def _renew_key(self) -> None:
+    def _keep_key(self) -> None:
+        """Renew the key's line before it expires, and put it back if one of the user's tools removes it."""
         # By the wall clock, which goes on while the machine sleeps.
         renewed = time.time()
-        while not self._closed.wait(10):
-            with self._lock, contextlib.suppress(OSError):
-                if abs(time.time() - renewed) > _RENEWAL_SECONDS and not self._closed.is_set():
-                    key_lines.allow(self._own.public_key, self._own.port)
+        while not self._closed.wait(2):
+            with self._lock, contextlib.suppress(OSError, Refusal):
+                is_due = abs(time.time() - renewed) > _RENEWAL_SECONDS or key_lines.was_removed(self._own.public_key)
+                if is_due and not self._closed.is_set():
+                    key_lines.allow(self._own)
                     renewed = time.time()

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from ...agent.model.tunnel_plan import TunnelLink, routes_from
+from ...agent.model.tunnel_plan import ENTRY, TunnelLink, routes_from
 from ...agent.tunnel.trial import LoginResult
 from ...errors import RankdeckError
 from ...findings import Finding, Severity
@@ -11,7 +11,7 @@ from ..tunnel_routes import TunnelHost, groups
 from .blame import names, shortened
 
 _RELOAD = "sudo systemctl reload ssh    # the unit is sshd on Fedora and Arch"
-_SSHD_PROBLEMS = ("forwarding refused", "key refused")
+_SSHD_PROBLEMS = ("forwarding refused", "key refused", "key too wide")
 
 
 def no_library(node: str, architecture: str) -> Finding:
@@ -69,7 +69,7 @@ def _sshd_obstacle(server: TunnelHost, results: Sequence[LoginResult]) -> Findin
     if refused := [result for result in results if result.problem == "forwarding refused"]:
         fix = (
             f"# On {node}, in /etc/ssh/sshd_config or sshd_config.d, set `AllowTcpForwarding local` (or yes), and\n"
-            f"# remove `DisableForwarding` and any `PermitOpen` that leaves out 127.0.0.1:*. Then:\n{_RELOAD}"
+            f"# remove `DisableForwarding` and any `PermitOpen` that leaves out {ENTRY}:*. Then:\n{_RELOAD}"
         )
         summary = f"The sshd of {node} forbids the forwarding that the tunnel needs."
         return Finding("tunnel-forwarding-forbidden", "error", node, summary, _evidence(refused), fix)
@@ -82,6 +82,13 @@ def _sshd_obstacle(server: TunnelHost, results: Sequence[LoginResult]) -> Findin
         )
         summary = f"The sshd of {node} does not accept the tunnel's key."
         return Finding("tunnel-key-refused", "error", node, summary, _evidence(refused), fix)
+    if wide := [result for result in results if result.problem == "key too wide"]:
+        fix = (
+            f"# On {node}, in /etc/ssh/sshd_config or sshd_config.d, remove `ForceCommand` for {server.facts.user},\n"
+            f"# and remove `StreamLocalBindUnlink yes` or set `AllowStreamLocalForwarding no`. Then:\n{_RELOAD}"
+        )
+        summary = f"The sshd of {node} would let the tunnel's key do more than reach the relay."
+        return Finding("tunnel-key-too-wide", "error", node, summary, _evidence(wide), fix)
     return None
 
 

@@ -18,6 +18,8 @@ from tests.lab.host import make_key
 
 from .network_lab import authorized_keys, configure, connected, faults, operator_only, shut
 
+WRAPPER = 'ForceCommand eval "$SSH_ORIGINAL_COMMAND"'
+
 
 def config(lab, tunnel="always", **settings):
     path = configure(lab, **settings).path
@@ -41,6 +43,10 @@ async def test_each_obstacle_is_named_and_one_working_direction_is_enough(make_l
         assert faults(await check(cluster)) == [("tunnel-forwarding-forbidden", "n1", "error")]
         n1.sshd("AuthorizedKeysFile /etc/ssh/keys")
         assert faults(await check(cluster)) == [("tunnel-key-refused", "n1", "error")]
+        for line, seen in (("StreamLocalBindUnlink yes", "replaced a file"), (WRAPPER, "another command")):
+            n1.sshd(line)
+            (found,) = (await check(cluster)).findings
+            assert (found.id, found.node) == ("tunnel-key-too-wide", "n1") and seen in found.evidence
         n1.sshd("AllowTcpForwarding local")
         (n1.home / ".ssh").chmod(0o500)
         (found,) = (await check(cluster)).findings
@@ -84,12 +90,14 @@ async def test_the_key_allows_the_relay_and_nothing_else(make_lab):
             options = ["-i", "key", "-oStrictHostKeyChecking=no", "-oExitOnForwardFailure=yes", "-oBatchMode=yes"]
             return n2.run("ssh", *options, n1.address, *words, check=False, timeout=30)
 
-        assert log_in("-W", f"127.0.0.1:{node.port}").stdout == "."
+        assert log_in("-W", f"{node.entry}:{node.port}").stdout == "."
+        assert "administratively prohibited" in log_in("-W", f"127.0.0.1:{node.port}").stderr
         assert "administratively prohibited" in log_in("-W", "127.0.0.1:22").stderr
         assert "administratively prohibited" in log_in("-W", f"{n2.address}:{node.port}").stderr
         for place in ("4000", "nowhere:4000", "NOWHERE:1"):
             assert "forwarding failed" in log_in("-N", "-R", f"{place}:127.0.0.1:22").stderr
-        assert log_in("touch", "made").returncode == 1 and not (n1.home / "made").exists()
+        log_in("touch", "made")
+        assert not (n1.home / "made").exists()
         await admitting.aclose()
 
 
