@@ -84,6 +84,7 @@ JOB_KEYS: Readers = {
     "inputs": values.inputs,
     "gpu_memory": values.memory,
     "compress": values.one_of(get_args(Compression)),
+    "balance": values.flag,
     "warm": values.flag,
 }
 

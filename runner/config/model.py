@@ -89,6 +89,7 @@ class Job:
     inputs: tuple[str, ...] = ()
     gpu_memory: int | None = None
     compress: Compression | None = None
+    balance: bool = False
     warm: bool = True
     mistake: Finding | None = None
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from ..agent.model.readings import Gpu
 from ..agent.model.spec import NodeSpec, RunSpec
 from ..config import Config, Job, Node, is_secret
+from ..config.model import TRAINER_MODULE
 from ..errors import UsageError
 from ..nodes.snapshot import NodeState
 
@@ -92,6 +93,9 @@ def _node_spec(
     settings = transport | settings
     if job.compress:
         settings["RANKDECK_COMPRESS"] = job.compress
+    # The built-in trainer balances by itself.
+    if job.balance and job.command[:2] != ("-m", TRAINER_MODULE):
+        settings["RANKDECK_BALANCE"] = "1"
     secret_names = [name for name, value in settings.items() if is_secret(name, value)]
     return NodeSpec(
         name=node.name,

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .sketch import Sketch
+from .timing import stopwatch
 
 _POWERSGD_RANK = 4
 
@@ -103,6 +104,11 @@ class _Hook:
         self.__name__ = self.__qualname__ = type(self).__name__  # DDP asks for them, as it expects a function.
         self._group = group
 
+    def _reduce_now(self, tensor: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
+        # This holds up the backward pass, and is no computing.
+        with stopwatch.syncing():
+            dist.all_reduce(tensor, op=operation, group=self._group)
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Stay out of a model that is copied or pickled, so that it loads where there is no rankdeck."""
         return object, ()
@@ -117,7 +123,7 @@ class _HalfHook(_Hook):
         if buffer.element_size() <= 2 or not gradients:
             return self._sum(buffer.div_(ranks)).then(lambda summed: summed.value()[0])
         largest = torch.stack([each.abs().amax() for each in gradients]).nan_to_num(0, 0)
-        dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self._group)
+        self._reduce_now(largest, dist.ReduceOp.MAX)
         # The sum over all ranks then stays below 2**15. The limit keeps the factors themselves finite.
         factors = (15 - (ranks - 1).bit_length() - largest.frexp().exponent).clamp(max=100).to(buffer.dtype).exp2()
         for gradient, factor in zip(gradients, factors, strict=True):
@@ -154,7 +160,7 @@ class _PowerSGDHook(_Hook):
         known, sketch = self._buckets.get(bucket.index(), (None, None))
         # DDP rearranges its buckets after the first step.
         if not sketch or known != parameters:
-            sketch = Sketch(gradients, _POWERSGD_RANK, lambda tensor: dist.all_reduce(tensor, group=self._group))
+            sketch = Sketch(gradients, _POWERSGD_RANK, self._reduce_now)
             self._buckets[bucket.index()] = parameters, sketch
         bucket.buffer().div_(dist.get_world_size(self._group))
         sketch.sum(gradients, self._loss_scale())

@@ -115,7 +115,7 @@ class Stopwatch:
         register_optimizer_step_pre_hook(_outside_graphs(lambda *_: self._begin_update()))
         register_optimizer_step_post_hook(_outside_graphs(lambda optimizer, *_: self._end_update(optimizer)))
         os.register_at_fork(after_in_child=self.stop)
-        atexit.register(self._finish)
+        atexit.register(self.finish)
 
     def stop(self) -> None:
         self.running = False
@@ -139,6 +139,10 @@ class Stopwatch:
     def waiting(self) -> contextlib.AbstractContextManager[None]:
         """Count the time inside as waiting for the other ranks."""
         return self._during(_WAITING)
+
+    def syncing(self) -> contextlib.AbstractContextManager[None]:
+        """Count the time inside as a part of summing the gradient."""
+        return self._during(_SYNC)
 
     def passing(self) -> contextlib.AbstractContextManager[None]:
         """Count the time inside as a pass, from before the model is called."""
@@ -300,7 +304,7 @@ class Stopwatch:
             self._reporter.add(self.newest)
 
     @_harmless
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self._read()
         self._reporter.flush()
 

@@ -12,13 +12,14 @@ from tests.lab import wait_until
 
 TINY_CNN = ("--width", 2, "--global-batch-size", 24, "--eval-samples", 32, "--lr", 0.003)
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(
     [
         "rankdeck.runner.train.run",
         "torch._dynamo",
         "torch.utils.tensorboard",
         "transformers.models.llama.modeling_llama",
+        "transformers.trainer",
         "peft",
     ]
 )
@@ -91,7 +92,7 @@ def start(folders, *flags, prepare=None, env=None):
         folder.mkdir(exist_ok=True)
         log.write_text("")
         arguments = (folder, log, shared | {"RANK": str(rank)}, [*map(str, flags)], prepare)
-        ranks.processes.append(_context.Process(target=_rank, args=arguments, daemon=True))
+        ranks.processes.append(forks.Process(target=_rank, args=arguments, daemon=True))
         ranks.processes[-1].start()
     return ranks
 
