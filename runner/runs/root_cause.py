@@ -25,7 +25,10 @@ _IDS_AND_FIXES = {
     "launch": ("launch-failed", "Run `rankdeck doctor`, and read `rankdeck logs --node {node}`."),
     "silent": ("node-lost", "Check the power and network of {node}. The run waits `node_timeout` for it."),
     "lost": ("node-lost", "Check the power and network of {node}. " + _RESTART_ADVICE),
-    "slept": ("machine-suspended", "Keep {node} awake: plug it in, and turn off sleep on idle and on a closed lid."),
+    "slept": (
+        "machine-suspended",
+        "Plug {node} in, and run there: sudo systemctl mask suspend.target hibernate.target",
+    ),
     "rebooted": ("node-rebooted", "An open screen, or `rankdeck restart`, brings {node} back into the run."),
     "keeper-died": ("keeper-died", "Find what killed it on {node}. `rankdeck restart` brings the node back."),
     "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),

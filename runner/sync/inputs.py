@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import glob
 import os
+import re
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ class _Delivery:
         env = {**config.nodes[node].env, **self._job.env}
         env |= {name: os.environ[name] for name in self._job.pass_env if name in os.environ}
         caches = {name: env[name] for name in CACHE_VARIABLES if name in env}
+        caches |= {name: env[name] for name in re.findall(r"\$\{?(\w+)", " ".join(caches.values())) if name in env}
         return self._source.base, self._source.path, config.workdir(node), caches
 
     async def perform(self, nodes: Sequence[str], overwrite: bool) -> None:

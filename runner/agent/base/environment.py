@@ -10,6 +10,13 @@ _WSL_PROGRAMS = "/usr/lib/wsl/lib"
 _MOST_FILES = 1 << 20
 # Inherited from a login shell, these would change what torchrun does behind the spec's back.
 _MEDDLING = ("PET_", "PYTHON_EXEC", "TORCH_ELASTIC_WORKER_IDENTICAL", "TORCHELASTIC_")
+IN_CONTAINER = {"NCCL_CUMEM_HOST_ENABLE": "0"}
+"""Before 2.26.5, NCCL's cuMem host allocation fails without SYS_NICE, and reports "out of memory"."""
+
+
+def in_container() -> bool:
+    """Whether the node itself is a container."""
+    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
 
 
 def process_environment(
@@ -22,6 +29,8 @@ def process_environment(
     # WSL2 puts nvidia-smi on PATH only for its own terminals, not over SSH.
     if os.path.isdir(_WSL_PROGRAMS):
         environment["PATH"] = _joined(environment["PATH"], _WSL_PROGRAMS)
+    if in_container():
+        environment = {**IN_CONTAINER, **environment}
     environment["PYTHONPATH"] = _joined(environment.get("PYTHONPATH"), str(places.rank_library()))
     return environment
 

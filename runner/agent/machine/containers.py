@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ..base.environment import IN_CONTAINER
 from ..model.spec import NodeSpec
 from .system_files import output
 
@@ -31,11 +32,6 @@ class Unusable(Exception):
     def __init__(self, obstacle: Obstacle) -> None:
         super().__init__(obstacle.message)
         self.obstacle = obstacle
-
-
-def is_inside() -> bool:
-    """Whether the node itself is a container."""
-    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
 
 
 def _docker_description() -> str | None:
@@ -98,8 +94,7 @@ def run_command(
         # Podman's own limit is high, and this option would discard the limits in its containers.conf.
         command.append(f"--ulimit=nofile={_open_file_limit()}")
     if node.gpus:
-        # Before 2.26.5, NCCL's cuMem host allocation fails without SYS_NICE, and reports "out of memory".
-        settings = {"NCCL_CUMEM_HOST_ENABLE": "0", **settings}
+        settings = {**IN_CONTAINER, **settings}
         command.append("--gpus=all" if program == "docker" else "--device=nvidia.com/gpu=all")
     if program == "docker" and "rootless" not in (_docker_description() or ""):
         # Else outputs would belong to root, and the keeper could not signal the ranks.

@@ -13,7 +13,8 @@ from typing import Literal
 import psutil
 
 from ..base.codec import Malformed
-from ..machine import containers, system_files
+from ..base.environment import in_container
+from ..machine import system_files
 
 Kind = Literal["cable", "wifi", "tunnel", "virtual", "loopback"]
 """`virtual` is a bridge for the machine's own containers or guests."""
@@ -104,7 +105,7 @@ def network_facts(with_listening: bool = True) -> NetworkFacts:
         ephemeral=(int(ports[0]), int(ports[1])) if ports else None,
         firewall=_firewall(),
         has_nft=bool(shutil.which("nft", path="/usr/sbin:/sbin:/usr/bin:/usr/local/sbin")),
-        in_container=containers.is_inside(),
+        in_container=in_container(),
         listening=listening_ports() if with_listening else None,
     )
 

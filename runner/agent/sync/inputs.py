@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,9 @@ def resolve(base: Base, path: str, workdir: str, env: Mapping[str, str]) -> str:
         "hub": env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub",
         "datasets": env.get("HF_DATASETS_CACHE") or f"{home}/datasets",
     }[base]
+    # huggingface_hub expands variables in these. The datasets library does not.
+    if base == "hub":
+        start = string.Template(start).safe_substitute(env)
     return str(places.expand(workdir) / os.path.expanduser(start) / os.path.expanduser(path))
 
 

@@ -97,6 +97,15 @@ def logout(case: Case) -> Iterator[Finding]:
                 f"printf {content} | sudo tee /etc/systemd/logind.conf.d/rankdeck.conf\n"
                 "sudo systemctl kill --signal=HUP systemd-logind",
             )
+        if host.power.in_user_manager and not host.power.linger:
+            yield node.finding(
+                "logind-kills-jobs",
+                "warning",
+                "the job ends there if you log out of the desktop; closing the terminal or locking the screen is safe",
+                f"rankdeck was started under user@.service, which stops at logout, and {user} does not linger.",
+                f"sudo loginctl enable-linger {shlex.quote(user)}",
+            )
+            continue
         chosen = "RemoveIPC" in settings
         removes = settings.get("RemoveIPC", "yes").lower() in _YES
         # Nearly every machine has this by default, and most jobs survive it: no reason to speak at every launch.
@@ -125,6 +134,9 @@ def sleep(case: Case) -> Iterator[Finding]:
             evidence = f"GNOME suspends it after {duration(power.desktop_sleep)}."
             fix = "gsettings set org.gnome.settings-daemon.plugins.power sleep-inactive-ac-type nothing"
             yield node.finding("machine-suspended", "warning", idle, evidence, fix)
+        elif power.login_screen_sleep:
+            evidence = f"GNOME's login screen is set to suspend it after {duration(power.login_screen_sleep)}."
+            yield node.finding("machine-suspended", "warning", idle, evidence, _NEVER_SLEEP)
         elif settings.get("IdleAction") in _SLEEPS:
             evidence = f"logind.conf sets IdleAction={settings['IdleAction']}."
             yield node.finding("machine-suspended", "warning", idle, evidence, _NEVER_SLEEP)

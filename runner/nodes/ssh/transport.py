@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from typing import Any
@@ -32,6 +33,8 @@ def refused(settings: Settings) -> NodeDown:
 
 def no_route(settings: Settings) -> NodeDown:
     fix = f"Check that it is on and on this network, and that its firewall allows TCP port {settings.port}."
+    if sys.platform == "darwin":
+        fix += " macOS says this too until you allow your terminal under Privacy & Security > Local Network."
     return NodeDown("no route", f"There is no route to {settings.place}.", fix)
 
 

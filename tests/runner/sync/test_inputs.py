@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from rankdeck.runner.agent.sync.inputs import CACHE_VARIABLES, for_container
+from rankdeck.runner.agent.sync.inputs import CACHE_VARIABLES, for_container, resolve
 from rankdeck.runner.config import Job, Node
 from rankdeck.runner.reporting import Progress
 from rankdeck.runner.runs.missing_input import from_log_line
@@ -121,3 +121,11 @@ def test_a_missing_file_that_is_here_but_not_sent_gets_the_line_to_add(unconnect
     config = site.config(jobs=[Job("t", (), ("a",), shared=("out",), inputs=("hf:m",))])
     finding = from_log_line(config, "t", "a", "/w", line)
     assert (finding and finding.fix) == (entry and f'Add under [jobs.t]: inputs = ["hf:m", "{entry}"]')
+
+
+@pytest.mark.parametrize("written", ["~/hf", "$HOME/hf", "${HOME}/$PLACE"])
+def test_variables_in_hf_home_mean_what_they_do_to_the_hub(monkeypatch, written):
+    for name in CACHE_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", "/home/dev")
+    assert resolve("hub", "m", "/work", {"HF_HOME": written, "PLACE": "hf"}) == "/home/dev/hf/hub/m"

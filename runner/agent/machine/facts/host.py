@@ -12,8 +12,7 @@ from pathlib import Path
 import psutil
 
 from ...base import places
-from ...base.environment import process_environment
-from .. import containers
+from ...base.environment import in_container, process_environment
 from ..system_files import lines, number, output, text
 from .paths import PathFacts, path_facts
 from .power import Power, power
@@ -97,7 +96,7 @@ def host_facts(question: Question) -> HostFacts:
         nccl_settings=_nccl_settings(),
         power=power(question.thorough),
         nvidia=_nvidia() if question.thorough else Nvidia(),
-        in_container=containers.is_inside(),
+        in_container=in_container(),
     )
 
 

@@ -13,13 +13,17 @@ import psutil
 from ..system_files import lines, output
 
 _CONFIG_FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
+_AS_LOGIN_SCREEN = ("env", "DCONF_PROFILE=gdm", "XDG_CONFIG_HOME=/nonexistent")
+"""Makes gsettings read the login screen's settings, without this user's own on top."""
 
 
 @dataclass(frozen=True)
 class Power:
     """`logind` holds the settings that its files make, and is None where there is no sign of logind.
 
-    `battery` is percent. `desktop_sleep` is the idle seconds after which GNOME suspends on mains power.
+    `battery` is percent. `desktop_sleep` is the idle seconds after which GNOME suspends on mains power, and
+    `login_screen_sleep` the same for its login screen. `in_user_manager` is whether this process was started under
+    systemd's `user@.service`, as a desktop's terminal is.
     """
 
     battery: float | None = None
@@ -29,6 +33,8 @@ class Power:
     system_user: bool = False
     sleep_masked: bool = False
     desktop_sleep: int | None = None
+    login_screen_sleep: int | None = None
+    in_user_manager: bool = False
 
 
 def power(thorough: bool) -> Power:
@@ -39,6 +45,7 @@ def power(thorough: bool) -> Power:
     linger = False
     with contextlib.suppress(KeyError):
         linger = os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
+    owners = _gnome_power_users() if thorough else {}
     return Power(
         battery=battery.percent if battery else None,
         on_battery=bool(battery and battery.power_plugged is False),
@@ -46,7 +53,9 @@ def power(thorough: bool) -> Power:
         linger=linger,
         system_user=os.getuid() < 1000,
         sleep_masked=os.path.realpath("/etc/systemd/system/suspend.target") == os.devnull,
-        desktop_sleep=_gnome_sleep() if thorough else None,
+        desktop_sleep=_gnome_sleep() if os.getuid() in owners else None,
+        login_screen_sleep=_gnome_sleep(*_AS_LOGIN_SCREEN) if any("gdm" in name for name in owners.values()) else None,
+        in_user_manager=any(re.search(r"/user@\d+\.service/", line) for line in lines("/proc/self/cgroup")),
     )
 
 
@@ -68,12 +77,15 @@ def parse_logind(content: Iterable[str]) -> dict[str, str]:
     return settings
 
 
-def _gnome_sleep() -> int | None:
-    daemons = (process.info for process in psutil.process_iter(["name", "uids"]))
-    if not any(daemon["name"] == "gsd-power" and os.getuid() in (daemon["uids"] or ()) for daemon in daemons):
-        return None
-    action, seconds = (
-        output("gsettings", "get", "org.gnome.settings-daemon.plugins.power", f"sleep-inactive-ac-{key}") or ""
-        for key in ("type", "timeout")
-    )
+def _gnome_power_users() -> dict[int, str]:
+    """The id and name of each user who runs GNOME's power daemon. The login screen has one of its own."""
+    daemons = (process.info for process in psutil.process_iter(["name", "uids", "username"]))
+    return {
+        each["uids"].real: each["username"] or "" for each in daemons if each["name"] == "gsd-power" and each["uids"]
+    }
+
+
+def _gnome_sleep(*prefix: str) -> int | None:
+    ask = (*prefix, "gsettings", "get", "org.gnome.settings-daemon.plugins.power")
+    action, seconds = (output(*ask, f"sleep-inactive-ac-{key}") or "" for key in ("type", "timeout"))
     return int(seconds) if action in ("'suspend'", "'hibernate'") and seconds.isdecimal() else None

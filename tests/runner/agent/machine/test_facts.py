@@ -10,9 +10,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from rankdeck.runner.agent.base import environment
+from rankdeck.runner.agent.machine.facts import power
 from rankdeck.runner.agent.machine.facts.paths import path_facts
 from rankdeck.runner.agent.machine.facts.power import parse_logind
 from rankdeck.runner.agent.machine.facts.script import read_script
+
+CUMEM = "NCCL_CUMEM_HOST_ENABLE"
 
 
 def zipped():
@@ -130,3 +134,21 @@ def test_logind_settings():
 @given(st.lists(st.text()))
 def test_comments_set_nothing(lines):
     assert parse_logind([*lines, *(f"#{line}" for line in lines)]) == parse_logind(lines)
+
+
+def test_the_login_screens_own_sleep_is_read_where_it_runs(tmp_path, monkeypatch):
+    gsettings = tmp_path / "gsettings"
+    gsettings.write_text(
+        """#!/bin/sh\n[ $DCONF_PROFILE = gdm ] && case $3 in *type) echo "'suspend'";; *) echo 900;; esac"""
+    )
+    gsettings.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for owners, seconds in (({64000: "Debian-gdm"}, 900), ({64000: "ann"}, None)):
+        monkeypatch.setattr(power, "_gnome_power_users", owners.copy)
+        assert (power.power(True).login_screen_sleep, power.power(True).desktop_sleep) == (seconds, None)
+
+
+@pytest.mark.parametrize(("inside", "own", "value"), [(True, {}, "0"), (True, {CUMEM: "1"}, "1"), (False, {}, None)])
+def test_a_node_that_is_a_container_turns_cumem_off_unless_told(monkeypatch, inside, own, value):
+    monkeypatch.setattr(environment, "in_container", lambda: inside)
+    assert environment.process_environment("/bin/python", own, {}).get(CUMEM) == value
