@@ -15,6 +15,7 @@ START_RUNS = [
     "nodes/test_session.py",
     "rank/hooks/test_compress.py",
     "rank/start/test_shim.py",
+    "rank/start/test_own_code.py",
     "rank/start/test_warm.py",
 ]
 

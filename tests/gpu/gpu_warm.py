@@ -9,7 +9,7 @@ from rankdeck.runner.agent.machine.gpus import Gpus
 
 SCRIPT = """
 import os, sys, time
-import torch, mark
+import torch, sklearn as mark
 {more}
 
 drawn = torch.rand(1, device=sys.argv[1]).item()
@@ -21,13 +21,14 @@ time.sleep(600)
 def start(cluster, more=""):
     packages = cluster.folder / "site-packages"
     packages.mkdir()
-    (packages / "mark.py").write_text("import os; PID = os.getpid()")
-    (packages / "eager.py").write_text(f"import torch; torch.zeros(1, device={cluster.device!r})")
+    # Made-up packages take the names of ones that are imported ahead.
+    (packages / "sklearn.py").write_text("import os; PID = os.getpid()")
+    (packages / "peft.py").write_text(f"import torch; torch.zeros(1, device={cluster.device!r})")
     cluster.configure(["train.py", cluster.device], SCRIPT.format(more=more), env={"PYTHONPATH": str(packages)})
     cluster.rankdeck("run", "--detach")
 
 
-@pytest.mark.parametrize("more", ["", "import eager", "import bitsandbytes"])
+@pytest.mark.parametrize("more", ["", "import peft", "import bitsandbytes"])
 def test_cuda_starts_in_forked_ranks_also_after_an_import_that_uses_it(cluster, more):
     start(cluster, more)
     cluster.await_log("drew", 2)

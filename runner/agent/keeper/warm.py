@@ -13,7 +13,7 @@ from pathlib import Path
 from ..base import codec, daemons, places
 from ..base.environment import process_environment, raise_file_limit
 from ..model.layout import launcher_environment, runs_in_python
-from ..model.orders import LARGEST_PACKET
+from ..model.orders import HASH_SEED, LARGEST_PACKET
 from ..model.spec import NodeSpec, RunSpec
 from ..sync.run_folders import workdir_of
 
@@ -41,7 +41,7 @@ def hold(
     if not is_wanted(spec, node):
         return None
     variables = process_environment(node.python, {**launcher_environment(spec, node), **secrets}, login)
-    if variables.get("PYTHONSAFEPATH"):
+    if variables.get("PYTHONSAFEPATH") or not variables.setdefault("PYTHONHASHSEED", HASH_SEED).isdigit():
         return None
     # torchrun sets it only later, and it is read as torch is imported.
     if spec.launcher == "torchrun" and node.nproc > 1:

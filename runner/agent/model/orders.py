@@ -7,6 +7,8 @@ from typing import Literal
 
 LARGEST_PACKET = 1 << 20
 """Between a waiting Python and those who hold it."""
+HASH_SEED = "0"
+"""Every rank's PYTHONHASHSEED, unless the user sets one. A fork cannot draw its own, so no rank does."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from ...agent.model.orders import HASH_SEED
 from .. import preload
 from ..events import pipe_path, tell
 from .launcher import launch
@@ -129,6 +130,7 @@ def _describe_rank(command: list[str], environment: dict[str, str]) -> _Rank:
     """Complete what a stand-in has sent. The keeper's settings win over the variables that the launcher set."""
     settings = json.loads(environment.pop("RANKDECK_SETTINGS"))
     environment |= settings["env"]
+    environment.setdefault("PYTHONHASHSEED", HASH_SEED)
     if "LOCAL_RANK" not in environment:
         environment["RANK"] = environment["OMPI_COMM_WORLD_RANK"]
         environment["LOCAL_RANK"] = str(int(environment["RANK"]) - settings["first_rank"])

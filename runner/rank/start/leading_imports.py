@@ -1,21 +1,30 @@
-"""Reads the import statements with which a script begins, without running it."""
+"""Reads which of a script's first imports may be done ahead of time, without running the script."""
 
 from __future__ import annotations
 
 import ast
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 
+PACKAGES = (
+    *("torch", "torchvision", "transformers", "peft", "accelerate", "datasets", "trl"),
+    *("huggingface_hub", "safetensors", "tokenizers", "einops"),
+    *("numpy", "scipy", "sklearn", "pandas", "sympy", "PIL", "yaml", "tqdm", "psutil"),
+)
+"""The only packages that are imported ahead. test_warm_packages.py shows that each is the same in a fork."""
+_TEST_SUITE = re.compile(r"\b_?test")
+"""A package's own tests may set seeds and read the command line as they are imported."""
 _LARGEST_SCRIPT = 1 << 20
 _TRAINER = "rankdeck.runner.train"
 
 
 def leading_imports(command: Sequence[str], folder: str) -> tuple[str, ...] | None:
-    """The statements, in order, up to the first that could change what an import does. None if there is no script.
+    """The script's first imports of `PACKAGES` and the standard library, in order. None if there is no script.
 
-    An import of one of the project's own files is such a statement.
+    They end at any other import or statement, since that could change what a later import does.
     """
     if list(command[:2]) == ["-m", _TRAINER]:
         # It imports late, so that --help answers at once. Every optimizer's first step imports the second.
@@ -27,7 +36,8 @@ def leading_imports(command: Sequence[str], folder: str) -> tuple[str, ...] | No
         for statement in _statements(path):
             if isinstance(statement, (ast.Import, ast.ImportFrom)):
                 for name, text in _each_import(statement):
-                    if not name or name in own:
+                    is_known = name in PACKAGES or name in sys.stdlib_module_names
+                    if not is_known or name in own or _TEST_SUITE.search(text):
                         return tuple(found)
                     found += [] if name == "__future__" else [text]
             elif not _is_inert(statement):

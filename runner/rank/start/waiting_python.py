@@ -6,28 +6,28 @@ from one either asks it to linger, or has an environment and two descriptors wit
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import gc
+import importlib
+import io
 import json
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import NoReturn
 
 from ...agent.model.orders import LARGEST_PACKET
 from .. import preload
-from . import attempt, forked_rank, shim
-from .cuda_trial import cuda_problem
+from . import attempt, shim
 from .installed_packages import InstalledPackages
 from .launcher import avoid_missing_compiler, import_torchrun
 from .leading_imports import first_path_entry, leading_imports, needs_packages, project_modules
-from .warm_imports import WarmImports
+from .warm_imports import WarmImports, cuda_problem, has_own_start_up_code
 
 _LOOK_INTERVAL = 0.25
 
@@ -43,7 +43,7 @@ class _Settings:
     socket_path: str
     notes_folder: str
     sockets: list[int]
-    left: dict[str, str] = dataclasses.field(default_factory=dict)
+    left: str = ""
 
 
 def main() -> None:
@@ -58,7 +58,7 @@ def main() -> None:
     command = attempt.run(waiting.launcher)
     if not waiting.can_fork(command):
         attempt.start_fresh(command)
-    forked_rank.run(command, waiting.imports.output, [folder.name for folder in waiting.temporary_folders])
+    waiting.run_rank(command)
 
 
 class _WaitingPython:
@@ -67,13 +67,13 @@ class _WaitingPython:
         self._listener, *self._holders = (socket.socket(fileno=number) for number in settings.sockets)
         self._library, self._program, self._first_environment = sys.path[0], sys.orig_argv[:-1], dict(os.environ)
         self._inode = os.stat(settings.socket_path).st_ino
-        self.imports = WarmImports(self._library)
-        self.temporary_folders: list[tempfile.TemporaryDirectory[str]] = []
+        self._imports = WarmImports()
         self._packages = InstalledPackages(settings.notes_folder, settings.socket_path)
         self._set_by_imports: dict[str, str] = {}
         self._forks_ranks, self._problem = False, ""
 
     def prepare(self) -> None:
+        """Do the imports, and find out whether ranks can be forked from here."""
         settings = self._settings
         for each in (self._listener, *self._holders):
             each.set_inheritable(False)
@@ -86,28 +86,24 @@ class _WaitingPython:
         wanted = settings.imports if settings.imports is not None else leading_imports(settings.command, os.getcwd())
         notes = self._packages.notes
         for statement in wanted or ():
-            if statement in settings.left or statement in notes:
+            if statement == settings.left or statement in notes:
                 break
             with self._ending_if_abandoned():
-                why = self.imports.attempt(statement)
+                why = self._imports.run(statement, self._packages.trusted())
             if why:
                 if not why.startswith("it raises"):
                     self._packages.note(statement, why)
-                if self.imports.is_spoilt:
-                    self._begin_again({statement: why})
-                break
-        # Else torchrun's torch would be there before the script has had its say.
-        self._forks_ranks = self.launcher != "torchrun" or "torch" in sys.modules
+                self._begin_again(left=statement)
+        # Unless the script asks for it first, torchrun's torch would be there before the script has had its say.
+        self._forks_ranks = (self.launcher != "torchrun" or "torch" in sys.modules) and not has_own_start_up_code()
         if self.launcher == "torchrun":
             # The launcher says what is wrong with torch.
             with contextlib.suppress(Exception), self._ending_if_abandoned():
                 import_torchrun()
-        gc.unfreeze()
-        self.temporary_folders = [each for each in gc.get_objects() if type(each) is tempfile.TemporaryDirectory]
-        gc.freeze()
+        self._imports.finish()
         gc.enable()
         self._packages.stamp()
-        if self._forks_ranks and settings.has_gpu and (proof := f"CUDA after {self.imports.done}") not in notes:
+        if self._forks_ranks and settings.has_gpu and (proof := f"CUDA after {self._imports.done}") not in notes:
             self._problem = cuda_problem()
             self._forks_ranks = not self._problem
             if self._forks_ranks:
@@ -127,7 +123,7 @@ class _WaitingPython:
             is_looking = True
             while select.select([self._listener], [], [], 0)[0]:
                 self._holders.append(self._listener.accept()[0])
-                self.imports.own_descriptors.add(str(self._holders[-1].fileno()))
+                self._imports.own_descriptors.add(str(self._holders[-1].fileno()))
             hangups = select.poll()
             for holder in self._holders:
                 hangups.register(holder, select.POLLRDHUP)
@@ -162,7 +158,7 @@ class _WaitingPython:
             self._holders += newcomers
             asking = [holder for holder in ready if holder is not self._listener and _has_a_packet(holder)]
             if (newcomers or asking) and self._packages.have_changed():
-                self._begin_again({})
+                self._begin_again()
             for holder in set(ready) - {self._listener, *asking}:
                 self._holders.remove(holder)
                 holder.close()
@@ -191,23 +187,28 @@ class _WaitingPython:
 
     def can_fork(self, command: list[str]) -> bool:
         """Whether a forked rank would be what a fresh one is, for the script as it is now. Call it in its folder."""
-        done, now = self.imports.done, leading_imports(command, os.getcwd()) or ()
-        loaded = self.imports.looked_for | {name.partition(".")[0] for name in sys.modules}
+        done, now = self._imports.done, leading_imports(command, os.getcwd()) or ()
+        loaded = self._imports.looked_for | {name.partition(".")[0] for name in sys.modules}
         on_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         own = [entry for entry in on_path if entry != self._library and entry not in self._packages.folders]
         shadowing = loaded & set().union(*map(project_modules, [first_path_entry(command, os.getcwd()), *own]))
-        if (
-            not self._forks_ranks
-            or not _begins_with(now, done)
-            or shadowing - {"__main__"}
-            or self._packages.have_changed()
-        ):
-            return False
-        os.environ.update(self._set_by_imports)
-        return True
+        fits = self._forks_ranks and _begins_with(now, done) and shadowing <= {"__main__"}
+        return fits and not self._packages.have_changed()
 
-    def _begin_again(self, left: dict[str, str]) -> NoReturn:
+    def run_rank(self, command: list[str]) -> None:
+        """Make this fork what a fresh rank would be after the same imports, and run the script."""
+        os.environ.update(self._set_by_imports)
+        sys.argv[:], sys.orig_argv[:] = [shim.__file__, *command], attempt.fresh_argv(command)
+        attempt.show_as(sys.orig_argv)
+        self._imports.renew()
+        # A folder on the path may have come with the sync.
+        importlib.invalidate_caches()
+        atexit.register(_unfreeze_for_open_files)
+        shim.run_rank(self._imports.output)
+
+    def _begin_again(self, left: str = "") -> NoReturn:
         """Start over in this process, which keeps its holders and its children."""
+        self._imports.remove_temporary_folders()
         sockets = [self._listener, *self._holders]
         for each in sockets:
             each.set_inheritable(True)
@@ -215,8 +216,7 @@ class _WaitingPython:
         os.execve(sys.executable, [*self._program, json.dumps(dataclasses.asdict(settings))], self._first_environment)
 
     def _end(self) -> NoReturn:
-        for folder in self.temporary_folders:
-            shutil.rmtree(folder.name, ignore_errors=True)
+        self._imports.remove_temporary_folders()
         with contextlib.suppress(OSError):
             if os.stat(self._settings.socket_path).st_ino == self._inode:
                 os.unlink(self._settings.socket_path)
@@ -227,6 +227,12 @@ def _begins_with(statements: tuple[str, ...], done: list[str]) -> bool:
     """The standard library's modules may come and go."""
     now, before = ([text for text in each if needs_packages([text])] for each in (statements, done))
     return now[: len(before)] == before
+
+
+def _unfreeze_for_open_files() -> None:
+    """The imports' objects stay frozen, which halves the time to exit. But a file that one holds must be closed."""
+    if any(type(each) in (io.BufferedWriter, io.BufferedRandom) and not each.closed for each in gc.get_objects()):
+        gc.unfreeze()
 
 
 def _has_a_packet(holder: socket.socket) -> bool:

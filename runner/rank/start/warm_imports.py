@@ -1,59 +1,74 @@
-"""Does a script's imports ahead of time, and notices one that a fork would not repeat faithfully."""
+"""Does a script's imports ahead of time, and renews in each forked rank what a fresh one would have had of its own."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import os
+import random
 import re
+import shutil
+import signal
 import sys
-from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec
+import tempfile
+from collections.abc import Collection, Iterator
 from typing import Any
 
-_PER_RANK = re.compile(
-    r"(LOCAL_|NODE_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|(TORCHELASTIC|RANKDECK)_.*"
-    r"|(GLOO|NCCL)_SOCKET_.*"
-)
+from .installed_packages import module_files
+
 _GPU_DEVICE = re.compile(r"/dev/(nvidia|dxg|kfd|dri/)")
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
-
-
-class LeftToTheRank(BaseException):
-    """An import must happen in the rank itself. No `except Exception` of a package's swallows it."""
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w*)")
+_STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
+_GENERATED_BY_TORCH = "_remote_module_non_scriptable"
+_CUDA_PATIENCE = 60
 
 
 class WarmImports:
-    """`looked_for` are the top-level modules that were asked for, also in vain. `output` is what was printed."""
+    """`done` are the statements that have run, and `output` is what they printed.
 
-    def __init__(self, library: str) -> None:
+    `looked_for` are the top-level modules that they asked for, also in vain.
+    """
+
+    def __init__(self) -> None:
         self.done: list[str] = []
         self.output = b""
         self.looked_for: set[str] = set()
-        self.is_spoilt = False
         self.own_descriptors: set[str] = set()
         """Those that the caller opens during an import."""
-        self._roots = (f"{library}/", f"{os.path.dirname(os.__file__)}/")
-        self._objections: list[str] = []
+        self._generators: list[Any] = []
+        self._temporary_folders: list[str] = []
 
-    def attempt(self, statement: str) -> str:
-        """Run an import. Returns why it is left to the rank, or nothing. `is_spoilt` if it has left traces by then."""
-        modules, descriptors, looked_for = set(sys.modules), _descriptors(), set(self.looked_for)
-        with self._watching(), _captured() as printed:
+    def run(self, statement: str, trusted: Collection[str]) -> str:
+        """Run an import. Returns why it must be left to the rank, or nothing.
+
+        A listed package may pull in another that happens to be installed. Only `trusted` ones may come along.
+        """
+        modules, descriptors = set(sys.modules), _descriptors()
+        sys.meta_path.insert(0, self)
+        with _captured() as printed:
             try:
                 exec(statement, {"__name__": "__main__"})
             except BaseException as error:
-                self._objections.append(str(error) if isinstance(error, LeftToTheRank) else f"it raises {error!r}")
-        if objection := next(iter(self._objections), None) or self._trace_left(descriptors):
-            self.is_spoilt, self.looked_for = modules != set(sys.modules), looked_for
-            return objection
+                return f"it raises {error!r}"
+            finally:
+                sys.meta_path.remove(self)
+        for name, path in module_files().items():
+            if name not in modules and name != _GENERATED_BY_TORCH and not _is_trusted(path, trusted):
+                return f"it loads {path}"
+        if trace := self._trace_left(descriptors):
+            return trace
         self.done.append(statement)
         self.output += printed[0]
         return ""
 
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        """Take note of each import, as the first finder of `sys.meta_path`."""
+        self.looked_for.add(name.partition(".")[0])
+
     def _trace_left(self, descriptors: set[tuple[str, str]]) -> str:
-        """What an import has left that ranks must not share, or that a fork loses."""
+        """What an import has left that a fork loses or must not share. It depends on the package's build."""
         opened = [path for number, path in _descriptors() - descriptors if number not in self.own_descriptors]
         with open("/proc/self/maps", errors="replace") as maps:
             if device := _GPU_DEVICE.search(" ".join([*opened, maps.read()])):
@@ -62,59 +77,81 @@ class WarmImports:
             return f"it keeps {opened[0]} open"
         return "it starts a thread" if _thread._count() or _has_native_threads() else ""
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        """As the first of `sys.meta_path`: lets only installed modules through."""
-        self.looked_for.add(name.partition(".")[0])
-        later: list[Any] = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        spec: ModuleSpec | None = next(filter(None, specs), None)
-        for place in ([spec.origin] if spec.has_location else spec.submodule_search_locations or ()) if spec else ():
-            if os.path.exists(str(place)) and not (_INSTALLED.search(str(place)) or str(place).startswith(self._roots)):
-                self._objections.append(f"it loads {place}, which is not installed")
-                raise LeftToTheRank(self._objections[-1])
-        return spec
+    def finish(self) -> None:
+        """Find the generators and temporary folders that the imports have made, and freeze all their objects."""
+        kinds: tuple[type, ...] = (random.Random,)
+        if numpy_random := sys.modules.get("numpy.random"):
+            kinds += (numpy_random.BitGenerator,)
+        gc.unfreeze()
+        for each in gc.get_objects():
+            if issubclass(type(each), kinds):
+                self._generators.append(each)
+            elif type(each) is tempfile.TemporaryDirectory:
+                self._temporary_folders.append(each.name)
+        gc.freeze()
 
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Take note of reads of what differs from rank to rank, or from run to run."""
-        objections, environ, argv = self._objections, type(os.environ), sys.argv
+    def renew(self) -> None:
+        """In a forked rank: draw anew what the imports drew, and correct what they took from the working folder."""
+        for generator in self._generators:
+            if isinstance(generator, random.Random):
+                generator.seed()
+            else:
+                generator.state = type(generator)().state
+        modules: dict[str, Any] = sys.modules
+        if torch := modules.get("torch"):
+            # Not `torch.seed`, which would also give every GPU this seed.
+            torch.default_generator.seed()
+        if (dynamo := modules.get("torch._dynamo.config")) and "TORCH_COMPILE_DEBUG_DIR" not in os.environ:
+            dynamo.debug_dir_root = os.path.abspath("torch_compile_debug")
+        # `datasets` uses the second, a fork of the first.
+        for process in filter(None, map(modules.get, ("multiprocessing.process", "multiprocess.process"))):
+            process.current_process().authkey, process.ORIGINAL_DIR = os.urandom(32), os.getcwd()
+        # An earlier rank has removed them as it ended.
+        for folder in self._temporary_folders:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
 
-        class Environment(environ):  # type: ignore[valid-type, misc]
-            def __getitem__(self, name: str) -> Any:
-                if _PER_RANK.fullmatch(name) and name not in present:
-                    objections.append(f"it reads {name}")
-                return super().__getitem__(name)
+    def remove_temporary_folders(self) -> None:
+        for folder in self._temporary_folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
-        class Arguments(list[str]):
-            def __getitem__(self, index: Any) -> Any:
-                objections.extend(["it reads sys.argv"] if index != 0 else [])
-                return super().__getitem__(index)
 
-            def __iter__(self) -> Iterator[str]:
-                objections.append("it reads sys.argv")
-                return super().__iter__()
+def has_own_start_up_code() -> bool:
+    """Whether the user has Python run code at each start. A fork would skip it, and it may set a seed, for one."""
+    files = module_files()
+    return any(name in files and not _is_trusted(files[name], ()) for name in ("sitecustomize", "usercustomize"))
 
-            def __contains__(self, word: object) -> bool:
-                return word in list(iter(self))
 
-            def __len__(self) -> int:
-                return sum(1 for _ in self)
+def _is_trusted(path: str, trusted: Collection[str]) -> bool:
+    installed = _INSTALLED.search(path)
+    return installed[1] in trusted if installed else path.startswith(_STANDARD_LIBRARY)
 
-        present = set(os.environ)
-        os.environ.__class__, sys.argv = Environment, Arguments(argv)
-        sys.meta_path.insert(0, self)
+
+def cuda_problem() -> str:
+    """Why CUDA does not start in a fork of this process, or nothing. Only a throwaway child shows that for sure."""
+    torch: Any = sys.modules.get("torch")
+    if not torch or not (torch.version.cuda or torch.version.hip):
+        return ""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        signal.alarm(_CUDA_PATIENCE)
         try:
-            yield
-        finally:
-            os.environ.__class__, sys.argv = environ, argv
-            sys.meta_path.remove(self)
+            torch.cuda.init()
+            torch.cuda.get_device_properties(0)
+        except BaseException as error:
+            os.write(writing, f"{type(error).__name__}: {error}"[:500].encode(errors="replace"))
+        os._exit(0)
+    os.close(writing)
+    with open(reading, errors="replace") as said:
+        problem = said.read()
+    return "the trial was killed" if os.waitpid(child, 0)[1] else problem
 
 
 @contextlib.contextmanager
 def _captured() -> Iterator[list[bytes]]:
     """Afterwards the list holds what was written to standard output and error meanwhile."""
     printed, original = list[bytes](), os.dup(1)
-    with open(os.memfd_create("output"), "w+b") as file:
+    # Not os.memfd_create, which conda's Python may lack. Without `dir`, tempfile would settle on its folder too soon.
+    with tempfile.TemporaryFile(dir=os.path.dirname(__file__)) as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
         try:

@@ -1,17 +1,15 @@
 """A rank that was forked from the waiting Python sees what a fresh one does."""
 
 import json
-import subprocess
-import sys
+import random
 
 import psutil
 import pytest
-import tomli_w
 
 from rankdeck.runner.rank.start.leading_imports import leading_imports
 from tests.lab import wait_until
 
-# An installed package that says in which process it was imported.
+# A package that says in which process it was imported. Made-up packages take the names of listed ones.
 MARK = """
 import atexit, os, signal, sys, warnings
 PID, FLAVOUR, VERSION = os.getpid(), os.environ.get("FLAVOUR"), 1
@@ -24,7 +22,7 @@ atexit.register(print, "mark leaves")
 OBSERVER = """
 '''A docstring.'''
 import atexit, gc, json, multiprocessing, os, random, resource, signal, sys, threading
-import mark
+import sklearn as mark
 import numpy, psutil, torch
 from torch.utils.data import DataLoader
 import helper
@@ -62,53 +60,9 @@ print("is", "warm" if mark.PID != os.getpid() else "fresh", {shown})
 """
 
 
-class Local:
-    """A project whose one node is this machine."""
-
-    def __init__(self, folder):
-        self.folder, self.packages = folder / "project", folder / "site-packages"
-        self.folder.mkdir()
-        self.packages.mkdir()
-        self.install(mark=MARK)
-
-    def install(self, **modules):
-        for name, text in modules.items():
-            (self.packages / f"{name}.py").write_text(text)
-
-    def write(self, script, nproc=1, env=None, **job):
-        (self.folder / "train.py").write_text(script)
-        env = {"PYTHONPATH": f"lib:{self.packages}", "PYTHONDONTWRITEBYTECODE": "1", **(env or {})}
-        config = {
-            "nodes": {"a": {"local": True, "python": sys.executable, "nproc": nproc}},
-            "jobs": {"train": {"command": "train.py", "launcher": "env", "env": env, **job}},
-        }
-        (self.folder / "cluster.toml").write_text(tomli_w.dumps(config))
-
-    def rankdeck(self, *words):
-        command = [sys.executable, "-m", "rankdeck.tui", *words]
-        return subprocess.run(command, cwd=self.folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-
-    def said(self, *words, start="is "):
-        lines = [line.partition(" | ")[2] for line in self.rankdeck(*words).stdout.splitlines()]
-        return [line.removeprefix(start) for line in lines if line.startswith(start)]
-
-    def await_said(self, count):
-        return wait_until(lambda: (lines := self.said("logs"))[count - 1 :] and lines)[-1]
-
-    def waiting_pythons(self):
-        found = psutil.process_iter(["cmdline", "cwd"])
-        return [
-            each
-            for each in found
-            if "rankdeck-waiting-python" in (each.info["cmdline"] or ()) and each.info["cwd"] == str(self.folder)
-        ]
-
-
-@pytest.fixture
-def local(tmp_path):
-    yield (project := Local(tmp_path))
-    project.rankdeck("stop", "--now")
-    wait_until(lambda: not project.waiting_pythons())
+@pytest.fixture(autouse=True)
+def _mark(local):
+    local.install(sklearn=MARK)
 
 
 @pytest.mark.torch
@@ -131,67 +85,74 @@ def test_a_script_observes_the_same_both_ways(local):
 
 
 def test_a_file_that_the_script_leaves_open_in_an_imported_class_is_written_out(local):
-    local.install(other="class Log: pass")
+    local.install(peft="class Log: pass")
     writing = "other.Log.file = open('out.txt', 'w')\nother.Log.file.write('result')"
-    local.write(SHORT.format(imports="import mark, other", shown="1") + writing)
+    local.write(SHORT.format(imports="import sklearn as mark, peft as other", shown="1") + writing)
     assert local.said("run") == ["warm 1"] and (local.folder / "out.txt").read_text() == "result"
 
 
 @pytest.mark.parametrize(
-    ("imports", "package", "shown", "expected"),
+    ("package", "shown", "expected"),
     [
-        ("import mark, other", "X = 1", "other.X", "warm 1"),
-        ("os.environ['FLAVOUR'] = 'lime'\nimport mark", "", "mark.FLAVOUR", "fresh lime"),
-        ("import mark, other", "import os; X = os.environ.get('RANK')", "other.X", "warm 0"),
-        ("import mark, other", "import sys; X = sys.argv[1:]", "other.X", "warm ['word']"),
-        (
-            "import mark, other",
-            "import os; X, F = os.getpid(), open('/dev/zero')",
-            "other.X == os.getpid()",
-            "warm True",
-        ),
-        (
-            "import mark, other",
-            "import threading as t; X = t.Timer(9, int); X.daemon = True; X.start()",
-            "other.X.is_alive()",
-            "warm True",
-        ),
-        ("import mark, other", "import edited", "other.edited.PID == os.getpid()", "warm True"),
-        ("import mark, other", "try: import mine\nexcept ImportError: mine = None", "bool(other.mine)", "fresh True"),
-        ("import mine, mark", "", "mine.PID == os.getpid()", "fresh True"),
-        (
-            "import mark, other",
-            "import sys; sys.path.insert(0, '/x')",
-            "sys.path[:2] == ['/x', os.getcwd()]",
-            "warm True",
-        ),
-        ("import mark, other", "import os, sys; sys.path.append(os.path.dirname(__file__))", "1", "warm 1"),
+        ("X = 1", "other.PID != os.getpid()", "warm True"),
+        ("F = open('/dev/zero')", "other.PID == os.getpid()", "warm True"),
+        ("import threading as t; X = t.Timer(9, int); X.daemon = True; X.start()", "other.X.is_alive()", "warm True"),
+        ("import unlisted", "other.unlisted.RANK", "warm 0"),
+        ("import on_path", "other.on_path.RANK", "warm 0"),
+        ("try: import mine\nexcept ImportError: mine = None", "bool(other.mine)", "fresh True"),
+        ("import sys; sys.path.insert(0, '/x')", "sys.path[:2] == ['/x', os.getcwd()]", "warm True"),
+        ("import sys; sys.path.append(os.path.dirname(__file__))", "1", "warm 1"),
     ],
-    ids=[
-        "plain",
-        "variable",
-        "rank",
-        "argv",
-        "descriptor",
-        "thread",
-        "on-path",
-        "beside-script",
-        "own-first",
-        "path-ahead",
-        "path-twice",
+    ids=["plain", "descriptor", "thread", "unlisted", "on-path", "beside-script", "path-ahead", "path-twice"],
+)
+def test_a_listed_package_that_a_fork_would_falsify_is_left_to_the_rank(local, package, shown, expected):
+    reads_rank = "import os; RANK = os.environ.get('RANK')"
+    local.install(peft=f"import os; PID = os.getpid()\n{package}", unlisted=reads_rank)
+    (local.folder / "lib").mkdir()
+    for name in ("mine.py", "lib/on_path.py"):
+        (local.folder / name).write_text(reads_rank)
+    local.write(SHORT.format(imports="import sklearn as mark, peft as other", shown=shown))
+    assert local.said("run") == [expected]
+
+
+def test_an_unlisted_package_is_imported_by_each_rank_of_each_run(local):
+    local.install(
+        unlisted="import os, random\n"
+        "OUT, SETTING, VARIABLES = os.path.abspath('out'), open('setting').read(), dict(os.environ)\n"
+        "random.seed(7)"
+    )
+    (local.folder / "setting").write_text("mine")
+    shown = "unlisted.OUT == os.path.abspath('out'), unlisted.SETTING, unlisted.VARIABLES['RANK'], random.randrange(99)"
+    local.write(SHORT.format(imports="import random, sklearn as mark, unlisted", shown=shown))
+    assert local.said_in_sweep("n=1,2") == [f"warm True mine 0 {random.Random(7).randrange(99)}"] * 2
+
+
+@pytest.mark.parametrize(
+    ("imports", "start_up", "expected"),
+    [
+        ("os.environ['FLAVOUR'] = 'lime'\nimport sklearn as mark", None, "fresh lime"),
+        ("import sklearn as mark", "import os; os.environ['FLAVOUR'] = 'mint'", "fresh mint"),
     ],
 )
-def test_an_import_that_a_fork_would_falsify_is_left_to_the_rank(local, imports, package, shown, expected):
-    local.install(other=package)
-    (local.folder / "lib").mkdir()
-    for name in ("mine.py", "lib/edited.py"):
-        (local.folder / name).write_text("import os; PID = os.getpid()")
-    local.write(SHORT.format(imports=imports, shown=shown))
-    assert local.said("run", "--", "word") == [expected]
+def test_ranks_start_fresh_where_the_users_code_comes_first(local, imports, start_up, expected):
+    local.install(**({"sitecustomize": start_up} if start_up else {}))
+    local.write(SHORT.format(imports=imports, shown="mark.FLAVOUR"))
+    assert local.said("run") == [expected]
+
+
+def test_strings_hash_alike_in_warm_and_fresh_ranks_unless_the_job_asks_for_random(local):
+    def hashes(**job):
+        local.write(SHORT.format(imports="import sklearn as mark", shown="hash('cat')"), nproc=2, **job)
+        return [line.split() for line in local.said("run")]
+
+    (how, value), second = hashes()
+    assert how == "warm" and second == ["warm", value] and hashes(warm=False) == [["fresh", value]] * 2
+    one, other = hashes(env={"PYTHONHASHSEED": "random"})
+    assert one[0] == other[0] == "fresh" and one != other
 
 
 def test_a_restart_takes_it_over_only_while_it_fits(local):
-    def script(word, imports="import mark"):
+    def script(word, imports="import sklearn as mark"):
         return (
             SHORT.format(imports=imports, shown=f"mark.PID, mark.VERSION, mark.FLAVOUR, {word!r}") + "time.sleep(600)"
         )
@@ -202,7 +163,7 @@ def test_a_restart_takes_it_over_only_while_it_fits(local):
     local.write(script("edited"))
     local.rankdeck("restart")
     assert local.await_said(2) == f"warm {pid} 1 None edited"
-    local.install(mark=MARK.replace('"FLAVOUR"), 1', '"FLAVOUR"), 2'))
+    local.install(sklearn=MARK.replace('"FLAVOUR"), 1', '"FLAVOUR"), 2'))
     local.rankdeck("restart")
     assert local.await_said(3) == f"warm {pid} 2 None edited"
     local.write(script("edited"), env={"FLAVOUR": "mint"})
@@ -214,13 +175,9 @@ def test_a_restart_takes_it_over_only_while_it_fits(local):
 
 def test_retries_and_the_next_queued_run_import_nothing_and_draw_other_numbers(local):
     crash = "sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
-    imports = "import mark, numpy.random"
+    imports = "import sklearn as mark, numpy.random"
     local.write(SHORT.format(imports=imports, shown="mark.PID, numpy.random.rand(), os.getcwd()") + crash, restarts=1)
-    assert local.rankdeck("run", "--sweep", "n=1,2").returncode == 0
-    runs = json.loads(local.rankdeck("runs", "--json").stdout)["runs"]
-    hows, pids, numbers, folders = zip(
-        *(line.split() for run in runs for line in local.said("logs", run["id"])), strict=True
-    )
+    hows, pids, numbers, folders = zip(*(line.split() for line in local.said_in_sweep("n=1,2")), strict=True)
     assert (hows, *(len(set(each)) for each in (pids, numbers, folders))) == (("warm",) * 4, 1, 4, 2)
 
 
@@ -232,14 +189,14 @@ def _refuse(): raise RuntimeError("Cannot re-initialize CUDA in forked subproces
 cuda = types.SimpleNamespace(init=_refuse)
 """
     local.install(torch=torch)
-    local.write(SHORT.format(imports="import mark, torch", shown="1"), env={"CUDA_VISIBLE_DEVICES": "0"})
+    local.write(SHORT.format(imports="import sklearn as mark, torch", shown="1"), env={"CUDA_VISIBLE_DEVICES": "0"})
     result = local.rankdeck("run", "--force")
     assert "is fresh" in result.stdout and "ranks-start-fresh" in result.stderr and "re-initialize" in result.stderr
 
 
 def test_an_import_that_hangs_ends_with_the_run(local):
-    local.install(other="import time; time.sleep(600)")
-    local.write(SHORT.format(imports="import mark, other", shown="1"))
+    local.install(peft="import time; time.sleep(600)")
+    local.write(SHORT.format(imports="import sklearn as mark, peft as other", shown="1"))
     assert local.rankdeck("run", "--queue", "-d").returncode == 0
     wait_until(local.waiting_pythons)
 
@@ -255,22 +212,25 @@ def interrupted(listener):
 socket.socket.accept = interrupted
 signal.raise_signal(signal.SIGALRM)
 """
-    local.install(other=slow_accept)
-    local.write(SHORT.format(imports="import other, mark", shown="1"))
+    local.install(peft=slow_accept)
+    local.write(SHORT.format(imports="import peft as other, sklearn as mark", shown="1"))
     assert local.said("run") == ["warm 1"]
 
 
 def test_a_retry_finds_what_has_come_since_the_imports_and_what_they_made(local):
-    local.install(other="import tempfile; FOLDER = tempfile.TemporaryDirectory()")
+    local.install(peft="import tempfile; FOLDER = tempfile.TemporaryDirectory()")
     first = "if not os.path.exists('lib'): os.mkdir('lib'); open('lib/late.py', 'w'); sys.exit(1)\nimport late"
     local.write(
-        SHORT.format(imports=f"import mark, other\n{first}", shown="os.path.isdir(other.FOLDER.name)"), restarts=1
+        SHORT.format(
+            imports=f"import sklearn as mark, peft as other\n{first}", shown="os.path.isdir(other.FOLDER.name)"
+        ),
+        restarts=1,
     )
     assert local.said("run") == ["warm True"]
 
 
 def test_a_killed_attempt_fails_the_run(local):
-    local.write(SHORT.format(imports="import mark", shown="os.getppid()") + "time.sleep(600)")
+    local.write(SHORT.format(imports="import sklearn as mark", shown="os.getppid()") + "time.sleep(600)")
     local.rankdeck("run", "-d")
     parent = psutil.Process(int(local.await_said(1).split()[1]))
     # An orphan's parent would be a process of the machine that runs the tests.
@@ -287,7 +247,7 @@ with open("out/state.pkl", "w") as unfinished:
     os.mkdir("out/other"), open("out/other/whole.pkl", "w").close()
     time.sleep(600)
 """
-    local.write(SHORT.format(imports="import mark", shown="1") + script, shared=["out"])
+    local.write(SHORT.format(imports="import sklearn as mark", shown="1") + script, shared=["out"])
     local.rankdeck("run", "-d")
     (save,) = wait_until(
         lambda: [
@@ -300,7 +260,8 @@ with open("out/state.pkl", "w") as unfinished:
 def test_each_queued_run_has_the_variables_of_the_shell_that_queued_it(local, monkeypatch):
     wait = "while not os.path.exists(os.environ['GATE']): time.sleep(0.02)"
     local.write(
-        SHORT.format(imports="import mark", shown="mark.FLAVOUR") + wait, env={"GATE": str(local.folder / "go")}
+        SHORT.format(imports="import sklearn as mark", shown="mark.FLAVOUR") + wait,
+        env={"GATE": str(local.folder / "go")},
     )
     for flavour in ("mint", "lime"):
         monkeypatch.setenv("FLAVOUR", flavour)
@@ -311,7 +272,7 @@ def test_each_queued_run_has_the_variables_of_the_shell_that_queued_it(local, mo
 
 def test_a_killed_waiting_python_costs_only_its_speed(local):
     wait = "while not os.path.exists('go'): time.sleep(0.02)\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
-    local.write(SHORT.format(imports="import mark", shown="1") + wait, restarts=1)
+    local.write(SHORT.format(imports="import sklearn as mark", shown="1") + wait, restarts=1)
     local.rankdeck("run", "-d")
     local.await_said(1)
     local.waiting_pythons()[0].kill()
@@ -323,13 +284,15 @@ def test_a_killed_waiting_python_costs_only_its_speed(local):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ('"""Doc."""\nfrom __future__ import annotations\nN = 1\nimport a.b as c, d', ("import a.b", "import d")),
-        ("from a import b as c, d\nprint()\nimport e", ("from a import b, d",)),
-        ("import a\ntry:\n    import b\nexcept ImportError: ...\nimport c", ("import a",)),
-        ("import a\nfrom . import b\nimport c", ("import a",)),
-        ("import a\nimport train\nimport c", ("import a",)),
-        ("\ufeffimport a\r\nimport b\r\n", ("import a", "import b")),
-        ("import a\n(", ()),
+        ('"""Doc."""\nfrom __future__ import annotations\nN = 1\nimport trl.a as b, os', ("import trl.a", "import os")),
+        ("from trl import b as c, d\nprint()\nimport torch", ("from trl import b, d",)),
+        ("import trl\ntry:\n    import peft\nexcept ImportError: ...\nimport torch", ("import trl",)),
+        ("import trl\nfrom . import b\nimport torch", ("import trl",)),
+        ("import trl, wandb, torch", ("import trl",)),
+        ("import trl\nimport train\nimport torch", ("import trl",)),
+        ("from sklearn.x import train_test_split\nimport torch.testing", ("from sklearn.x import train_test_split",)),
+        ("\ufeffimport trl\r\nimport peft\r\n", ("import trl", "import peft")),
+        ("import trl\n(", ()),
     ],
 )
 def test_leading_imports_end_at_the_first_statement_that_could_change_one(tmp_path, source, expected):
