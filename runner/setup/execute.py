@@ -30,6 +30,7 @@ from ..text import duration, plural
 from .needs import TRAINER_PYTHON
 from .plan import SetupOptions, SetupPlan, describe, make_plan
 from .recipes import differences, oldest, recipe_for
+from .uv_project import LOCK
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,9 @@ class _Setup:
         self._show(node, "sending the project")
         config = self._cluster.config
         exclude = [pattern for job in config.jobs.values() for pattern in job.exclude]
+        if (project := self._plan.order.needs.uv) and project.is_locked:
+            # Many projects keep the lock file out of git.
+            exclude.append(f"!{LOCK}")
         synced = await sync_nodes(self._cluster, await list_project(config, exclude), [node], self._report)
         for finding in synced.findings:
             self._report(finding)
@@ -158,7 +162,7 @@ class _Setup:
     async def _level(self) -> None:
         """Brings all nodes to the oldest version of each package. Other Pythons, or other days, resolve differently."""
         needs = self._plan.order.needs
-        if needs.conda or needs.pin is None:
+        if needs.conda or needs.pin is None or (needs.uv and needs.uv.is_locked):
             return
         packages = self._plan.comparable(self._packages())
         differing = differences(packages)

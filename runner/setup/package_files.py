@@ -2,6 +2,7 @@
 
 import ast
 import configparser
+import glob
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -22,12 +24,19 @@ else:
     import tomli as tomllib
 
 _FOR_TRAINING = re.compile(r"(.*-)?((pre)?train(ing|er)?|fine-?tun(e|ing))(-.*)?")
+_FOR_A_BUILD = re.compile(r"(?:.*-)?(?:(cpu)(?:-?only)?|cu(?:da)?-?(\d\d)-?(\d)|cu(?:da)?-?(?:\d\d)?|gpu)")
+_NODE = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": "x86_64"}
+TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 _MALFORMED = (ValueError, TypeError, AttributeError, KeyError, RecursionError, SyntaxError, configparser.Error)
 
 
 @dataclass
 class Package:
-    """A project's dependencies. `extras` hold groups too. With `must_install`, the project is installed as editable."""
+    """A project's dependencies. `extras` hold groups too. With `must_install`, the project is installed as editable.
+
+    `uv` is the table [tool.uv] of a project that uv manages. `uv_flags` has the flags with which uv selects each of
+    `extras`, and `sourced` the lines whose package must not come from the usual index.
+    """
 
     name: str = ""
     required: list[str] = field(default_factory=list)
@@ -35,9 +44,27 @@ class Package:
     python: SpecifierSet = field(default_factory=SpecifierSet)
     must_install: bool = False
     notes: list[str] = field(default_factory=list)
+    uv: dict[str, Any] | None = None
+    uv_flags: dict[str, list[str]] = field(default_factory=dict)
+    sourced: set[str] = field(default_factory=set)
 
     def training_extras(self) -> list[str]:
-        return [name for name in self.extras if _FOR_TRAINING.fullmatch(canonicalize_name(name))]
+        """The extras that are named for training, and uv's default groups other than `dev`."""
+        default = (self.uv or {}).get("default-groups", [])
+        groups = [name for name, flags in self.uv_flags.items() if "--group" in flags and name != "dev"]
+        defaults = [name for name in groups if default == "all" or (isinstance(default, list) and name in default)]
+        named = [name for name in self.extras if _FOR_TRAINING.fullmatch(canonicalize_name(name))]
+        return [name for name in dict.fromkeys([*named, *defaults]) if name not in self.torch_extras()]
+
+    def torch_extras(self) -> dict[str, str]:
+        """The extras that each stand for a build of torch, with its flavour: `cpu`, `cu128`, or `cuda` for any."""
+        flavours = {}
+        for name in self.extras:
+            named = _FOR_A_BUILD.fullmatch(canonicalize_name(name))
+            packages = filter(None, map(parse_requirement, self.extras[name]))
+            if named and any(package.name in TORCH_FAMILY for package in packages):
+                flavours[name] = named[1] or (f"cu{named[2]}{named[3]}" if named[2] else "cuda")
+        return flavours
 
     def with_extras(self, names: Collection[str]) -> tuple[list[str], list[str]]:
         """The lines for pip, and all extras that they come from: one extra can ask for another, as `project[other]`."""
@@ -57,6 +84,14 @@ class Package:
 
         add(self.required, names)
         return lines, used
+
+
+def holds_on_a_node(marker: Marker | None) -> bool:
+    """Whether a requirement's marker holds on a node, as far as the operator can tell."""
+    try:
+        return not marker or marker.evaluate(_NODE)
+    except (ValueError, KeyError):
+        return True
 
 
 def is_package_file(path: Path) -> bool:
@@ -92,7 +127,9 @@ def _from_pyproject(path: Path) -> Package:
         python=SpecifierSet(project.get("requires-python", "")),
         must_install=bool(project) and "build-system" in document and _has_src(path),
     )
+    package.uv_flags = {name: ["--extra"] for name in package.extras}
     for name, entries in document.get("dependency-groups", {}).items():
+        package.uv_flags.setdefault(name, []).append("--group")
         itself = package.name or "project"
         group = [f"{itself}[{each['include-group']}]" if isinstance(each, dict) else each for each in entries]
         package.extras.setdefault(name, []).extend(_texts(group, name))
@@ -102,12 +139,57 @@ def _from_pyproject(path: Path) -> Package:
         files = tools.get("setuptools", {}).get("dynamic", {}).get("dependencies", {}).get("file", [])
         package.required += [f"-r {file}" for file in ([files] if isinstance(files, str) else files)]
         package.must_install = True
-    if "sources" in tools.get("uv", {}):
-        package.notes.append(f"[tool.uv.sources] in {path.name} is not read.")
-    for lock in ("poetry.lock", "uv.lock", "pdm.lock"):
+    if "uv" in tools or (path.parent / "uv.lock").is_file():
+        _add_uv(package, document, path.parent)
+    for lock in ("poetry.lock", "pdm.lock"):
         if (path.parent / lock).is_file():
             package.notes.append(f"{lock} is not read. For its exact versions, export it as requirements.txt.")
     return package
+
+
+def _add_uv(package: Package, document: dict[str, Any], folder: Path) -> None:
+    """Writes each dependency's source into its line, since the index's package of that name may be a stranger's."""
+    table = document.get("tool", {}).get("uv", {})
+    sources: dict[str, Any] = {canonicalize_name(name): value for name, value in table.get("sources", {}).items()}
+    indexes = {index.get("name"): index["url"] for index in table.get("index", ())}
+
+    def with_source(line: str, extra: str | None) -> list[str]:
+        wanted = parse_requirement(line)
+        if not wanted or wanted.name not in sources or wanted.name == canonicalize_name(package.name):
+            return [line]
+        for source in listed if isinstance(listed := sources[wanted.name], list) else [listed]:
+            only_for = source.get("extra") or source.get("group")
+            if only_for and canonicalize_name(only_for) != canonicalize_name(extra or ""):
+                continue
+            if "marker" in source and not holds_on_a_node(Marker(source["marker"])):
+                continue
+            if "index" in source:
+                if source["index"] not in indexes:
+                    raise ValueError(f"no [[tool.uv.index]] is named {source['index']}")
+                package.sourced.add(line)
+                return [f"--extra-index-url {indexes[source['index']]}", line]
+            entry = {**source, "extras": sorted(wanted.extras), "develop": source.get("editable")}
+            if source.get("workspace"):
+                entry |= {"path": _workspace_member(wanted.name, table, folder), "develop": True}
+            line = _line(wanted.name, entry | ({"markers": str(wanted.marker)} if wanted.marker else {}))
+            package.sourced.add(line)
+            break
+        return [line]
+
+    shared = [f"--extra-index-url {index['url']}" for index in table.get("index", ()) if not index.get("explicit")]
+    package.required = [*shared, *(each for line in package.required for each in with_source(line, None))]
+    for name, lines in package.extras.items():
+        package.extras[name] = [each for line in lines for each in with_source(line, name)]
+    if "project" in document and "poetry" not in document.get("tool", {}):
+        package.uv = {"package": "build-system" in document, **table}
+
+
+def _workspace_member(name: str, table: dict[str, Any], folder: Path) -> str:
+    for pattern in table.get("workspace", {}).get("members", ()):
+        for path in sorted(glob.glob(f"{pattern}/pyproject.toml", root_dir=folder)):
+            if canonicalize_name(tomllib.loads(read_text(folder / path)).get("project", {}).get("name", "")) == name:
+                return str(Path(path).parent)
+    raise ValueError(f"{name} is not among the members of its [tool.uv.workspace]")
 
 
 def _add_poetry(package: Package, table: dict[str, Any], path: Path) -> None:
@@ -157,6 +239,7 @@ def _poetry_lines(dependencies: Mapping[str, Any], poetry: Mapping[str, Any]) ->
 
 
 def _line(name: str, entry: Mapping[str, Any]) -> str:
+    """pip's line for a dependency that is given as a table, in Poetry's keys. uv's sources have much the same."""
     extras = f"[{','.join(entry['extras'])}]" if entry.get("extras") else ""
     if path := entry.get("path"):
         path = path if path.startswith((".", "/")) else f"./{path}"

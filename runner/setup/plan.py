@@ -11,10 +11,11 @@ from ..agent.setup.builds import Build, BuildTools, survey
 from ..config import Config
 from ..doctor.rules.case import comparison
 from ..doctor.torch_builds import TorchBuild
-from ..doctor.torch_choice import Hardware, choose_each, parse_pin, parse_version
+from ..doctor.torch_choice import Hardware, parse_pin, parse_version
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..tasks import on_each
+from .chooser import TorchChooser
 from .needs import find_needs
 from .recipes import TORCH_INDEX, Method, Order, choose_method, read_wheelhouse, require_room
 
@@ -88,7 +89,8 @@ async def make_plan(cluster: Cluster, options: SetupOptions) -> SetupPlan:
     torch_index = options.torch_index or TORCH_INDEX
     if not _ADDRESS.fullmatch(torch_index):
         raise UsageError("--torch-index must be an address.", f"Give a mirror of {TORCH_INDEX}.")
-    needs = find_needs(config, options.file, None if options.torch is None else parse_pin(options.torch))
+    override = None if options.torch is None else parse_pin(options.torch)
+    choices = await asyncio.to_thread(find_needs, config, options.file, override, bool(options.wheels))
     wheels = await asyncio.to_thread(read_wheelhouse, options.wheels) if options.wheels else None
     skipped = {name: why for name in nodes if (why := _reason_to_skip(config, name))}
 
@@ -107,11 +109,15 @@ async def make_plan(cluster: Cluster, options: SetupOptions) -> SetupPlan:
         machine = cluster.nodes[name].machine
         assert machine
         accounts.setdefault((machine.identity, machine.home), []).append(name)
-    torch: dict[str, TorchBuild] = {}
-    if needs.pin is not None and building:
-        machines = [_hardware(cluster, name, sharing) for sharing in accounts.values() for name in sharing]
-        torch = choose_each(machines, needs.pin, _installed(cluster, surveys), wheels.torch if wheels else None)
-    order = Order(needs, next(iter(torch.values()), None), wheels, torch_index)
+    machines = [_hardware(cluster, name, sharing) for sharing in accounts.values() for name in sharing]
+    chooser = TorchChooser(machines, _installed(cluster, surveys), wheels.torch if wheels else None, override)
+    needs, torch = chooser.among(choices)
+    order = Order(needs, next(iter(torch.values()), None), wheels, torch_index, override is not None)
+    # An environment that exists has settled the question, and a new release must not unsettle it.
+    if torch and (options.rebuild or not any(_fitting_build(each, order) for each in surveys.values())):
+        env = config.nodes[building[0]].env
+        needs, torch = await asyncio.to_thread(chooser.as_packages_demand, needs, torch, config.root, env)
+        order = dataclasses.replace(order, needs=needs, torch=next(iter(torch.values())))
     sites = {}
     for first, *others in accounts.values():
         own = dataclasses.replace(order, torch=torch.get(first))
@@ -182,4 +188,5 @@ def intention(plan: SetupPlan, node: str) -> str:
         )
     assert site.method
     python = site.method.python if "/" in site.method.python else f"Python {site.method.python}, which it fetches"
-    return f"would build with {site.method.tool} on {python}"
+    tool = site.method.tool if site.method.program else "uv, which it fetches,"
+    return f"would build with {tool} on {python}"

@@ -13,12 +13,16 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from ..agent.setup.builds import BuildTools, Interpreter
 from ..agent.setup.install import Recipe, Tool
+from ..config.requirements import parse_requirement
 from ..doctor.torch_builds import TorchBuild
 from ..doctor.torch_choice import parse_version
 from ..errors import RankdeckError, UsageError
 from ..text import size
 from .needs import TRAINER_PYTHON, Needs
+from .package_files import TORCH_FAMILY
+from .resolver import with_index_for_both
 from .special_lines import extension_name, needs_cuda
+from .uv_project import UvProject
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 _PYTHONS_TO_FETCH = (12, 11, 13, 10, 14)
@@ -65,6 +69,8 @@ class Order:
     torch: TorchBuild | None
     wheels: Wheelhouse | None = None
     torch_index: str = TORCH_INDEX
+    replaces_torch: bool = False
+    """Whether the user named a torch in place of the project's."""
 
     @property
     def digest(self) -> str:
@@ -76,6 +82,7 @@ class Order:
             str(needs.python),
             conda and (conda.specs, conda.channels),
             str(self.torch),
+            *([needs.uv.arguments, needs.uv.settings] if needs.uv else []),
         )
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
@@ -92,7 +99,10 @@ class Order:
 
 @dataclass(frozen=True)
 class Method:
-    """How one node makes its environment. `python` is a path, or a version that the tool fetches."""
+    """How one node makes its environment. `python` is a path, or a version that the tool fetches.
+
+    Without a `program`, the node first fetches uv for this one build.
+    """
 
     tool: Tool
     program: str
@@ -122,12 +132,13 @@ def choose_method(order: Order, node: str, surveys: Mapping[str, BuildTools]) ->
         sharing = sum(_minor(interpreter) in map(_minor, _fitting(order, other)) for other in surveys.values())
         return needs.has_trainer and interpreter.version not in SpecifierSet(TRAINER_PYTHON), -sharing
 
+    uv = survey.uv or ("" if needs.uv else None)
     if not needs.conda and (found := min(_fitting(order, survey), key=preference, default=None)):
-        if survey.uv:
-            return Method("uv", survey.uv, found.path, needs_pip=True)
+        if uv is not None:
+            return Method("uv", uv, found.path, needs_pip=True)
         return Method("venv", found.path, found.path, not found.brings_pip)
-    if fetchable and survey.uv and not needs.conda and not order.wheels:
-        return Method("uv", survey.uv, fetchable, needs_pip=True)
+    if fetchable and uv is not None and not needs.conda and not order.wheels:
+        return Method("uv", uv, fetchable, needs_pip=True)
     if fetchable and survey.conda and (needs.conda or not order.wheels):
         return Method("conda", survey.conda, fetchable)
     present = ", ".join(dict.fromkeys(each.version for each in survey.interpreters)) or "none that can make a venv"
@@ -163,14 +174,19 @@ def require_room(order: Order, node: str, survey: BuildTools) -> None:
 
 def pip_lines(order: Order) -> list[str]:
     """The project's lines, without indexes for an offline install, and without CUDA code for a CPU build of torch."""
-    is_cpu = order.torch is not None and order.torch.flavour == "cpu"
+    is_cpu = order.torch is not None and order.torch.flavour == "cpu" and not order.needs.uv
     lines = [line for line in order.needs.listing.requirements if not (is_cpu and needs_cuda(line))]
     return [line for line in lines if not (order.wheels and _INDEX_OPTION.match(line))]
 
 
 def recipe_for(order: Order, method: Method, workdir: str, env: Mapping[str, str]) -> Recipe:
     listing, torch = order.needs.listing, order.torch
-    requirements = pip_lines(order)
+    project, requirements = order.needs.uv, pip_lines(order)
+    if project:
+        requirements = [line for line in requirements if not _is_left_to_uv(line, project)]
+    brings_torch = bool(project and project.brings_torch)
+    # A lock file's torch from PyPI has no label, so our name for it would not match.
+    pinned = [torch.requirement] if torch and not (project and project.is_locked and brings_torch) else []
     # pip checks hashes only for a list that is whole, and wheels are built already.
     is_locked = any("--hash" in line for line in requirements)
     extensions = [] if is_locked or order.wheels else list(filter(extension_name, requirements))
@@ -181,12 +197,20 @@ def recipe_for(order: Order, method: Method, workdir: str, env: Mapping[str, str
         python=method.python,
         requirements=tuple(line for line in requirements if line not in extensions),
         extensions=tuple(extensions),
-        constraints=(*listing.constraints, *([torch.requirement] if torch else [])),
+        constraints=(*listing.constraints, *pinned),
         conda_arguments=_conda_arguments(order.needs, method.python) if method.tool == "conda" else (),
-        torch_index=f"{order.torch_index.rstrip('/')}/{torch.flavour}" if torch else None,
+        torch_index=f"{order.torch_index.rstrip('/')}/{torch.flavour}" if torch and not brings_torch else None,
+        project=project.arguments if project else (),
+        project_first=brings_torch,
+        overrides=(*pinned, *TORCH_FAMILY[1:]) if order.replaces_torch and not brings_torch else (),
         workdir=workdir if listing.uses_project else None,
-        env=dict(env),
+        env=with_index_for_both(env),
     )
+
+
+def _is_left_to_uv(line: str, project: UvProject) -> bool:
+    requirement = parse_requirement(line)
+    return project.brings_torch if requirement and requirement.name in TORCH_FAMILY else line in project.lines
 
 
 def _conda_arguments(needs: Needs, python: str) -> tuple[str, ...]:

@@ -3,12 +3,13 @@
 import collections
 import io
 import re
+import sys
 import tempfile
 import time
 import urllib.error
 import urllib.request
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -41,9 +42,12 @@ _FIXES = {
 class Recipe:
     """How to build one environment.
 
-    `program` is uv, conda or the Python that makes the venv. `python` is a path or a version, for uv.
+    `program` is uv, conda or the Python that makes the venv. Without one, uv is fetched with pip.
+    `python` is a path or a version, for uv.
     `extensions` are requirements that import torch as they build, and so come last.
     With `wheels`, a folder on the node, no index is asked. Paths in `requirements` start at `workdir`.
+    `project` are the arguments with which uv installs a project of its own kind, after `requirements` unless it is
+    `project_first`. `overrides` replace what that project says of the same packages.
     """
 
     digest: str
@@ -54,6 +58,9 @@ class Recipe:
     constraints: tuple[str, ...] = ()
     extensions: tuple[str, ...] = ()
     conda_arguments: tuple[str, ...] = ()
+    project: tuple[str, ...] = ()
+    project_first: bool = False
+    overrides: tuple[str, ...] = ()
     torch_index: str | None = None
     wheels: str | None = None
     workdir: str | None = None
@@ -85,6 +92,8 @@ def build(project: str, recipe: Recipe, pip: bytes = b"", amend: str | None = No
             with tempfile.TemporaryDirectory(dir=parent, prefix=builds.PREFIX) as scratch:
                 folder = Path(f"{scratch}-env") if is_new else parent / Path(waiting or "").name
                 installer = _Installer(recipe, folder, Path(scratch), parent / "setup.log")
+                if not recipe.program:
+                    yield from installer.fetch_uv(pip)
                 if is_new:
                     yield from installer.create(pip)
                 with builds.unmarked(folder):
@@ -124,15 +133,21 @@ def _answers(url: str, env: dict[str, str]) -> bool:
 class _Installer:
     def __init__(self, recipe: Recipe, folder: Path, scratch: Path, log: Path) -> None:
         self._recipe, self._folder, self._scratch, self._log = recipe, folder, scratch, log
-        self._python = str(folder / "bin/python")
+        self._program, self._python = recipe.program, str(folder / "bin/python")
         self._advice = self._said = ""
         log.write_bytes(b"")
 
+    def fetch_uv(self, pip: bytes) -> Iterator[Step | None]:
+        yield Step("fetching uv, which the project needs", True)
+        zipfile.ZipFile(io.BytesIO(pip)).extractall(self._scratch / "pip")
+        self._advice = "Install uv there, for example in ~/.local/bin."
+        command = [sys.executable, "-I", str(self._scratch / "pip/pip"), "install", "--no-input", "--no-user"]
+        yield from self._run("Fetching uv", [*command, "--only-binary=uv", "--target", str(self._scratch / "uv"), "uv"])
+        self._program, self._advice = str(self._scratch / "uv/bin/uv"), ""
+
     def create(self, pip: bytes) -> Iterator[Step | None]:
         recipe, folder = self._recipe, str(self._folder)
-        yield Step(
-            f"making the environment with {Path(recipe.program).name if recipe.tool != 'venv' else 'venv'}", True
-        )
+        yield Step(f"making the environment with {Path(self._program).name if recipe.tool != 'venv' else 'venv'}", True)
         arguments = {
             "uv": [
                 "venv",
@@ -145,7 +160,7 @@ class _Installer:
             "venv": ["-I", "-m", "venv", *(["--without-pip"] if pip else []), folder],
             "conda": ["create", "--yes", "--prefix", folder, *recipe.conda_arguments],
         }
-        yield from self._run("Making the environment", [recipe.program, *arguments[recipe.tool]])
+        yield from self._run("Making the environment", [self._program, *arguments[recipe.tool]])
         if pip:
             zipfile.ZipFile(io.BytesIO(pip)).extractall(next(self._folder.glob("lib/python*/site-packages")))
             # Without it, `rankdeck exec -- pip ...` would find the system's, and change another Python.
@@ -155,10 +170,37 @@ class _Installer:
 
     def fill(self) -> Iterator[Step | None]:
         recipe = self._recipe
+        if recipe.project and recipe.project_first:
+            yield from self._install_project()
+        if recipe.requirements or recipe.extensions:
+            yield from self._install_requirements()
+        if recipe.project and not recipe.project_first:
+            yield from self._install_project()
+        self._advice = "This build of torch does not run there. Name another with --torch."
+        yield Step("importing torch")
+        yield from self._run("Importing torch", [self._python, "-I", "-c", _TRY_TORCH])
+
+    def _install_project(self) -> Iterator[Step | None]:
+        recipe, self._advice = self._recipe, ""
+        argv = [self._program, *recipe.project, "--python", self._python]
+        if recipe.project[0] != "sync":
+            argv += [*self._listed("-c", recipe.constraints), *self._listed("--override", recipe.overrides)]
+        yield Step("installing the project with uv", True)
+        try:
+            yield from self._run("Installing the project", argv)
+        except Refusal:
+            if recipe.project_first or not _BUILD_WANTS_TORCH.search(self._said):
+                raise
+            yield Step("a package needs torch in order to build; building against torch", True)
+            yield from self._install([self._program, "pip", "install", "--python", self._python], list(_BUILD_TOOLS))
+            yield from self._run("Installing the project", [*argv, "--no-build-isolation"])
+
+    def _install_requirements(self) -> Iterator[Step | None]:
+        recipe = self._recipe
         argv = [self._python, "-I", "-m", "pip", "install", "--no-compile", "--no-input", "--no-user"]
         if recipe.tool == "uv":
             # As pip does. Otherwise the old copies of common packages on an extra index would hide the current ones.
-            argv = [recipe.program, "pip", "install", "--python", self._python, "--index-strategy", "unsafe-best-match"]
+            argv = [self._program, "pip", "install", "--python", self._python, "--index-strategy", "unsafe-best-match"]
         sources = []
         if recipe.wheels:
             argv += ["--no-index", "--find-links", recipe.wheels]
@@ -186,23 +228,23 @@ class _Installer:
         if last:
             yield Step("building against torch", True)
             yield from self._install([*argv, "--no-build-isolation"], [*sources, *last])
-        self._advice = "This build of torch does not run there. Name another with --torch."
-        yield Step("importing torch")
-        yield from self._run("Importing torch", [self._python, "-I", "-c", _TRY_TORCH])
 
     def _install(self, argv: list[str], requirements: list[str]) -> Iterator[Step | None]:
-        for flag, lines in (("-r", requirements), ("-c", list(self._recipe.constraints))):
-            if lines:
-                listing = self._scratch / f"list{flag}.txt"
-                listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
-                argv = [*argv, flag, str(listing)]
-        yield from self._run("Installing the packages", argv)
+        lists = [*self._listed("-r", requirements), *self._listed("-c", self._recipe.constraints)]
+        yield from self._run("Installing the packages", [*argv, *lists])
+
+    def _listed(self, flag: str, lines: Sequence[str]) -> list[str]:
+        """The arguments that pass `lines` in a file, if there are any."""
+        listing = self._scratch / f"list{flag}.txt"
+        listing.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return [flag, str(listing)] if lines else []
 
     def _run(self, what: str, argv: list[str]) -> Iterator[Step | None]:
         recipe = self._recipe
         env = {
             **recipe.env,
             "TMPDIR": str(self._scratch),
+            "UV_PROJECT_ENVIRONMENT": str(self._folder),
             "NO_COLOR": "1",
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             # Either would send the packages into a folder of the user's.

@@ -14,9 +14,11 @@ from rankdeck.runner.config import parse_config
 from rankdeck.runner.doctor.torch_builds import TorchBuild
 from rankdeck.runner.doctor.torch_choice import Hardware, choose, parse_pin
 from rankdeck.runner.errors import RankdeckError, UsageError
+from rankdeck.runner.setup.chooser import TorchChooser
 from rankdeck.runner.setup.needs import FILES, find_needs
 from rankdeck.runner.setup.recipes import Method, Order, choose_method, pip_lines, recipe_for
 from tests.inputs import each_input
+from tests.wheels import make_wheel
 
 TRAINER = "-m rankdeck.runner.train"
 CONDA = """\
@@ -41,7 +43,7 @@ def needs_of(tmp_path):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text)
         config = parse_config(f'[nodes.a]\n[jobs.x]\ncommand = "{command}"\n', tmp_path / "cluster.toml")
-        return find_needs(config, override=torch and parse_pin(torch))
+        return find_needs(config, override=torch and parse_pin(torch))[0]
 
     return find
 
@@ -134,9 +136,14 @@ def test_environment_yml(needs_of):
 
 
 @each_input("requirements-")
-def test_a_stored_list(needs_of, text, case):
-    needs = needs_of({case["save_as"]: text})
-    seen = {"build": chosen(needs), "says": " ".join([needs.source, *needs.notes])}
+def test_a_stored_list(needs_of, tmp_path, text, case):
+    make_wheel(tmp_path / "index", "xformers", "0.0.26.post1", requires=["torch==2.3.0"])
+    for version in ("2.3.0", "2.13.0"):
+        make_wheel(tmp_path / "index", "torch", version)
+    (tmp_path / "uv.toml").write_text('no-index = true\nfind-links = ["index"]\n')
+    chooser = TorchChooser([Hardware("plain")])
+    needs, torch = chooser.as_packages_demand(*chooser.among([needs_of({case["save_as"]: text})]), tmp_path, {})
+    seen = {"build": str(torch["plain"]), "says": " ".join([needs.source, *needs.notes, *needs.listing.requirements])}
     seen["pip_has"] = seen["pip_lacks"] = "\n".join(needs.listing.requirements)
     for key, pattern in case["expect"]["any_of"].items():
         assert bool(re.search(pattern, seen[key])) == (key != "pip_lacks"), key
@@ -260,6 +267,11 @@ def test_the_trainer_asks_for_python_3_11_only_with_a_language_model(needs_of):
         choose_method(order, "a", {"a": old})
     assert choose_method(order, "a", {"a": BuildTools(old.interpreters, uv="/uv")}) == Method("uv", "/uv", "3.12", True)
     assert choose_method(order, "a", {"a": BuildTools(old.interpreters, conda="/c")}) == Method("conda", "/c", "3.12")
+
+
+def test_the_trainers_packages_are_only_for_the_trainer(needs_of):
+    assert needs_of({}).listing.requirements == ["numpy", "torch"]
+    assert "tensorboard" in needs_of({}, TRAINER).listing.requirements
 
 
 def test_nodes_take_the_python_that_they_share_and_torch_supports(needs_of):
