@@ -4,15 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from typing import ClassVar, Generic, TypeVar
 
-from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.geometry import Region
 from textual.screen import ModalScreen
-from textual.strip import Strip
 
 from ..keys import bindings
-from ..widgets.backdrop import backdrop
 from ..widgets.bars import Bar
 from ..widgets.lines import Page
 from ..widgets.painted import Painted
@@ -45,13 +41,6 @@ class Dialog(ModalScreen[None], Generic[T]):
             yield from self.body()
             yield (bar := Bar("buttons"))
         bar.show([([(key, "key"), (f" {label}   ", "")], action) for key, label, action in self._buttons])
-
-    def render_lines(self, crop: Region) -> list[Strip]:
-        return backdrop(self.app)[crop.y : crop.bottom]
-
-    def on_screen_resume(self, event: events.ScreenResume) -> None:
-        # Its styles were applied a moment ago.
-        event.refresh_styles = False
 
     def action_answer(self, answer: T | None) -> None:
         if self.app.screen is self:

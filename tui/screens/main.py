@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from textual import events
 from textual.app import ComposeResult
+from textual.widget import Widget
 
 from ...runner.runs.breakpoints import waiting_ranks
 from ...runner.text import plural
@@ -13,7 +14,6 @@ from ..render import findings, grid
 from ..render import run as run_text
 from ..render.charts import run_charts
 from ..render.line import Line, clip, joined, paragraph
-from ..widgets.holder import Holder
 from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
 from ..widgets.plots import Plots
@@ -41,7 +41,7 @@ class MainView(View):
         self._rows: list[grid.RowKey] = []
         self._grid = Table("grid", "panel")
         self._summary, self._findings = Page("summary", "panel"), Page("findings", "panel")
-        self._middle = Holder(self._summary, self._findings, id="middle")
+        self._middle = Widget(self._summary, self._findings, id="middle")
         self._plots = Plots()
         self._log = LogView(self.state.pacer)
         self._prompt = Prompt()

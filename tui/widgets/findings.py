@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from textual.widget import Widget
+
 from ...runner.findings import Finding
 from ..render import findings
 from ..render.line import joined
-from .holder import Holder
 from .lines import Page, Table
 
 
-class FindingList(Holder):
+class FindingList(Widget):
     def __init__(self, id: str = "finding-list") -> None:
         self.table, self.details = Table(classes="panel list", pinned=0), Page(classes="panel")
         super().__init__(self.table, self.details, id=id)

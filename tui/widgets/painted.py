@@ -1,15 +1,25 @@
-"""The base of every widget that draws its own lines, and repaints only those that changed."""
+"""The base of every widget that shows lines of text with roles, as `render/` makes them."""
 
 from collections.abc import Mapping
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
+from rich.segment import Segment
 from rich.style import Style
+from rich.text import Text
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ..render.line import BLANK, Line
-from .brush import Brush, Row
+from ..render.line import BLANK, Line, Role, Span, flat
+
+_IN_TITLE: dict[Role, Role] = {"": "strong", "muted": ""}
+
+
+class _Row(NamedTuple):
+    spans: tuple[Span, ...]
+    selected: bool
+    shift: int
+    thumb: bool
 
 
 class Themed(Protocol):
@@ -23,9 +33,7 @@ class Themed(Protocol):
 class Painted(Widget):
     """A widget that draws lines of text.
 
-    Subclasses give `visible_lines`, and call `repaint` when those may have changed.
-
-    `area` is the room for text. Textual's own way to draw lines and borders is much slower.
+    Subclasses give `visible_lines`, and call `repaint` when those may have changed. `area` is the room for text.
     """
 
     ALLOW_SELECT = False
@@ -33,9 +41,12 @@ class Painted(Widget):
     def __init__(self, id: str | None = None, classes: str | None = None) -> None:
         super().__init__(id=id, classes=classes)
         self.area = Size(0, 0)
-        self._drawn: list[Row] = []
-        self._brush: Brush | None = None
+        self._drawn: list[_Row] = []
         self._titles: tuple[Line, Line] = (BLANK, BLANK)
+
+    @property
+    def _roles(self) -> Mapping[str, Style]:
+        return cast(Themed, self.app).roles
 
     def visible_lines(self) -> list[Line]:
         return []
@@ -57,7 +68,7 @@ class Painted(Widget):
         lines, before = self.visible_lines(), self._drawn
         selected, shift, thumb = self.selected_row(), self.shift(), self._thumb()
         lines += [BLANK] * (self.area.height - len(lines))
-        self._drawn = [Row(tuple(line), y == selected, shift, y in thumb) for y, line in enumerate(lines)]
+        self._drawn = [_Row(tuple(line), y == selected, shift, y in thumb) for y, line in enumerate(lines)]
         # A new size has every line drawn anyway.
         if before and (changed := [y for y, row in enumerate(self._drawn) if [row] != before[y : y + 1]]):
             width = self.area.width + self.gutter.right
@@ -74,16 +85,20 @@ class Painted(Widget):
 
     def set_title(self, title: Line, subtitle: Line = BLANK) -> None:
         if (title, subtitle) != self._titles:
-            self._titles, gutter = (title, subtitle), self.gutter
-            edges = (-gutter.top, self.area.height + gutter.bottom - 1)
-            self.refresh(*(Region(-gutter.left, y, self.outer_size.width, 1) for y in edges))
+            self._titles = title, subtitle
+            self._style_titles()
+
+    def _style_titles(self) -> None:
+        (title, subtitle), roles = self._titles, self._roles
+        self.border_title = Text.assemble(*((flat(text), roles[_IN_TITLE.get(role, role)]) for text, role in title))
+        self.border_subtitle = Text.assemble(*((flat(text), roles[role or "muted"]) for text, role in subtitle))
 
     def on_resize(self) -> None:
         self._fit()
 
     def _fit(self) -> None:
         if (area := self.scrollable_content_region.size) and area != self.area:
-            self.area, self._drawn, self._brush = area, [], None
+            self.area, self._drawn = area, []
             self.reflow()
 
     def reflow(self) -> None:
@@ -92,19 +107,25 @@ class Painted(Widget):
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._brush = None
+        if any(self._titles):
+            self._style_titles()
 
     def render_line(self, y: int) -> Strip:
-        return Strip.blank(self.area.width, self.rich_style)
+        row = self._drawn[y] if y < len(self._drawn) else _Row((), False, 0, False)
+        base, roles = self.rich_style, self._roles
+        cursor = roles["cursor" if row.selected else ""]
+        strip = Strip(Segment(flat(text), base + roles[role] + cursor) for text, role in row.spans)
+        return strip.crop_extend(row.shift, row.shift + self.area.width, base + cursor).simplify()
 
     def render_lines(self, crop: Region) -> list[Strip]:
         # The first paint comes before the Resize event, and would otherwise be an empty one.
         self._fit()
-        (width, height), gutter = self.region.size, self.gutter
-        if width <= gutter.width or not 0 < height - gutter.height <= len(self._drawn):
-            return super().render_lines(crop)
-        if not self._brush:
-            (empty,) = super().render_lines(Region(0, gutter.top, width, 1))
-            self._brush = Brush(self, empty, cast(Themed, self.app).roles)
-        strips = self._brush.strips(self._drawn[: height - gutter.height], *self._titles)[crop.y : crop.bottom]
-        return strips if crop.width == width else [strip.crop(crop.x, crop.right) for strip in strips]
+        strips = super().render_lines(crop)
+        if self.styles.border_right[0] and crop.right == self.outer_size.width:
+            thumb = Strip([Segment("┃", self.rich_style + self._roles["muted"])])
+            for line_filter in self.get_line_filters():
+                thumb = thumb.apply_filter(line_filter, self.background_colors[1])
+            for y, row in enumerate(self._drawn, self.gutter.top - crop.y):
+                if row.thumb and 0 <= y < len(strips):
+                    strips[y] = strips[y].crop(0, crop.width - 1) + thumb
+        return strips
