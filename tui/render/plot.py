@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 
 from .charts import Chart, Series
-from .frame import bottom_edge, top_edge
-from .line import Line, Role, Span, cell, joined, paragraph
+from .line import Line, Role, Span, cell, clip, joined, length, paragraph
 from .units import figure
 
 CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "strong", "trend", "moss")
@@ -13,6 +12,7 @@ _BRAILLE = 0x2800
 # A cell's dots by their column, then by their row from the top.
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 _Range = tuple[float, float]
+_IN_TITLE: dict[Role, Role] = {"": "strong", "muted": ""}
 
 
 def framed(chart: Chart, inside: list[Line], width: int, height: int) -> list[Line]:
@@ -20,9 +20,9 @@ def framed(chart: Chart, inside: list[Line], width: int, height: int) -> list[Li
     legend = joined(([(f"─ {label}", _role(at))] for at, label in enumerate(chart.labels)), " ")
     rows = [*inside, *[[cell("", width - 4)]] * height][: height - 2]
     return [
-        top_edge([(chart.title, "")], width),
+        _top_edge([(chart.title, "")], width),
         *([("│ ", "border"), *row, (" │", "border")] for row in rows),
-        bottom_edge(legend, width),
+        _bottom_edge(legend, width),
     ]
 
 
@@ -110,3 +110,17 @@ class _Canvas:
                     text, shown = "", role
                 text, end = text + " " * (column - end) + chr(_BRAILLE + dots), column + 1
             yield [*spans, (text + " " * (self._width - end), shown)]
+
+
+def _top_edge(title: Line, width: int) -> Line:
+    label = _label([(text, _IN_TITLE.get(role, role)) for text, role in title], width)
+    return [("╭─", "border"), *label, ("─" * (width - 3 - length(label)) + "╮", "border")]
+
+
+def _bottom_edge(subtitle: Line, width: int) -> Line:
+    label = _label([(text, role or "muted") for text, role in subtitle], width)
+    return [("╰" + "─" * (width - 3 - length(label)), "border"), *label, ("─╯", "border")]
+
+
+def _label(line: Line, width: int) -> Line:
+    return [(" ", ""), *clip(line, width - 6), (" ", "")] if length(line) and width > 6 else []
