@@ -1,4 +1,4 @@
-"""What format 1 stored, and what its keepers say, as recorded in tests/data/run-v1."""
+"""What releases stored, and what their keepers say, as recorded in tests/data."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,9 @@ from pathlib import Path
 from tests.lab import wait_until
 
 RECORDED = Path(__file__).parents[1] / "data/run-v1"
+QUEUE = RECORDED.with_name("queue-65870bb")
+"""The homes of two nodes and an operator, after a power cut. One run had failed, one trained, one was cancelled, and
+two waited. `runs.json` is what that commit printed just before."""
 STATE = ".local/state/rankdeck/recorded/runs"
 # A keeper of format 1 as far as an operator can tell: its lock, and its answers on its control socket.
 OLD_KEEPER = """
@@ -59,3 +62,25 @@ def test_an_older_keeper_can_be_read_and_stopped(make_lab):
     assert "train.py:1" in lab.rankdeck("stacks", check=True).stdout
     assert "is stopped" in lab.rankdeck("stop", check=True).stderr
     assert keeper.wait(60) == 0
+
+
+def test_a_stored_queue_goes_on_with_its_frozen_code(make_lab):
+    lab = make_lab(2)
+    for host in (lab.operator, *lab.hosts):
+        host.write("home.tar.gz", (QUEUE / f"{host.name}.tar.gz").read_bytes())
+        host.run("tar", "xpf", "home.tar.gz")
+    lab.operator.write("project/train.py", "raise SystemExit('not the frozen code')")
+    # Each run has its name as its one argument. The newest comes first.
+    states = {"last": "succeeded", "next": "succeeded", "cancel": "stopped", "hold": "failed", "fail": "failed"}
+    then = dict(zip(states, json.loads((QUEUE / "runs.json").read_text())["runs"], strict=True))
+
+    lab.rankdeck("wait", then["last"]["id"], check=True)
+    now = dict(zip(states, json.loads(lab.rankdeck("runs", "--json", check=True).stdout)["runs"], strict=True))
+    assert {name: run["state"] for name, run in now.items()} == states
+    for name in ("fail", "cancel"):
+        assert {key: now[name][key] for key in then[name] if key != "findings"}.items() <= then[name].items()
+    assert now["fail"]["findings"][0]["summary"] == then["fail"]["findings"][0]["summary"]
+    again = lab.rankdeck("retry", then["cancel"]["id"], check=True).stdout.strip()
+    lab.rankdeck("wait", again, check=True)
+    for run, name in ((again, "cancel"), (then["next"]["id"], "next")):
+        assert f"frozen code runs {name}" in lab.rankdeck("logs", run, check=True).stdout
