@@ -34,6 +34,17 @@ _IDS_AND_FIXES = {
     "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),
     "stalled": ("rank-stalled", _STALL_ADVICE),
     "repeats": ("rank-failed", "More attempts would fail alike. The first finding names the error."),
+    "own-group": (
+        "ranks-never-met",
+        'If the command starts a torchrun, set launcher = "node", and take --standalone, --nnodes, --node-rank and '
+        "--master-addr off that line. Replace `accelerate launch` or `deepspeed` with a plain `torchrun`. "
+        "A script must let init_process_group read its rank and address from the environment.",
+    ),
+    "no-group": (
+        "ranks-never-met",
+        "The script must call init_process_group. On a CPU, Hugging Face's Trainer does so only with use_cpu=True. "
+        'Run a script for one machine with --nodes {node}. To give each rank a model of its own, set launcher = "env".',
+    ),
     "log-truncated": ("log-truncated", "Free some space on {node}, or have the script print less."),
     "code-changed": ("code-changed", "Those files have changed since. `rankdeck restart` picks up your edits."),
     "on-finish": ("on-finish-failed", "Try the job's `on_finish` command by hand on {node}."),

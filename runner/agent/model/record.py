@@ -34,6 +34,8 @@ IncidentKind = Literal[
     "frozen",
     "stalled",
     "repeats",
+    "own-group",
+    "no-group",
     "log-truncated",
     "code-changed",
     "on-finish",
