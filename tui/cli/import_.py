@@ -25,7 +25,7 @@ def import_(
         str | None, typer.Option("--command", metavar="TEXT", help="The job's script and arguments.")
     ] = None,
     launcher: Annotated[
-        str | None, typer.Option("--launcher", metavar="NAME", help="torchrun (the default), env or mpirun.")
+        str | None, typer.Option("--launcher", metavar="NAME", help="torchrun (the default), node, env or mpirun.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the tables instead of writing them.")] = False,
 ) -> None:
