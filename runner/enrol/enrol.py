@@ -11,7 +11,7 @@ from pathlib import Path
 
 import asyncssh
 
-from ..agent.setup import authorized_keys
+from ..agent.tunnel import key_lines
 from ..config import FILE_NAME, Config, load_config
 from ..config.target import parse_target
 from ..errors import RankdeckError, UsageError
@@ -208,7 +208,7 @@ async def _offer_key(cluster: Cluster, node: str, consent: Consent, report: Repo
     if key is None:
         key = _make_key(Path(path))
         report(f"Made the key {path}.")
-    await cluster.agent(node).call(authorized_keys.authorize, key.export_public_key().decode().strip())
+    await cluster.agent(node).call(key_lines.authorize, key.export_public_key().decode().strip())
     (await cluster.dialer.connect(entry.target, entry.identity_file)).close()
     if cluster.dialer.used_password(entry.target):
         raise RankdeckError(

@@ -1,1 +1,1 @@
-"""Gets a node ready: the user's key, and the environment that `rankdeck setup` builds."""
+"""Builds the environments of `rankdeck setup` on a node."""

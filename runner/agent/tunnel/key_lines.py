@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..base.files import whole_file
+from ..base.files import private, whole_file
 from ..base.wire import Refusal
 from ..model.tunnel_plan import TunnelNode
 from .listeners import listeners
@@ -54,6 +54,22 @@ def allow(node: TunnelNode, command: str = "false") -> None:
             f"The tunnel's key cannot be added to {authorized_keys()}: {error.strerror}.",
             "Make that file and its folder writable for the user, and leave some free space there.",
         ) from None
+
+
+def authorize(public_key: str) -> None:
+    """Let the user's own key in for good, as ssh-copy-id does. A key that is there already is not added again."""
+    path = authorized_keys()
+    blob = public_key.split()[1].encode()
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with locked(), open(path, "a+b", opener=private) as file:
+            file.seek(0)
+            present = file.read()
+            if not any(blob in line.split() for line in present.splitlines() if not line.startswith(b"#")):
+                gap = b"\n" if present and not present.endswith(b"\n") else b""
+                file.write(gap + public_key.encode() + b"\n")
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror}.", "Check its owner and permissions.") from None
 
 
 def was_removed(public_key: str) -> bool:

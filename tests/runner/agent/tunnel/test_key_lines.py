@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent.base.wire import Refusal
 from rankdeck.runner.agent.model.tunnel_plan import ENTRY, TunnelNode
-from rankdeck.runner.agent.setup.authorized_keys import authorize
 from rankdeck.runner.agent.tunnel import key_lines
+from rankdeck.runner.agent.tunnel.key_lines import authorize
 
 KEY = "ssh-ed25519 AAAArun"
 USERS = b"ssh-ed25519 AAAAmine ann@caf\xe9\r\n\n# rankdeck-tunnel@box\nssh-rsa AAAAold"
