@@ -14,6 +14,8 @@ START_RUNS = [
     "config/test_identity.py",
     "nodes/test_session.py",
     "rank/hooks/test_compress.py",
+    "rank/hooks/test_timing.py",
+    "rank/hooks/test_balance.py",
     "rank/start/test_shim.py",
     "rank/start/test_own_code.py",
     "rank/start/test_warm.py",

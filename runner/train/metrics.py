@@ -170,9 +170,12 @@ class Metrics:
                 self._for_ranks, self._ranks_at = [], now
 
     def write(self, result: StepResult, extra: dict[str, float]) -> None:
+        extra = {name: value for name, value in extra.items() if math.isfinite(value)}
+        if extra and self._group.rank == 0:
+            send("progress", ProgressEvent(result.step, self._steps, metrics=extra))
         if self._file is None:
             return
-        record = record_of(result) | {name: value for name, value in extra.items() if math.isfinite(value)}
+        record = record_of(result) | extra
         try:
             self._file.write(json.dumps(record).encode() + b"\n")
             if self._board:
