@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from ..events import tell
+from .steps import clock
 
 T = TypeVar("T")
 _INTERVAL = 1.0
@@ -31,6 +32,7 @@ def _report_changes(events: str, main_thread: int) -> None:
     before = reported = None
     while True:
         time.sleep(_INTERVAL)
+        clock.report()
         now = _position(sys._current_frames().get(main_thread)), counter.ask((None, 0, False))
         (_, place, waiting), (count, in_all_groups, spins) = now
         # NCCL's calls return at once. The script then waits wherever it next needs the GPU, as in `loss.item()`.

@@ -15,7 +15,7 @@ import sys
 import types
 
 from ..events import open_pipe, pipe_path, tell
-from ..hooks import pulse
+from ..hooks import pulse, steps
 from . import own_code
 
 # A real-time signal, as scripts and schedulers have their own uses for SIGUSR1 and SIGUSR2.
@@ -45,6 +45,7 @@ def run_rank(printed: bytes = b"") -> None:
     faulthandler.register(_STACK_SIGNAL, open_pipe(pipe_path(f"{local_rank}.stack")))
     tell(events, "hello", pid=os.getpid(), signal=_STACK_SIGNAL)
     pulse.start(events)
+    steps.clock.start(events)
     rank = os.getpid()
     try:
         if mode := os.environ.pop("RANKDECK_COMPRESS", None):

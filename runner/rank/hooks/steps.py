@@ -1,0 +1,79 @@
+"""The step clock: counts a rank's optimizer steps through torch's global hooks, and tells the keeper."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..events import tell
+from .late_imports import when_imported
+
+_CLOCK_OF_FILES = 5
+"""CLOCK_REALTIME_COARSE, from which Linux dates files."""
+_SECONDS_BETWEEN_REPORTS = 0.25
+
+
+class StepClock:
+    """`listeners` are called with the count after each step. A GAN's two optimizers take one step together."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.listeners: list[Callable[[int], object]] = []
+        self._events, self._pid, self._due = "", 0, 0.0
+        self._in_step = self._had_state = False
+        self._stepped: set[int] = set()
+        self._unreported: collections.deque[float] = collections.deque(maxlen=2000)
+
+    def start(self, events: str) -> None:
+        self._events, self._pid = events, os.getpid()
+        when_imported("torch.optim.optimizer", self._hook)
+        atexit.register(self.report)
+
+    def _hook(self, optimizers: Any) -> None:
+        def unless_compiled(hook: Callable[[Any], None]) -> Callable[..., None]:
+            def call(optimizer: Any, *_: Any) -> None:
+                # A compiled optimizer step must stay one graph. It then goes uncounted.
+                if not getattr(torch.compiler, "is_compiling", bool)():
+                    hook(optimizer)
+
+            return call
+
+        torch = sys.modules["torch"]
+        optimizers.register_optimizer_step_pre_hook(unless_compiled(self._before))
+        optimizers.register_optimizer_step_post_hook(unless_compiled(self._after))
+
+    def _before(self, optimizer: Any) -> None:
+        self._in_step = True
+        if not self.count:
+            self._had_state = bool(getattr(optimizer, "state", None))
+
+    def _after(self, optimizer: Any) -> None:
+        # An optimizer that wraps another, or calls its base class, ends one step twice.
+        is_outer, self._in_step = not self._in_step, False
+        if is_outer:
+            return
+        if self.count and id(optimizer) not in self._stepped:
+            self._stepped.add(id(optimizer))
+            return
+        self._stepped = {id(optimizer)}
+        self.count += 1
+        self._unreported.append(time.clock_gettime(_CLOCK_OF_FILES))
+        if time.monotonic() >= self._due:
+            self.report()
+        for listener in self.listeners:
+            listener(self.count)
+
+    def report(self) -> None:
+        """Tell the keeper of the steps that it has not heard of. Any thread may call this."""
+        if self._unreported and os.getpid() == self._pid:
+            self._due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+            dates, self._unreported = self._unreported, collections.deque(maxlen=self._unreported.maxlen)
+            tell(self._events, "steps", count=self.count, dates=list(dates), restored=self._had_state)
+
+
+clock = StepClock()
