@@ -12,7 +12,7 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.machine.facts.packages import TorchFacts
 from ..agent.machine.windows import WindowsFacts, windows_facts
 from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.network.facts import NetworkFacts, network_facts
@@ -35,9 +35,11 @@ from . import guards, rules
 from . import report as page
 from .drift import Drift, drift
 from .gather import Gatherer, import_torch
-from .rules import packages, reach, wsl
+from .rules import machine, packages, wsl
 from .rules.case import Case, Subject
 from .trial import not_tried, try_all_reduce
+
+_IMPORT_EVERYWHERE_UP_TO = 8
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequ
     searches = await on_each(names, lambda node: cluster.python(node, refresh=True))
     states = cluster.nodes
     online = tuple(n for n in names if states[n].online and not isinstance(searches[n], RankdeckError))
-    findings = [reach.unreachable(n, states[n].down, searches[n]) for n in names if n not in online]
+    findings = [machine.unreachable(n, states[n].down, searches[n]) for n in names if n not in online]
     findings += [] if job else config.mistakes
 
     report(Progress(f"Checking {plural(len(online), 'node')}"))
@@ -262,3 +264,23 @@ def _about(passed: Sequence[str]) -> str:
         version = metadata.version("rankdeck")
     made = f"rankdeck {version}, Python {platform.python_version()}, {platform.system()} {platform.release()}."
     return " ".join([made, *(f"Passed, {line}." for line in passed)])
+
+
+async def compare_environment(cluster: Cluster, node: str) -> tuple[NodeFacts, Drift]:
+    """The facts of `node`, and the table that compares it with the others.
+
+    In a large cluster torch is imported only on `node`, and the others are known by their version numbers.
+    """
+    others = [name for name, state in cluster.nodes.items() if state.online and name != node]
+    asked = [node, *others] if len(others) < _IMPORT_EVERYWHERE_UP_TO else [node]
+    await on_each(others, cluster.python)
+    answers = await on_each(asked, lambda name: node_facts(cluster, name))
+    if isinstance(own := answers[node], RankdeckError):
+        raise own
+    torch = {name: facts.torch for name, facts in answers.items() if isinstance(facts, NodeFacts)}
+    subjects = [
+        Subject(NodeSpec(name, "", ""), state, torch=torch.get(name) or TorchFacts())
+        for name, state in cluster.nodes.items()
+        if state.online
+    ]
+    return own, drift(subjects)

@@ -12,15 +12,15 @@ from ..agent.base import codec
 from ..agent.base.clock import in_time
 from ..agent.machine import as_rank
 from ..agent.machine.facts import packages, script
-from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.machine.facts.packages import TorchFacts
 from ..agent.machine.windows import WindowsFacts, windows_facts
 from ..agent.model.layout import base_environment, runs_in_python
 from ..agent.model.spec import NodeSpec, RunSpec
 from ..config.model import TRAINER_MODULE
 from ..errors import RankdeckError
 from ..findings import Finding
+from ..nodes.agent import last_output
 from ..nodes.cluster import Cluster
-from ..nodes.output import last_output
 from ..rank.probes import torch_facts
 from ..tasks import cancel, gather_or_cancel
 from .preflight import ANSWER_TIMEOUT, Delivery, ask_host, live_runs, own_script, plan_delivery

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ..explain.catalogue import CAUSES
 from ..findings import Finding
-from .rules.reach import unreachable
+from .rules.machine import unreachable
 
 if TYPE_CHECKING:
     from ..nodes.snapshot import NodeState

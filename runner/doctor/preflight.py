@@ -1,38 +1,45 @@
 """The checks before each launch. They run while torch is importing, so they ask each node once, and for little."""
 
 import asyncio
+import contextlib
 import dataclasses
+import itertools
 import os
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..agent.base.clock import in_time
 from ..agent.machine.facts import host
-from ..agent.machine.facts.installed_torch import TorchFacts
+from ..agent.machine.facts.packages import TorchFacts
 from ..agent.machine.facts.paths import PathFacts, path_facts
 from ..agent.machine.facts.script import Script, module_files, read_script
 from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.model.tunnel_plan import TunnelPlan
-from ..agent.sync.files import within
-from ..config import Job
+from ..agent.sync.files import parent, within
+from ..config import Config, Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency
 from ..network.check import check_network
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..runs.merged import runs
+from ..runs.missing_input import not_sent
 from ..runs.spec import with_routes
 from ..tasks import gather_or_cancel, on_each
 from . import rules
 from .rules.case import Case, Subject
 from .rules.command import named_paths
 from .rules.job import entry_file, entry_module, needed_programs
-from .unsent import unsent_files
 
 ANSWER_TIMEOUT = 20.0
 """A path on a dead network mount blocks for ever."""
+_QUOTED = re.compile(r"""["']([\w./-]{1,200})["']""")
+# Narrow on purpose: a script also names its outputs, which no node needs.
+_DATA = re.compile(r"(\./)?data(sets?)?/?|.*(train|val|test|data).*\.(bin|np[yz]|[ct]sv|jsonl|parquet|arrow|h5|txt)")
+_MOST_NAMES, _MOST_FOLDERS = 20, 200
 
 
 @dataclass(frozen=True)
@@ -174,3 +181,27 @@ def _holds(files: frozenset[str], path: str) -> bool:
     """Whether `path` is one of `files`, or a folder of some."""
     folder = f"{path}/"
     return path in files or any(file.startswith(folder) for file in files)
+
+
+def unsent_files(config: Config, job: Job, spec: RunSpec, shipped: frozenset[str]) -> dict[str, Finding]:
+    """A warning for each such path, should a node turn out to lack it. Paths with one fix count once."""
+    paths = [named.path for named in named_paths(spec.command) if named.role == "input"]
+    if names := _data_names(config, spec):
+        # A script often joins a file's name to a folder, as in os.path.join(data_dir, "train.bin").
+        folders = sorted({"", *map(parent, shipped)}, key=lambda folder: ("data" not in folder, folder))
+        paths += itertools.starmap(posixpath.join, itertools.product(folders[:_MOST_FOLDERS], names))
+    by_fix: dict[str, tuple[str, Finding]] = {}
+    for path in paths:
+        if finding := not_sent(config, job, posixpath.normpath(path), None, "warning", ""):
+            by_fix.setdefault(finding.fix, (path, finding))
+    # No one would expand the `~` of such a path for the node's check.
+    return {path: finding for path, finding in by_fix.values() if not path.startswith("~")}
+
+
+def _data_names(config: Config, spec: RunSpec) -> list[str]:
+    """The texts in the job's script that look like names of data."""
+    source = ""
+    if (script := entry_file(spec)) and os.path.isfile(config.root / script):
+        with contextlib.suppress(OSError), (config.root / script).open(errors="replace") as file:
+            source = file.read(1 << 20)
+    return list(dict.fromkeys(filter(_DATA.fullmatch, _QUOTED.findall(source))))[:_MOST_NAMES]

@@ -1,10 +1,12 @@
-"""Runs one command on several nodes, where and as a job would run."""
+"""Runs a command on the nodes, or opens a shell on one, in the project's folder and with its Python."""
 
 import contextlib
 import dataclasses
 import hashlib
 import os
+import posixpath
 import re
+import shlex
 import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +15,8 @@ from ..agent.machine import as_rank
 from ..agent.model.layout import base_environment
 from ..agent.model.spec import NodeSpec
 from ..agent.sync.store import create_workdir
-from ..config import Job
+from ..config import Config, Job
+from ..config.target import ssh_argv
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
@@ -24,6 +27,13 @@ from ..text import printable
 _PLAIN_WORD = re.compile(r"[\w@%+:,./-]+")
 _LONGEST_LINE = 1 << 20
 _IN_MEMORY = 1 << 16
+# The node's login shell may be any, so it is only asked to start sh.
+_ENTER = (
+    'cd "$1" 2>/dev/null; export RANKDECK_BIN="${2:+$2:}"; PATH="$RANKDECK_BIN$PATH"; '
+    'case $SHELL in */bash) exec "$SHELL" -lc "$3";; esac; exec "${SHELL:-sh}" -l'
+)
+# Debian's /etc/profile replaces PATH, and conda's lines in .bashrc put its own Python first. So bash sets it last.
+_BASH = """exec "$SHELL" --rcfile <(echo '[ -r ~/.bashrc ] && . ~/.bashrc; PATH=$RANKDECK_BIN$PATH')"""
 
 
 class Lines:
@@ -167,3 +177,18 @@ class Execution:
         for node, outcome in self.outcomes.items():
             groups.setdefault(outcome.key, ([], outcome))[0].append(node)
         return list(groups.values())
+
+
+def shell_argv(config: Config, name: str, python: str | None = None) -> list[str]:
+    """With `python`, the path of the node's training Python, that one's folder comes first on PATH."""
+    node, folder = config.nodes[name], config.workdir(name)
+    # A login starts in the home folder.
+    folder = "." if folder == "~" else folder.removeprefix("~/")
+    enter = ["sh", "-c", _ENTER, "sh", folder, posixpath.dirname(python or ""), _BASH]
+    if node.local:
+        return enter
+    try:
+        program, *arguments = ssh_argv(node.target, node.identity_file)
+    except ValueError as error:
+        raise UsageError(f"The host of {name} is not valid: {error}.") from None
+    return [program, "-t", *arguments, shlex.join(enter)]

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from ..agent.base.clock import in_time
 from ..agent.machine import windows
-from ..agent.network import dial, tailscale
+from ..agent.network import dial
+from ..agent.network.facts import tailscale_relays
 from ..config import Config
 from ..errors import RankdeckError
 from ..findings import by_urgency
@@ -195,10 +196,10 @@ async def _ask_windows(cluster: Cluster, seen: LinkSurvey) -> dict[str, windows.
 
 async def _ask_tailscale(cluster: Cluster, seen: LinkSurvey) -> dict[str, dict[str, str]]:
     async def ask(node: str) -> dict[str, str] | None:
-        if await cluster.agent(node).call(tailscale.relays):
+        if await cluster.agent(node).call(tailscale_relays):
             # New connections start on a relay while Tailscale looks for a direct path.
             await asyncio.sleep(1.5)
-            return await cluster.agent(node).call(tailscale.relays)
+            return await cluster.agent(node).call(tailscale_relays)
         return None
 
     users = [node for node, chosen in seen.chosen.items() if chosen.interface.name.startswith("tailscale")]

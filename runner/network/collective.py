@@ -13,8 +13,8 @@ from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.network.listener import spare_port
 from ..config import Job
 from ..errors import RankdeckError
+from ..nodes.agent import last_output
 from ..nodes.cluster import Cluster
-from ..nodes.output import last_output
 from ..rank.probes import all_reduce
 from ..reporting import Progress, Report
 from ..runs.spec import secret_values

@@ -1,22 +1,24 @@
-"""Measures the links: TCP for each pair of nodes, then an all-reduce through torch."""
+"""Tests the links on request, and measures them: TCP for each pair of nodes, then an all-reduce through torch."""
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..agent.model.tunnel_plan import TunnelPlan
 from ..agent.network import listener
 from ..agent.network.dial import DialTarget, Probe
+from ..agent.network.facts import NetworkFacts, network_facts
 from ..agent.tunnel import local
 from ..config import Job
 from ..errors import RankdeckError
 from ..findings import Finding, by_urgency, has_error
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
+from ..runs.merged import Run
 from ..runs.prepare import job_spec
 from ..tasks import gather_or_cancel
-from .check import check_network, training_nodes
+from .check import check_network, map_network, training_nodes, usual_port, with_unreachable
 from .collective import Trial, backend_for, ring_share, try_backends
 from .containers import check_containers, configured_containers
 from .links import PairLink
@@ -35,6 +37,7 @@ _COMPRESSED_SHARE = {"fp16": 1 / 2, "powersgd": 1 / 100}
 """How much of a gradient is still sent. PowerSGD's share is a typical one, for large matrices."""
 Meter = Callable[[PairLink], Awaitable[PairLink]]
 """Measures a link, and returns it with its rate."""
+_CONNECTING_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -172,3 +175,31 @@ def trial_findings(trials: Sequence[Trial]) -> Iterator[Finding]:
             summary = f"The all-reduce on {trial.backend} failed{', but works on gloo' if trials[-1].ok else ''}."
             fix = "`rankdeck doctor` compares the nodes' torch, drivers and settings."
             yield Finding("all-reduce-failed", "error", trial.failures[0].node, summary, seen, fix)
+
+
+async def check_all_links(
+    cluster: Cluster, report: Report, measure: bool, nodes: Sequence[str] | None = None
+) -> tuple[NetworkReport, SpeedReport | None]:
+    """Test the links between `nodes`, or all, and with `measure` their speed. A down node's links stay untested.
+
+    It waits for nodes that are named. Without `nodes`, one that is slow to connect counts as down.
+    """
+    await cluster.await_first_contact(nodes, _CONNECTING_SECONDS if nodes is None else None)
+    names = list(cluster.nodes if nodes is None else nodes)
+    online = [name for name in names if cluster.nodes[name].online]
+    if not (measure and online):
+        return await map_network(cluster, names), None
+    speed = await measure_speed(cluster, online, report, usual_port(cluster.config))
+    return with_unreachable(cluster, speed.network, names), speed
+
+
+async def node_network(cluster: Cluster, node: str) -> NetworkFacts:
+    """The node's interfaces, firewall and listening ports."""
+    return await cluster.agent(node).call(network_facts)
+
+
+def training_address(node: str, live_runs: Iterable[Run], tested: NetworkReport | None) -> str | None:
+    """The address that `node` trains on now, else the one that the last test of the links chose."""
+    if used := [seen.record.address for run in live_runs for seen in run.current if seen.via == node]:
+        return used[0]
+    return tested.routes[node][0] if tested and node in tested.routes else None

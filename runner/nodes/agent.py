@@ -10,11 +10,13 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from .. import agent as agent_package
 from ..agent.base import codec, wire
+from ..agent.machine.commands import Output
 from ..errors import RankdeckError
 from .link import Channel, NodeDown
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_KEPT = 1 << 16
 
 
 class Reader:
@@ -156,3 +158,12 @@ class Agent:
             self.close(self._garbage(error))
         except (EOFError, OSError):
             self.close(NodeDown("lost", f"The connection to {self.node} was lost."))
+
+
+async def last_output(stream: AsyncGenerator[Output, None]) -> tuple[bytes, Output]:
+    """The end of a program's output, and the item that tells how it ended."""
+    said, last = b"", Output()
+    async with contextlib.aclosing(stream):
+        async for last in stream:
+            said = (said + last.data)[-_KEPT:]
+    return said, last

@@ -20,8 +20,8 @@ from ..network.collective import Trial, try_backends
 from ..network.report import NetworkReport
 from ..network.rules.blame import names
 from ..network.speed import measure_tcp, refuse_while_training, trial_findings
+from ..nodes.agent import last_output
 from ..nodes.cluster import Cluster
-from ..nodes.output import last_output
 from ..reporting import Progress, Report
 from ..runs.prepare import job_spec
 from ..runs.spec import secret_values, with_routes

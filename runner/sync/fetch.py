@@ -13,9 +13,8 @@ from typing import Protocol, TypeVar
 from ..agent.base.files import try_lock
 from ..agent.base.wire import Refusal
 from ..agent.sync import files, outputs
-from ..agent.sync.batches import Batch, Part
+from ..agent.sync.batches import Batch, Intake, Part
 from ..agent.sync.commit import Mover
-from ..agent.sync.intake import Intake
 from ..agent.sync.listing import ListedFile, Listing
 from ..agent.sync.outputs import Flaw, Found
 from ..agent.sync.plan import Reason, SyncPlan

@@ -13,9 +13,8 @@ from ..reporting import Progress, Report
 from ..runs.merged import Run
 from ..tasks import on_each
 from .fetch import Fetch, Fetched, is_safe
-from .meter import Meter
 from .push import uses_project_folder
-from .transfer import origin_of
+from .transfer import Meter, origin_of
 
 DEFAULT_FOLDER = "pulled"
 

@@ -1,29 +1,88 @@
 """Copies one tree of files, the project or an input, to any number of nodes."""
 
 import asyncio
+import collections
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..agent.base.places import machine_identity
 from ..agent.sync import files, receive
+from ..agent.sync.batches import Batch, Part, read_batches
+from ..agent.sync.files import is_file
 from ..agent.sync.inputs import Place
 from ..agent.sync.listing import ListedFile
 from ..agent.sync.receive import Origin, Status
 from ..errors import RankdeckError
 from ..nodes.agent import Agent
 from ..reporting import Progress, Report
+from ..tasks import cancel
 from ..text import size
 from . import findings
 from .contents import Contents
-from .meter import Meter
-from .project import Tree
-from .send import parts_wanted, send
+from .project import Tree, unreadable
 
+_INTERVAL = 0.1
+# sshd takes 2 MiB at a time, and the third waits its turn.
+IN_FLIGHT = 3
 # A listing of up to so many files goes with the first request, which saves a round trip when something changed.
 _SMALL_TREE = 500
+
+
+class Meter:
+    """Adds up the bytes of several nodes, and reports them a few times a second."""
+
+    def __init__(self, report: Report, activity: str) -> None:
+        self._report, self._activity = report, activity
+        self._total = self._done = 0
+        self._began = self._reported = 0.0
+
+    def expect(self, count: int) -> None:
+        self._total += count
+        self._began = self._began or time.monotonic()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if (now := time.monotonic()) - self._reported < _INTERVAL and self._done < self._total:
+            return
+        self._reported, elapsed = now, now - self._began
+        rate = f", {size(self._done / elapsed)}/s" if elapsed > 1 else ""
+        text = f"{self._activity}: {size(self._done)} of {size(self._total)}{rate}"
+        self._report(Progress(text, min(1.0, self._done / self._total) if self._total else None))
+
+
+def parts_wanted(node: str, entries: Sequence[ListedFile], status: receive.Status) -> list[Part]:
+    """The parts that a node asked for, checked to be regular files of the listing."""
+    for number, start in status.wanted:
+        if not (0 <= number < len(entries) and is_file(entries[number].content) and 0 <= start <= entries[number].size):
+            raise RankdeckError(f"{node} asked for a file that is not in the project.")
+    return [(number, entries[number].path, start, entries[number].size) for number, start in status.wanted]
+
+
+async def send(agent: Agent, session: str, root: str, parts: Sequence[Part], advance: Callable[[int], None]) -> None:
+    """Send `parts`, calling `advance` with the number of bytes each time that the node has stored some."""
+
+    async def deliver(number: int, batch: Batch) -> None:
+        await agent.call(receive.receive, session, number, batch)
+        advance(len(batch.data))
+
+    batches, number = read_batches(root, parts), 0
+    flying: collections.deque[asyncio.Task[None]] = collections.deque()
+    try:
+        while batch := await asyncio.to_thread(lambda: next(batches, None)):
+            if len(flying) == IN_FLIGHT:
+                await flying.popleft()
+            flying.append(asyncio.create_task(deliver(number, batch)))
+            number += 1
+        while flying:
+            await flying.popleft()
+    except OSError as error:
+        raise unreadable(error) from None
+    finally:
+        await cancel(flying)
 
 
 def origin_of(folder: Path | str) -> Origin:

@@ -2,8 +2,8 @@
 
 from ...runner.errors import RankdeckError
 from ...runner.findings import Finding
+from ...runner.jobs.execute import shell_argv
 from ...runner.jobs.rejoin import rejoin_rebooted_nodes
-from ...runner.jobs.shell import shell_argv
 from ...runner.reporting import Progress
 from ..render.findings import sentence
 from ..screens.ui import Selected

@@ -35,7 +35,7 @@ def net(
 ) -> None:
     """Test every link between the nodes. Exits 1 on a fault or an unreachable node."""
     from ...runner.findings import has_error
-    from ...runner.network.overview import check_all_links
+    from ...runner.network.speed import check_all_links
 
     models = _USUAL_MODELS if model_size is None else (parse_count(model_size),)
     loaded = common.load(config)

@@ -17,7 +17,7 @@ def stacks(run: common.RunArgument = None, config: common.ConfigOption = None) -
     async def work(cluster: "Cluster", found: "Run") -> None:
         import textwrap
 
-        from ...runner.runs import stacks as looking
+        from ...runner.runs import breakpoints as looking
 
         for group in await looking.stacks(cluster, found):
             output.data(", ".join(f"rank {rank} on {node}" for rank, node in group.ranks))

@@ -2,9 +2,8 @@
 
 from textual.app import ComposeResult
 
-from ...runner.network.overview import check_all_links
 from ...runner.network.report import NetworkReport
-from ...runner.network.speed import SpeedReport
+from ...runner.network.speed import SpeedReport, check_all_links
 from ..render import network
 from ..render.line import BLANK, Line, paragraph
 from ..state.work import Work

@@ -11,9 +11,8 @@ from textual.worker import Worker
 from ...runner.agent.machine import busiest
 from ...runner.agent.network.facts import NetworkFacts
 from ...runner.doctor.drift import Drift
-from ...runner.doctor.environments import compare_environment
-from ...runner.doctor.examine import NodeFacts
-from ...runner.network.overview import node_network, training_address
+from ...runner.doctor.examine import NodeFacts, compare_environment
+from ...runner.network.speed import node_network, training_address
 from ...runner.nodes.link import NodeDown
 from ...runner.nodes.snapshot import NodeState
 from ...runner.runs.log_selection import Choice

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 
+from ...runner.runs.breakpoints import StackGroup, stacks
 from ...runner.runs.merged import Run
-from ...runner.runs.stacks import StackGroup, stacks
 from ..render.line import BLANK, Line, paragraph
 from ..state.work import Work
 from ..widgets.lines import Page

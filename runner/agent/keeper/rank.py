@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import signal
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,7 +16,6 @@ from ..base.clock import uptime
 from ..model import logfile
 from ..model.record import IncidentKind, Rank, RankPhase
 from .activity import Activity, out_of_memory_kills
-from .breakpoints import Breakpoints
 from .context import Failure, KeeperContext
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
@@ -242,3 +242,26 @@ def _short(path: str) -> str:
     """`path` without the folders that differ from node to node."""
     inside = re.split(r"(?:site|dist)-packages/|/lib/python3[\d.]*/|/ranks/", path)
     return inside[-1] if len(inside) > 1 else os.path.basename(path)
+
+
+class Breakpoints:
+    def __init__(self, pipes: Path, local_rank: int) -> None:
+        self._waiting: dict[int, tuple[psutil.Process, str]] = {}
+        self._ending = pipes / f"{local_rank}.ending"
+        self._ending.unlink(missing_ok=True)
+
+    def hear(self, thread: int, process: psutil.Process | None, place: str) -> None:
+        """`thread` waits at `place`, or with no `process` has gone on."""
+        if process:
+            self._waiting[thread] = process, place
+        else:
+            self._waiting.pop(thread, None)
+
+    def place(self) -> str:
+        """Where the first of them waits. Empty if none does."""
+        return next((place for process, place in self._waiting.values() if processes.is_alive(process)), "")
+
+    def release(self) -> None:
+        """Have them all go on, and stop at no later breakpoint."""
+        with contextlib.suppress(OSError):
+            self._ending.touch()

@@ -12,9 +12,11 @@ from typing import Literal
 
 import psutil
 
+from ..base import codec
 from ..base.codec import Malformed
 from ..base.environment import in_container
 from ..machine import system_files
+from ..machine.system_files import output
 
 Kind = Literal["cable", "wifi", "tunnel", "virtual", "loopback"]
 """`virtual` is a bridge for the machine's own containers or guests."""
@@ -193,3 +195,30 @@ def _firewall() -> Firewall | None:
     # systemd keeps such a link for each active unit.
     active = (unit for unit in _UNITS if os.path.lexists(f"/run/systemd/units/invocation:{unit}.service"))
     return _UNITS.get(next(active, ""))
+
+
+@dataclass(frozen=True)
+class _Peer:
+    TailscaleIPs: list[str] | None = None
+    CurAddr: str = ""
+    Relay: str = ""
+    Active: bool = False
+
+
+@dataclass(frozen=True)
+class _Status:
+    Peer: dict[str, _Peer] | None = None
+
+
+def parse_relays(status: bytes) -> dict[str, str] | None:
+    """The relay for each address that is in use and has no direct path. None if `status` is unreadable."""
+    try:
+        peers = codec.loads(_Status, status).Peer or {}
+    except codec.Malformed:
+        return None
+    relayed = [peer for peer in peers.values() if peer.Active and peer.Relay and not peer.CurAddr]
+    return {ip: peer.Relay for peer in relayed for ip in peer.TailscaleIPs or ()}
+
+
+def tailscale_relays() -> dict[str, str] | None:
+    return parse_relays((output("tailscale", "status", "--json") or "").encode())

@@ -13,8 +13,7 @@ from ..base.files import try_lock
 from ..base.places import machine_identity
 from ..base.wire import Refusal
 from . import commit, files, listing
-from .batches import Batch
-from .intake import Intake
+from .batches import Batch, Intake
 from .plan import Reason, SyncPlan
 from .store import Manifest, Store
 

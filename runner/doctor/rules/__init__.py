@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ...findings import Finding, by_urgency
-from . import gpus, job, machine, model_fit, settings, torch_build
+from . import gpus, job, machine, settings, torch_build
 from .case import Case
 
 Rule = Callable[[Case], Iterable[Finding]]
@@ -45,7 +45,7 @@ TORCH: tuple[Rule, ...] = (
     torch_build.nccl_versions,
     torch_build.torch_versions,
     torch_build.wsl_cumem,
-    model_fit.model_fits,
+    gpus.model_fits,
 )
 """Those that need the facts of an imported torch."""
 

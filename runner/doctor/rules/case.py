@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ...agent.machine.facts.host import HostFacts
-from ...agent.machine.facts.installed_torch import TorchFacts
+from ...agent.machine.facts.packages import TorchFacts
 from ...agent.machine.facts.script import Script
 from ...agent.model.readings import Driver, Gpu
 from ...agent.model.spec import NodeSpec, RunSpec

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from ...findings import Finding
+from ...nodes.snapshot import Down
 from ...text import duration, plural, size
 from .case import Case
 from .command import named_paths
@@ -18,6 +19,12 @@ CLOCK_TOLERANCE = 5.0
 _YES = ("yes", "y", "true", "t", "on", "1")
 _SLEEPS = ("suspend", "hibernate", "hybrid-sleep", "suspend-then-hibernate", "sleep")
 _NEVER_SLEEP = "sudo systemctl mask suspend.target hibernate.target    # `unmask` undoes it"
+_CAUSES = {
+    "login": ("ssh-auth", "SSH refused the login"),
+    "host key": ("ssh-auth", "its SSH host key is not trusted"),
+    "name taken": ("node-unreachable", "another project has this one's name there"),
+    "Windows": ("native-windows-torch", "its address leads to Windows itself, not to WSL2"),
+}
 
 
 def _checkpoint_size(case: Case) -> int:
@@ -167,3 +174,11 @@ def clock_is_off(offset: float | None, round_trip: float | None) -> bool:
 
 def _gap(seconds: float) -> str:
     return f"{duration(round(abs(seconds)))} {'ahead of' if seconds > 0 else 'behind'}"
+
+
+def unreachable(node: str, down: Down | None, failure: object) -> Finding:
+    """The finding for a node that is `down`, or that answered at first and then raised `failure`."""
+    down = down or Down("lost", str(failure), "")
+    cause, summary = _CAUSES.get(down.reason, ("node-unreachable", f"it cannot be reached ({down.reason})"))
+    fix = down.fix or "Check that it is on, and that `ssh` reaches it."
+    return Finding(cause, "error", node, f"{summary}, so nothing on it was checked", down.message, fix)

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from rankdeck.runner.agent.machine.facts.host import HostFacts, Space
-from rankdeck.runner.agent.machine.facts.installed_torch import TorchFacts
-from rankdeck.runner.agent.machine.facts.packages import Packages
+from rankdeck.runner.agent.machine.facts.packages import Packages, TorchFacts
 from rankdeck.runner.agent.machine.facts.paths import PathFacts
 from rankdeck.runner.agent.machine.facts.power import Power
 from rankdeck.runner.agent.machine.facts.script import Script

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rankdeck.runner.doctor.rules.case import ModelMemory
-from rankdeck.runner.doctor.rules.model_fit import model_fits
+from rankdeck.runner.doctor.rules.gpus import model_fits
 from tests.runner.doctor.recorded import GIB, case, node
 
 

@@ -12,7 +12,7 @@ from rankdeck.runner.agent.machine.facts.power import Power
 from rankdeck.runner.agent.machine.windows import WindowsFacts, WslConfig
 from rankdeck.runner.agent.model.readings import Driver, GpuProcess
 from rankdeck.runner.doctor import rules
-from rankdeck.runner.doctor.rules import all_reduce, packages, reach, wsl
+from rankdeck.runner.doctor.rules import all_reduce, machine, packages, wsl
 from rankdeck.runner.explain.catalogue import CAUSES
 from rankdeck.runner.nodes.snapshot import Down
 from tests.runner.doctor.recorded import (
@@ -302,7 +302,7 @@ def test_requirements_are_judged_for_the_nodes_own_python():
     ],
 )
 def test_an_unreachable_node_keeps_its_fix(reason, cause):
-    found = reach.unreachable("b", Down(reason, "what happened", "the steps"), None)
+    found = machine.unreachable("b", Down(reason, "what happened", "the steps"), None)
     assert (found.id, found.severity, found.node, found.fix) == (cause, "error", "b", "the steps")
 
 

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from rankdeck.runner.config import Config, Node
-from rankdeck.runner.jobs.shell import shell_argv
+from rankdeck.runner.jobs.execute import shell_argv
 from rankdeck.runner.runs.tensorboard import events_folder
 
 TRAINER = ("-m", "rankdeck.runner.train")

@@ -14,7 +14,7 @@ from rankdeck.runner.agent.sync.outputs import Found
 from rankdeck.runner.errors import RankdeckError, UsageError
 from rankdeck.runner.reporting import Progress
 from rankdeck.runner.sync.fetch import Fetch, stays_inside
-from rankdeck.runner.sync.meter import Meter
+from rankdeck.runner.sync.transfer import Meter
 
 BIG = random.Random(3).randbytes(24 << 20)
 

@@ -15,7 +15,7 @@ from rankdeck.runner.errors import RankdeckError
 from rankdeck.runner.nodes.cluster import Cluster
 from rankdeck.runner.reporting import Progress
 from rankdeck.runner.sync.push import list_project, sync_nodes
-from rankdeck.runner.sync.send import parts_wanted
+from rankdeck.runner.sync.transfer import parts_wanted
 
 BIG = random.Random(2).randbytes(12 << 20)
 

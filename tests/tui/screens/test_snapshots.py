@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rankdeck.runner.agent.machine.facts.installed_torch import TorchFacts
+from rankdeck.runner.agent.machine.facts.packages import TorchFacts
 from rankdeck.runner.doctor.drift import Drift, DriftRow
 from rankdeck.runner.doctor.examine import Examination, NodeFacts
 from rankdeck.runner.network.port_monitor import PortMonitor
@@ -83,7 +83,7 @@ async def test_views_look_as_recorded(state, size, still, monkeypatch):
     cluster = getattr(recorded, state)()
     network = recorded.network(cluster, blocked=state == "failing")
     verdict = Examination(network.findings, DRIFT, network, {}, ["all-reduce: 3 ranks summed a tensor"], "")
-    monkeypatch.setattr("rankdeck.runner.network.overview.map_network", answering(network))
+    monkeypatch.setattr("rankdeck.runner.network.speed.map_network", answering(network))
     monkeypatch.setattr("rankdeck.tui.screens.doctor.examine", answering(verdict))
     environment = answering((NodeFacts(None, TorchFacts(), None), DRIFT))
     monkeypatch.setattr("rankdeck.tui.screens.node.compare_environment", environment)

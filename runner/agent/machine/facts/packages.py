@@ -1,8 +1,10 @@
-"""Asks the training Python what is installed, without importing any of it."""
+"""What is installed in a node's training Python: torch, and the packages that a job needs."""
 
 import contextlib
+import dataclasses
 import os
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,6 +44,34 @@ versions = {re.sub("[-_.]+", "-", name).lower(): version(name) for name in wante
 print(sys.argv[2] + json.dumps({"missing": missing, "versions": versions}))
 """
 )
+
+
+@dataclass(frozen=True)
+class TorchFacts:
+    """The answers of `rank.torch_facts`. One that is unknown, or does not apply to this build, is empty.
+
+    `nccl` is the version that torch was built with, and `nccl_loaded` that of `nccl_library`.
+    `unanswered` has a line for each question that this torch could not answer.
+    """
+
+    python: str = ""
+    version: str = ""
+    cuda: str = ""
+    hip: str = ""
+    architectures: str = ""
+    nccl: str = ""
+    nccl_library: str = ""
+    nccl_loaded: str = ""
+    nccl_packages: str = ""
+    import_error: str = ""
+    cuda_error: str = ""
+    unanswered: str = ""
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, str]) -> "TorchFacts":
+        """Read the form that ranks send and `Record.torch` keeps, in which `version` is called `torch`."""
+        known = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
+        return cls(**{**known, "version": stored.get("torch", "")})
 
 
 @dataclass(frozen=True)

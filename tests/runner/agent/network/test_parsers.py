@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent.base import codec
 from rankdeck.runner.agent.network.dial import parse_neighbours
-from rankdeck.runner.agent.network.facts import Address, Route, network_facts, parse_routes
-from rankdeck.runner.agent.network.tailscale import parse_relays
+from rankdeck.runner.agent.network.facts import Address, Route, network_facts, parse_relays, parse_routes
 
 HEADING = "Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask\n"
 WORDS = st.lists(st.sampled_from(["0", "-1", "FFFFFFFFF", "fe80", "x", "80", "\n", "f" * 40])).map(" ".join)

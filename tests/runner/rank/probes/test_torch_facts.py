@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from rankdeck.runner.agent.machine.facts.installed_torch import TorchFacts
+from rankdeck.runner.agent.machine.facts.packages import TorchFacts
 from rankdeck.runner.rank.probes import torch_facts
 
 TORCH = """
