@@ -1,29 +1,29 @@
-"""Step, loss and throughput, from the ranks' events and from what a script prints anyway.
+"""Step, loss, throughput and other figures, from the ranks' events and from what a script prints anyway.
 
 What is not clear is left unknown.
 """
 
 import collections
 import contextlib
-import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from ..agent.base import codec
 from ..rank.reports import ProgressEvent, StepsEvent
 from . import progress_lines
 from .logs import LogLine
+from .metrics import LOSS, Curve, Metrics, figures_in
 from .progress_lines import Loss, LossKind, Place
 from .timing import Profile, StepHistory
 
-MAX_POINTS = 1000
 KEPT_ATTEMPTS = 3
 
 _SOURCE_LINE = re.compile(r"(?:\[rank\d+\]: )? {4,}[\w.\[\], ]+ = ")
-# A script's settings, and the Trainer's closing summary with its mean loss of the whole run.
-_NO_READING = re.compile(r"(?:namespace|arguments|config)\(|\b(?:args|config|hparams)\s*[:=]|train_runtime")
+_SETTINGS = re.compile(r"(?:namespace|arguments|config)\(|\b(?:args|config|hparams)\s*[:=]")
+_MAY_BE_PROGRESS = re.compile("loss|/|step|iter|update")
+_MAY_BE_HELD_OUT = re.compile("[Vv]al|[Tt]est|VAL|TEST")
+_VARYING = re.compile(r"[\d\s.,+-]")
 _EPOCH = re.compile(r"epoch\W{0,4}(\d{1,9}(?:\.\d+)?)?")
 _TRAINING_BAR = re.compile(r"\s*(?:train|epoch|step|iter)")
 _UNNAMED_BAR = re.compile(r"\s*\d+%\|")
@@ -31,35 +31,7 @@ _SPEED = re.compile(r"(?<![\w.,])(\d[\d,]{0,15}(?:\.\d+)?) ?(tokens|samples|imag
 # A bound keeps the patterns quick on any input.
 _LONGEST = 8000
 _SHORTEST_SILENCE = 15.0
-_SKIMMED, _FLOOD_GAP = 10, 0.001
-
-
-@dataclass
-class Curve:
-    """A plot's points: at most MAX_POINTS, evenly thinned. The newest point is always the last."""
-
-    points: list[tuple[float, float]] = field(default_factory=list)
-    _stride: int = 1
-    _count: int = 0
-
-    def add(self, x: float, y: float) -> None:
-        if not math.isfinite(y):
-            return
-        if self.points and self.points[-1][0] == x:
-            self.points[-1] = (x, y)
-            return
-        if self.points and (self._count - 1) % self._stride:
-            self.points.pop()
-        self._count += 1
-        self.points.append((x, y))
-        if len(self.points) > MAX_POINTS:
-            self.points, self._stride = self.points[::2], self._stride * 2
-
-    def rewind(self, x: float) -> None:
-        self.points = [point for point in self.points if point[0] < x]
-
-    def renumber(self) -> None:
-        self.points = [(index, y) for index, (_, y) in enumerate(self.points)]
+_SKIMMED, _FLOOD_GAP, _FLOOD_LINES = 10, 0.001, 200
 
 
 class TrainingProgress:
@@ -69,7 +41,10 @@ class TrainingProgress:
     Where a new attempt repeats steps, `losses` goes on from there, and `earlier` keeps it as it was, by attempt.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, whole_number: str = "") -> None:
+        """A whole number after a bare word may be prose. After the word `whole_number` it is taken for a figure."""
+        self.metrics = Metrics()
+        self._bare = re.compile(rf"(?<={re.escape(whole_number.lower())}) +(?=-?\d)") if whole_number else None
         self.step: int | None = None
         self.steps: int | None = None
         self.loss: float | None = None
@@ -90,6 +65,16 @@ class TrainingProgress:
         self._attempt = self._readings = 0
         self._reporter: int | None = None
         self._unnamed_bar: Place | None = None
+        self._last_bar: Place | None = None
+        self._named_step: int | None = None
+        """The step of the last loss that came with a step but no total."""
+        self._lone_step = ("", 0)
+        """The wording and step of the last line that had a step but no loss."""
+
+    def curve(self, figure: str) -> Curve:
+        if figure == LOSS:
+            return self.losses
+        return self.metrics.figures[figure].curve if figure in self.metrics.figures else Curve()
 
     @property
     def known_step(self) -> int | None:
@@ -126,37 +111,50 @@ class TrainingProgress:
         return self.profile and self.profile.timing.laggard
 
     def skim(self, lines: Sequence[LogLine]) -> None:
-        """As `read`, but of a flood of readings only the first few and the last: no plot could show more."""
-        before, at = self._readings, 0
+        """As `read`, but of a flood of readings only the first few, the last and those on held-out data."""
+        is_dense = bool(lines) and lines[-1].time - lines[0].time < len(lines) * _FLOOD_GAP
+        before, at, last = self._readings, 0, len(lines) - _SKIMMED
         while at < len(lines):
-            self.read(lines[at : at + _SKIMMED])
+            self.read(lines[at : at + _SKIMMED], in_flood=is_dense and len(lines) >= _FLOOD_LINES and 0 < at < last)
             at += _SKIMMED
-            if self._readings - before > 1 and lines[-1].time - lines[0].time < len(lines) * _FLOOD_GAP:
-                self.read(line for line in lines[at:-_SKIMMED] if line.is_event)
-                at = max(at, len(lines) - _SKIMMED)
+            if is_dense and self._readings - before > 1 and at < last:
+                self.read(line for line in lines[at:last] if line.is_event or _MAY_BE_HELD_OUT.search(line.text))
+                at = last
 
-    def read(self, lines: Iterable[LogLine]) -> None:
+    def read(self, lines: Iterable[LogLine], in_flood: bool = False) -> None:
         for line in lines:
             if line.attempt > self._attempt:
                 self._begin(line.attempt)
-            text, rank = line.text, line.rank or 0
             if line.attempt < self._attempt:
                 continue
             if line.is_event:
                 # A script can write to the keeper's pipe too.
                 with contextlib.suppress(codec.Malformed):
                     self._hear(line)
-                continue
-            if self._sends_figures or (self._reporter is not None and rank > self._reporter):
-                continue
-            if len(text) > _LONGEST:
-                text = text[:_LONGEST].rpartition(" ")[0]
-            if self._read(text.lower(), line.time):
-                self._reporter = rank
+            elif not self._sends_figures:
+                self._read_printed(line, with_figures=not in_flood or bool(_MAY_BE_HELD_OUT.search(line.text)))
+
+    def _read_printed(self, line: LogLine, with_figures: bool) -> None:
+        rank, text = line.rank or 0, line.text.lower()
+        reports = self._reporter is None or rank <= self._reporter
+        if len(text) > _LONGEST:
+            text = text[:_LONGEST].rpartition(" ")[0]
+        if not (reports or with_figures) or _SOURCE_LINE.match(text) or _SETTINGS.search(text):
+            return
+        if self._columns:
+            text = progress_lines.with_names(text, self._columns)
+        if reports and (with_figures or "loss" in text):
+            self._columns = progress_lines.table_columns(text) or self._columns
+        # The Trainer's closing summary has the mean loss of the whole run.
+        if reports and _MAY_BE_PROGRESS.search(text) and "train_runtime" not in text and self._read(text, line.time):
+            self._reporter = rank
+        if with_figures and line.rank is not None:
+            figures = figures_in(self._bare.sub("=", text) if self._bare else text)
+            self.metrics.add(figures, line.attempt, rank, self._x)
 
     def _begin(self, attempt: int) -> None:
         self._attempt, self._resumed = attempt, True
-        self._reporter = self._unnamed_bar = self._stated_speed = None
+        self._reporter = self._unnamed_bar = self._last_bar = self._named_step = self._stated_speed = None
         self._history, self._sends_figures = StepHistory(), False
         self._pace.clear()
 
@@ -172,28 +170,30 @@ class TrainingProgress:
                 self.losses.rewind(figures.step)
                 self.speeds.rewind(figures.step)
                 self._pace.clear()
+            if not self._sends_figures:
+                self.metrics.figures = {n: f for n, f in self.metrics.figures.items() if f.source[0] < line.attempt}
             self._sends_figures = True
             self._advance(figures.step, figures.steps, line.time)
             if figures.loss is not None:
                 self.unit, self._stated_speed = figures.unit, figures.speed
                 self._record(figures.loss)
+            sent = figures.metrics if figures.loss is None else {LOSS: figures.loss, **figures.metrics}
+            self.metrics.add(sent, line.attempt, 0, self._x)
 
     def _read(self, text: str, time: float) -> bool:
-        if self._columns:
-            text = progress_lines.with_names(text, self._columns)
-        if ("loss" not in text and "/" not in text) or _SOURCE_LINE.match(text) or _NO_READING.search(text):
-            return False
         loss = progress_lines.find_loss(text) if "loss" in text else None
-        if not loss and "loss" in text:
-            self._columns = progress_lines.table_columns(text) or self._columns
-        if not loss and progress_lines.NOT_TRAINING.search(text):
-            return False
-        place = self._place(text, loss)
+        place = self._place(text, loss) if loss else self._place_without_loss(text)
         if loss and not self._is_the_loss(loss, place):
             return False
         if not place and not loss:
             return False
         if place:
+            if loss and self.loss is None and place.step < (self.step or 0):
+                # What was counted before the first loss was not the training.
+                self.step = None
+                self._pace.clear()
+            if loss and not place.steps:
+                place = self._with_total(place)
             if place is not self._unnamed_bar:
                 self._note_epoch(text, place)
             self._advance(place.step, place.steps, time)
@@ -204,19 +204,56 @@ class TrainingProgress:
             self._record(loss.value)
         return bool(loss)
 
-    def _place(self, text: str, loss: Loss | None) -> Place | None:
+    def _place(self, text: str, loss: Loss) -> Place | None:
         if bar := progress_lines.find_bar(text):
-            if loss or _TRAINING_BAR.match(text):
-                return bar
-            # A bar without a name may count anything. It is the training's once a loss follows it.
-            if _UNNAMED_BAR.match(text) and self.steps in (None, bar.steps):
-                self._unnamed_bar = bar
-                return bar if self.steps else None
+            return bar
+        return progress_lines.find_step(text) or progress_lines.find_fraction(text, loss) or self._unnamed_bar
+
+    def _with_total(self, place: Place) -> Place:
+        """A loss's `place` that has no total, with that of a bar which counts the same steps."""
+        before, self._named_step, bar = self._named_step or 0, place.step, self._last_bar
+        if (
+            bar
+            and bar.steps
+            and (bar.steps == self.steps or before - 1 <= bar.step <= min(place.step + 1, bar.steps - 1))
+        ):
+            # The bar may be a step ahead, which does not mean that the steps start over.
+            step = max(place.step, self.step or 0) if place.step >= before and not self._resumed else place.step
+            return Place(step, bar.steps, place.position)
+        return place
+
+    def _place_without_loss(self, text: str) -> Place | None:
+        held_out = progress_lines.NOT_TRAINING.search(text)
+        if bar := progress_lines.find_bar(text):
+            return None if held_out else self._place_of_bar(text, bar)
+        if not (place := progress_lines.find_step(text)):
             return None
-        step = progress_lines.find_step(text)
-        if loss:
-            return step or progress_lines.find_fraction(text, loss) or self._unnamed_bar
-        return step if step and step.steps and self.loss is not None else None
+        # `step 5/90 val loss 2.0` names a step of the training, and `val step 5/9` does not.
+        if held_out and (held_out.start() <= place.position or self.steps not in (None, place.steps)):
+            return None
+        if self.loss is not None:
+            return place if place.steps and (self.steps or not held_out) else None
+        # With no loss so far, this may be a setting or a stage of the set-up. Those have no figures, and do not recur.
+        (wording, step), self._lone_step = self._lone_step, (_VARYING.sub("", text), place.step)
+        recurs = wording == self._lone_step[0] and place.step > step
+        has_figures = place.steps and figures_in(text[place.position :].partition("/")[2])
+        return place if recurs or has_figures or (place.steps and place.steps == self.steps) else None
+
+    def _place_of_bar(self, text: str, bar: Place) -> Place | None:
+        is_other_work = self.steps not in (None, bar.steps)
+        if not is_other_work:
+            self._last_bar = bar
+        if self._named_step is not None and self.step is not None:
+            # The losses name their own steps, so a bar counts only if it keeps pace with them.
+            keeps_pace = bar.steps == self.steps or (abs(bar.step - self.step) <= 1 and bar.step != bar.steps)
+            return bar._replace(step=max(bar.step, self.step)) if keeps_pace and not is_other_work else None
+        if _TRAINING_BAR.match(text):
+            return bar
+        # A bar without a name may count anything. It is the training's once a loss follows it.
+        if _UNNAMED_BAR.match(text) and not is_other_work:
+            self._unnamed_bar = bar
+            return bar if self.steps else None
+        return None
 
     def _is_the_loss(self, loss: Loss, place: Place | None) -> bool:
         """Whether no plainer loss has been printed. Beside one, a mean or a loss without a step is a summary."""
@@ -259,14 +296,20 @@ class TrainingProgress:
             self._count_readings()
         self.loss, self.attempt = loss, self._attempt
         self._readings += 1
-        x = self.step if self.by_step and self.step is not None else self._readings
+        x = self._x or 0
         self.losses.add(x, loss)
         if self.speed is not None:
             self.speeds.add(x, self.speed)
 
+    @property
+    def _x(self) -> int | None:
+        """Where on the curves the training stands."""
+        return self.step if self.by_step and self.step is not None else self._readings or None
+
     def _count_readings(self) -> None:
         if self.by_step:
             self.by_step = False
+            self.metrics.renumber(self.losses)
             for curve in (self.losses, self.speeds, *self.earlier.values()):
                 curve.renumber()
             self._readings = len(self.losses.points)

@@ -1,30 +1,31 @@
 """What one lower-case line of a script's output says: its numbers by name, its loss and its step."""
 
 import re
-from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
 _NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3}){1,3}\.\d+|\d{1,12}\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?"
 _WORD = r"[a-z_][\w./@-]{0,60}"
-_NAMED_NUMBER = re.compile(
+NAMED_NUMBER = re.compile(
     rf"""(?<![\w./@-])(?P<name>{_WORD}(?:\ {_WORD}){{0,2}}(?:\ ?\([a-z ]{{1,20}}\))?)
     (?: ['"\]]?\s{{0,20}}[:=]\s{{0,20}}['"]?(?:[\w.]{{1,20}}\()?\[?   # loss=1, 'loss': '1', loss: tensor(1
-      | \s{{1,20}}(?=-?\d+(?:\.\d|e-)|nan|inf)                       # after a bare word, 2 may be prose, 2.0 is not
-    )(?P<value>{_NUMBER}|nan|-?inf)(?!\w|\.\d)(?P<percent>%)?""",
+      | \s{{1,20}}(?=-?\d+(?:\.\d|e-|%)|nan|inf)                     # after a bare word, 2 may be prose, 2.0 is not
+    )(?P<value>{_NUMBER}|nan|-?inf)(?P<unit>k|m?s|[gm]i?b)?(?!\w|\.\d)
+    (?: (?P<percent>%) | /(?P<whole>\d{{1,12}})\b | (?P<clock>:\d\d) )?""",
     re.VERBOSE,
 )
 
-_HELD_OUT = r"val|valid|validation|validate|validating|dev|eval|evaluation|evaluating|test|testing|best"
-NOT_TRAINING = re.compile(rf"(?<![/.-])\b(?:{_HELD_OUT})(?:_(?:step|iter|batch))?\b(?![/.-]\w)")
+HELD_OUT = r"val|valid|validation|validate|validating|dev|eval|evaluation|evaluating|test|testing|best"
+NOT_TRAINING = re.compile(rf"(?<![/.-])\b(?:{HELD_OUT})(?:_(?:step|iter|batch))?\b(?![/.-]\w)")
 _NO_LOSS = re.compile(
-    rf"{_HELD_OUT}|scal(?:e|er|ing)|weights?|coeff?|factor|lambda|alpha|ratio|threshold|time|std|min|max|packet"
+    rf"{HELD_OUT}|scal(?:e|er|ing)|weights?|coeff?|factor|lambda|alpha|ratio|threshold|time|std|min|max|packet"
 )
 _WHOLE = {"loss", "losses", "train", "training", "tr", "trn", "total", "step", "batch", "iter", "lm", "current"}
 _WHOLE |= {"is", "value", "reduced", "global"}
 _AVERAGED = {"avg", "average", "mean", "running", "smooth", "smoothed", "ema", "epoch", "final"}
 
-_COUNT = r"\d{1,3}(?:,\d{3}){1,3}|\d{1,12}"
+_COUNT = r"\d{1,3}(?:\.\d{1,3})?[km]|\d{1,3}(?:,\d{3}){1,3}|\d{1,12}"
+_MULTIPLES = {"k": 10**3, "m": 10**6}
 _STEP = re.compile(
     r"""\b(?P<word>global[_ ]?steps?|(?:train_|num_)?(?:steps?|updates?)|iter(?:ation)?s?|itr?|batch(?:_idx)?)"""
     rf"""['"]?[\s:=#\[(]+(?P<step>{_COUNT})(?:\]?(?:\s*/\s*|\ of\ )\[?(?P<steps>{_COUNT}))?(?!\w|\.\d)"""
@@ -33,7 +34,7 @@ _STEP = re.compile(
 _FRACTION = re.compile(rf"(?<![\w/.,])(?P<step>{_COUNT})\s*/\s*(?P<steps>{_COUNT})(?![\w/]|\.\d| \d\d:\d\d)")
 _OTHER_COUNT = re.compile(r"\b(?:epochs?|ep|rank|gpu|node|worker|fold|trial|stage|acc\w*|correct|mem\w*)[\s:=\[(]*$")
 _BAR = re.compile(
-    r"\|\s*(?P<step>\d{1,12})/(?P<steps>\d{1,12}) \[[\d:]+<[\d:?]+,\s*[\d.?]+(?:s/)?(?:it|step|batch)"
+    rf"\|\s*(?P<step>{_COUNT})/(?P<steps>{_COUNT}) \[[\d:]+<[\d:?]+,\s*[\d.?]+(?:s/)?(?:it|step|batch)"
     r"|[━─╸╺] +(?P<rich_step>\d{1,12})/(?P<rich_steps>\d{1,12})\b"
 )
 _COLUMN_GAP = re.compile(r"\s*[|│┃,\t]\s*|\s{2,}")
@@ -42,7 +43,7 @@ _COUNTER_COLUMN = re.compile(r"\b(?:epoch|step|iter|iteration|batch)\b")
 
 
 class LossKind(IntEnum):
-    """The lowest is the nearest to the loss that was just trained on."""
+    """How well a printed number matches this step's training loss. Lower is better."""
 
     WHOLE = 0
     AVERAGE = 1
@@ -61,17 +62,17 @@ class Place(NamedTuple):
     position: int
 
 
-def named_numbers(text: str) -> Iterator[tuple[str, float, int]]:
-    """The name, value and position of each number that follows a name. A name is the last three words at most."""
-    for found in _NAMED_NUMBER.finditer(text):
-        yield found["name"] + (found["percent"] or ""), float(found["value"].replace(",", "")), found.start()
+def value_of(found: re.Match[str]) -> float:
+    """The number in a match of `NAMED_NUMBER`, whose name is the last three words before it at most."""
+    return float(found["value"].replace(",", "")) * _MULTIPLES.get(found["unit"], 1)
 
 
 def find_loss(text: str) -> Loss | None:
     """The number that is most plainly the training loss; of equals, the first."""
     losses = []
-    for name, value, position in named_numbers(text):
-        if "loss" not in name or name.endswith("%") or (kind := _kind_of(name)) is None:
+    for found in NAMED_NUMBER.finditer(text):
+        name, value, position = found["name"], value_of(found), found.start()
+        if "loss" not in name or found["percent"] or found["unit"] or (kind := _kind_of(name)) is None:
             continue
         if "train" in name or not NOT_TRAINING.search(text, 0, position):
             losses.append((kind, " " in name and not _words(name) <= _WHOLE, position, value))
@@ -99,7 +100,7 @@ def find_bar(text: str) -> Place | None:
     """The count of a tqdm or Rich bar."""
     if not (bar := _BAR.search(text)):
         return None
-    return Place(int(bar["step"] or bar["rich_step"]), int(bar["steps"] or bar["rich_steps"]), bar.start())
+    return Place(_count(bar["step"] or bar["rich_step"]), _count(bar["steps"] or bar["rich_steps"]), bar.start())
 
 
 def find_step(text: str) -> Place | None:
@@ -126,8 +127,14 @@ def find_fraction(text: str, loss: Loss) -> Place | None:
 
 
 def _place(found: re.Match[str]) -> Place:
-    steps = int(found["steps"].replace(",", "")) if found["steps"] else None
-    return Place(int(found["step"].replace(",", "")), steps, found.start())
+    return Place(_count(found["step"]), _count(found["steps"]) if found["steps"] else None, found.start())
+
+
+def _count(text: str) -> int:
+    """The number in `1,200`, or in a rounded `1.2k`."""
+    if text[-1] in _MULTIPLES:
+        return round(float(text[:-1]) * _MULTIPLES[text[-1]])
+    return int(text.replace(",", ""))
 
 
 def table_columns(text: str) -> list[str]:

@@ -33,7 +33,7 @@ _IDS_AND_FIXES = {
     "keeper-died": ("keeper-died", "Find what killed it on {node}. `rankdeck restart` brings the node back."),
     "frozen": ("rank-stalled", "Continue it on {node} with `kill -CONT` and the pid above, or `rankdeck restart`."),
     "stalled": ("rank-stalled", _STALL_ADVICE),
-    "repeats": ("rank-failed", "More attempts would fail alike. The first finding names the error."),
+    "repeats": ("rank-failed", "More attempts would fail alike, so mend the error first."),
     "own-group": (
         "ranks-never-met",
         'If the command starts a torchrun, set launcher = "node", and take --standalone, --nnodes, --node-rank and '

@@ -25,8 +25,9 @@ def compare(
         ),
     ] = None,
     by: Annotated[
-        str, typer.Option("--by", metavar="NAME", help="A number that the script prints by name, such as eval_loss.")
-    ] = "loss",
+        str | None,
+        typer.Option("--by", metavar="NAME", help="A number printed by name; else the validation loss, or the loss."),
+    ] = None,
     highest: Annotated[
         bool | None, typer.Option("--highest/--lowest", help="Which is best; else guessed from the name.")
     ] = None,
@@ -36,7 +37,7 @@ def compare(
     """Print the settings in which runs differ, and their results, best first."""
     from ...runner.runs import comparison
 
-    if not any(map(str.isalnum, by)):
+    if by is not None and not any(map(str.isalnum, by)):
         raise UsageError("--by needs the name of a number.", "Write it like --by eval_loss.")
 
     async def work(cluster: "Cluster") -> list[str]:
@@ -46,7 +47,7 @@ def compare(
         if json:
             output.as_json({"runs": [_as_json(run, ranking) for run in ranking.runs]})
         elif ranking.runs:
-            _print_table(ranking, by)
+            _print_table(ranking)
         else:
             output.note("There are no runs yet. Start some with `rankdeck run --sweep NAME=A,B`.")
         return run_fields.unreachable(cluster)
@@ -55,11 +56,11 @@ def compare(
 
 
 def _as_json(run: "Run", ranking: "Ranking") -> object:
-    extra = {"differs": ranking.differing[run.id], "value": ranking.values[run.id]}
+    extra = {"differs": ranking.differing[run.id], "by": ranking.by, "value": ranking.values[run.id]}
     return run_fields.as_json(run, ranking.progress[run.id]) | extra
 
 
-def _print_table(ranking: "Ranking", by: str) -> None:
+def _print_table(ranking: "Ranking") -> None:
     runs, differing = ranking.runs, ranking.differing
     columns = list(dict.fromkeys(name for run in runs for name in differing[run.id]))
     named = len({run.label.name for run in runs}) > 1
@@ -68,9 +69,13 @@ def _print_table(ranking: "Ranking", by: str) -> None:
             run.id,
             *([run_fields.clipped(run.label.name or output.UNKNOWN, 30)] if named else []),
             *(run_fields.clipped(differing[run.id].get(name, output.UNKNOWN), 40) for name in columns),
-            *(run_fields.state(run), run_fields.step(ranking.progress[run.id]), run_fields.took(run)),
+            *(
+                run_fields.state(run, ranking.progress[run.id]),
+                run_fields.step(ranking.progress[run.id]),
+                run_fields.took(run),
+            ),
             run_fields.number(ranking.values[run.id]),
         ]
         for run in runs
     )
-    output.table(["RUN", *(["NAME"] if named else []), *columns, "STATE", "STEP", "TOOK", by], rows)
+    output.table(["RUN", *(["NAME"] if named else []), *columns, "STATE", "STEP", "TOOK", ranking.by], rows)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
@@ -12,12 +13,14 @@ from ...runner.runs.advice import LARGE_GAIN
 from ...runner.runs.last_progress import last_progress
 from ...runner.runs.logs import LogLine, read_log
 from ...runner.runs.merged import Run, run_by_id
+from ...runner.runs.root_cause import GENERIC_READINGS
 from ...runner.tasks import cancel
 from ...runner.text import duration, plural
 from . import output, run_fields
 
 T = TypeVar("T")
 INTERRUPTED = 130
+_EVIDENCE_LINES = 8
 
 
 class Printer:
@@ -123,15 +126,32 @@ class _News:
             topics = {(finding.id, finding.node, finding.summary) for finding in self.told}
             for finding in run.findings:
                 if (finding.id, finding.node, finding.summary) not in topics:
-                    output.report(finding)
+                    output.report(self._without_repeats(finding))
             self.told = set(run.findings)
         if run.state == "unknown" and run.live:
             self.stranded.set()
 
+    def _without_repeats(self, finding: Finding) -> Finding:
+        """Leave out a traceback, which the log has just shown, and a fix that was given for an earlier attempt."""
+        evidence = "" if "Traceback (most recent call last)" in finding.evidence else finding.evidence
+        is_repeat = any((told.id, told.fix) == (finding.id, finding.fix) for told in self.told)
+        return dataclasses.replace(finding, evidence=evidence, fix="" if is_repeat else finding.fix)
+
+
+def end_with_cause(run: Run) -> None:
+    """Print a failed run's one cause and its fix last, where they stay in sight. Other findings are only named."""
+    for cause in run.findings[:1]:
+        others = dict.fromkeys(finding.id for finding in run.findings[1:] if finding.id not in GENERIC_READINGS)
+        if others:
+            output.note(f"`rankdeck explain {run.id}` has the other findings: {', '.join(others)}.")
+        lines = cause.evidence.strip("\n").split("\n")
+        evidence = lines if len(lines) <= _EVIDENCE_LINES else ["...", *lines[1 - _EVIDENCE_LINES :]]
+        output.report(dataclasses.replace(cause, evidence="\n".join(evidence)))
+
 
 def _conclude(cluster: Cluster, run: Run, told: set[Finding]) -> int:
     for finding in run.findings:
-        if run.state == "failed" or finding not in told:
+        if run.state != "failed" and finding not in told:
             output.report(finding)
     if not run.over:
         output.note(
@@ -144,5 +164,7 @@ def _conclude(cluster: Cluster, run: Run, told: set[Finding]) -> int:
     took = f" after {duration(run.ended - run_fields.started(run))}" if run.ended else ""
     attempts = f" and {plural(run.attempt, 'attempt')}" if took and run.attempt > 1 else ""
     output.note(f"{run.job} ({run.id}) {run.state}{took}{attempts}.")
+    if run.state == "failed":
+        end_with_cause(run)
     # A script that goes on after `rankdeck run` must not take a stopped run for a finished one.
     return 0 if run.state == "succeeded" else 1

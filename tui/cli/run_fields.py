@@ -37,6 +37,7 @@ def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "folders": run.own_folders,
         "transport": run.transport,
         "progress": {"step": progress.step, "steps": progress.steps, "loss": progress.loss},
+        "metrics": dict(progress.metrics),
         "timing": progress.profile and progress.profile.timing,
         "advice": progress.profile and progress.profile.advice,
         "save": run.save,
@@ -53,7 +54,9 @@ def when(moment: float) -> str:
     return time.strftime("%b %d %H:%M", time.localtime(moment))
 
 
-def state(run: "Run") -> str:
+def state(run: "Run", progress: "LastProgress | None" = None) -> str:
+    if progress and progress.diverged and run.state == "succeeded":
+        return "diverged"
     return "saving" if run.saving else run.state
 
 
@@ -64,6 +67,10 @@ def took(run: "Run") -> str:
 
 def number(value: float | None) -> str:
     return output.UNKNOWN if value is None else f"{value:.6g}"
+
+
+def loss(progress: "LastProgress") -> str:
+    return "NaN" if progress.diverged and progress.loss is None else number(progress.loss)
 
 
 def step(progress: "LastProgress") -> str:

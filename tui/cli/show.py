@@ -47,7 +47,7 @@ def _show_profile(profile: "Profile") -> None:
 
 
 def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]:
-    label, state = run.label, run_fields.state(run)
+    label, state = run.label, run_fields.state(run, progress)
     folders = run.own_folders if run.settings.queued else {seen.via: seen.record.workdir for seen in run.current}
     changes = " (dirty: with uncommitted changes)" if label.dirty else ""
     return [
@@ -68,6 +68,7 @@ def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]
         ("nodes", ", ".join(run.members) + (" (via ssh)" if run.transport == "ssh" else "")),
         ("unseen", ", ".join(run.unseen)),
         ("step", run_fields.step(progress)),
-        ("loss", run_fields.number(progress.loss)),
+        ("loss", run_fields.loss(progress)),
+        ("metrics", " ".join(f"{name}={run_fields.number(value)}" for name, value in progress.metrics.items())),
         *(("folder", f"{node}:{folder}") for node, folder in folders.items()),
     ]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
-from ...runner.runs.progress import Curve, TrainingProgress
+from ...runner.runs.metrics import Curve
+from ...runner.runs.progress import TrainingProgress
 from .run import speed
 from .units import GIB, figure
 

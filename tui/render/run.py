@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from ...runner.runs.advice import LARGE_GAIN
 from ...runner.runs.breakpoints import waiting_ranks
+from ...runner.runs.last_progress import LastProgress, has_diverged
 from ...runner.runs.merged import RankView, Run
 from ...runner.runs.progress import TrainingProgress
 from ...runner.runs.timing import RankTime
@@ -17,6 +18,7 @@ _STATES: dict[str, tuple[str, Role]] = {
     "succeeded": ("✓", "good"),
     "failed": ("✗", "error"),
     "frozen": ("✗", "error"),
+    "diverged": ("✗", "error"),
     "stopped": ("■", "muted"),
     "restarted": ("■", "muted"),
     "queued": ("○", "muted"),
@@ -38,9 +40,11 @@ def badge(word: str) -> Span:
     return f"{mark} {word}", role
 
 
-def state_word(run: Run) -> str:
+def state_word(run: Run, last: LastProgress | None = None) -> str:
     if run.saving and not run.over:
         return "saving"
+    if run.state == "succeeded" and (has_diverged(run) or (last and last.diverged)):
+        return "diverged"
     return "restarting" if run.restarting and run.live else run.state
 
 

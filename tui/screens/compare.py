@@ -42,7 +42,7 @@ class CompareView(LoadingView):
 
     async def load(self, work: Work) -> None:
         cluster, runs = self.state.cluster, [self.state.run_by_id(run.id) or run for run in self._runs]
-        ranking = await rank_runs(cluster, runs)
+        ranking = await rank_runs(cluster, runs, "loss")
         runs, losses, trainings = ranking.runs, ranking.values, []
         for run in runs[: len(CURVE_ROLES)]:
             trainings.append(training := TrainingProgress())

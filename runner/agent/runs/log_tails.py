@@ -1,22 +1,49 @@
-"""The ends of many keepers' logs in one answer."""
+"""The ends of many keepers' logs in one answer, and the lines with figures from further back."""
 
 import os
+import re
 from pathlib import Path
 
 from ..model.run_folder import RunFolder
 
+_FIGURES_WITHIN = 4 << 20
+_MOST_LINES, _LONGEST_LINE = 300, 8000
+_VARYING = b"0123456789.,+-e #" + bytes(range(0x80, 0x100))
+"""What differs between two lines that say the same of different steps. The high bytes are those of progress bars."""
+_FIGURE = re.compile(rb"[:= ]\W{0,20}(?:\d|nan|inf)|\(\d|loss|step|epoch|iter", re.IGNORECASE)
 
-def tails(project: str, folders: list[str], size: int, with_events: bool) -> list[tuple[bytes, bool]]:
+
+def tails(project: str, folders: list[str], size: int) -> list[tuple[bytes, bool]]:
     """For each folder, the whole lines in its log's last `size` bytes, and whether the log has more before them.
 
-    `with_events` adds as much of its events.
+    As much of its events follows the lines.
     """
     found = []
     for folder in (RunFolder.named(project, name) for name in folders):
         lines, more_lines = _tail(folder.log, size)
-        events, more_events = _tail(folder.events, size) if with_events else (b"", False)
+        events, more_events = _tail(folder.events, size)
         found.append((lines + events, more_lines or more_events))
     return found
+
+
+def figure_lines(project: str, folders: list[str]) -> list[bytes]:
+    """For each folder, the last line of each wording that may hold a figure. A rare one lies far before the end."""
+    found = []
+    for folder in (RunFolder.named(project, name) for name in folders):
+        events = [line for line in _tail(folder.events, _FIGURES_WITHIN)[0].split(b"\n") if b'"metrics"' in line]
+        found.append(_last_of_each_wording(_tail(folder.log, _FIGURES_WITHIN)[0].split(b"\n") + events))
+    return found
+
+
+def _last_of_each_wording(lines: list[bytes]) -> bytes:
+    last = {}
+    for number, line in enumerate(lines):
+        if len(parts := line.split(b" ", 3)) == 4:
+            last[parts[2], parts[3].translate(None, _VARYING)] = number
+    numbers = [number for number in last.values() if _FIGURE.search(lines[number].split(b" ", 3)[3], 0, _LONGEST_LINE)]
+    # Where a script prints many different lines, such as samples of text, those with a loss stay in any case.
+    numbers.sort(key=lambda number: (b"loss" in lines[number].lower(), number))
+    return b"".join(lines[number][:_LONGEST_LINE] + b"\n" for number in sorted(numbers[-_MOST_LINES:]))
 
 
 def _tail(path: Path, size: int) -> tuple[bytes, bool]:

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.runs.logs import LogLine
-from rankdeck.runner.runs.progress import MAX_POINTS, TrainingProgress
+from rankdeck.runner.runs.metrics import MAX_POINTS
+from rankdeck.runner.runs.progress import TrainingProgress
 from tests.inputs import each_input
 
 
@@ -94,10 +95,8 @@ def test_what_is_not_training_progress_shows_nothing(text):
 
 
 def test_the_hugging_face_trainers_bar_gives_the_step_and_its_evaluation_bar_does_not():
-    def bar(step, steps=100):
-        return f" {step}%|█ | {step}/{steps} [00:10<01:30,  1.00it/s]"
-
-    training = read(bar(10), "{'loss': 2.0, 'epoch': 0.1}", bar(20), "{'loss': 1.5, 'epoch': 0.2}", bar(3, 7), bar(21))
+    training = read(bar(10, 100), "{'loss': 2.0, 'epoch': 0.1}", bar(20, 100), "{'loss': 1.5, 'epoch': 0.2}")
+    read(bar(3, 7), bar(21, 100), training=training, start=8)
     assert (training.step, training.steps, training.losses.points) == (21, 100, [(10, 2.0), (20, 1.5)])
     assert training.seconds_left == pytest.approx(79 / (11 / 8))
 
@@ -124,6 +123,34 @@ def test_a_stored_format(text, case):
 def test_tables_and_summaries(text, step, steps, loss):
     training = read(*text.split("\n"))
     assert (training.step, training.steps, training.loss) == (step, steps, loss)
+
+
+def bar(step, steps=500, name=""):
+    return f"{name} 2%|█ | {step}/{steps} [00:10<01:30,  1.00it/s]"
+
+
+@pytest.mark.parametrize(
+    ("lines", "step", "steps", "loss"),
+    [
+        (["iter 900/2M loss 2.0", "iter 1.5k/2M loss 1.0"], 1500, 2_000_000, 1.0),
+        (["[12K/50K] loss: 0.5"], 12000, 50000, 0.5),
+        ([" 12%|█ | 1.20k/10.0k [00:10<01:30, 9.1it/s, loss=0.3]"], 1200, 10000, 0.3),
+        (["step 5 k=3 loss 1.0"], 5, None, 1.0),
+        (["step 1 | 310 tok/s", "step 2 | 1,290 tok/s"], 2, None, None),
+        (["Iteration 7/80, lr: 1e-3"], 7, 80, None),
+        (["step 10/90", "step 11/90", "step 20/90 val loss 2.0", "val step 3/9"], 20, 90, None),
+        (["Step 1/3: loading", "Step 2/3: tokenising", "warmup steps: 100, lr: 0.1"], None, None, None),
+        (["preparing, step 70", "preparing, step 80", "step 1 loss 2.0", "step 2 loss 1.0"], 2, None, 1.0),
+        ([bar(9, name="Fine-tuning:"), "step=10 loss=2.0", bar(21), "step=20 loss=1.0", bar(25)], 25, 500, 1.0),
+        (["step=10 loss=2.0", bar(10), bar(3, 7), "step=20 loss=1.0"], 20, 500, 1.0),
+        ([bar(10, name="Training:"), "global_step: 10, loss: 2.0"], 10, 500, 2.0),
+        ([bar(40), "step=10 loss=2.0", bar(80), "step=20 loss=1.0"], 20, None, 1.0),
+        ([bar(2, 2, "Loading shards:"), "step=1 loss=2.0"], 1, None, 2.0),
+    ],
+)
+def test_rounded_steps_steps_without_a_loss_and_totals_from_a_bar(lines, step, steps, loss):
+    training = read(*lines)
+    assert (training.step, training.steps, training.loss, training.by_step) == (step, steps, loss, True)
 
 
 def test_steps_after_an_epoch_give_a_time_left_once_they_go_on_into_the_next():

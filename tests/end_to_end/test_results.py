@@ -1,0 +1,45 @@
+"""What runs leave to read, on SSH hosts: their figures, and the end of a failure's output."""
+
+import json
+
+from .project import Project
+
+# The run with the lower last training loss has overfitted, and the one that looked best at first has diverged.
+SWEPT = """
+import sys
+
+kind = sys.argv[1].partition("=")[2]
+print("val loss", {"good": 1.5, "overfit": 2.5, "nan": 0.5}[kind], "acc 0.75")
+for step in range(2000):
+    print(f"step {step} loss", {"good": 1.0, "overfit": 0.1, "nan": "nan"}[kind])
+"""
+
+
+def test_runs_are_ranked_by_their_validation_loss_and_one_that_diverged_is_no_success(make_lab):
+    lab = make_lab(1)
+    Project(lab, SWEPT, launcher="env")
+    lab.rankdeck("run", "--sweep", "kind=nan,overfit,good", check=True)
+
+    def compared(*options):
+        return json.loads(lab.rankdeck("compare", "--json", *options, check=True).stdout)["runs"]
+
+    runs = compared()
+    assert [run["settings"]["kind"] for run in runs] == ["good", "overfit", "nan"]
+    assert runs[0]["metrics"] == {"loss": 1.0, "val_loss": 1.5, "val_acc": 0.75} and runs[0]["by"] == "val_loss"
+    assert [run["value"] for run in compared("--by", "loss")] == [0.1, 1.0, None]
+    assert "Did you mean `val_acc`" in lab.rankdeck("compare", "--by", "val_ac").stderr
+    for command in ("runs", "compare"):
+        table = lab.rankdeck(command, check=True).stdout
+        assert (table.count("succeeded"), table.count("diverged")) == (2, 1)
+
+
+def test_a_failures_output_ends_with_its_one_cause_and_fix(make_lab):
+    lab = make_lab(2)
+    files = {".gitignore": "data.txt\n", "data.txt": "x"}
+    Project(lab, "open('data.txt')\n", files=files, launcher="env", restarts=9)
+    said = lab.rankdeck_process("run").communicate(timeout=120)[0]
+    print(said)
+    ours = [line for line in said.splitlines() if not line.startswith(("n1 ", "n2 "))]
+    assert "Traceback" not in "".join(ours) and len(ours) < 25
+    ending = said.rpartition("\nerror ")[2]
+    assert ending.startswith("input-not-sent") and "inputs" in ending.partition("  fix ")[2] and ending.count("\n") < 12

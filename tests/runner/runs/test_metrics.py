@@ -1,0 +1,87 @@
+"""Figures that scripts print by name. The lines in this file are model-written."""
+
+import math
+
+import pytest
+
+from rankdeck.runner.agent.model.run_folder import RunFolder
+from rankdeck.runner.agent.runs import log_tails
+from rankdeck.runner.runs.logs import LogLine, parse_lines
+from rankdeck.runner.runs.metrics import choices, default_figure, meant_by
+from rankdeck.runner.runs.progress import TrainingProgress
+
+from .test_progress import read
+
+
+@pytest.mark.parametrize(
+    ("text", "figures"),
+    [
+        ("step 250: train loss 2.0, val loss 2.5", {"train_loss": 2, "val_loss": 2.5}),
+        ("iter 20: loss 3.5, time 12.5ms, mfu 3.25%", {"loss": 3.5, "time": 12.5, "mfu": 3.25}),
+        ("{'eval_loss': '0.5', 'eval/f1': 0.75, 'epoch': 2}", {"eval_loss": 0.5, "eval_f1": 0.75, "epoch": 2}),
+        (
+            "INFO grad norm: 1.5 | learning rate: 1e-3 | seen:96K",
+            {"grad_norm": 1.5, "learning_rate": 1e-3, "seen": 96e3},
+        ),
+        ("Test set: loss: 0.5, Accuracy: 75/100", {"test_loss": 0.5, "test_accuracy": 0.75}),
+        ("val loss 2.0 acc 50% lr 0.5 | train acc 0.25", {"val_loss": 2, "val_acc": 50, "lr": 0.5, "train_acc": 0.25}),
+        ("64.0 samples/s loss is 1.5 eta: 1:00:00", {"loss": 1.5}),
+        ("Epoch: 3/10 reward=tensor(-2.5)", {"epoch": 3, "reward": -2.5}),
+        ("Epoch  Accuracy\n1  0.5\n2  0.75", {"epoch": 2, "accuracy": 0.75}),
+        ("{'train_runtime': 12.5}", {"train_runtime": 12.5}),
+        ("model.py:31: UserWarning: loaded 5 shards in 1.2 s on cuda:0", {}),
+        ("Namespace(lr=0.1)\n    total = 0.5 * error", {}),
+    ],
+)
+def test_figures_are_named_as_the_script_names_them(text, figures):
+    assert read(*text.split("\n")).metrics.last == figures
+
+
+def test_each_figure_comes_from_the_lowest_rank_that_prints_it():
+    training = read("step 1 loss 1.0")
+    read("step 1 loss 9.0 bleu 7.0", training=training, rank=3)
+    assert training.metrics.last == {"loss": 1, "bleu": 7}
+
+
+def test_a_figures_curve_follows_the_steps_and_a_new_attempt():
+    training = read("step 10 loss 2.0", "val_loss=3.0", "step 20 loss 1.0", "val_loss=2.0")
+    assert training.curve("val_loss").points == [(10, 3), (20, 2)]
+    read("step 15 loss 1.5", "val_loss=2.5", "step 20 loss 1.0", "val_loss=nan", training=training, attempt=2)
+    assert training.curve("val_loss").points == [(10, 3), (15, 2.5)] and math.isnan(training.metrics.last["val_loss"])
+
+
+def test_neither_a_flood_nor_hundreds_of_settings_hide_the_validation_loss():
+    training = read(*(f"setting_{number} = 1" for number in range(500)))
+    texts = ["val_loss=0.5" if step == 100 else f"step {step} loss 1.0" for step in range(200)]
+    training.skim([LogLine(2000, "n1", 1, 0, text) for text in texts])
+    assert training.metrics.last["val_loss"] == 0.5 and len(training.metrics.last) <= 200
+
+
+def test_a_whole_number_after_a_bare_word_counts_when_asked_for():
+    assert read("score 95").metrics.last == {}
+    assert read("score 95", training=TrainingProgress("Score")).metrics.last == {"score": 95}
+
+
+def test_the_default_is_the_validation_loss():
+    names = {"best_val_loss", "test_loss", "val_loss", "val_box_loss", "val_acc", "lr", "epoch"}
+    assert default_figure(names) == "val_loss" and default_figure({"train_loss", "val_acc"}) == "loss"
+    assert choices(names)[:2] == ["val_loss", "loss"] and choices(names)[-1] == "lr" and "epoch" not in choices(names)
+    assert [meant_by(name, names) for name in ("Val/Acc", "acc", "loss", "f1")] == ["val_acc", "val_acc", "loss", None]
+
+
+def test_a_figure_far_before_the_end_of_the_log_is_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (folder := RunFolder.named("p", "r")).path.mkdir(parents=True)
+    lines = ["0 |val_loss=0.9", "0 |val_loss=0.5", "1 |val_loss=7.0", *(f"0 |step {n} loss {n}.5" for n in range(9999))]
+    lines += [f"0 |sample {'x' * (n % 999)}: 1" for n in range(999)]
+    folder.log.write_text("".join(f"{time} 1 {line}\n" for time, line in enumerate(lines)))
+    training = TrainingProgress()
+    training.read(parse_lines(log_tails.figure_lines("p", ["r"])[0], "n1"))
+    assert (training.metrics.last["val_loss"], training.metrics.last["loss"]) == (0.5, 9998.5)
+
+
+def test_the_built_in_trainers_figures_come_from_its_events_alone():
+    events = ['"step": 5, "steps": 9, "loss": 2.0', '"step": 5, "steps": 9, "metrics": {"eval_loss": 1.5}']
+    training = read("step 5/9  loss 2.0  64.0 samples/s  setting=1")
+    training.read(LogLine(9, "n1", 1, 0, f'{{"event": "progress", {each}}}', is_event=True) for each in events)
+    assert read("held-out loss is 7.0", training=training).metrics.last == {"loss": 2, "eval_loss": 1.5}
