@@ -154,11 +154,8 @@ class _Reader:
         if has_lock:
             project = uv_project.locked(package, self.root, inner, extras, declared)
             build = uv_project.locked_build(project)
-            if (
-                self.override is None
-                or not project.brings_torch
-                or (self.override and build and self.override.allows(build))
-            ):
+            is_as_asked = self.override and build and self.override.allows(build)
+            if self.override is None or is_as_asked or not project.brings_torch:
                 listing = RequirementList(list(project.lines), uses_project=True)
                 needs = dataclasses.replace(needs, source=uv_project.LOCK, listing=listing, uv=project)
                 if not project.brings_torch:

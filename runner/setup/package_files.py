@@ -176,12 +176,14 @@ def _add_uv(package: Package, document: dict[str, Any], folder: Path) -> None:
             break
         return [line]
 
-    shared = [f"--extra-index-url {index['url']}" for index in table.get("index", ()) if not index.get("explicit")]
-    package.required = [*shared, *(each for line in package.required for each in with_source(line, None))]
+    package.required = [each for line in package.required for each in with_source(line, None)]
     for name, lines in package.extras.items():
         package.extras[name] = [each for line in lines for each in with_source(line, name)]
-    if "project" in document and "poetry" not in document.get("tool", {}):
+    # Otherwise the table only configures the tool.
+    if ("project" in document or "workspace" in table) and "poetry" not in document.get("tool", {}):
         package.uv = {"package": "build-system" in document, **table}
+        shared = [index["url"] for index in table.get("index", ()) if not index.get("explicit")]
+        package.required[:0] = [f"--extra-index-url {url}" for url in shared]
 
 
 def _workspace_member(name: str, table: dict[str, Any], folder: Path) -> str:

@@ -3,11 +3,14 @@
 import contextlib
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
+from uv import find_uv_bin
 
 from rankdeck.runner.agent.setup.builds import BuildTools, Interpreter
 from rankdeck.runner.config import parse_config
@@ -187,6 +190,38 @@ def test_poetry(needs_of):
     assert "-e ." in needs_of({"pyproject.toml": POETRY, "lab/__init__.py": ""}).listing.requirements
 
 
+UV = '[project]\nname = "p"\nversion = "1"\ndependencies = ["torch", "My_Lib[fast]>=1"]\n[tool.uv.sources]\n'
+
+
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        ('{git = "ssh://git@example.org/a", branch = "b"}', "my-lib[fast] @ git+ssh://git@example.org/a@b"),
+        (
+            '{git = "https://example.org/a", subdirectory = "s"}',
+            "my-lib[fast] @ git+https://example.org/a#subdirectory=s",
+        ),
+        ('{url = "https://example.org/a.tar.gz"}', "my-lib[fast] @ https://example.org/a.tar.gz"),
+        ('[{path = "mac", marker = "sys_platform == \'darwin\'"}, {path = "lib", editable = true}]', "-e ./lib[fast]"),
+    ],
+)
+def test_a_uv_source_is_never_asked_for_by_name(needs_of, source, line):
+    needs = needs_of({"pyproject.toml": f"{UV}my-lib = {source}"})
+    assert needs.listing.requirements == ["torch", line]
+    recipe = recipe_for(Order(needs, None), Method("uv", "", "3.12"), "~", {})
+    assert recipe.requirements == ("torch",) and "pyproject.toml" in recipe.project
+
+
+def test_a_workspace_without_a_project_of_its_own_installs_its_members(needs_of, tmp_path):
+    files = {"pyproject.toml": '[tool.uv.workspace]\nmembers = ["m"]'}
+    files["m/pyproject.toml"] = '[project]\nname = "m"\nversion = "1"\n[tool.uv]\npackage = true'
+    needs_of(files)
+    subprocess.run([find_uv_bin(), "lock", "--offline", "--python", sys.executable], cwd=tmp_path, check=True)
+    assert needs_of(files).listing.requirements == ["-e ./m", "torch"]
+    with pytest.raises(UsageError, match=r"uv\.lock cannot be read"):
+        needs_of({**files, "uv.lock": "<<<<<<< HEAD"})
+
+
 def test_extras_and_groups_for_training_are_taken_and_the_others_named(needs_of):
     text = """[project]\nname = "My_Lab"
     optional-dependencies = {fine_tune = ["my-lab[gpu]", "trl"], gpu = ["torch==2.6.0"], docs = ["torch==2.5.1"]}
@@ -295,6 +330,9 @@ def test_nodes_take_the_python_that_they_share_and_torch_supports(needs_of):
         ("environment.yml", "name: x", "no list"),
         ("requirements.txt", "numpy=2.1", "not a requirement"),
         ("setup.py", "setup(", "cannot be read"),
+        ("pyproject.toml", UV + "my-lib = {workspace = true}", "not among the members"),
+        ("pyproject.toml", UV + "torch = {index = 'gone'}", "is named gone"),
+        ("pyproject.toml", UV + "torch = 1", "cannot be read"),
         ("setup.cfg", "install_requires", "cannot be read"),
         ("pyproject.toml", "[tool.poetry.dependencies]\ntorch = 2", "cannot be read"),
     ],
