@@ -27,6 +27,12 @@ def main() -> None:
     run_rank()
 
 
+def run_plainly() -> None:
+    """Run the command in `sys.argv` as Python would, in a process that is no rank."""
+    make_main()
+    _run(sys.argv[1:])
+
+
 def run_rank(printed: bytes = b"") -> None:
     """Run the command in `sys.argv` as a rank. `printed` is the output of imports that were done ahead of time."""
     local_rank = os.environ["LOCAL_RANK"]
