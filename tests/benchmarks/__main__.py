@@ -19,6 +19,7 @@ names = [
     "sync",
     "first_run",
     "trainer",
+    "speed",
     "plan",
 ]
 if unknown := set(sys.argv[1:]) - set(names):

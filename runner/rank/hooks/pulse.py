@@ -18,7 +18,7 @@ from .steps import clock
 T = TypeVar("T")
 _INTERVAL = 1.0
 _FAILURES_TO_REPORT = 3
-_LIBRARY = ("site-packages/", "dist-packages/", "/lib/python3", "<frozen")
+_LIBRARY = ("site-packages/", "dist-packages/", "/lib/python3", "<frozen", "rankdeck/runner/rank/")
 
 
 def start(events: str) -> None:

@@ -25,6 +25,7 @@ from torch.utils.data import IterableDataset, dataloader
 
 from ..reports import Fix, Setup, StepReporter, StepTimes
 from .balance_limits import obstacle, running_trainer
+from .steps import clock
 
 P = ParamSpec("P")
 _DATA, _PASSES, _UPDATE, _SYNC, _WAITING, _OTHER = range(6)
@@ -32,10 +33,11 @@ _WARM_UP_STEPS = 2
 """The first step compiles and allocates, and in the second DDP rearranges its buckets."""
 _MOST_MARKS = 10_000
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
+_is_compiling = torch.compiler.is_compiling
 _outside_graphs = torch._disable_dynamo
 
 
-class HostClock:
+class HostTimer:
     def mark(self) -> Any:
         return time.perf_counter()
 
@@ -49,7 +51,7 @@ class HostClock:
         return False
 
 
-class CudaClock(HostClock):
+class CudaTimer(HostTimer):
     """Marks places in the GPU's queue of work. It never waits for the GPU."""
 
     def __init__(self, device: torch.device) -> None:
@@ -95,7 +97,7 @@ class Stopwatch:
         self.is_balancing = False
         """Then every step is timed, and not only those that are reported."""
         self.newest: StepTimes | None = None
-        self._clock = HostClock()
+        self._timer = HostTimer()
         self._reporter = StepReporter(Setup(world=1))
         self._step = self._passes = 0
         self._thread = 0
@@ -103,35 +105,35 @@ class Stopwatch:
         self._marks: list[tuple[int, Any]] = []
         """Of the present step. Empty while it is not timed."""
         self._unread: collections.deque[tuple[int, int, list[tuple[int, Any]]]] = collections.deque()
-        self._stepped: set[int] = set()
         self._models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._new_hooks: list[_LastGradient] = []
         self._sync_is_queued = False
         self._loader: tuple[int, bool] | None = None
 
     def start(self) -> None:
-        self.running = True
         self._watch_models()
-        register_optimizer_step_pre_hook(_outside_graphs(lambda *_: self._begin_update()))
-        register_optimizer_step_post_hook(_outside_graphs(lambda optimizer, *_: self._end_update(optimizer)))
+        register_optimizer_step_pre_hook(lambda optimizer, *_: self._around_update(optimizer, _UPDATE))
+        register_optimizer_step_post_hook(lambda optimizer, *_: self._around_update(optimizer, _OTHER))
+        clock.listeners.append(self._end_step)
         os.register_at_fork(after_in_child=self.stop)
         atexit.register(self.finish)
+        self.running = True
 
     def stop(self) -> None:
         self.running = False
 
     def _turn_to(self, part: int) -> None:
-        self._part = part
-        if self._marks:
+        if self._marks and part != self._part:
             self._mark(part)
+        self._part = part
 
     @_harmless
     def _mark(self, part: int) -> None:
         # A mark would become a part of the graph.
-        if self._clock.is_recording_graph():
+        if self._timer.is_recording_graph():
             self._marks = []
         else:
-            self._marks.append((part, self._clock.mark()))
+            self._marks.append((part, self._timer.mark()))
         # A script that has stopped stepping, such as in a long evaluation, must not fill the memory.
         if len(self._marks) > _MOST_MARKS:
             self._marks = []
@@ -171,7 +173,6 @@ class Stopwatch:
 
         setattr(owner, name, _outside_graphs(timed))
 
-    @_harmless
     def _watch_models(self) -> None:
         """DDP prepares a pass by sending the model's buffers, and there a rank that is early waits."""
         original = DistributedDataParallel._pre_forward
@@ -190,7 +191,7 @@ class Stopwatch:
 
         def unless_traced_whole(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
             # With its Python reducer DDP is meant to compile into one graph, which a mark would break.
-            return (original if model._use_python_reducer else timed)(model, *args, **kwargs)
+            return (original if getattr(model, "_use_python_reducer", False) else timed)(model, *args, **kwargs)
 
         DistributedDataParallel._pre_forward = unless_traced_whole  # type: ignore[method-assign,assignment]
 
@@ -216,24 +217,22 @@ class Stopwatch:
     def _end_sync(self) -> None:
         self._turn_to(self._between_passes)
 
-    def _begin_update(self) -> None:
+    def _around_update(self, optimizer: torch.optim.Optimizer, part: int) -> None:
+        # A compiled update must stay one graph.
+        if _is_compiling():
+            return
+        if not self._thread:
+            self._prepare(optimizer)
         # Lightning and L-BFGS run their passes inside the optimizer's step.
-        self._between_passes = _UPDATE
-        self._turn_to(_UPDATE)
+        self._between_passes = part
+        self._turn_to(part)
 
     @_harmless
-    def _end_update(self, optimizer: torch.optim.Optimizer) -> None:
-        self._between_passes = _OTHER
-        self._turn_to(_OTHER)
-        # With several optimizers, a step is over when one of them comes round again.
-        if self._stepped and id(optimizer) not in self._stepped:
-            self._stepped.add(id(optimizer))
-            return
-        self._stepped = {id(optimizer)}
-        self._step += 1
-        if self._step == 1:
-            self._prepare(optimizer)
-        if self._clock.is_recording_graph():
+    def _end_step(self, step: int) -> None:
+        self._step, self._part = step, _OTHER
+        if self._marks:
+            self._mark(_OTHER)
+        if self._timer.is_recording_graph():
             return
         while self._new_hooks:
             self._new_hooks.pop().keep_last()
@@ -245,17 +244,18 @@ class Stopwatch:
         if self._step < _WARM_UP_STEPS or not (self.is_balancing or self._reporter.wants(self._step + 1)):
             self._marks = []
         else:
-            self._marks = self._marks[-1:] or [(_OTHER, self._clock.mark())]
+            self._marks = self._marks[-1:] or [(_OTHER, self._timer.mark())]
         self._read()
         self._reporter.stepped(self._step)
 
+    @_harmless
     def _prepare(self, optimizer: torch.optim.Optimizer) -> None:
         """Only now is it known that the script trains, on which device, and in which thread."""
         self._thread = threading.get_ident()
         weights = [each for model in self._models for each in model.parameters()]
         weights += [each for group in optimizer.param_groups for each in group["params"]]
         if device := next((each.device for each in weights if each.is_cuda), None):
-            self._clock = CudaClock(device)
+            self._timer = CudaTimer(device)
         self._time(dataloader._BaseDataLoaderIter, "__next__", _DATA, self._note_loader)
         # The Hugging Face Trainer gathers token counts before its passes, and TRL gathers metrics inside them.
         if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
@@ -286,11 +286,11 @@ class Stopwatch:
 
     def _read(self) -> None:
         """Add up the steps whose marks have all passed."""
-        while self._unread and all(self._clock.has_passed(mark) for _, mark in reversed(self._unread[0][2])):
+        while self._unread and all(self._timer.has_passed(mark) for _, mark in reversed(self._unread[0][2])):
             step, passes, marks = self._unread.popleft()
             parts = [0.0] * (_OTHER + 1)
             for (part, begun), (_, ended) in itertools.pairwise(marks):
-                parts[part] += self._clock.between(begun, ended)
+                parts[part] += self._timer.between(begun, ended)
             self.newest = StepTimes(
                 step=step,
                 samples=passes,

@@ -14,6 +14,7 @@ import signal
 import sys
 import types
 
+from .. import hooks
 from ..events import open_pipe, pipe_path, tell
 from ..hooks import pulse, steps
 from . import own_code
@@ -54,10 +55,7 @@ def run_rank(printed: bytes = b"") -> None:
     steps.clock.start(events)
     rank = os.getpid()
     try:
-        if mode := os.environ.pop("RANKDECK_COMPRESS", None):
-            from ..hooks.compress import Compression
-
-            Compression(mode).install()
+        hooks.install()
         _run(sys.argv[1:])
     except SystemExit as leaving:
         # Said now, as shutting down takes long enough for a peer's complaint to come first.
