@@ -29,7 +29,7 @@ def read_lines(data: bytes) -> list[str]:
 
 
 def _regex(pattern: str) -> re.Pattern[str]:
-    # Imported late: the verdicts on an unchanged project come from the cache.
+    # Imported late, as it is slow to import and many projects have no pattern.
     from pathspec.patterns.gitignore.basic import GitIgnoreBasicPattern
 
     source, _ = GitIgnoreBasicPattern.pattern_to_regex(f"/{pattern}")
@@ -63,7 +63,6 @@ class Patterns:
 
     def __init__(self, lines: Iterable[str], base: str = "") -> None:
         self._lines, self._base = [line for line in lines if line], base
-        self.key = ascii((base, self._lines))
 
     @functools.cached_property
     def _rules(self) -> list[_Rule]:
@@ -75,6 +74,8 @@ class Patterns:
 
     def ignores(self, path: str, is_folder: bool) -> bool | None:
         """What the last matching pattern says of `path`, whose folders were let through; None if none matches."""
+        if not self._lines:
+            return None
         path, name = path.removeprefix(self._base), path.rpartition("/")[2]
         if not self._any_name.search(name):
             return None

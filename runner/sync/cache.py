@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from ..agent.base.files import write_whole
@@ -12,28 +11,23 @@ FORMAT = 1
 _SLICE = 2000
 
 
-def fingerprint(value: object) -> str:
+def _fingerprint(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 class Cache:
-    """Strings by key. Saving keeps only what was asked for since loading, so it does not grow for ever."""
+    """Strings by key. Saving keeps only what was put in `used` since loading, so it does not grow for ever."""
 
     def __init__(self, *identity: object) -> None:
         import platformdirs
 
-        self._path = Path(platformdirs.user_cache_dir("rankdeck"), "sync", f"{fingerprint(identity)}.jsonl")
+        self._path = Path(platformdirs.user_cache_dir("rankdeck"), "sync", f"{_fingerprint(identity)}.jsonl")
         self.stored: dict[str, str] = {}
         self.used: dict[str, str] = {}
         with contextlib.suppress(OSError, ValueError, TypeError), self._path.open("rb") as file:
             if json.loads(file.readline()) == {"format": FORMAT}:
                 for line in file:
                     self.stored.update(json.loads(line))
-
-    def recall(self, key: str, compute: Callable[[], str]) -> str:
-        value = self.stored.get(key)
-        self.used[key] = value = compute() if value is None else value
-        return value
 
     def save(self) -> None:
         if self.used == self.stored:

@@ -10,7 +10,6 @@ from ..agent.sync import files
 from ..config import Config
 from ..config.ignore import Patterns, read_lines
 from ..errors import RankdeckError
-from .cache import Cache, fingerprint
 
 LEAVE_IT_OUT = "list it in .gitignore or in the job's `exclude`"
 _SENT, _KEPT, _IGNORED = "sent", "kept", "ignored"
@@ -58,11 +57,9 @@ class Project(Tree):
             for place in (os.path.realpath(path), os.path.abspath(path))
         }
         try:
-            self._walk("", (), fingerprint((self._own.key, self._any_job.key)) if exclude or let_in else "")
+            self._walk("", ())
         except OSError as error:
             raise unreadable(error) from None
-        if "_verdicts" in vars(self):
-            self._verdicts.save()
 
     @functools.cached_property
     def paths(self) -> frozenset[str]:
@@ -81,11 +78,7 @@ class Project(Tree):
                     links[path] = target
         return links
 
-    @functools.cached_property
-    def _verdicts(self) -> Cache:
-        return Cache("verdicts", self.root, self.exclude)
-
-    def _walk(self, base: str, gitignores: tuple[Patterns, ...], rules_key: str) -> None:
+    def _walk(self, base: str, gitignores: tuple[Patterns, ...]) -> None:
         with os.scandir(f"{self.root}/{base}") as scan:
             items = {item.name: item for item in scan}
         if base and (files.OUTPUT_MARKER in items or files.is_environment(items) or self._is_workdir(items)):
@@ -94,20 +87,18 @@ class Project(Tree):
             return
         if ".gitignore" in items and items[".gitignore"].is_file():
             gitignores = (Patterns(read_lines(Path(items[".gitignore"]).read_bytes()), base), *gitignores)
-            rules_key += fingerprint(gitignores[0].key)
         names = sorted(items.keys() - files.NEVER - (_VENV_PARTS if "pyvenv.cfg" in items else set()))
-        folders = {name for name in names if items[name].is_dir(follow_symlinks=False)}
-        verdicts = self._judge_all(base, names, folders, gitignores, rules_key)
         before = len(self.found), self._passed_over
-        for name, verdict in zip(names, verdicts, strict=True):
+        for name in names:
             path = base + name
             if path in self._sent_apart:
                 continue
             try:
-                if verdict != _SENT or path in self._barred:
+                is_folder = items[name].is_dir(follow_symlinks=False)
+                if (verdict := self._judge(path, is_folder, gitignores)) != _SENT or path in self._barred:
                     (self.kept if verdict == _KEPT else self.ignored).append(path)
-                elif name in folders:
-                    self._walk(f"{path}/", gitignores, rules_key)
+                elif is_folder:
+                    self._walk(f"{path}/", gitignores)
                 elif stat.S_IFMT((status := items[name].stat(follow_symlinks=False)).st_mode) in _TRAVELLING:
                     self.found[path] = status
             except FileNotFoundError:
@@ -121,16 +112,6 @@ class Project(Tree):
     @staticmethod
     def _is_workdir(items: dict[str, os.DirEntry[str]]) -> bool:
         return files.STORE in items and os.path.exists(f"{items[files.STORE].path}/transfer.lock")
-
-    def _judge_all(
-        self, base: str, names: list[str], folders: set[str], gitignores: tuple[Patterns, ...], rules_key: str
-    ) -> list[str]:
-        if not rules_key:
-            return [_SENT] * len(names)
-        key = fingerprint((rules_key, base, names, sorted(folders)))
-        return self._verdicts.recall(
-            key, lambda: " ".join(self._judge(base + name, name in folders, gitignores) for name in names)
-        ).split()
 
     def _judge(self, path: str, is_folder: bool, gitignores: tuple[Patterns, ...]) -> str:
         """Whether `path` is sent, kept or ignored. The job's `exclude` decides first, then the nearest .gitignore."""

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -85,7 +84,7 @@ def test_exclude_has_the_last_word(unconnected):
     assert listed(unconnected, ["*.md", "!data/", ".*"]) == {"data/x", "a.py"}
 
 
-def test_remembered_verdicts_follow_every_change(unconnected):
+def test_the_listing_follows_every_change(unconnected):
     unconnected.project.write({".gitignore": "x/\n.*", "s/x": "", "s/y": ""})
     assert listed(unconnected) == {"s/x", "s/y"}
     (unconnected.project / "s/x").unlink()
@@ -93,17 +92,6 @@ def test_remembered_verdicts_follow_every_change(unconnected):
     assert listed(unconnected) == {"s/y"}
     unconnected.project.write({".gitignore": "y\n.*"})
     assert listed(unconnected) == {"s/x/z"}
-
-
-def test_an_unchanged_project_is_listed_without_pathspec(unconnected):
-    unconnected.project.write({".gitignore": "*.log", "a.log": ""})
-    script = (
-        "import pathlib, sys; from rankdeck.runner.config import Config;"
-        "from rankdeck.runner.sync.project import Project;"
-        "print(*Project(Config('t', pathlib.Path(sys.argv[1]), None, {}), ()).paths, 'pathspec' in sys.modules)"
-    )
-    outputs = [subprocess.check_output([sys.executable, "-c", script, unconnected.project.path]) for _ in "12"]
-    assert outputs == [b".gitignore True\n", b".gitignore False\n"]
 
 
 def test_only_changed_files_are_read_again(unconnected):
