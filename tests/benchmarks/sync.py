@@ -1,7 +1,8 @@
-"""Sync to three hosts, beside rsync and scp. Run as root: python -m tests.benchmarks.sync [files|big|many]...
+"""Sync to three hosts, beside rsync and scp. Run as root: python -m tests.benchmarks.sync [files|big|link|many]...
 
 Every tool copies to the three hosts at once. `command` is `rankdeck sync` from its start to its end, and `connected`
 is the same work on open connections, as in the screen or during a launch. Rounds alternate between the tools.
+`link` sends the big file to one host, over a link of 1 Gbit/s.
 """
 
 import asyncio
@@ -16,7 +17,6 @@ from rankdeck.runner.sync.push import list_project, sync_nodes
 from tests.lab import Lab
 from tests.lab.host import UID
 
-CONFIG = "[nodes.n1]\n[nodes.n2]\n[nodes.n3]\n"
 LONG_AGO = (1e9, 1e9)
 
 
@@ -26,8 +26,13 @@ def timed(work):
     return time.perf_counter() - start
 
 
+def nodes_of(lab):
+    return "".join(f"[nodes.{host.name}]\n" for host in lab.hosts)
+
+
 def on_all(lab, command):
-    lab.operator.run("xargs", "-P3", "-I{}", *command.split(), input="n1\nn2\nn3\n", timeout=900)
+    hosts = "".join(f"{host.name}\n" for host in lab.hosts)
+    lab.operator.run("xargs", "-P3", "-I{}", *command.split(), input=hosts, timeout=900)
 
 
 async def connected(lab):
@@ -72,7 +77,7 @@ def compare(lab, title, rival, rival_command, rounds, before_each=lambda: None):
 
 
 def unchanged(lab, count, rounds):
-    project = lab.project({"cluster.toml": CONFIG, ".gitignore": "*.log\nbuild/\n"})
+    project = lab.project({"cluster.toml": nodes_of(lab), ".gitignore": "*.log\nbuild/\n"})
     for number in range(count):
         path = project / f"part{number // 100}/file{number}.txt"
         path.parent.mkdir(exist_ok=True)
@@ -86,8 +91,10 @@ def unchanged(lab, count, rounds):
     compare(lab, f"{count:,} unchanged files", "rsync", rsync, rounds)
 
 
-def big_file(lab):
-    path = lab.project({"cluster.toml": CONFIG}) / "big.bin"
+def big_file(lab, rate=None):
+    for host in lab.hosts:
+        host.rate(rate)
+    path = lab.project({"cluster.toml": nodes_of(lab)}) / "big.bin"
     lab.rankdeck("sync", check=True)
     with path.open("wb") as file:
         for _ in range(1000):
@@ -101,16 +108,17 @@ def big_file(lab):
         # A new time, so that rankdeck has to read the file for its checksum in every round.
         path.touch()
 
-    compare(lab, "a new file of 1 GB", "scp", "scp -q project/big.bin {}:", 3, make_new)
+    compare(lab, f"a new file of 1 GB, link {rate or 'unlimited'}", "scp", "scp -q project/big.bin {}:", 3, make_new)
 
 
 CASES = {
     "files": lambda lab: unchanged(lab, 10_000, 7),
     "big": big_file,
+    "link": lambda lab: big_file(lab, "1gbit"),
     "many": lambda lab: unchanged(lab, 100_000, 3),
 }
 
 if __name__ == "__main__":
-    for case in sys.argv[1:] or ["files", "big"]:
-        with Lab(3) as hosts:
+    for case in sys.argv[1:] or ["files", "big", "link"]:
+        with Lab(1 if case == "link" else 3) as hosts:
             CASES[case](hosts)
