@@ -88,6 +88,8 @@ class TrainingProgress:
     @property
     def speed(self) -> float | None:
         """How many of `unit` are done in a second."""
+        if self.step is None and self.unit == "steps" and self.profile:
+            return 1 / self.profile.timing.step_seconds
         return self._steps_a_second() if self.unit == "steps" else self._stated_speed
 
     @property
@@ -108,7 +110,7 @@ class TrainingProgress:
     @property
     def laggard(self) -> tuple[int, float] | None:
         """The rank that the others wait for, and the part of their time that they do."""
-        return self.profile and self.profile.timing.laggard
+        return self.profile.timing.laggard if self.profile else None
 
     def skim(self, lines: Sequence[LogLine]) -> None:
         """As `read`, but of a flood of readings only the first few, the last and those on held-out data."""

@@ -34,7 +34,8 @@ _WARM_UP_STEPS = 2
 _MOST_MARKS = 10_000
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
 _is_compiling = torch.compiler.is_compiling
-_outside_graphs = torch._disable_dynamo
+# Unlike torch.compiler.disable, it does not import the compiler until it is called.
+_outside_graphs = torch._disable_dynamo  # type: ignore[attr-defined]
 
 
 class HostTimer:
@@ -175,7 +176,7 @@ class Stopwatch:
 
     def _watch_models(self) -> None:
         """DDP prepares a pass by sending the model's buffers, and there a rank that is early waits."""
-        original = DistributedDataParallel._pre_forward
+        original: Callable[..., Any] = DistributedDataParallel._pre_forward
 
         @functools.wraps(original)
         def prepare(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
