@@ -3,8 +3,9 @@
 import hashlib
 import io
 import json
+import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,9 @@ _SYNTHETIC_CLASSES = 10
 _SYNTHETIC_STYLES = 8
 # Up to this many bytes of pixels stay decoded in memory. Larger sets are decoded for each pass.
 _MOST_CACHED = 2**31
+# Cached images up to this side are gathered in less time than it takes to hand them to a worker.
+_LARGEST_QUICK_SIDE = 64
+_MOST_WORKERS = 8
 
 Images = tuple[Samples, Samples | None, list[str]]
 """Training samples, held-out ones where the source has its own, and the names of the classes."""
@@ -181,7 +185,7 @@ def _decoded(read: Callable[[int], bytes], place: Callable[[int], str], labels: 
     cache = torch.empty(count, side, side, 3, dtype=torch.uint8) if count * side**2 * 3 <= _MOST_CACHED else None
     # Of the files, not the pixels: JPEG decoders differ in their last bit.
     checksum = hashlib.sha256(f"{side} {list(labels)}".encode())
-    pool = ThreadPoolExecutor(4)
+    pool = ThreadPoolExecutor(min(_MOST_WORKERS, os.cpu_count() or 1))
     for first in range(0, count, 256):
         block = range(first, min(count, first + 256))
         for at, (digest, pixels) in zip(block, pool.map(decode, block), strict=True):
@@ -190,11 +194,41 @@ def _decoded(read: Callable[[int], bytes], place: Callable[[int], str], labels: 
                 cache[at] = pixels
     targets = torch.tensor(labels)
 
-    def load(ids: list[int]) -> Batch:
-        pixels = torch.stack([each for _, each in pool.map(decode, ids)]) if cache is None else cache[ids]
-        return {"pixel_values": pixels.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)}, targets[ids]
+    fingerprint = checksum.hexdigest()[:16]
+    if cache is not None and side <= _LARGEST_QUICK_SIDE:
+        quick = cache
+        return Samples(range(count), lambda ids: _batch(_scaled(quick[ids]), targets[ids]), fingerprint)
+    loader = _Loader(pool, lambda at: _scaled(decode(at)[1] if cache is None else cache[at]))
+    return Samples(
+        range(count), lambda ids: _batch(loader.take(ids), targets[ids]), fingerprint, read_ahead=loader.read_ahead
+    )
 
-    return Samples(range(count), load, checksum.hexdigest()[:16])
+
+def _scaled(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.float().div_(127.5).sub_(1)
+
+
+def _batch(pixels: torch.Tensor, labels: torch.Tensor) -> Batch:
+    return {"pixel_values": pixels.permute(0, 3, 1, 2)}, labels
+
+
+class _Loader:
+    """Prepares images in worker threads, which run side by side because Pillow and torch release Python's lock."""
+
+    def __init__(self, pool: ThreadPoolExecutor, prepare: Callable[[int], torch.Tensor]) -> None:
+        self._pool, self._prepare = pool, prepare
+        self._begun: dict[int, Future[torch.Tensor]] = {}
+
+    def read_ahead(self, ids: list[int]) -> None:
+        """Begin on these images, in order, and forget all others."""
+        wanted = dict.fromkeys(ids)
+        for at in self._begun.keys() - wanted.keys():
+            self._begun.pop(at).cancel()
+        self._begun |= {at: self._pool.submit(self._prepare, at) for at in wanted if at not in self._begun}
+
+    def take(self, ids: list[int]) -> torch.Tensor:
+        futures = [self._begun.get(at) or self._pool.submit(self._prepare, at) for at in ids]
+        return torch.stack([each.result() for each in futures])
 
 
 class SimpleCNN(nn.Module):

@@ -66,6 +66,14 @@ class Options:
     profile: bool
     time_steps: int | None
     show_memory: bool
+    eval_only: bool
+    generate: str | None
+    max_new_tokens: int
+    temperature: float
+
+    @property
+    def trains(self) -> bool:
+        return not self.eval_only and self.generate is None
 
     @property
     def trains_images(self) -> bool:
@@ -171,11 +179,23 @@ def _output_flags(parser: _Parser) -> None:
     add("--show-memory", action="store_true", help="only print the bytes that a language model needs, and has here")
 
 
+def _trying_flags(parser: _Parser) -> None:
+    add = parser.add_argument_group("trying a language model or a final/, with no training").add_argument
+    add("--eval-only", action="store_true", help="print the loss and accuracy on the held-out data")
+    add("--generate", metavar="FILE", help="print an answer to each prompt in a file of any form of --dataset")
+    add("--max-new-tokens", type=_COUNT, default=256, help="the most tokens in an answer (256)")
+    add("--temperature", type=_AMOUNT, default=0.0, help="above 0, answers are sampled; else greedy (0)")
+
+
 def _fill_defaults(flags: argparse.Namespace) -> None:
     images = flags.model in IMAGE_MODELS
     flags.lora = flags.lora or flags.load_in_4bit
     flags.timeout = min(flags.timeout, _LONGEST_TIMEOUT)
     flags.output = flags.output.expanduser()
+    if flags.generate is not None:
+        flags.dataset = [flags.generate]
+    elif flags.eval_only:
+        flags.dataset = flags.dataset or flags.eval_dataset
     if flags.dataset is None:
         if not images and flags.model not in ("bert", "gpt2"):
             raise UsageError(f"--model {flags.model} needs --dataset: files, a datasets name or synthetic_text.")
@@ -195,6 +215,16 @@ def _check(options: Options) -> None:
     model, dataset, images = options.model, options.dataset, options.trains_images
     scratch = from_scratch(model, dataset)
     mistakes = [
+        (options.eval_only and options.generate is not None, "Give --eval-only or --generate, not both."),
+        (
+            not options.trains and (images or scratch or model == "bert"),
+            "--eval-only and --generate need a trained language model: give its name, or output/final, in --model.",
+        ),
+        (options.generate in ("", "synthetic_text"), "--generate needs a file of prompts."),
+        (
+            not options.trains and options.time_steps is not None,
+            "--time-steps times training, so it cannot time --eval-only or --generate.",
+        ),
         (images and "synthetic_text" in dataset, f"--model {model} trains on images, not synthetic_text."),
         (images and len(dataset) > 1, f"--model {model} takes one --dataset."),
         (
@@ -231,7 +261,7 @@ def _check(options: Options) -> None:
         (options.seq_len == 1, "--seq-len must be at least 2."),
         ((options.image_size or 4) < 4, "--image-size must be at least 4."),
         (
-            (options.prompt_column is None) != (options.completion_column is None),
+            (options.prompt_column is None) != (options.completion_column is None) and not options.generate,
             "Give --prompt-column and --completion-column together.",
         ),
     ]
@@ -255,7 +285,7 @@ def parse(arguments: Sequence[str]) -> Options:
         description="Train on mismatched machines over a slow network. Defaults are in brackets.",
         allow_abbrev=False,
     )
-    for add_flags in (_model_flags, _data_flags, _training_flags, _cluster_flags, _output_flags):
+    for add_flags in (_model_flags, _data_flags, _training_flags, _cluster_flags, _output_flags, _trying_flags):
         add_flags(parser)
     flags = parser.parse_args(arguments)
     _fill_defaults(flags)

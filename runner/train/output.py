@@ -1,6 +1,7 @@
 """The output folder. Ranks that share it, on one node or several, choose one of them to write."""
 
 import fcntl
+import io
 import os
 import secrets
 import shutil
@@ -11,6 +12,7 @@ from typing import BinaryIO
 
 from .errors import TrainError, UsageError, first_line
 from .group import RankGroup
+from .tensorfile import CHUNK
 
 MARKER = ".rankdeck-output"
 _PARTIAL = ".partial-"
@@ -115,6 +117,35 @@ class OutputFolder:
                     f"Cannot write {self.final}: {first_line(error)}. The last checkpoint holds the model, "
                     "so the same command tries again without training."
                 ) from error
+
+    def share_final(self, group: RankGroup) -> None:
+        """Copy rank 0's `final/` to the other nodes. They cannot write it: transformers saves on rank 0 only."""
+        files = sorted(self.final.iterdir()) if group.rank == 0 else []
+        sizes = group.gather({path.name: path.stat().st_size for path in files})[0]
+
+        def pieces() -> Iterator[tuple[str, bytearray]]:
+            for name, size in sizes.items():
+                with (self.final / name).open("rb") if group.rank == 0 else io.BytesIO() as file:
+                    for start in range(0, size, CHUNK):
+                        file.readinto(data := bytearray(min(CHUNK, size - start)))
+                        group.broadcast(data, 0)
+                        yield name, data
+
+        arriving = pieces()
+
+        def receive(folder: Path) -> None:
+            for name, data in arriving:
+                with (folder / name).open("ab") as file:
+                    file.write(data)
+
+        with group.together():
+            try:
+                if self.writes and group.rank > 0:
+                    self.export(receive)
+            finally:
+                # Every rank takes part to the end, even if it writes nothing or its disk is full.
+                for _ in arriving:
+                    pass
 
     def close(self) -> None:
         if self._lock:

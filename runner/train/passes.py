@@ -5,18 +5,21 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from . import hardware
+from .errors import TrainError
 from .events import warn
 from .group import RankGroup
-from .task import IGNORED, Samples, Totals
+from .loss import Scorer
+from .task import PassRunner, Samples, Totals
 
 TOO_LARGE = (
-    "runs out of memory with one sample in a pass. Try --gradient-checkpointing, --lora, --load-in-4bit, "
-    "--split layers, a smaller --seq-len or --image-size, or leave that node out."
+    "runs out of memory with one sample in a pass. Try --lora, --load-in-4bit, --split layers, "
+    "a smaller --seq-len or --image-size, or leave that node out."
 )
 
 
@@ -26,8 +29,37 @@ def in_parts(ids: list[int], most: int) -> list[list[int]]:
     return [ids[len(ids) * index // count : len(ids) * (index + 1) // count] for index in range(count)]
 
 
-def summed_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")
+def start_checkpointing(model: Any) -> bool:
+    """Turn gradient checkpointing on. False if it is on already, or the model has none."""
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        return False
+    if any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
+        return False
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    return True
+
+
+def smaller_pass(model: torch.nn.Module, failed: int, rank: int, quiet: bool = False) -> int:
+    """The size to try after `rank` ran out of memory with `failed` samples. 0 if nothing is left to try."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    size = failed // 2 or int(model.training and start_checkpointing(model))
+    if size and not quiet:
+        remedy = f"now a pass takes {size}" if failed > 1 else "now it uses gradient checkpointing"
+        warn(f"rank {rank} had no room for {failed} sample{'s' * (failed > 1)} a pass; {remedy}")
+    return size
+
+
+def evaluate(passes: PassRunner, samples: Samples, own: list[int], group: RankGroup) -> tuple[float, float]:
+    """The loss and accuracy for each label of the samples, of which this rank runs `own`."""
+    with group.together():
+        totals = passes.evaluate(samples, own)
+        if totals is None:
+            raise TrainError(f"Evaluation {TOO_LARGE}")
+    rows = group.exchange([totals.loss, totals.correct])
+    loss, accuracy = (sum(column) / samples.weight(samples.ids) for column in zip(*rows, strict=True))
+    return loss, accuracy
 
 
 class Passes:
@@ -36,72 +68,60 @@ class Passes:
         """The most samples in a pass. It is 0 once even one did not fit."""
         self._model = model.train()
         self._group = group
+        self._score = Scorer(model)
         self._norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
     def train(self, samples: Samples, ids: list[int], factor: float, before_last: Callable[[], None]) -> Totals | None:
         """Add the gradient of `factor` times the summed loss. None means that memory ran out on the way."""
-
-        def backward(_: torch.Tensor, __: torch.Tensor, loss: torch.Tensor, last: bool) -> None:
-            if last:
-                before_last()
-            (loss * factor).backward()
-
-        return self._run(samples, ids, backward)
+        return self._run(samples, ids, factor, before_last)
 
     def evaluate(self, samples: Samples, ids: list[int]) -> Totals | None:
         """The summed loss and right answers. None means that not even one sample fits in memory."""
-        correct: list[torch.Tensor] = []
-
-        def count(logits: torch.Tensor, labels: torch.Tensor, _: torch.Tensor, __: bool) -> None:
-            correct.append((logits.argmax(-1) == labels).sum())
-
         self._model.eval()
         totals = None
         with torch.no_grad():
             while totals is None and self.size:
-                correct.clear()
-                totals = self._run(samples, ids, count)
+                totals = self._run(samples, ids, None, lambda: None)
         self._model.train()
-        if totals:
-            totals.correct = float(sum(correct))
         return totals
 
     def _run(
-        self, samples: Samples, ids: list[int], use: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool], None]
+        self, samples: Samples, ids: list[int], factor: float | None, before_last: Callable[[], None]
     ) -> Totals | None:
-        device, precision = self._group.device, self._group.precision
         totals = Totals()
 
-        def one_pass(part: list[int], last: bool) -> torch.Tensor:
+        def one_pass(part: list[int], last: bool) -> tuple[torch.Tensor, torch.Tensor]:
             start = time.perf_counter()
             inputs, labels = samples.load(part)
             totals.data_seconds += time.perf_counter() - start
-            inputs, labels = {name: each.to(device) for name, each in inputs.items()}, labels.to(device)
-            with self._norms_for(len(part)), hardware.autocast(device, precision):
-                output = self._model(**inputs)
-            logits, labels = getattr(output, "logits", output).flatten(0, -2), labels.flatten()
-            loss = summed_loss(logits, labels)
-            use(logits, labels, loss, last)
-            return loss.detach()
+            inputs = {name: each.to(self._group.device) for name, each in inputs.items()}
+            with self._norms_for(len(part)):
+                score = self._score(self._forward, inputs, labels, factor)
+            if last:
+                before_last()
+            if factor is not None:
+                torch.autograd.backward(score.objective)
+            return score.loss, score.correct
 
         parts = in_parts(ids, self.size)
         try:
-            losses = [one_pass(part, part is parts[-1]) for part in parts]
-            totals.loss = sum(map(float, losses))
+            # Read only at the end, since reading a number waits for the GPU.
+            for loss, correct in [one_pass(part, part is parts[-1]) for part in parts]:
+                totals.loss += float(loss)
+                totals.correct += float(correct)
             return totals
         except (RuntimeError, MemoryError) as error:
             if not hardware.is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback keeps the activations alive.
-        self._shrink(max(map(len, parts)))
+        self.size = smaller_pass(self._model, max(map(len, parts)), self._group.rank)
         return None
 
-    def _shrink(self, failed: int) -> None:
-        self.size = failed // 2
-        gc.collect()
-        torch.cuda.empty_cache()
-        if self.size:
-            warn(f"rank {self._group.rank} had no room for {failed} samples a pass; now it takes {self.size}")
+    def _forward(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        with hardware.autocast(self._group.device, self._group.precision):
+            output = self._model(**inputs)
+        logits: torch.Tensor = getattr(output, "logits", output)
+        return logits
 
     @contextmanager
     def _norms_for(self, count: int) -> Iterator[None]:

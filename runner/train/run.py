@@ -44,6 +44,11 @@ def run(options: Options, stop: Stop) -> None:
     with must_fit(_STEP_TOO_LARGE), joined(options) as group:
         for note in without_effect(options) if not group.rank else ():
             warn(note)
+        if not options.trains:
+            from .inference import try_model
+
+            try_model(options, group)
+            return
         task = _load_together(options, group)
         with group.together(), must_fit(_MODEL_TOO_LARGE):
             weights = Weights(task.model, options.weight_decay)
@@ -226,6 +231,10 @@ class Training:
         with saving(), self._group.together():
             if self._group.rank == 0:
                 self._output.export(write)
+        if task.split:
+            # A model that fits on no one node is also tried on all, so each needs the result.
+            with saving():
+                self._output.share_final(self._group)
         self._group.say(f"the final model is in {self._output.final}")
 
     @contextmanager

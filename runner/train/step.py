@@ -14,7 +14,7 @@ from .errors import TrainError
 from .events import Stop
 from .group import RankGroup
 from .options import Options
-from .passes import TOO_LARGE, Passes
+from .passes import TOO_LARGE, Passes, evaluate
 from .sync.base import Sync
 from .task import Course, Task, Totals
 
@@ -89,6 +89,7 @@ class Stepper:
         self._balancer = Balancer(group.size, options.balance)
         free = hardware.free_memory(group.device)
         size = hardware.first_pass_size(options.batch_size, free, group.gather(free))
+        size = min(size, task.pass_size or size)
         self.passes = task.split.passes if task.split else Passes(task.model, group, size)
         self._weight_bytes = sum(each.numel() * each.element_size() for each in task.model.parameters())
         self._loss_scale = _FIRST_SCALE
@@ -112,6 +113,10 @@ class Stepper:
         costs = samples.costs(batch)
         parts = self._share_out(batch, costs)
         own = parts[self._group.rank]
+        if samples.read_ahead:
+            # The next step's shares may yet shift. Then the few samples that it gains are loaded in their turn.
+            coming = self.course.batch(step + 1)
+            samples.read_ahead(own + self._share_out(coming, samples.costs(coming))[self._group.rank])
         weight, own_weight = samples.weight(batch), samples.weight(own)
         # Scaling keeps small gradients from vanishing in fp16, in the passes and on the wire alike.
         scale = self._loss_scale if "fp16" in (self._group.precision, sync.name) else 1.0
@@ -220,14 +225,7 @@ class Stepper:
         """The held-out loss and accuracy, for each label."""
         samples = self._task.held_out
         own = self._share_out(samples.ids, samples.costs(samples.ids))[self._group.rank]
-        with self._group.together():
-            totals = self.passes.evaluate(samples, own)
-            if totals is None:
-                raise TrainError(f"Evaluation {TOO_LARGE}")
-        assert totals is not None
-        rows = self._group.exchange([totals.loss, totals.correct])
-        loss, accuracy = (sum(column) / samples.weight(samples.ids) for column in zip(*rows, strict=True))
-        return loss, accuracy
+        return evaluate(self.passes, samples, own, self._group)
 
 
 def diverged(what: str) -> TrainError:

@@ -36,6 +36,8 @@ class Samples:
     """Labels that count in the sample of each id; None where there is one."""
     stops: Collection[int] = ()
     """The tokens that end a text or an answer in these samples."""
+    read_ahead: Callable[[list[int]], None] | None = None
+    """Starts to load these samples in the background. None where loading takes no time."""
 
     def weight(self, ids: Sequence[int]) -> int:
         return len(ids) if self.targets is None else sum(self.targets[each] for each in ids)
@@ -89,6 +91,8 @@ class Task:
     export: Callable[[Path], None] | None
     """Writes the final model. None for a split one."""
     split: Split | None = None
+    pass_size: int | None = None
+    """The most samples that are known to fit in a pass."""
 
 
 def hold_out(samples: Samples, separate: Samples | None, options: Options) -> tuple[Samples, Samples]:

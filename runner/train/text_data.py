@@ -3,12 +3,14 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from .cells import Notes
 from .events import warn
-from .examples import Columns, Example
+from .examples import Columns, Example, Text
+from .model_source import ModelSource
 from .options import Options
 from .records import Row, named_as_held_out, read_source
 from .task import IGNORED, Samples
@@ -39,16 +41,22 @@ class TextData:
         if not self._held_out and options.eval_dataset:
             self._held_out = iter(())
 
-    def training(self, tokenizer: Any, length: int) -> Samples:
-        return self._samples(self._training or iter(()), tokenizer, length, self._title, self._training_notes)
+    def training(self, source: ModelSource) -> Samples:
+        return self._samples(self._training or iter(()), source, self._title, self._training_notes)
 
-    def held_out(self, tokenizer: Any, length: int) -> Samples | None:
+    def first_samples(self, source: ModelSource) -> Samples:
+        """Those of the first rows, for a quick look at data of any size."""
+        first = islice(self._training or (), _ROWS_CHECKED_AT_ONCE)
+        starts = (replace(each, rest=()) if isinstance(each, Text) else each for each in first)
+        return self._samples(starts, source, self._title, self._training_notes)
+
+    def held_out(self, source: ModelSource) -> Samples | None:
         if self._held_out is None:
             return None
-        return self._samples(self._held_out, tokenizer, length, "The held-out data", self._held_out_notes)
+        return self._samples(self._held_out, source, "The held-out data", self._held_out_notes)
 
-    def _samples(self, examples: Iterator[Example], tokenizer: Any, length: int, title: str, notes: Notes) -> Samples:
-        samples = tokenize(examples, tokenizer, length, title, notes)
+    def _samples(self, examples: Iterator[Example], source: ModelSource, title: str, notes: Notes) -> Samples:
+        samples = tokenize(examples, source.tokenizer, source.length, title, notes, source.fixed_stops)
         if not self._quiet:
             for line in notes.lines():
                 warn(line)
@@ -72,4 +80,8 @@ def print_samples(samples: Samples, tokenizer: Any, count: int) -> None:
         inputs, labels = samples.load([each])
         shown = {"text": inputs["input_ids"][0], "learnt": labels[labels != IGNORED]}
         texts = {name: tokenizer.decode(ids, clean_up_tokenization_spaces=False) for name, ids in shown.items()}
-        print(json.dumps(texts, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
+        print_json(texts)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"), flush=True)

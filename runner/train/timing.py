@@ -108,7 +108,7 @@ class _Watched(Dense):
 
 def _time_steps(options: Options, task: Task, weights: Weights, alone: RankGroup) -> tuple[list[float], int]:
     """Seconds a sample, fixed seconds and the overlap fraction; and the pass size that fits."""
-    passes, sync = Passes(task.model, alone, options.batch_size), _Watched(weights, alone, half=False)
+    passes, sync = Passes(task.model, alone, task.pass_size or options.batch_size), _Watched(weights, alone, half=False)
     course, clock = Course(options, task.train.ids), _Clock(alone)
     rows: list[tuple[int, float, float, float]] = []
     size, step, warm = 1, 0, False

@@ -65,12 +65,12 @@ class _Cutter:
 
     def _text(self, text: Text) -> Iterator[list[int]]:
         tokenizer = self._tokenizer
-        tokens = _encode(tokenizer, text.text) if text.text.strip() else []
+        tokens = encode(tokenizer, text.text) if text.text.strip() else []
         for piece in text.rest:
-            yield tokens[:-1] if tokens[-1:] == _encode(tokenizer, "a")[-1:] == [tokenizer.eos_token_id] else tokens
+            yield tokens[:-1] if tokens[-1:] == encode(tokenizer, "a")[-1:] == [tokenizer.eos_token_id] else tokens
             # After a word, since some tokenizers put a space before the start of a text.
-            tokens = _encode(tokenizer, f"a{piece}", special=False) if piece.startswith(" ") else []
-            tokens = tokens[len(_encode(tokenizer, "a", special=False)) :] or _encode(tokenizer, piece, special=False)
+            tokens = encode(tokenizer, f"a{piece}", special=False) if piece.startswith(" ") else []
+            tokens = tokens[len(encode(tokenizer, "a", special=False)) :] or encode(tokenizer, piece, special=False)
         if tokens:
             yield _closed(tokenizer, tokens)
 
@@ -88,7 +88,7 @@ class _Cutter:
 
     def _chat(self, chat: Chat) -> tuple[list[int], bytearray]:
         tokenizer, written = self._tokenizer, self._template.write(chat, self._notes)
-        encoded = [_encode(tokenizer, tag, special=False) for tag in written.stops]
+        encoded = [encode(tokenizer, tag, special=False) for tag in written.stops]
         stops = {tokens[0] for tokens in encoded if len(tokens) == 1}
         self.stops |= stops
         text, spans, end_of_text = written.text, written.learnt, tokenizer.eos_token
@@ -97,15 +97,15 @@ class _Cutter:
             # The template ends an answer with nothing that would stop the model, so the end of the text is learnt too.
             start, end = spans.pop()
             text, spans = text[:end] + end_of_text, [*spans, (start, end + len(end_of_text))]
-        tokens = _encode(tokenizer, text, special=False)
+        tokens = encode(tokenizer, text, special=False)
         learnt = bytearray(len(tokens))
         for span in spans:
-            first, last = (shared_start(_encode(tokenizer, text[:at], special=False), tokens) for at in span)
+            first, last = (shared_start(encode(tokenizer, text[:at], special=False), tokens) for at in span)
             learnt[first:last] = b"\1" * (last - first)
         return tokens, learnt
 
 
-def _encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
+def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
     return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
 
@@ -121,9 +121,9 @@ def prompt_of(pair: Pair) -> str:
 
 def _pair(tokenizer: Any, pair: Pair) -> tuple[list[int], bytearray]:
     prompt = prompt_of(pair)
-    tokens = _closed(tokenizer, _encode(tokenizer, prompt + pair.completion))
+    tokens = _closed(tokenizer, encode(tokenizer, prompt + pair.completion))
     # The prompt's last token may have merged with the completion's first.
-    start = shared_start(_encode(tokenizer, prompt), tokens)
+    start = shared_start(encode(tokenizer, prompt), tokens)
     return tokens, bytearray(start) + b"\1" * (len(tokens) - start)
 
 
@@ -132,14 +132,17 @@ def synthetic_text(vocabulary: int, length: int, masked: bool) -> Samples:
     generator = torch.Generator().manual_seed(0)
     words = min(vocabulary, _SYNTHETIC_WORDS)
     successors = torch.randint(1, words, (words, 4), generator=generator)
-    walks = torch.randint(4, (length, _SYNTHETIC_COUNT), generator=generator)
+    walks = torch.randint(4, (length, _SYNTHETIC_COUNT), generator=generator, dtype=torch.int16)
     walks[0] = torch.randint(1, words, (_SYNTHETIC_COUNT,), generator=generator)
     for position in range(1, length):
-        walks[position] = successors[walks[position - 1], walks[position]]
-    hidden = (torch.arange(length) + torch.arange(_SYNTHETIC_COUNT)[:, None]) % min(7, length) == 0
+        walks[position] = successors[walks[position - 1].long(), walks[position].long()]
+    period = min(7, length)
+    hidden = ((torch.arange(length) + torch.arange(period)[:, None]) % period == 0)[
+        torch.arange(_SYNTHETIC_COUNT) % period
+    ]
 
     def load(ids: list[int]) -> Batch:
-        tokens = walks.T[ids].contiguous()
+        tokens = walks.T[ids].long().contiguous()
         if masked:
             return {"input_ids": tokens.masked_fill(hidden[ids], 0)}, tokens.where(hidden[ids], IGNORED)
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORED)

@@ -3,11 +3,13 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
 from .. import hardware
 from ..errors import TrainError
+from ..events import warn
 from ..footprint import Footprint, in_units, room, ways_to_shrink
 from ..group import RankGroup
 from ..options import Options
@@ -19,15 +21,13 @@ _MICRO_BATCHES_A_RANK = 5
 """With S ranks and M micro-batches, the last rank idles for (S-1)/(M+S-1) of a step."""
 _USABLE = 0.9
 """The part of free memory that is dealt out, since the figures for a pass are rough."""
-_KEPT_A_TOKEN = 24
-"""Roughly how many vectors of the model's width a layer keeps of each token, for its backward pass."""
-_LOGIT_BYTES = 12
 
 
 @dataclass(frozen=True)
 class Choice:
     runs: list[range]
     pass_size: int
+    checkpointing: bool
 
 
 def choose(footprint: Footprint, outline: Outline, longest: int, options: Options, group: RankGroup) -> Choice:
@@ -43,12 +43,12 @@ def choose(footprint: Footprint, outline: Outline, longest: int, options: Option
 
     count = _MICRO_BATCHES_A_RANK * group.size
     paces = net_of_waiting(speeds, count) if options.balance else speeds
-    size = max(1, min(int(min(batch_sizes)), options.global_batch_size // count))
-    while size and not (
-        runs := deal(_with_pass(costs, footprint, outline, size * longest, options, group), paces, usable)
-    ):
-        size //= 2
-    if not size:
+    most = max(1, min(int(min(batch_sizes)), options.global_batch_size // count))
+    for checkpointing, halvings in product(footprint.checkpointing_choices, range(most.bit_length())):
+        size = most >> halvings
+        if runs := deal(_with_pass(costs, footprint, size, longest, checkpointing), paces, usable):
+            break
+    else:
         # A pass may yet fit where the rough figures say no, most likely with all ranks equally full.
         by_memory = replace(costs, work=costs.memory)
         runs = deal(by_memory, [max(1.0, each) for each in usable], [each - common for each in rooms])
@@ -60,7 +60,9 @@ def choose(footprint: Footprint, outline: Outline, longest: int, options: Option
         of_free = f" of {in_units(rooms[rank])} free" if math.isfinite(rooms[rank]) else ""
         pace = f", speed {speeds[rank] / max(speeds):.0%}" if options.balance else ""
         group.say(f"rank {rank} holds layers {run[0]}-{run[-1]}: {in_units(needed)}{of_free}{pace}")
-    return Choice(runs, max(1, size))
+    if checkpointing and not options.gradient_checkpointing and group.rank == 0:
+        warn(f"the ranks have no room for a sample of {longest} tokens, so they use gradient checkpointing")
+    return Choice(runs, size, checkpointing)
 
 
 def _speed(width: int, group: RankGroup) -> float:
@@ -90,13 +92,11 @@ def _costs(footprint: Footprint, outline: Outline) -> Costs:
     return Costs(work, memory)
 
 
-def _with_pass(
-    costs: Costs, footprint: Footprint, outline: Outline, tokens: int, options: Options, group: RankGroup
-) -> Costs:
-    vectors = 2 if options.gradient_checkpointing else _KEPT_A_TOKEN
-    logits = tokens * footprint.skeleton.get_input_embeddings().num_embeddings * _LOGIT_BYTES
-    activations = tokens * vectors * outline.width * hardware.DTYPES[group.precision].itemsize
-    return Costs(costs.work, [*costs.memory[:-1], costs.memory[-1] + logits], activations)
+def _with_pass(costs: Costs, footprint: Footprint, samples: int, length: int, checkpointing: bool) -> Costs:
+    scratch = footprint.scratch(samples, length, checkpointing, with_head=False)
+    for_loss = footprint.scratch(samples, length, checkpointing) - scratch
+    memory = [*costs.memory[:-1], costs.memory[-1] + for_loss]
+    return Costs(costs.work, memory, footprint.kept_by_a_layer(samples, length, checkpointing), scratch)
 
 
 def _too_small(costs: Costs, common: int, rooms: list[float], options: Options) -> TrainError:

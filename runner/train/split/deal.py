@@ -16,6 +16,8 @@ class Costs:
     memory: Sequence[int]
     activations: int = 0
     """Bytes that any layer keeps for each micro-batch under way."""
+    scratch: int = 0
+    """Bytes that a rank needs for a moment, whichever layers it has."""
 
 
 def micro_batches_under_way(rank: int, ranks: int) -> int:
@@ -30,7 +32,7 @@ def net_of_waiting(speeds: Sequence[float], micro_batches: int) -> list[float]:
 
 def memory_needed(costs: Costs, layers: range, rank: int, ranks: int) -> int:
     kept = len(layers) * costs.activations * micro_batches_under_way(rank, ranks)
-    return sum(costs.memory[layers.start : layers.stop]) + kept
+    return sum(costs.memory[layers.start : layers.stop]) + kept + costs.scratch
 
 
 def deal(costs: Costs, speeds: Sequence[float], room: Sequence[float]) -> list[range] | None:

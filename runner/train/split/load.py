@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -11,12 +12,12 @@ from ..errors import UsageError
 from ..footprint import Footprint
 from ..group import RankGroup
 from ..hardware import must_fit
-from ..language import read_text
-from ..lora import with_lora
+from ..language import longest, read_text
 from ..model_source import ModelSource
 from ..options import Options
+from ..passes import start_checkpointing
 from ..task import Split, Task
-from .choose import choose
+from .choose import Choice, choose
 from .outline import cannot_split, outline_of
 from .pipeline import Pipeline
 from .stage import Stage
@@ -27,24 +28,33 @@ LAYERS_TOO_LARGE = "This rank's layers do not fit in memory. Add nodes, or try -
 def split_task(options: Options, group: RankGroup) -> Task:
     with group.together():
         source, train, held_out = read_text(options, group)
-        footprint = Footprint(source, options, group.precision)
-        outline = outline_of(footprint.skeleton, group.size, trains_in_full=not options.lora)
-    # The ranks compare their settings only later, and must not deal differently before that.
-    if len(set(group.gather(f"{footprint.total} {outline}"))) > 1:
-        raise _other_models()
-    longest = max(group.gather(max(train.lengths or [source.length])))
-    choice = choose(footprint, outline, longest, options, group)
-    with group.together(), must_fit(LAYERS_TOO_LARGE):
-        stage = Stage(source, outline, choice.runs[group.rank], options, group)
-        used = stage.try_out()
-    _share_out_common(stage, used, group)
+    stage, choice = load_stage(source, longest(train), options, group)
     identity = source.identity({} if source.from_scratch else _all_signs(stage, group))
     split = Split(
         runs=choice.runs,
         passes=Pipeline(stage, group, choice.pass_size, options.global_batch_size),
-        export=lambda checkpoint, final: _export(source, stage, options, checkpoint, final),
+        export=lambda checkpoint, final: _export(source, stage, train.stops, checkpoint, final),
     )
     return Task(stage.model, identity, train, held_out, export=None, split=split)
+
+
+def load_stage(source: ModelSource, length: int, options: Options, group: RankGroup) -> tuple[Stage, Choice]:
+    """Deal out the layers for samples of up to `length` tokens, and load this rank's."""
+    with group.together():
+        footprint = Footprint(source, options, group.precision)
+        outline = outline_of(footprint.skeleton, group.size, trains_in_full=options.trains and not options.lora)
+    # The ranks compare their settings only later, and must not deal differently before that.
+    if len(set(group.gather(f"{footprint.total} {footprint.checkpointing_choices} {outline}"))) > 1:
+        raise _other_models()
+    choice = choose(footprint, outline, max(group.gather(length)), options, group)
+    with group.together(), must_fit(LAYERS_TOO_LARGE):
+        stage = Stage(source, outline, choice.runs[group.rank], group)
+        if choice.checkpointing:
+            start_checkpointing(stage.base)
+        used = stage.try_out()
+    if options.trains:
+        _share_out_common(stage, used, group)
+    return stage, choice
 
 
 def _other_models() -> UsageError:
@@ -76,16 +86,15 @@ def _all_signs(stage: Stage, group: RankGroup) -> dict[str, bytes]:
     return {name: zlib.decompress(base64.b64decode(text)) for each in group.gather(own) for name, text in each.items()}
 
 
-def _export(source: ModelSource, stage: Stage, options: Options, checkpoint: Path, final: Path) -> None:
+def _export(source: ModelSource, stage: Stage, stops: Collection[int], checkpoint: Path, final: Path) -> None:
     """Save an ordinary model, whose weights are mapped from the checkpoint and so need not fit in memory."""
     model = source.skeleton()
     model.generation_config = stage.base.generation_config
-    if options.lora:
-        model = with_lora(model, options)
+    model = source.with_adapters(model)
     stored = tensorfile.mapped(checkpoint)
     trained = {name: stored[f"model/{name}"] for name, each in model.named_parameters() if each.requires_grad}
     with torch.no_grad():
         model.load_state_dict(trained, strict=False, assign=True)
-    if not options.lora:
+    if not hasattr(model, "peft_config"):
         model.tie_weights()
-    source.export(model, final, max_shard_size="1GB")
+    source.export(model, final, stops, max_shard_size="1GB")

@@ -32,7 +32,7 @@ class Outline:
 
 
 def cannot_split(model: Any, reason: str) -> UsageError:
-    return UsageError(f"--split layers cannot split {type(model).__name__}: {reason}. Train it without --split.")
+    return UsageError(f"--split layers cannot split {type(model).__name__}: {reason}. Run it without --split.")
 
 
 def outline_of(skeleton: Any, ranks: int, trains_in_full: bool) -> Outline:

@@ -4,7 +4,6 @@ After a warm-up, a rank takes turns at one forward and one backward pass, so few
 Receives are posted early and sends are not waited for, so transfers run while the rank computes.
 """
 
-import gc
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from .. import hardware
-from ..events import warn
 from ..group import RankGroup
-from ..passes import in_parts, summed_loss
+from ..loss import Scorer
+from ..passes import in_parts, smaller_pass
 from ..task import Batch, Samples, Totals
 from .deal import micro_batches_under_way
 from .stage import Stage
@@ -33,6 +32,7 @@ class Pipeline:
         self._stage, self._group, self._batch_size = stage, group, batch_size
         embedding = stage.base.get_submodule(stage.outline.embedding)
         self._trains_embedding = any(group.gather(any(each.requires_grad for each in embedding.parameters())))
+        self._score = Scorer(stage.model)
         stage.model.train()
 
     def train(self, samples: Samples, ids: list[int], factor: float, before_last: Callable[[], None]) -> Totals | None:
@@ -56,22 +56,16 @@ class Pipeline:
         parts = in_parts(ids, self.size)
         batches = [samples.load(part) for part in parts]
         totals.data_seconds += time.perf_counter() - start
-        flow = _Flow(self._stage, self._group, batches, factor, totals)
+        flow = _Flow(self._stage, self._score, self._group, batches, factor, totals)
         flow.run(self._trains_embedding)
         start = time.perf_counter()
         failed = [rank for rank, (flag,) in enumerate(self._group.exchange([flow.out_of_memory])) if flag]
         totals.idle_seconds += time.perf_counter() - start
         if failed:
             del flow
-            self._shrink(failed[0], max(map(len, parts)))
+            largest = max(map(len, parts))
+            self.size = smaller_pass(self._stage.base, largest, failed[0], quiet=self._group.rank > 0)
         return not failed
-
-    def _shrink(self, rank: int, failed: int) -> None:
-        self.size = failed // 2
-        gc.collect()
-        torch.cuda.empty_cache()
-        if self.size and self._group.rank == 0:
-            warn(f"rank {rank} had no room for {failed} samples a pass; now all take {self.size}")
 
 
 class _Flow:
@@ -81,10 +75,11 @@ class _Flow:
     """
 
     def __init__(
-        self, stage: Stage, group: RankGroup, batches: list[Batch], factor: float | None, totals: Totals
+        self, stage: Stage, score: Scorer, group: RankGroup, batches: list[Batch], factor: float | None, totals: Totals
     ) -> None:
         self.out_of_memory = False
         self._stage, self._group, self._batches, self._factor, self._totals = stage, group, batches, factor, totals
+        self._score = score
         self._under_way = micro_batches_under_way(group.rank, group.size)
         self._arriving: dict[tuple[int, int], tuple[torch.Tensor, Any]] = {}
         self._leaving: deque[Any] = deque()
@@ -153,15 +148,14 @@ class _Flow:
         elif self._rows is not None:
             places = torch.searchsorted(self._tokens, inputs["input_ids"])
             received = torch.nn.functional.embedding(places.to(device), self._rows)
-        output = self._stage({name: each.to(device) for name, each in inputs.items()}, received)
+        inputs = {name: each.to(device) for name, each in inputs.items()}
         if self._stage.is_last:
-            logits, labels = output.flatten(0, -2), labels.to(device).flatten()
-            output = summed_loss(logits, labels)
-            self._totals.loss += output.item()
-            if self._factor is None:
-                self._totals.correct += float((logits.argmax(-1) == labels).sum())
-            else:
-                output = output * self._factor
+            score = self._score(lambda given: self._stage(given, received), inputs, labels, self._factor)
+            self._totals.loss += float(score.loss)
+            self._totals.correct += float(score.correct)
+            output = score.objective
+        else:
+            output = self._stage(inputs, received)
         if self._factor is not None:
             self._kept[index] = received, output
         return output

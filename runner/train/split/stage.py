@@ -14,9 +14,7 @@ import torch
 from .. import hardware
 from ..errors import first_line
 from ..group import RankGroup
-from ..lora import with_lora
 from ..model_source import ModelSource, weight_signs
-from ..options import Options
 from .outline import Outline, cannot_split
 
 
@@ -36,11 +34,11 @@ class _StandIn(torch.nn.Module):
 
 
 class Stage:
-    def __init__(self, source: ModelSource, outline: Outline, run: range, options: Options, group: RankGroup) -> None:
+    def __init__(self, source: ModelSource, outline: Outline, run: range, group: RankGroup) -> None:
         self.outline = outline
         self.is_first, self.is_last = run.start == 0, run.stop == len(outline.layers)
         self.dtype = source.dtype(group.precision)
-        self._run, self._group = run, group
+        self.run, self._group = run, group
         self._foreign = [path for path in outline.parts if path not in outline.held(run)]
         self._received = torch.empty(0)
         self._layers_return_tuples = False
@@ -48,21 +46,29 @@ class Stage:
         self.base = self._load(source, skeleton)
         self.signs = weight_signs(self.base)
         source.prepare_for_training(self.base)
-        self.model = self._with_lora(skeleton, options) if options.lora else self.base
+        self.model = self._with_adapters(source, skeleton)
         held = {each for path in outline.held(run) for each in self.base.get_submodule(path).parameters()}
         self.common = {name: each for name, each in self.model.named_parameters() if each not in held}
         """What is not dealt out, such as the last norm. Every rank has it, and at most one uses it."""
 
     def __call__(self, inputs: dict[str, torch.Tensor], received: torch.Tensor | None) -> torch.Tensor:
+        """`forward`, in the run's precision."""
+        with hardware.autocast(self._group.device, self._group.precision):
+            return self.forward(inputs, received)
+
+    def receive(self, hidden: torch.Tensor) -> None:
+        """Take in what the rank before has sent, for the model's next forward pass."""
+        self._received = hidden
+
+    def forward(self, inputs: dict[str, Any], received: torch.Tensor | None) -> torch.Tensor:
         """The hidden states after this rank's layers or, on the last rank, the logits.
 
         The first rank receives nothing, or the embedded tokens if the last rank holds the embedding.
         """
         if received is not None:
-            self._received = received
+            self.receive(received)
         try:
-            with hardware.autocast(self._group.device, self._group.precision):
-                logits: torch.Tensor = self.model(**inputs).logits
+            logits: torch.Tensor = self.model(**inputs).logits
             return logits
         except _Finished as finished:
             hidden: torch.Tensor = finished.args[0]
@@ -90,7 +96,7 @@ class Stage:
         return source.pretrained(self._group, type(whole.__name__, (whole,), members), config=config)
 
     def _put_stand_ins(self, model: Any) -> None:
-        earlier = self.outline.layers[: self._run.start]
+        earlier = self.outline.layers[: self.run.start]
         for path in self._foreign:
             act = self._embed if path == self.outline.embedding else self._hand_on if path in earlier else self._finish
             model.set_submodule(path, _StandIn(model.get_submodule(path), act))
@@ -107,39 +113,41 @@ class Stage:
     def _finish(self, hidden: torch.Tensor) -> None:
         raise _Finished(hidden)
 
-    def _with_lora(self, skeleton: Any, options: Options) -> Any:
+    def _with_adapters(self, source: ModelSource, skeleton: Any) -> Any:
         """Adapt the other ranks' layers too, for a moment, so that ours draw the random numbers of a whole model."""
         stand_ins = {path: self.base.get_submodule(path) for path in self._foreign}
         for path in stand_ins:
             self.base.set_submodule(path, skeleton.get_submodule(path))
-        model = with_lora(self.base, options)
-        for path, stand_in in stand_ins.items():
-            self.base.set_submodule(path, stand_in)
-        return model
+
+        def put_back() -> None:
+            for path, stand_in in stand_ins.items():
+                self.base.set_submodule(path, stand_in)
+
+        return source.with_adapters(self.base, before_loading=put_back)
 
     def try_out(self) -> list[str]:
         """Refuse a model that does not run in stages. Returns the trained `common` parameters that this one uses."""
-        reason = "its layers need more from one another than hidden states"
+        reasons = []
         for self._layers_return_tuples in (False, True):
             try:
                 output = self._trial_pass()
             except Exception as error:
                 if hardware.is_out_of_memory(error):
                     raise
-                reason = f"a part of it does not run alone ({first_line(error)})"
+                reasons.append(f"a part of it does not run alone ({first_line(error)})")
                 continue
             if output is not None:
                 trained = {name: each for name, each in self.common.items() if each.requires_grad}
                 gradients = torch.autograd.grad(output.sum(), [*trained.values()], allow_unused=True) if trained else ()
                 return [name for name, gradient in zip(trained, gradients, strict=True) if gradient is not None]
-        raise cannot_split(self.base, reason)
+        raise cannot_split(self.base, [*reasons, "its layers need more from one another than hidden states"][0])
 
     def _trial_pass(self) -> torch.Tensor | None:
         tokens = torch.ones(2, 4, dtype=torch.long, device=self._group.device)
         width = self.outline.embedding_width if self.is_first else self.outline.width
         received = torch.rand(2, 4, width, dtype=self.dtype, device=tokens.device)
         entered: list[torch.Tensor] = []
-        layer = self.base.get_submodule(self.outline.layers[self._run.start])
+        layer = self.base.get_submodule(self.outline.layers[self.run.start])
         with layer.register_forward_pre_hook(
             lambda _, arguments, named: entered.append(arguments[0] if arguments else named["hidden_states"]),
             with_kwargs=True,

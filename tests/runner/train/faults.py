@@ -8,7 +8,7 @@ import time
 import psutil
 import torch
 
-from rankdeck.runner.train import hardware, tensorfile
+from rankdeck.runner.train import hardware, images, loss, tensorfile
 from rankdeck.runner.train.images import SimpleCNN
 from rankdeck.runner.train.sync.dense import Dense
 
@@ -122,3 +122,20 @@ def no_memory_for_two_samples_on_rank_1(rank):
             raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
     torch.nn.modules.module.register_module_forward_pre_hook(refuse)
+
+
+def no_memory_without_checkpointing(_):
+    def refuse(module, inputs):
+        is_layer = type(module).__name__ == "LlamaDecoderLayer"
+        if is_layer and module.training and not module.gradient_checkpointing and inputs[0].shape[1] > 4:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+    torch.nn.modules.module.register_module_forward_pre_hook(refuse)
+
+
+def small_slices_of_logits(_):
+    loss.SLICE_LOGITS = 2000
+
+
+def no_cache_of_images(_):
+    images._MOST_CACHED = 0

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from PIL import Image
@@ -5,7 +7,9 @@ from PIL import Image
 from rankdeck.runner.train import images
 from rankdeck.runner.train.errors import UsageError
 from rankdeck.runner.train.options import parse
-from tests.runner.train.ranks import metrics, train
+from tests.lab import wait_until
+from tests.runner.train import faults
+from tests.runner.train.ranks import losses, metrics, train
 
 COLOURS = {"blue": (0, 0, 255), "red": (255, 0, 0)}
 
@@ -65,6 +69,26 @@ def test_a_set_too_large_for_memory_gives_the_same_pixels(tmp_path, monkeypatch)
     cached = load(fill(tmp_path))[0]
     monkeypatch.setattr(images, "_MOST_CACHED", 0)
     assert torch.equal(*(each.load([4, 1])[0]["pixel_values"] for each in (cached, load(tmp_path)[0])))
+
+
+def test_images_are_decoded_ahead_in_workers_and_once_only(tmp_path, monkeypatch):
+    expected = load(fill(tmp_path))[0].load([4, 1, 0])[0]["pixel_values"]
+    monkeypatch.setattr(images, "_MOST_CACHED", 0)
+    samples, threads, open_image = load(tmp_path)[0], [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file: threads.append(threading.current_thread()) or open_image(file))
+    samples.read_ahead([4, 1])
+    wait_until(lambda: len(threads) == 2, what="the images to be read unasked")
+    samples.read_ahead([4, 1, 0])
+    assert torch.equal(samples.load([4, 1, 0])[0]["pixel_values"], expected)
+    assert len(threads) == 3
+    assert threading.current_thread() not in threads
+
+
+def test_reading_ahead_changes_no_step(nodes, tmp_path):
+    flags = ("--dataset", fill(tmp_path / "images", 5), "--width", 2, "--global-batch-size", 6, "--max-steps", 8)
+    train(nodes[:2], *flags, "--sync", "full", prepare=faults.no_cache_of_images)
+    train(nodes[2:], *flags)
+    assert losses(nodes[0]) == pytest.approx(losses(nodes[2]), abs=1e-5)
 
 
 def test_a_changed_image_changes_the_fingerprint_and_a_broken_one_is_named(tmp_path):
