@@ -88,10 +88,10 @@ def as_json(value: object) -> None:
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [[printable(cell).replace("\n", " ") for cell in row] for row in (heading, *rows)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(heading))]
-    for line in lines:
-        data("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    from ..render import line
+
+    for row in line.table(heading, rows):
+        data("".join(text for text, _ in row).rstrip())
 
 
 def _indented(label: str, text: str) -> str:
