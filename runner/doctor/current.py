@@ -32,6 +32,6 @@ def with_waiting_time(finding: Finding, run: Run, slowest: tuple[int, float] | N
 
 
 def with_earlier(current: Sequence[Finding], earlier: Iterable[Finding]) -> list[Finding]:
-    """Both, most urgent first. A current finding replaces an earlier one of the same kind on the same node."""
+    """Merge current and earlier findings, most urgent first. For one id and node, the current one wins."""
     named = {(finding.id, finding.node) for finding in current}
     return by_urgency([*current, *(old for old in earlier if (old.id, old.node) not in named)])

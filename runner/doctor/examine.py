@@ -85,7 +85,10 @@ async def node_facts(cluster: Cluster, node: str) -> NodeFacts:
 
 
 async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequence[str] | None = None) -> Examination:
-    """Check `job`, or the only one; else all nodes and each job's needs. `nodes` take the place of its own."""
+    """Check `job`, or the only job. With several jobs and none named, check all nodes and what each job needs.
+
+    `nodes` replace the job's own nodes.
+    """
     config = cluster.config
     jobs = [job] if job else [each for each in config.jobs.values() if not each.mistake]
     names = config.select(jobs[0].nodes if nodes is None and len(jobs) == 1 else nodes)
@@ -125,7 +128,7 @@ async def examine(cluster: Cluster, job: Job | None, report: Report, nodes: Sequ
 
 
 def _parts(jobs: Sequence[Job], online: Sequence[str]) -> list[Job]:
-    """Each job on those of its nodes that are being checked, and no job on the rest."""
+    """Divide the nodes being checked among the jobs that use them. The rest are checked without a job."""
     spare = tuple(node for node in online if not any(node in job.nodes for job in jobs))
     narrowed = [dataclasses.replace(job, nodes=tuple(n for n in job.nodes if n in online)) for job in jobs]
     needs_torch = not jobs or any(job.launcher == "torchrun" and not job.container for job in jobs)
@@ -249,7 +252,7 @@ def _passed(network: NetworkReport) -> list[str]:
 
 
 def _links(network: NetworkReport) -> list[tuple[str, ...]]:
-    """All of a small cluster's links; of a large one's, those that fail."""
+    """The links to list in a report: all of a small cluster's, and the failing ones of a large cluster."""
     shown = [link for link in network.links if len(network.routes) <= 8 or not link.ok][:200]
     rows = [
         (link.source, link.target, link.address, link.route, f"{link.rtt_ms} ms" if link.rtt_ms else "-")

@@ -184,7 +184,10 @@ def _holds(files: frozenset[str], path: str) -> bool:
 
 
 def unsent_files(config: Config, job: Job, spec: RunSpec, shipped: frozenset[str]) -> dict[str, Finding]:
-    """A warning for each such path, should a node turn out to lack it. Paths with one fix count once."""
+    """A warning for each data path that the job seems to read but no sync sends, to show if a node lacks it.
+
+    Paths that have the same fix count once.
+    """
     paths = [named.path for named in named_paths(spec.command) if named.role == "input"]
     if names := _data_names(config, spec):
         # A script often joins a file's name to a folder, as in os.path.join(data_dir, "train.bin").

@@ -46,7 +46,7 @@ def redact_finding(finding: Finding, secrets: Iterable[str]) -> Finding:
 
 
 def fold(findings: Iterable[Finding]) -> list[Finding]:
-    """For reading: findings that differ only in their node become one, whose `node` lists them."""
+    """Merge findings that differ only in their node. The merged finding's `node` lists them all."""
     nodes: dict[Finding, list[str]] = {}
     for finding in findings:
         nodes.setdefault(replace(finding, node=None), []).extend(filter(None, [finding.node]))
@@ -62,7 +62,7 @@ def render(
     jobs: Sequence[Job],
     secrets: Iterable[str],
 ) -> str:
-    """`links` is a table with its heading. Of `env`, only the names are given."""
+    """The whole page. `links` is a table with its heading. Of `env`, only the names are shown."""
     hidden = set(secrets)
 
     def table(rows: Sequence[Sequence[str]]) -> str:

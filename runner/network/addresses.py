@@ -17,7 +17,7 @@ _USUAL_MBIT = 1000
 
 @functools.lru_cache(4096)
 def subnet(address: Address) -> Network:
-    """Tailscale gives each machine a /32, although all of them are neighbours."""
+    """The subnet of an address. Tailscale gives each machine a /32, although all of them are neighbours."""
     parsed = ipaddress.ip_interface(str(address))
     return _TAILNET if address.prefix == 32 and parsed.ip in _TAILNET else parsed.network
 
@@ -51,12 +51,12 @@ class Candidate:
 
     @property
     def gloo_ip(self) -> str:
-        """Gloo is given an interface, and binds its first address."""
+        """The address that Gloo would use. It is given an interface, and binds that one's first address."""
         return self.interface.addresses[0].ip
 
     @property
     def medium(self) -> str:
-        """Such as `cable, 1 Gbit/s`."""
+        """The kind and speed of the link, such as `cable, 1 Gbit/s`."""
         kind, speed = self.interface.kind, self.interface.speed
         if not speed:
             return _KIND_WORDS.get(kind, kind)
@@ -84,7 +84,7 @@ class Host:
 
     @functools.cached_property
     def usable(self) -> tuple[Candidate, ...]:
-        """What another machine could dial."""
+        """The addresses that another machine could dial."""
         return tuple(
             candidate
             for candidate in self.owned.values()
@@ -122,7 +122,7 @@ def candidates(host: Host, hosts: Sequence[Host]) -> list[Candidate]:
     peers = [peer for peer in hosts if peer.identity != host.identity]
 
     def serves_a_peer(candidate: Candidate) -> bool:
-        """A bridge for containers or guests leads nowhere, unless a peer is one of them."""
+        """Whether a peer is behind this interface. A bridge for containers or guests is useless otherwise."""
         network = subnet(candidate.address)
         return any(
             other.interface.kind != "virtual" and subnet(other.address) == network

@@ -132,7 +132,7 @@ async def map_network(cluster: Cluster, nodes: Sequence[str]) -> NetworkReport:
 
 
 def with_unreachable(cluster: Cluster, report: NetworkReport, nodes: Sequence[str]) -> NetworkReport:
-    """`report`, widened to those of `nodes` that were down: untested links and a finding each."""
+    """Add the `nodes` that were down to `report`, each with untested links and a finding."""
     routes = {node: report.routes.get(node, LOOPBACK) for node in nodes}
     states = [cluster.nodes[node] for node in nodes if node not in report.routes]
     down = [lost(state.name, state.down) for state in states if state.down]
@@ -156,7 +156,7 @@ async def _one_machine(cluster: Cluster, nodes: Sequence[str], port: int | None)
 
 
 async def _sample_ring(probing: Probing, seen: LinkSurvey) -> list[PairLink]:
-    """A rough rate from each node to the next: enough to tell a slow link, and which end it is at."""
+    """Measure a rough rate from each node to the next. That finds a slow link, and which end is at fault."""
     order = list(seen.chosen)
     ring = set(zip(order, order[1:] + order[:1], strict=True))
     turns = asyncio.Semaphore(_SAMPLES_AT_ONCE)

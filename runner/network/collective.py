@@ -27,7 +27,10 @@ _LAST_WORDS_SECONDS = 1.5
 
 @dataclass(frozen=True)
 class SizeTiming:
-    """`bus_bandwidth` is in bytes a second, as nccl-tests defines it: size / seconds * 2 (n - 1) / n."""
+    """How long an all-reduce of `size` bytes took.
+
+    `bus_bandwidth` is in bytes a second, as nccl-tests defines it: size / seconds * 2 (n - 1) / n.
+    """
 
     size: int
     seconds: float
@@ -36,7 +39,7 @@ class SizeTiming:
 
 @dataclass(frozen=True)
 class RankFailure:
-    """`output` is the end of what the node's ranks printed."""
+    """How one rank of a trial failed. `output` is the end of what its node's ranks printed."""
 
     node: str
     rank: int
@@ -46,7 +49,10 @@ class RankFailure:
 
 @dataclass(frozen=True)
 class Trial:
-    """`failures` start with the earliest. `skipped` says why nothing ran. A slow link leaves large sizes out."""
+    """The result of one trial all-reduce.
+
+    `failures` start with the earliest. `skipped` says why nothing ran. On a slow link, large sizes are left out.
+    """
 
     backend: str
     world_size: int

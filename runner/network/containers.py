@@ -46,7 +46,10 @@ def configured_containers(cluster: Cluster, nodes: Iterable[str]) -> list[NodeSp
 
 
 async def check_containers(cluster: Cluster, network: NetworkReport, nodes: Iterable[NodeSpec]) -> NetworkReport:
-    """`network`, with the links that fail inside a container of `nodes` marked so, and a finding for each such one."""
+    """Test the links again from inside the containers of `nodes`.
+
+    Returns `network` with the failing links marked, and a finding for each container that has one.
+    """
     distinct = {(node.name, node.container): node for node in nodes if node.container and node.name in network.media}
     if not distinct:
         return network

@@ -36,7 +36,7 @@ class PairLink:
 
     @property
     def word(self) -> str:
-        """`open`, `local`, `via ssh`, `untested`, or the worst that was seen."""
+        """The link's state in a word: `open`, `local`, `via ssh`, `untested`, or the worst fault that was seen."""
         if self.via is not None:
             return "via ssh"
         if self.ephemeral is None:
@@ -62,7 +62,7 @@ class PairLink:
 
 @dataclass(frozen=True)
 class LinkSurvey:
-    """`hosts` are in rank order. `chosen` lacks a node that has no address at all.
+    """All that one round of probes saw. `hosts` are in rank order. `chosen` lacks a node that has no address.
 
     `tried` holds the links to every address that was dialled, by node and address.
     """

@@ -44,7 +44,7 @@ _VIA_SSH = PortStatus("via ssh", True, "Runs go through the SSH tunnel. The netw
 
 
 def rotate(nodes: Sequence[str], turn: int) -> dict[str, list[str]] | None:
-    """Who dials each node in this turn. None is everyone; in a large cluster, the peers take turns."""
+    """Choose who dials each node in this turn. In a large cluster the peers take turns; None means everyone."""
     count = len(nodes)
     if count <= _ALL_PAIRS_UP_TO:
         return None

@@ -38,7 +38,9 @@ def describe_host(cluster: Cluster, node: str, facts: NetworkFacts) -> Host:
 
 
 class Probing:
-    """`async with` opens the listeners, and leaves only when their ports are free again.
+    """Has the nodes listen and dial each other.
+
+    `async with` opens the listeners, and ends only when their ports are free again.
 
     The nodes in `rendezvous` also listen on `port`. A node that fails moves from `hosts` to `failed`.
     A call that has no answer after `patience` seconds counts as filtered.

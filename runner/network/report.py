@@ -14,7 +14,9 @@ from .links import LinkSurvey, PairLink
 
 @dataclass(frozen=True)
 class NetworkReport:
-    """`routes` has an address and an interface for every node, a guess where its links fail.
+    """The result of testing the links.
+
+    `routes` has an address and an interface for every node. For a node whose links fail, they are a guess.
 
     `media` says what kind of link each is, as in `cable, 1 Gbit/s`. `survey` is None where nothing was dialled.
     `inside` says that the nodes have containers, and that the links work from within all of them.

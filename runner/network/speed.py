@@ -42,7 +42,7 @@ _CONNECTING_SECONDS = 3
 
 @dataclass(frozen=True)
 class SpeedReport:
-    """`network` has the rates on its links, and all findings. `trial` is the last one that was made."""
+    """The result of `net --speed`. `network` has the rates and all findings. `trial` is the last all-reduce."""
 
     network: NetworkReport
     trial: Trial
@@ -78,7 +78,7 @@ def turns(nodes: Sequence[str]) -> Iterator[list[tuple[str, str]]]:
 
 
 async def measure_tcp(cluster: Cluster, network: NetworkReport, report: Report) -> NetworkReport:
-    """`network` with a rate on each link that carries traffic, and its slow-link findings judged by those."""
+    """Measure each link that carries traffic. Returns `network` with the rates, and slow links judged by them."""
     if not (network.survey or network.tunnel):
         return network
     links = {(link.source, link.target): link for link in network.links}

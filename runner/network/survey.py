@@ -15,7 +15,7 @@ Tried = Mapping[tuple[str, str], tuple[PairLink, ...]]
 
 
 def choose(options: Mapping[str, Sequence[Candidate]], tried: Tried) -> dict[str, Candidate]:
-    """For each node the first of its `options` that most peers reach, all of one IP family if possible."""
+    """Choose each node's address: the first of its `options` that most peers reach, in one IP family if possible."""
 
     def merit(node: str, candidate: Candidate) -> tuple[float, bool]:
         links = tried.get((node, candidate.ip), ())

@@ -157,7 +157,7 @@ class _LoginTrial:
 
 
 async def _revoke(cluster: Cluster, nodes: Iterable[TunnelNode]) -> None:
-    """Have the keys gone before the command ends. A closed stream removes its key too, but in its own time."""
+    """Remove the login keys now, so that they are gone before the command ends."""
     keys = {node.name: node.public_key for node in nodes}
     await on_each(keys, lambda node: cluster.agent(node).call(key_lines.revoke, keys[node]))
 
@@ -176,7 +176,7 @@ async def keys_in_place(cluster: Cluster, plan: TunnelPlan | None) -> AsyncItera
 
 @contextlib.asynccontextmanager
 async def tunnel_up(cluster: Cluster, plan: TunnelPlan | None) -> AsyncIterator[None]:
-    """Have the agents hold that tunnel up meanwhile, if there is one. A run's tunnel is its keepers' instead."""
+    """Have the agents keep the tunnel up during the block, if there is one. A run's keepers hold their own."""
     if not plan:
         yield
         return

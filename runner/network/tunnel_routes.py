@@ -87,7 +87,7 @@ def logins_to_try(client: TunnelHost, server: TunnelHost, hosts: Sequence[Host])
 
 
 def choose_links(working: Iterable[TunnelLink]) -> tuple[TunnelLink, ...]:
-    """The first link of each pair. One carries both directions."""
+    """Keep the first working login of each pair. One login carries both directions."""
     chosen: dict[frozenset[str], TunnelLink] = {}
     for link in working:
         chosen.setdefault(link.ends, link)

@@ -96,7 +96,7 @@ def shared_stays_here(root: Path, shared: Iterable[str]) -> list[Finding]:
 
 
 def dangling_links(node: str, dangling: Mapping[str, str]) -> list[Finding]:
-    """`dangling` gives each link's target."""
+    """Warn of links whose target the node lacks. `dangling` gives each link's target."""
     if not dangling:
         return []
     named = list(dangling)[:NAMED_DIFFERENCES]

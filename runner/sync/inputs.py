@@ -106,7 +106,7 @@ class _Delivery:
         self._note_failures(await on_each(places, update))
 
     async def _require_on(self, nodes: Sequence[str]) -> None:
-        """An input that this machine lacks is no obstacle if every node has it."""
+        """Check that every node has an input that this machine lacks, and raise if one does not."""
 
         async def require(node: str) -> None:
             if not await self._cluster.agent(node).call(inputs.exists, *self._question(node)):

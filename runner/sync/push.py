@@ -25,7 +25,7 @@ from .transfer import Transfer, origin_of
 
 @dataclass
 class SyncResult:
-    """`outcomes` has a few words for each node that was reached, and `failures` the others."""
+    """How a sync went. `outcomes` has a few words for each node that was reached, and `failures` the others."""
 
     findings: list[Finding] = field(default_factory=list)
     staged: dict[str, str] = field(default_factory=dict)

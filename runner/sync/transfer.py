@@ -91,7 +91,7 @@ def origin_of(folder: Path | str) -> Origin:
 
 
 class Transfer:
-    """`label` names the tree in progress lines."""
+    """Copies one tree to nodes, and reports the progress. `label` names the tree in those reports."""
 
     def __init__(self, tree: Tree, label: str, report: Report, overwrite: bool, warns_of_size: bool = False) -> None:
         self._tree, self._label, self._report, self._overwrite = tree, label, report, overwrite

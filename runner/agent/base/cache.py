@@ -33,7 +33,7 @@ def tend_in_background() -> None:
 
 
 def tend(own: Path) -> None:
-    """Mark the copy `own` as used, and remove those beside it that have not been for `KEEP`."""
+    """Mark the copy `own` as used, and remove the other copies that have been unused for `KEEP` seconds."""
     if not _COPY.fullmatch(own.name):
         return
     with contextlib.suppress(OSError):
@@ -46,7 +46,7 @@ def tend(own: Path) -> None:
 
 
 def _in_use(digest: str) -> bool:
-    """Agents and keepers name their copy on their command line, guards and ranks in their environment."""
+    """Whether a process runs from that copy. Each names its copy on its command line or in its environment."""
     import psutil
 
     return any(digest in str(process.info) for process in psutil.process_iter(["cmdline", "environ"]))

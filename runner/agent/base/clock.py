@@ -28,7 +28,7 @@ class RunClock:
         self._offset = max(self._offset, told - uptime())
 
     def pause(self) -> str | None:
-        """Words for how this machine has stood still since the last call, if it has. Call it often."""
+        """Describe how this machine has slept or frozen since the last call. None if it has not. Call it often."""
         before, self._checked = self._checked, (uptime(), time.monotonic())
         passed, awake = self._checked[0] - before[0], self._checked[1] - before[1]
         if passed - awake > 1:
@@ -37,7 +37,10 @@ class RunClock:
 
 
 async def in_time(work: Awaitable[T], seconds: float | None) -> T:
-    """Like `asyncio.wait_for`, which before Python 3.12 drops a cancellation that comes just as its work ends."""
+    """Await `work` for at most `seconds`.
+
+    It replaces `asyncio.wait_for`, which before Python 3.12 can drop a cancellation.
+    """
     task = asyncio.ensure_future(work)
     try:
         done, _ = await asyncio.wait([task], timeout=seconds)

@@ -115,7 +115,7 @@ def _address(path: Path) -> Iterator[str]:
 
 
 def listen(path: Path, kind: int = socket.SOCK_STREAM) -> socket.socket:
-    """Listen in place of any socket that is there, for another process to accept on."""
+    """Listen at `path`, replacing any socket that is there. Another process may accept on the listener."""
     path.unlink(missing_ok=True)
     with contextlib.ExitStack() as unless_bound, _address(path) as address:
         listener = unless_bound.enter_context(socket.socket(socket.AF_UNIX, kind))

@@ -36,7 +36,7 @@ def process_environment(
 
 
 def raise_file_limit() -> None:
-    """Loader workers pass tensors as descriptors, and run out at the usual soft limit."""
+    """Raise the limit on open files. A data loader's workers pass each tensor as one, and would run out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_FILES)), hard))
 

@@ -19,7 +19,7 @@ def state_folder(project: str) -> Path:
 
 
 def machine_folder() -> Path:
-    """What all projects on this machine have in common. Other machines may share the home folder."""
+    """The folder for what all projects on this machine share. It has the host's name, as homes may be shared."""
     return state_root() / ".machines" / os.uname().nodename.replace("/", "_")
 
 
@@ -55,7 +55,10 @@ def nearest_existing(path: Path) -> Path:
 
 
 def boot_identity() -> str:
-    """Changes with a reboot. The start of process 1 counts too: WSL2 restarts a distribution, not its kernel."""
+    """A text that changes with every reboot.
+
+    It includes the start time of process 1, because WSL2 restarts a distribution without restarting its kernel.
+    """
     parts = []
     with contextlib.suppress(OSError):
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
@@ -64,7 +67,7 @@ def boot_identity() -> str:
 
 
 def machine_identity() -> str:
-    """Equal for two agents exactly where they share a loopback interface."""
+    """A text that two agents have in common only if they share a loopback interface."""
     try:
         network = os.stat("/proc/self/ns/net").st_ino
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}-{network}"

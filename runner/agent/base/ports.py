@@ -8,7 +8,7 @@ _PORTS_TRIED = 200
 
 
 def listen(port: int, backlog: int = 128, address: str = "") -> socket.socket:
-    """A TCP listener on `address` or else, as torch's store has, on every address of IPv4 and IPv6."""
+    """Listen for TCP on `address`. Without one, listen on every IPv4 and IPv6 address, as torch's store does."""
     if address:
         return socket.create_server((address, port), backlog=backlog)
     if socket.has_dualstack_ipv6():

@@ -32,7 +32,7 @@ def adopt_orphans() -> None:
 
 
 def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """A task whose failure reaches the loop's handler at once, and not only when the task is collected."""
+    """Start `work` as a task. If it fails, the loop's exception handler hears of it at once."""
 
     def ended(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
@@ -98,7 +98,7 @@ def everyone() -> Iterable[psutil.Process]:
 
 
 def status(process: psutil.Process) -> str:
-    """psutil's status, with a process that is gone reading as a zombie."""
+    """The process's status in psutil's words. A process that is gone counts as a zombie."""
     with contextlib.suppress(*_UNREADABLE):
         if process.is_running():
             return str(process.status())
@@ -147,7 +147,7 @@ def marked(marker: str) -> list[psutil.Process]:
 
 
 def family_of(marker: str) -> list[psutil.Process]:
-    """The marked processes and all below them, which may have dropped the marker."""
+    """The processes that carry `marker` and their descendants, which may no longer carry it."""
     found = {process.pid: process for process in marked(marker)}
     for process in list(found.values()):
         with contextlib.suppress(*_UNREADABLE):

@@ -68,7 +68,7 @@ def _bytes_received(pids: Collection[int], store_port: int) -> dict[str, int] | 
 
 
 def out_of_memory_kills() -> int | None:
-    """How often the kernel has killed for memory since it booted. Unlike its log, any user may read this."""
+    """How many processes the kernel has killed for lack of memory since it booted. Any user may read this."""
     with contextlib.suppress(OSError):
         if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
             return int(found[1])

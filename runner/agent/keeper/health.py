@@ -21,7 +21,7 @@ class HealthMonitor:
         self._began: dict[object, float] = {}
 
     def look(self, ranks: Sequence[RankWatch], pulses: Mapping[str, Sequence[stalls.Pulse]]) -> list[Incident]:
-        """What is wrong right now. Those that are `fatal` have lasted too long."""
+        """The faults that hold right now. One is `fatal` once it has lasted too long."""
         absences = self._lost_address() or self._absent_peers()
         alerts = absences + self._frozen(ranks)
         if absences:

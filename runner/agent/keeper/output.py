@@ -18,7 +18,7 @@ Line = tuple[str, bytes]
 
 
 class LineSplitter:
-    """One stream's bytes into marked lines. A carriage return ends a line that the next one replaces."""
+    """Splits one stream's bytes into lines. A line that ends in a carriage return is marked as temporary."""
 
     def __init__(self) -> None:
         self._open = b""

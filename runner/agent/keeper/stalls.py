@@ -8,7 +8,9 @@ WARN_AFTER = 20.0
 
 @dataclass(frozen=True)
 class Pulse:
-    """`still` is seconds without output, I/O or a change of place; `idle` is seconds without using the CPU.
+    """One rank's signs of life.
+
+    `still` is seconds without output, I/O or a change of place; `idle` is seconds without using the CPU.
 
     `waiting` means inside torch.distributed, or held up with an NCCL collective unfinished.
     A rank that `spins` keeps a core busy while it waits, as NCCL does.

@@ -32,7 +32,10 @@ def run(
     python: str | None = None,
     timeout: float | None = None,
 ) -> Iterator[Output | None]:
-    """With `python`, the program gets a rank's environment. It is killed, children too, when cancelled."""
+    """Run a program and yield its output. With `python`, it gets a rank's environment.
+
+    When the stream is cancelled, the program and its children are killed.
+    """
     folder = places.expand(workdir)
     if not folder.is_dir():
         raise Refusal(f"The folder {folder} does not exist.", "`rankdeck sync` creates it.")

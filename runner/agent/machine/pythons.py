@@ -82,7 +82,7 @@ def _candidates(workdir: Path, project: str) -> Iterator[tuple[str, str]]:
 
 
 def _conda_environments(workdir: Path, project: str) -> list[Path]:
-    """Those named after the project first, then other named ones, then the bases."""
+    """The conda environments to try: those named after the project, then other named ones, then the bases."""
     bases = [parent / name for parent in (Path.home(), Path("/opt")) for name in (*CONDA_FOLDERS, "conda")]
     named = [environment for base in bases for environment in sorted(base.glob("envs/*"))]
     with contextlib.suppress(OSError, ValueError):
@@ -94,7 +94,7 @@ def _conda_environments(workdir: Path, project: str) -> list[Path]:
 
 
 def _login_shell_pythons() -> list[str]:
-    """What the user's rc files put on PATH. Last, because it runs them."""
+    """The Pythons that the user's rc files put on PATH. They are tried last, because this runs those files."""
     command = [os.environ.get("SHELL") or "sh", "-l", "-i", "-c", "which python python3"]
     try:
         answer = subprocess.run(

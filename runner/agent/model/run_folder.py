@@ -70,7 +70,7 @@ class RunFolder:
         return None
 
     def listen(self, lock: int) -> socket.socket:
-        """Make the control socket, named through `lock`, which must stay open: asyncio looks the name up."""
+        """Make the control socket. Its address goes through `lock`, which must stay open, as asyncio looks it up."""
         (self.path / "control").unlink(missing_ok=True)
         return socket.create_server(f"/proc/self/fd/{lock}/control", family=socket.AF_UNIX)
 

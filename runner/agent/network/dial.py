@@ -33,7 +33,7 @@ _REJECTS = (errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTUNREACH, errno.EACC
 
 @dataclass(frozen=True)
 class DialTarget:
-    """With `large`, full-size packets are sent too."""
+    """A listener to call, and the `token` that it should greet with. With `large`, full-size packets are sent too."""
 
     ip: str
     port: int
@@ -183,7 +183,7 @@ def parse_neighbours(table: str) -> dict[str, bool]:
 
 
 def _with_neighbours(targets: list[DialTarget], probes: list[Probe]) -> list[Probe]:
-    """A firewall's silence or `No route to host` differs from an absent host's in that ARP is answered."""
+    """Add to each probe whether its target answers ARP, which tells a firewall from an absent host."""
     neighbours = {}
     if any(probe.outcome != "open" for probe in probes):
         with contextlib.suppress(OSError):

@@ -34,7 +34,7 @@ _UNITS: dict[str, Firewall] = {
 
 
 def require_ip(text: str) -> None:
-    """Addresses end up in commands to paste, so nothing else may pass for one."""
+    """Refuse anything but an IP address, because addresses end up in commands that users paste."""
     try:
         ipaddress.ip_address(text.replace("%", " "))
     except ValueError:
@@ -77,7 +77,7 @@ class Route:
 
 @dataclass(frozen=True)
 class ListeningPort:
-    """The process is known only where it is the user's own."""
+    """A port that something listens on. The process is known only if it is the user's own."""
 
     ip: str
     port: int
@@ -99,7 +99,7 @@ class NetworkFacts:
 
 
 def network_facts(with_listening: bool = True) -> NetworkFacts:
-    """Listening ports cost a walk over every process; the rest is a few small files."""
+    """Read the node's network settings. Finding the listening ports is slow, as it looks at every process."""
     ports = system_files.text("/proc/sys/net/ipv4/ip_local_port_range").split()
     return NetworkFacts(
         interfaces=_interfaces(),
@@ -164,7 +164,7 @@ def _kind(name: str, folder: str) -> Kind:
 
 
 def parse_routes(ipv4: str, ipv6: str) -> tuple[Route, ...]:
-    """From /proc/net/route and ipv6_route, without local, link-local and multicast entries."""
+    """Parse /proc/net/route and ipv6_route, leaving out local, link-local and multicast entries."""
 
     def dotted(word: str) -> str:
         return str(ipaddress.IPv4Address(int(word, 16).to_bytes(4, sys.byteorder)))

@@ -23,7 +23,10 @@ _PORTS_TRIED = 32
 
 @dataclass(frozen=True)
 class Listening:
-    """`rendezvous` is None where that port was not asked for, or is taken; `holder` is then what has it."""
+    """The ports that a node has opened for a probe.
+
+    `rendezvous` is None if that port was not asked for or is taken. `holder` is the process that has taken it.
+    """
 
     facts: NetworkFacts
     ephemeral: tuple[int, int]
@@ -72,7 +75,7 @@ def confirm(token: str) -> None:
 
 
 def release(token: str) -> None:
-    """Returns once the ports of that `listen` are free again."""
+    """End the `listen` that has `token`, and wait until its ports are free again."""
     if entry := _open.get(token):
         with contextlib.suppress(OSError):
             entry[0].send(b"\n")
@@ -80,7 +83,10 @@ def release(token: str) -> None:
 
 
 def _listen_on_one_of(choices: range) -> socket.socket:
-    """Linux gives servers the ports of the other parity, so that none of `choices` is about to be a rank's."""
+    """Listen on the first free port of `choices`, or else on any.
+
+    Linux gives servers the ports of the other parity, so a rank is not about to get one of `choices`.
+    """
     for port in choices:
         with contextlib.suppress(OSError):
             return ports.listen(port, MOST_CALLERS)
@@ -88,7 +94,7 @@ def _listen_on_one_of(choices: range) -> socket.socket:
 
 
 def _mark(port: int) -> socket.socket | None:
-    """Tells other operators' probes that a probe has the port, and not a job. None if one already does."""
+    """Show other operators that a probe, and not a job, holds `port`. None if another probe shows that already."""
     mark = socket.socket(socket.AF_UNIX)
     try:
         mark.bind(f"\0rankdeck-probe-{port}")
@@ -159,7 +165,7 @@ def _greet(server: socket.socket, token: bytes) -> socket.socket | None:
 
 
 def _drain(caller: socket.socket, buffer: bytearray) -> bool:
-    """False once the caller has gone."""
+    """Read what the caller has sent, and confirm each line. Returns False once the caller has gone."""
     try:
         count = caller.recv_into(buffer)
         if lines := buffer.count(b"\n", 0, count):
@@ -170,7 +176,7 @@ def _drain(caller: socket.socket, buffer: bytearray) -> bool:
 
 
 def spare_port() -> Iterator[int | None]:
-    """Keeps an ephemeral port from being given to anyone else, while a server that asks for it may have it."""
+    """Yield a free port and keep it reserved. The kernel gives it to nobody, but a server may still bind it."""
     with socket.socket() as placeholder:
         placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         placeholder.bind(("", 0))

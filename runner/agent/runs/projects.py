@@ -19,13 +19,16 @@ def _read(project: str) -> tuple[str, list[str]]:
 
 
 def rival(project: str, marks: list[str]) -> str | None:
-    """The folder of the project that has this name, if it shares none of `marks`. An unclaimed name has no rival."""
+    """The folder of another project that has claimed this name. None if it is unclaimed, or one of `marks` fits."""
     folder, known = _read(project)
     return folder if known and set(known).isdisjoint(marks) else None
 
 
 def claim(project: str, marks: list[str], folder: str, join: bool) -> str | None:
-    """Add `marks` to the name's. If it has a rival, return that instead, unless the operator means to `join` it."""
+    """Claim the name for the project with `marks`.
+
+    If a rival has it, return the rival's folder, unless `join` is set.
+    """
     state = places.state_folder(project)
     # A full disk is for the sync or the launch to report.
     with contextlib.suppress(OSError):

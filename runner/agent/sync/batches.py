@@ -65,7 +65,10 @@ class Intake:
         return f"{self._store.objects}/{entry.content}{PARTIAL}"
 
     def shortfall(self, copies: Iterable[tuple[Write, int]], remedy: str) -> list[tuple[int, int]]:
-        """The numbers of the entries still needed, each with the bytes already here. Refuses what would not fit."""
+        """The entries that are still needed: each one's number, and how many of its bytes are here already.
+
+        Raises Refusal if they would not fit on the disk.
+        """
         store, disk = self._store, os.statvfs(self._store.objects)
         held = {item.path: item.stat(follow_symlinks=False).st_size for item in os.scandir(store.objects)}
         numbers = {entry.path: number for number, entry in enumerate(self._entries)}
@@ -122,7 +125,7 @@ class Intake:
             os.unlink(self._partial(entry))
 
     def complete(self, plan: SyncPlan) -> None:
-        """Copy the equal files, which travelled once, and note in `plan` those that did not arrive."""
+        """Make the copies of files that have equal content, and note in `plan` the files that did not arrive."""
         for (entry, _), copy in plan.copies():
             if not files.is_file(entry.content):
                 continue

@@ -19,7 +19,7 @@ from .store import FORMAT, Known, Manifest, Store
 
 
 def stage(store: Store, version: str, packed: bytes, overwrite: bool, accepted: list[str]) -> None:
-    """Leave what `commit` needs. `accepted` are the differences that the operator has been told of."""
+    """Store what a later `commit` needs. `accepted` are the differences that the operator has been told of."""
     terms = {"format": FORMAT, "overwrite": overwrite, "accepted": accepted}
     write_whole(store.stage(version), json.dumps(terms).encode() + b"\n" + packed)
 
@@ -48,7 +48,7 @@ def commit(workdir: str, token: str) -> None:
 
 
 class Mover:
-    """Carries out a plan while the store is `changing`. What it has to leave joins the plan's differences."""
+    """Carries out a plan while the store is locked. Files that it must leave alone join the plan's differences."""
 
     def __init__(self, store: Store, plan: SyncPlan, modified: Mapping[str, int] | None = None) -> None:
         self._store, self._plan, self._modified = store, plan, modified or {}

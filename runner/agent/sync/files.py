@@ -42,7 +42,7 @@ def is_stamp_reliable(status: os.stat_result) -> bool:
 
 
 def measure(path: str, advance: Callable[[int], None] | None = None) -> tuple[str, int]:
-    """A regular file's content and the size that goes with it, which a growing log soon leaves behind."""
+    """A regular file's SHA-256, and how many bytes went into it. The file may have grown since."""
     digest, size = hashlib.sha256(), 0
     with open(path, "rb", buffering=0) as file:
         while block := file.read(BLOCK):

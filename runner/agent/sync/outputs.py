@@ -37,7 +37,7 @@ class Found:
 
 
 def find(workdir: str, paths: list[str], input_paths: list[str]) -> Iterator[list[Found]]:
-    """Everything at `paths`, which may be patterns; without any, everything that is not as sync left it."""
+    """List the files at `paths`, which may be patterns. Without `paths`, list all that differ from what sync left."""
     store = Store(workdir)
     if paths:
         found = _named(store.root, paths)
@@ -118,7 +118,10 @@ def _file(root: str, path: str, status: os.stat_result) -> Found:
 
 
 def contents(workdir: str, sizes: dict[str, int]) -> Iterator[dict[str, str] | None]:
-    """The content of each file's first so many bytes, so that a log may go on growing. Lost files are left out."""
+    """The SHA-256 of each file's first `sizes[path]` bytes, so that a growing log still matches.
+
+    Files that are gone are left out.
+    """
     root, digests = Store(workdir).root, {}
     for path, left in sizes.items():
         digest = hashlib.sha256()

@@ -56,7 +56,7 @@ class SyncPlan:
 
     @property
     def whole(self) -> bool:
-        """Whether the manifest accounts for every entry, so that its stamps alone can show that all is well."""
+        """Whether the manifest covers every entry. If so, comparing stamps is enough to show that nothing changed."""
         return not self.differences and not self._linked
 
     @property
@@ -79,7 +79,10 @@ class SyncPlan:
         return self._obstacles[folder]
 
     def _content(self, path: str, status: os.stat_result, size: int | None = None) -> str | None:
-        """What lies at `path`; None where that is neither what sync left nor of `size`, and not worth reading."""
+        """The content of the file at `path`.
+
+        None if sync did not leave it and its size is not `size`, so it must differ.
+        """
         known = self.known.get(path)
         if stat.S_ISDIR(status.st_mode):
             return FOLDER

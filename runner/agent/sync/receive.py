@@ -42,7 +42,9 @@ class Differences:
 
 @dataclass(frozen=True)
 class Status:
-    """`unsure` asks for the listing, and `busy` means that another sync is being waited for.
+    """How far a sync has come on the node.
+
+    `unsure` asks for the listing, and `busy` means that another sync is being waited for.
 
     With `open`, `wanted` are the numbers of the entries to send, each with the position to start at.
     """
@@ -220,7 +222,7 @@ def finish(session: str, defer: bool) -> Status:
 
 
 def compare(workdir: str, origin: Origin, staged: str | None, packed: bytes) -> Status:
-    """For a node that gets nothing: how its files differ from the listing's. It only creates the workdir."""
+    """Say how the files of a node with `sync = false` differ from the listing. It only creates the workdir."""
     if is_origin(workdir, origin):
         return Status("same-folder")
     store = Store(workdir)

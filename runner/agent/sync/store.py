@@ -19,7 +19,7 @@ _STAGE_LIFETIME = 3600
 
 
 class Known(NamedTuple):
-    """A file as sync left it. It is not `written` where sync found it in place and adopted it."""
+    """A file as sync left it. `written` is False if sync found it already in place."""
 
     content: str
     mode: int
@@ -28,7 +28,10 @@ class Known(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """`version` is the project's version that came last, and `whole` says that no file was held back from it."""
+    """What sync has left in a folder.
+
+    `version` is the last version of the project that came. `whole` says that all of its files were put in place.
+    """
 
     files: dict[str, Known]
     version: str = ""

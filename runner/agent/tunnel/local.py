@@ -27,7 +27,7 @@ _CALLER_SECONDS = 3.0
 
 
 def socket_name(address: str) -> str:
-    """In the abstract namespace, which a container on the host's network shares."""
+    """The name of the relay's Unix socket. It is abstract, so that a container on the host's network sees it."""
     return f"\0rankdeck-{address}"
 
 

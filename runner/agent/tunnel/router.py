@@ -51,7 +51,10 @@ class Router:
         self.neighbours = {peer: Neighbour(patience, self._serve, partial(broken, peer)) for peer in peers}
 
     def connect(self, target: str, port: int, lane: int) -> socket.socket:
-        """Raises ConnectionRefusedError only where nothing listens there, and another OSError where there is no way."""
+        """Connect to `port` on `node`.
+
+        Raises ConnectionRefusedError only if nothing listens there, and another OSError if there is no route.
+        """
         deadline = time.monotonic() + (_BULK_PATIENCE if lane == BULK else 0)
         down: set[frozenset[str]] = set()
         while True:

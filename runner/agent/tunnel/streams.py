@@ -81,7 +81,7 @@ def any_joined() -> bool:
 
 
 def _pump(source: socket.socket, sink: socket.socket) -> None:
-    """With splice, the data is never copied into this process."""
+    """Pass on all that arrives from `source` to `sink`. With splice, it is never copied into this process."""
     outlet, inlet = os.pipe()
     try:
         with contextlib.suppress(PermissionError):

@@ -27,7 +27,7 @@ def obstacle(case: Case, findings: Sequence[Finding]) -> str | None:
 
 
 def nccl_obstacle(case: Case, findings: Sequence[Finding], busy: bool) -> str | None:
-    """Why nodes that all have GPUs are tried on Gloo all the same."""
+    """Why NCCL cannot be tried, although every node has a GPU."""
     if busy or any(found.id == "orphan-holds-gpu" for found in findings):
         return "The GPUs are in use, and a trial would take some of their memory."
     if without := [node.name for node in case.nodes if not (node.torch.nccl or node.torch.hip)]:

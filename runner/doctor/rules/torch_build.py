@@ -53,7 +53,7 @@ def _renew(case: Case, node: Subject) -> str:
 
 
 def unanswered(case: Case) -> Iterator[Finding]:
-    """Some facts come from private calls, which a release of torch may drop."""
+    """Report the facts that torch did not give. Some come from private calls, which a release may drop."""
     for node in case.nodes:
         if node.torch.unanswered:
             summary = f"torch {node.torch.version} was not fully checked against the GPUs and the other nodes"
@@ -85,7 +85,7 @@ def cpu_only(case: Case) -> Iterator[Finding]:
 
 
 def _driver_is_too_old(node: Subject) -> bool:
-    """Compares major versions of CUDA only: within one, an older driver runs a newer build."""
+    """Whether the driver's major version of CUDA is below the build's. Within one major version, any works."""
     return bool(node.driver.cuda and release(node.torch.cuda)[:1] > node.driver.cuda[:1])
 
 
@@ -151,7 +151,7 @@ def nccl_library(case: Case) -> Iterator[Finding]:
 
 
 def nccl_versions(case: Case) -> Iterator[Finding]:
-    """Blames the nodes that lack the build that suits all, even where they are the majority."""
+    """Report differing NCCL versions. The nodes that lack the build that suits all are blamed, even a majority."""
     nccl = _nccl_by_node(case)
     if not (odd := odd_ones(nccl)):
         return

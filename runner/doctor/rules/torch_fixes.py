@@ -29,7 +29,7 @@ def common_builds(case: Case) -> dict[str, TorchBuild]:
 
 
 def _choose(case: Case, nodes: tuple[Subject, ...]) -> dict[str, TorchBuild]:
-    """Prefers what the project's requirements allow, then what most nodes already have."""
+    """Choose the builds to advise: what the project's requirements allow, then what most nodes already have."""
     installed = collections.Counter(filter(None, map(installed_build, case.nodes)))
     machines = [
         Hardware(node.name, node.gpus, node.driver, node.state.machine.architecture)

@@ -9,7 +9,7 @@ _LINES_SHOWN = 6
 
 
 def names(nodes: Iterable[str]) -> str:
-    """Such as `a, b and c`, or `a, b, c and 9 more`."""
+    """List names in words, such as `a, b and c`, or `a, b, c and 9 more`."""
     *most, last = listed = list(dict.fromkeys(nodes))
     if len(listed) > 4:
         return f"{', '.join(listed[:3])} and {len(listed) - 3} more"
@@ -41,7 +41,10 @@ def evidence(links: Sequence[PairLink]) -> str:
 def either_end(
     failing: Sequence[PairLink], tested: Sequence[PairLink], suspicion: Callable[[str], float]
 ) -> list[tuple[str | None, list[PairLink]]]:
-    """Shares out faults that either end could cause. `suspicion` breaks ties; what stays tied goes to None."""
+    """Decide which end to blame for faults that either could cause.
+
+    `suspicion` breaks ties. Faults that stay tied are listed under None.
+    """
     blamed: list[tuple[str | None, list[PairLink]]] = []
     total = Counter(node for link in tested for node in (link.source, link.target))
     failed = Counter(node for link in failing for node in (link.source, link.target))

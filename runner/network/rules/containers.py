@@ -28,7 +28,7 @@ def failed(node: NodeSpec, message: str, fix: str) -> Finding:
 
 
 def apart(node: NodeSpec, failing: Sequence[PairLink]) -> Finding:
-    """`failing` are links that work from and to the host."""
+    """The finding for a container whose `failing` links work from and to its host."""
     return Finding(
         "docker-bridge-network",
         "error",

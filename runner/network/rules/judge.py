@@ -12,7 +12,7 @@ from .firewalls import detours, firewall_findings
 
 
 def port_in_use(node: str, listening: Listening) -> list[Finding]:
-    """For the node that holds rank 0."""
+    """The finding for a rendezvous port that is taken on the node of rank 0."""
     if not (holder := listening.holder):
         return []
     fix = "Remove `port` from the job, and the first free one from 29500 is taken."
@@ -38,7 +38,7 @@ def _host_is_there(survey: LinkSurvey, link: PairLink) -> bool:
 def judge(
     survey: LinkSurvey, port: int | None, windows: Mapping[str, WindowsFacts], thorough: bool
 ) -> Iterator[Finding]:
-    """`windows` has the WSL nodes that some peer failed to reach."""
+    """Turn what the probes saw into findings. `windows` has the WSL nodes that some peer failed to reach."""
     yield from addressing.wrong_keys(survey)
     gloo = list(addressing.gloo_findings(survey))
     yield from gloo

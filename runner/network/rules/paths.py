@@ -13,7 +13,7 @@ SMALLEST_MTU = 1280
 
 
 def bit_rate(bytes_per_second: float) -> str:
-    """In the units that links are sold in."""
+    """A rate in bits a second, the unit that links are sold in."""
     megabits = bytes_per_second * 8 / 1e6
     return f"{megabits / 1000:.2f} Gbit/s" if megabits >= 1000 else f"{megabits:.{int(megabits < 100)}f} Mbit/s"
 
@@ -97,7 +97,7 @@ def relayed(survey: LinkSurvey, relays: Mapping[str, Mapping[str, str]]) -> Iter
 
 
 def slow_links(survey: LinkSurvey, measured: Sequence[PairLink]) -> Iterator[Finding]:
-    """From the `measured` rates; for the other nodes, from what their interfaces say."""
+    """Warn of slow links, going by the `measured` rates or else by the speed that an interface reports."""
     fix = (
         "Use a gigabit cable and switch port. `rankdeck net --speed` shows what a step's gradients cost;\n"
         "accumulate over more batches, or train adapters only, to send less."

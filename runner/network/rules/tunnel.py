@@ -28,7 +28,7 @@ def judge(
     results: Sequence[LoginResult],
     failed: Mapping[str, RankdeckError],
 ) -> Iterator[Finding]:
-    """An obstacle is an error where it leaves nodes without a route, and a warning where it costs a detour."""
+    """Turn failed logins into findings: an error if nodes are left without a route, a warning for a detour."""
     parts = groups([each.name for each in hosts], links)
     linked = {link.ends for link in links}
     explained: set[str] = set()

@@ -35,7 +35,7 @@ _CURED = frozenset(
 
 
 def is_cured(finding: Finding) -> bool:
-    """Whether it is an error of the direct network that a tunnel gets round."""
+    """Whether the finding is an error of the direct network that a tunnel would avoid."""
     return finding.severity == "error" and finding.id in _CURED
 
 

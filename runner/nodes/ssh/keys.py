@@ -89,7 +89,7 @@ class FilePair(SSHKeyPair):
 
 
 def with_certificates(pair: SSHKeyPair, paths: Iterable[str]) -> list[SSHKeyPair]:
-    """The key, from a file or the agent, with each certificate for it, then on its own."""
+    """The ways to offer one key: with each of its certificates, and then on its own."""
     certified = []
     for path in dict.fromkeys(paths):
         if (certificate := load(path, _certificate)) and certificate.key.public_data == pair.public_data:

@@ -76,7 +76,10 @@ class TorchFacts:
 
 @dataclass(frozen=True)
 class Packages:
-    """`missing` modules cannot be imported. `versions` has normalised names, and None for what is not installed."""
+    """Which of a job's packages are installed.
+
+    `missing` modules cannot be imported. `versions` has normalised names, and None for what is not installed.
+    """
 
     missing: tuple[str, ...] = ()
     versions: dict[str, str | None] = field(default_factory=dict)
