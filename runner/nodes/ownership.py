@@ -15,7 +15,7 @@ def is_on_disk(config: Config) -> bool:
 
 
 def _chose_its_name(config: Config) -> bool:
-    """Whether cluster.toml sets the name. Folders that were given the same name on purpose are one project."""
+    """Whether the user chose the name. Folders that were given the same name on purpose are one project."""
     return config.joins or config.name != config.root.name
 
 
