@@ -25,6 +25,7 @@ ACTIONS = {
     "start_with": Action("S", "Start with", "Start with arguments, or queue a run or a sweep", changes=True),
     "stop": Action("x", "Stop", "Stop the run, giving it time to save", changes=True),
     "restart": Action("r", "Restart", "Restart the run with the project's present files", changes=True),
+    "resume": Action("U", "Resume", "Go on with a run that has ended, or with a paused sweep", changes=True),
     "kill": Action("K", "Kill", "Kill the run at once", changes=True),
     "run": Action("v", "Run", "Show the run's ranks and plots"),
     "runs": Action("h", "History", "List past, present and waiting runs"),
@@ -61,10 +62,9 @@ ACTIONS = {
     "mark": Action("space", "Mark", "Mark the run or the sweep; the keys then act on all that are marked"),
     "compare": Action("C", "Compare", "Plot the runs' losses together"),
     "pull": Action("p", "Pull", "Fetch the output into pulled/"),
-    "retry": Action("R", "Retry", "Queue it again from its frozen code", changes=True),
+    "retry": Action("R", "Retry", "Run the same command again, as a new run", changes=True),
     "first": Action("F", "First", "Move it to the front of the queue", changes=True),
     "remove": Action("D", "Remove", "Remove an ended run from the nodes", changes=True),
-    "resume": Action("U", "Resume", "Go on with paused sweeps, and with runs that lost their secrets", changes=True),
     "follow": Action("space", "Pause", "Pause the log, or follow it again"),
     "search": Action("/", "Search", "Search the log"),
     "next_match": Action("n", "Next", "Go to the next match"),
@@ -78,7 +78,7 @@ ACTIONS = {
 EVERYWHERE = tuple(ACTIONS)[: tuple(ACTIONS).index("quit") + 1]
 _FOR_LOGS = tuple(ACTIONS)[tuple(ACTIONS).index("follow") :]
 _FOR_HISTORY = tuple(ACTIONS)[tuple(ACTIONS).index("mark") : tuple(ACTIONS).index("follow")]
-_GIVING_WAY = ("start_with", "debug", *_FOR_HISTORY)
+_GIVING_WAY = ("start_with", "debug", "resume", *_FOR_HISTORY)
 """A `[keys]` table that is older than these actions may have their keys. They are then only in the palette."""
 _NO_KEY = "f24"
 _SHARED = ("next_tab", "previous_tab", "copy", "again")

@@ -11,7 +11,7 @@ from ..agent.model.layout import runs_in_python
 from ..agent.model.spec import RunSpec
 from ..agent.shared.store import overlap
 from ..config import Job
-from ..errors import RankdeckError
+from ..errors import ChecksFailed, RankdeckError
 from ..findings import Finding
 from ..nodes.cluster import Cluster
 from ..runs.merged import Run, runs
@@ -37,8 +37,20 @@ def refuse_shared_clash(cluster: Cluster, spec: RunSpec) -> None:
                 )
 
 
+def refuse_if_overwritten(cluster: Cluster, run: Run) -> None:
+    """Refuse to build on a run if a later run of its job has trained in the same folder."""
+    folders = {(seen.record.node, seen.record.workdir) for seen in run.trained}
+    for other in (other for other in runs(cluster) if other.job == run.job):
+        is_there = any((seen.record.node, seen.record.workdir) in folders for seen in other.trained)
+        if is_there and other.attempts[-1].started > run.attempts[-1].started:
+            raise ChecksFailed(
+                f"{other.id} has trained in the same workdir since {run.id} did, and may have replaced its output.",
+                "Name that run, or pass --force to use the files as they are now.",
+            )
+
+
 def refuse_second_restart(run: Run) -> None:
-    if run.restarting or not run.settings.launched:
+    if run.restarting or not (run.settings.launched or run.waiting):
         raise RankdeckError(f"{run.job} is being started already.", "Wait until it trains, or stop it.")
 
 

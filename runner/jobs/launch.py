@@ -13,12 +13,12 @@ from ..agent.model.record import Record, folder_name
 from ..agent.model.spec import RunSpec
 from ..config import Job
 from ..doctor import guards
-from ..errors import RankdeckError, UsageError
+from ..errors import RankdeckError
 from ..network.rules.tunnel_offer import tunnel_not_up
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs import root_cause
-from ..runs.merged import ReportedRecord, Run, could_train, run_by_id
+from ..runs.merged import ReportedRecord, Run, run_by_id
 from ..runs.prepare import job_spec, project_label
 from ..runs.spec import secret_values, with_routes
 from ..tasks import gather_or_cancel, on_each, uninterrupted
@@ -55,42 +55,11 @@ async def start(
     return spec.id
 
 
-async def restart(
-    cluster: Cluster, run: Run, report: Report, nodes: Sequence[str] | None = None, force: bool = False
-) -> str:
-    """Prepare the next attempt while `run` trains, then hand over. A run that is over is started anew.
-
-    Returns the id of the run that now trains.
-    """
-    job, settings = cluster.config.job(run.job), run.settings
-    if settings.queued:
-        fix = f"Once it has ended, `rankdeck retry {run.id}` runs that code again. `rankdeck run` takes your edits."
-        raise UsageError(f"{run.id} was queued, so its code is frozen and it cannot be restarted.", fix)
-    chosen = tuple(nodes or [node for node in settings.chosen if node in cluster.config.nodes])
-    await cluster.await_first_contact(
-        {*(chosen or job.nodes), *(node for node in run.nodes if node in cluster.config.nodes)}
-    )
-    run = run_by_id(cluster, run.id) or run
-    if not run.over and could_train(run.unseen, settings):
-        raise RankdeckError(
-            f"{', '.join(run.unseen)} cannot be reached and may still train, so a restart could train twice.",
-            "Try again when they are back; `rankdeck status` says why they are down.",
-        )
-    wanted = chosen or job.nodes
-    online = [node for node in wanted if cluster.nodes[node].online]
-    if job.min_nodes and len(wanted) > len(online) >= job.min_nodes:
-        report(f"Going without {', '.join(node for node in wanted if node not in online)}: unreachable.")
-        wanted = tuple(online)
-    label = await project_label(cluster.config, run.label.name)
-    spec = dataclasses.replace(await job_spec(cluster, job, wanted, settings.args), chosen=chosen, label=label)
-    if run.live and run.state != "stopping":
-        generation = 1 + max(seen.record.generation for seen in run.reports if seen.record.launched or seen.live)
-        guards.refuse_second_restart(run)
-        spec = dataclasses.replace(spec, id=run.id, created=run.created, generation=generation)
-    else:
+async def perform(cluster: Cluster, job: Job, spec: RunSpec, report: Report, force: bool, previous: Run | None) -> None:
+    """Launch `spec`: a new run, or the next generation of `previous`, which trains on until that is ready."""
+    if not (previous and previous.live):
         guards.refuse_second_run(cluster, job)
-    await _Launch(cluster, job, spec, report, force).perform(run if spec.id == run.id else None)
-    return spec.id
+    await _Launch(cluster, job, spec, report, force).perform(previous)
 
 
 class _Launch:
@@ -224,7 +193,7 @@ class _Launch:
         if not previous:
             return 1
         run = run_by_id(self._cluster, previous.id) or previous
-        if any(seen.record.outcome == "stopped" for seen in run.current):
+        if previous.live and any(seen.record.outcome == "stopped" for seen in run.current):
             raise RankdeckError(f"{run.job} was stopped while its restart was being prepared.")
         return run.attempt + 1
 

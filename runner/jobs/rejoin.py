@@ -28,10 +28,8 @@ async def rejoin_rebooted_nodes(cluster: Cluster, report: Report) -> None:
 
 
 def _dead_keepers(run: Run) -> list[ReportedRecord]:
-    """Those worth replacing: the run goes on, and has an attempt left in which to take them in."""
-    if run.restarting or not any(seen.live and seen.record.attempts_left for seen in run.current):
-        return []
-    if any(seen.record.outcome for seen in run.current):
+    """The keepers in reach that have died while their run goes on."""
+    if run.restarting or not any(seen.live for seen in run.current) or any(seen.record.outcome for seen in run.current):
         return []
     return [seen for seen in run.current if seen.reachable and seen.record.abandoned and not seen.record.alive]
 

@@ -7,7 +7,7 @@ from ..agent.keeper import client
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
-from ..runs.merged import ReportedRecord, Run, could_train, require_whole_sweep, run_by_id, runs
+from ..runs.merged import ReportedRecord, Run, could_train, run_by_id, runs
 from ..tasks import cancel, on_each
 from . import waiting
 
@@ -23,7 +23,6 @@ async def stop_all(cluster: Cluster, chosen: Sequence[Run], report: Report, now:
     for error in (await on_each(unconfirmed, lambda run: stop(cluster, unconfirmed[run], report, now))).values():
         if error:
             raise error
-    require_whole_sweep(cluster, chosen)
 
 
 async def stop(cluster: Cluster, run: Run, report: Report, now: bool = False) -> None:

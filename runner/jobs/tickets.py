@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
+from ..agent.keeper import on_boot
 from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.model.tunnel_plan import TunnelPlan
 from ..agent.queue import client
@@ -16,12 +17,14 @@ from ..agent.tunnel import trial
 from ..config import Job
 from ..doctor import guards, preflight
 from ..errors import RankdeckError, UsageError
+from ..findings import Finding
 from ..network.check import LOOPBACK, check_network
 from ..network.tunnel import keys_in_place, with_keys
 from ..network.tunnel_routes import placed_anew
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs.merged import Run, run_by_id, waiting_runs
+from ..runs.root_cause import notice_finding
 from ..runs.spec import on_each_gpu, secret_values, with_routes
 from ..tasks import gather_or_cancel, on_each, uninterrupted
 from ..text import size
@@ -33,10 +36,15 @@ _OVER_BY_ITS_TURN = ("gpu-shared", "orphan-holds-gpu", "cuda-oom", "port-in-use"
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """When runs may start: ahead of all that wait, or only `after` others have succeeded."""
+    """When runs may start: ahead of all that wait, or only `after` others have succeeded.
+
+    `sources` are the runs whose files they start with. `order` is a place in the queue that a run keeps.
+    """
 
     first: bool = False
     after: tuple[Run, ...] = ()
+    sources: tuple[Run, ...] = ()
+    order: float | None = None
 
 
 class Submission:
@@ -46,8 +54,9 @@ class Submission:
         self._cluster, self._job, self._report, self._model, self._turn = cluster, job, report, model, turn
         self._judge = Judge(f"{job.name} was not queued.", report, force)
         self._is_alone = model.label.spread or len(model.nodes) == 1
-        # The nodes of an earlier run take part, to say how it has ended.
-        others = (node for run in turn.after for node in run.nodes if node in cluster.nodes)
+        # The nodes of an earlier run take part, to say how it has ended and to hand over its files.
+        earlier = (seen.record for run in (*turn.after, *turn.sources) for seen in (*run.current, *run.trained))
+        others = (node for record in earlier for node in (*record.nodes, record.node) if node in cluster.nodes)
         self._members = tuple(dict.fromkeys([*model.names, *(node for node in others if cluster.nodes[node].online)]))
         self._routes: Mapping[str, tuple[str, str]] = {}
         self._tunnel: TunnelPlan | None = None
@@ -68,12 +77,20 @@ class Submission:
         checks = await gather_or_cancel(self._check_one(spec, shipped) for spec in specs if spec.nodes)
         findings = [*guards.warnings(cluster, job, model, os.environ), *(f for each in checks for f in each.findings)]
         findings += guards.broken_script(cluster, model) if shipped else []
+        findings += await self._check_on_boot()
         self._between_ranks = checks[0]
         self._routes, self._tunnel = checks[0].routes, checks[0].tunnel
         if set(self._routes) != set(self._members):
             network = await check_network(cluster, self._members, None, thorough=False, restarting=True)
             self._routes, self._tunnel, findings = network.routes, network.tunnel, [*findings, *network.findings]
         self._judge([finding for finding in findings if finding.id not in _OVER_BY_ITS_TURN])
+
+    async def _check_on_boot(self) -> list[Finding]:
+        cluster, asking = self._cluster, []
+        for name in (node.name for node in self._model.nodes if node.on_boot):
+            has_secrets = bool(secret_values(cluster.config.nodes[name], self._job, os.environ))
+            asking.append(cluster.agent(name).call(on_boot.obstacle, name, has_secrets))
+        return [notice_finding(notice) for notice in await gather_or_cancel(asking) if notice]
 
     async def _check_one(self, spec: RunSpec, shipped: frozenset[str] | None) -> preflight.Checked:
         if shipped is not None:
@@ -108,9 +125,11 @@ class Submission:
         last = max((waiting.order for run in waiting_runs(cluster) if (waiting := run.waiting)), default=0)
         orders = [max(time.time(), last + STEP) + number * STEP for number in range(len(specs))]
         orders = front_orders(cluster, len(specs)) if self._turn.first else orders
+        orders = orders if self._turn.order is None else [self._turn.order]
         keys = [secrets.token_hex(32) for _ in specs]
         specs = [self._completed(spec, key, number) for number, (spec, key) in enumerate(zip(specs, keys, strict=True))]
         after = tuple(run.id for run in self._turn.after)
+        sources = {run.id: run.trained[0].record.generation for run in self._turn.sources if run.trained}
 
         async def add(name: str) -> None:
             takes_part, offset = name in self._model.names, -(cluster.nodes[name].clock_offset or 0)
@@ -124,17 +143,23 @@ class Submission:
                     after,
                     tuple(hidden),
                     offset,
+                    {run: sources[run] for run in (spec.id, spec.label.origin) if run in sources},
                 )
                 for spec, key, order in zip(specs, keys, orders, strict=True)
             )
             await cluster.agent(name).call(client.add, group, name, tickets, hidden)
 
+        def is_in_sight(spec: RunSpec) -> bool:
+            run = run_by_id(cluster, spec.id)
+            return bool(run and run.newest.generation >= spec.generation)
+
         async def deliver() -> None:
             if failures := [result for result in (await on_each(self._members, add)).values() if result]:
-                fates = {spec.id: Fate(outcome="stopped", why="not every node could queue it") for spec in specs}
+                why = "not every node could queue it"
+                fates = {spec.id: Fate(outcome="stopped", why=why, generation=spec.generation) for spec in specs}
                 await on_each(self._members, lambda name: cluster.agent(name).call(client.end, group.project, fates))
                 raise failures[0]
-            await cluster.until(lambda: run_by_id(cluster, specs[0].id) and run_by_id(cluster, specs[-1].id), 10)
+            await cluster.until(lambda: is_in_sight(specs[0]) and is_in_sight(specs[-1]), 10)
 
         # Once a node has them there are runs, and the caller must learn their ids to stop them.
         async with keys_in_place(cluster, group.tunnel):

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
+from ..agent.model.record import Record
 from ..agent.queue import client
 from ..agent.queue.model import Fate
 from ..errors import RankdeckError, UsageError
@@ -39,17 +40,36 @@ async def _end(cluster: Cluster, fates: dict[str, Fate]) -> list[RankdeckError]:
 
 
 async def cancel(cluster: Cluster, chosen: Sequence[Run]) -> None:
-    """Take those of `chosen` that wait out of the queue. The nodes in reach tell the others."""
-    for error in await _end(cluster, {run.id: Fate(outcome="stopped") for run in chosen if run.state == "queued"}):
+    """Cancel the runs in `chosen` that are still queued. The nodes in reach tell the others.
+
+    A spread run whose node is out of reach is given up, so that it does not go back into the queue.
+    """
+    fates = {}
+    for run in chosen:
+        if run.newest.waiting:
+            fates[run.id] = Fate(outcome="stopped", generation=run.newest.generation)
+        elif run.label.spread and run.state == "unknown":
+            fates[run.id] = Fate(run.nodes, "unknown", generation=run.newest.generation)
+    for error in await _end(cluster, fates):
         raise error
+
+
+async def cancel_generation(cluster: Cluster, waiting: Record) -> None:
+    """Cancel a run's generation that waits, after a later one has been queued in its place."""
+    fates = {waiting.run: Fate(outcome="stopped", generation=waiting.generation)}
+    await on_each(
+        _holders(cluster, {waiting.run}), lambda node: cluster.agent(node).call(client.end, cluster.config.name, fates)
+    )
 
 
 async def drop_outdated(cluster: Cluster) -> None:
     """Tell a node that was away of runs that have ended meanwhile. Its peers' queues may have ended too."""
     fates = {
-        run.id: Fate(() if run.settings.cancelled else run.nodes, run.state)
+        run.id: Fate((), "stopped", generation=run.newest.generation)
+        if run.newest.cancelled
+        else Fate(run.nodes, run.state, generation=run.settings.generation)
         for run in runs(cluster)
-        if run.state in ("succeeded", "failed", "stopped")
+        if run.state in ("succeeded", "failed", "stopped") and not run.restarting
     }
     if any(record.queued for _, record in cluster.records()):
         await _end(cluster, fates)

@@ -13,9 +13,9 @@ from ..agent.model.record import Record
 from ..errors import RankdeckError
 from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
-from ..tasks import cancel
+from ..tasks import cancel, gather_or_cancel
 from ..text import printable
-from .merged import ReportedRecord, run_by_id
+from .merged import ReportedRecord, Run, run_by_id
 
 # About 200 lines, which are parsed between two of the screen's key presses.
 _PIECE_BYTES = 16 << 10
@@ -37,6 +37,10 @@ class LogLine(NamedTuple):
     transient: bool = False
     is_event: bool = False
 
+    def is_from(self, node: str | None, rank: int | None, attempt: int | None) -> bool:
+        """Whether the line fits each of these that is not None."""
+        return node in (None, self.node) and rank in (None, self.rank) and attempt in (None, self.attempt)
+
 
 def parse_lines(data: bytes, node: str) -> list[LogLine]:
     """The whole lines of a keeper's log in `data`. One that is damaged is left out."""
@@ -57,14 +61,14 @@ def parse_lines(data: bytes, node: str) -> list[LogLine]:
 class _Source:
     """One keeper's log, or its events. It resumes where it left off when its node comes back."""
 
-    def __init__(self, wake: asyncio.Event, events: bool) -> None:
+    def __init__(self, wake: asyncio.Event, events: bool, offset: int) -> None:
         self.lines: collections.deque[LogLine] = collections.deque()
         self.room = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
         self.caught_up = False
         self.read_as_of: Record | None = None
         """The record at the time of the last read that reached the end. A newer one may mean more lines."""
-        self._offset = 0
+        self.offset = offset
         self._wake, self._events = wake, events
 
     @property
@@ -74,7 +78,7 @@ class _Source:
     async def read(self, cluster: Cluster, seen: ReportedRecord, follow: bool) -> None:
         try:
             agent, project = cluster.agent(seen.via), cluster.config.name
-            chunks = agent.stream(logfile.read, project, seen.record.folder, self._offset, follow, self._events)
+            chunks = agent.stream(logfile.read, project, seen.record.folder, self.offset, follow, self._events)
             async with contextlib.aclosing(chunks):
                 async for data, at_end in chunks:
                     await self._take(data, at_end, seen.record.node)
@@ -93,7 +97,7 @@ class _Source:
         while True:
             end = data.find(b"\n", _PIECE_BYTES) + 1 or len(data)
             self.lines.extend(line for line in parse_lines(data[:end], node) if line.is_event == self._events)
-            self._offset, data = self._offset + end, data[end:]
+            self.offset, data = self.offset + end, data[end:]
             self.caught_up = at_end and not data
             self._wake.set()
             while self.lines:
@@ -104,9 +108,17 @@ class _Source:
 
 
 async def read_log(
-    cluster: Cluster, run_id: str, follow: bool = False, with_events: bool = False
+    cluster: Cluster,
+    run_id: str,
+    follow: bool = False,
+    with_events: bool = False,
+    offsets: dict[str, int] | None = None,
 ) -> AsyncGenerator[list[LogLine], None]:
-    """Batches of lines from the first on, in bounded memory. With `follow`, until the run is over."""
+    """Batches of lines from the first on, in bounded memory. With `follow`, until the run is over.
+
+    `offsets` say where to begin in each keeper's log. They are moved on to where the reading has ended.
+    """
+    offsets = {} if offsets is None else offsets
     wake = asyncio.Event()
     sources: dict[tuple[str, bool], _Source] = {}
     retried: set[str] = set()
@@ -117,7 +129,9 @@ async def read_log(
                 for seen, events in itertools.product(run.reports, {False, with_events}):
                     if seen.reachable and seen.record.launched:
                         key = seen.record.folder, events
-                        source = sources[key] = sources.get(key) or _Source(wake, events)
+                        source = sources[key] = sources.get(key) or _Source(
+                            wake, events, 0 if events else offsets.get(key[0], 0)
+                        )
                         if not source.reading and (
                             not source.read_as_of or (follow and source.read_as_of != seen.record)
                         ):
@@ -133,6 +147,26 @@ async def read_log(
                     await asyncio.sleep(0.02 * (follow and all(source.caught_up for source in sources.values())))
     finally:
         await cancel(source.task for source in sources.values() if source.task)
+        offsets.update((folder, source.offset) for (folder, events), source in sources.items() if not events)
+
+
+async def read_tail(
+    cluster: Cluster, run: Run, count: int, follow: bool, node: str | None, rank: int | None, attempt: int | None
+) -> AsyncGenerator[list[LogLine], None]:
+    """The last `count` finished lines of that node, rank and attempt, each of which may be None. Then as `read_log`."""
+    project, logs = cluster.config.name, [seen for seen in run.reports if seen.reachable and seen.record.launched]
+    starts = await gather_or_cancel(
+        cluster.agent(seen.via).call(logfile.start_of_tail, project, seen.record.folder, count, rank, attempt)
+        for seen in logs
+    )
+    offsets = {seen.record.folder: start for seen, start in zip(logs, starts, strict=True)}
+    last = collections.deque[LogLine](maxlen=count)
+    async for batch in read_log(cluster, run.id, offsets=offsets):
+        last.extend(line for line in batch if line.is_from(node, rank, attempt) and not line.transient)
+    yield list(last)
+    if follow:
+        async for batch in read_log(cluster, run.id, follow, offsets=offsets):
+            yield batch
 
 
 async def _try_again(cluster: Cluster, unseen: Iterable[str], retried: set[str]) -> bool:

@@ -106,7 +106,19 @@ class Run:
     @property
     def members(self) -> tuple[str, ...]:
         """The nodes of the latest attempt, which may be fewer than the run began with."""
-        return self.attempts[-1].members if self.attempts else self.nodes
+        return self.attempts[-1].members if any(seen.record.attempts for seen in self.current) else self.nodes
+
+    @property
+    def trained(self) -> tuple[ReportedRecord, ...]:
+        """The records of the newest generation that has made an attempt. Their nodes hold the run's files."""
+        begun = [seen for seen in self.reports if seen.record.attempts]
+        newest = max((seen.record.generation for seen in begun), default=0)
+        return tuple(seen for seen in begun if seen.record.generation == newest)
+
+    @property
+    def newest(self) -> Record:
+        """A record of the highest generation, even if that has not taken over from the `current` one."""
+        return max((seen.record for seen in self.reports), key=lambda record: record.generation)
 
     @property
     def transport(self) -> str:
@@ -160,7 +172,7 @@ class Run:
     @property
     def own_folders(self) -> dict[str, str]:
         """A queued run's working folder on each node where it has started. A plain run has none."""
-        records = [seen for seen in self.current if not (seen.record.waiting or seen.record.cancelled)]
+        records = self.trained or [seen for seen in self.current if seen.record.launched]
         return {seen.via: seen.record.workdir for seen in records if seen.record.queued}
 
     @property
@@ -217,16 +229,11 @@ def sweep_runs(cluster: "Cluster", name: str | None) -> list[Run]:
     return members[::-1] if len({run.label.sweep for run in members}) == 1 else []
 
 
-def require_whole_sweep(cluster: "Cluster", members: Sequence[Run]) -> None:
-    """Raise if some of a spread sweep's runs may be unknown: only the node that has taken one has its record."""
-    first, config = members[0], cluster.config
-    nodes = first.settings.chosen or (config.jobs[first.job].nodes if first.job in config.jobs else ())
-    down = [node for node in nodes if node in cluster.nodes and not cluster.nodes[node].online]
-    if down and first.label.spread and len(members) > 1:
-        raise RankdeckError(
-            f"{', '.join(down)} cannot be reached, and may have more runs of {first.label.sweep}.",
-            "Try again later; `rankdeck status` says why.",
-        )
+def newest_sweep(cluster: "Cluster") -> list[Run]:
+    """The runs of the newest sweep, or all runs if there is no sweep. Oldest first."""
+    known = runs(cluster)
+    sweep = next((run.label.sweep for run in known if run.label.sweep), None)
+    return [run for run in reversed(known) if run.label.sweep == sweep]
 
 
 def find_runs(cluster: "Cluster", name: str | None) -> list[Run]:
@@ -311,10 +318,12 @@ async def _await_answers(cluster: "Cluster", name: str | None) -> None:
 
 def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Run:
     """One run from the records of its keepers. `online` are the nodes that have reported all their live ones."""
-    reports = _furthest(reports)
+    generations = sorted({seen.record.generation for seen in reports})
+    by_generation = ([seen for seen in reports if seen.record.generation == number] for number in generations)
+    reports = [seen for alike in by_generation for seen in _furthest(alike)]
     # A stand-in for a damaged record speaks for the run only where there is nothing else.
     whole = [seen for seen in reports if seen.record.job != UNKNOWN_JOB] or reports
-    generation = max(whole, key=lambda seen: (seen.record.launched, seen.record.generation)).record.generation
+    generation = _current_generation(whole)
     current = tuple(seen for seen in whole if seen.record.generation == generation)
     first = current[0].record
     accounted = {seen.record.node for seen in current if seen.reachable or seen.record.phase == "ended"}
@@ -322,7 +331,7 @@ def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Ru
         # A node that answers and has no record has had it deleted, or has left it out as too old.
         accounted.update(set(online) - {seen.record.node for seen in current})
     unseen = tuple(node for node in first.nodes if node not in accounted)
-    restarting = any(seen.live and seen.record.generation > generation for seen in reports)
+    restarting = any((seen.live or seen.record.waiting) and seen.record.generation > generation for seen in reports)
     state = _state(current, unseen)
     if state in _PRECEDENCE and any(seen.live for seen in reports):
         state = "starting" if restarting else "stopping"
@@ -359,13 +368,33 @@ def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Ru
 
 
 def _furthest(reports: Sequence[ReportedRecord]) -> Sequence[ReportedRecord]:
-    """Leave out the nodes that have yet to hear what became of a queued run.
-
-    A keeper's record outranks a cancelled one, and that a waiting one.
-    """
-    started = [seen for seen in reports if not (seen.record.waiting or seen.record.cancelled)]
+    """Of one generation's records, leave out those of nodes that have yet to hear what became of a queued run."""
+    hearsay = [seen for seen in reports if seen.record.elsewhere]
+    started = [seen for seen in reports if not (seen.record.waiting or seen.record.cancelled or seen.record.elsewhere)]
+    ended = [seen for seen in hearsay if seen.record.outcome]
+    if any(seen.reachable or seen.record.phase == "ended" for seen in started):
+        return started
     waiting = [seen for seen in reports if seen.record.waiting and seen.reachable]
-    return started or [seen for seen in reports if seen.record.cancelled] or waiting or reports
+    about_to_start = [seen for seen in waiting if hearsay and seen.record.node in hearsay[0].record.nodes]
+    cancelled = [seen for seen in reports if seen.record.cancelled]
+    if hearsay and cancelled and any(seen.record.node in hearsay[0].record.nodes for seen in cancelled):
+        return cancelled
+    return ended or started or about_to_start or hearsay or cancelled or waiting or reports
+
+
+def _current_generation(reports: Sequence[ReportedRecord]) -> int:
+    """The newest generation, unless it has yet to take over from an earlier one or was withdrawn before it did."""
+
+    def has_taken_over(record: Record) -> bool:
+        earlier = [seen for seen in reports if seen.record.generation < record.generation and seen.record.launched]
+        if record.waiting:
+            return not any(seen.live and not seen.record.outcome for seen in earlier)
+        if record.cancelled:
+            last = max((seen.record.generation for seen in earlier), default=0)
+            return not any(seen.live or (seen.record.generation == last and seen.record.outcome) for seen in earlier)
+        return record.launched or record.queued
+
+    return max((has_taken_over(seen.record), seen.record.generation) for seen in reports)[1]
 
 
 def could_train(nodes: Sequence[str], settings: Record) -> bool:
@@ -379,6 +408,8 @@ def _state(current: Sequence[ReportedRecord], unseen: Sequence[str]) -> State:
         return "queued"
     if records[0].cancelled:
         return "stopped"
+    if records[0].elsewhere:
+        return records[0].outcome or "unknown"
     latest = max(record.attempt for record in records)
     outcomes = {record.outcome for record in records if record.attempt == latest or record.outcome == "stopped"}
     outcome = next((candidate for candidate in _PRECEDENCE if candidate in outcomes), None)

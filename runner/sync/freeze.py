@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from ..agent.sync import files, frozen, listing
+from ..agent.sync import files, frozen, listing, outputs
 from ..agent.sync.listing import ListedFile, Listing
 from ..config import Job
 from ..errors import RankdeckError, UsageError
@@ -19,6 +19,7 @@ from ..tasks import gather_or_cancel
 from .inputs import list_input, send_inputs
 from .project import Project
 from .push import identify
+from .relay import relay
 from .transfer import Transfer
 
 
@@ -28,23 +29,7 @@ async def freeze(cluster: Cluster, job: Job, project: Project, nodes: Sequence[s
     The inputs that lie in the project are frozen with it. The others are sent as for any run. `run` is the id of the
     first run that will use the code.
     """
-    if far := next((path for path in job.inputs if path.startswith("../../")), None):
-        raise UsageError(
-            f"A queued run has a folder of its own, from which the input {far} cannot be reached.",
-            "Start the path with ~/ or /, in `inputs` and in the script.",
-        )
-    config = cluster.config
-    if marks := await identify(config, report):
-        await gather_or_cancel(ownership.claim(cluster.agent(node), config, marks) for node in nodes)
-    inside = [path for path in job.inputs if _is_in_project(path, project.root)]
-    others = tuple(path for path in job.inputs if path not in inside)
-    sent = await send_inputs(cluster, dataclasses.replace(job, inputs=others), nodes, report)
-    for failure in sent.failures.values():
-        raise failure
-    if has_error(sent.findings):
-        raise RankdeckError(f"{job.name} was not queued.", findings=sent.findings)
-    for finding in sent.findings:
-        report(finding)
+    config, inside = cluster.config, await _send_outer_inputs(cluster, job, nodes, report)
     transfer = Transfer(project, "the project", report, overwrite=False, warns_of_size=True)
     entries = (await transfer.read(path for path in project.found if not files.within(path, inside))).entries
     for path in inside:
@@ -76,6 +61,47 @@ async def freeze(cluster: Cluster, job: Job, project: Project, nodes: Sequence[s
 
     await gather_or_cancel(map(deliver, nodes))
     return code
+
+
+async def bring(cluster: Cluster, job: Job, code: str, nodes: Sequence[str], run: str, report: Report) -> None:
+    """Have code that was frozen earlier on all of `nodes`, for `run`. Those that lack it get it from another node."""
+    workdir, online = cluster.config.workdir, [name for name, node in cluster.nodes.items() if node.online]
+    claims = await gather_or_cancel(cluster.agent(node).call(frozen.claim, workdir(node), code, run) for node in online)
+    holders = [node for node, has in zip(online, claims, strict=True) if has]
+    if not (lacking := [node for node in nodes if node not in holders]):
+        return
+    if not holders:
+        raise RankdeckError("The run's frozen code is on no node in reach.", "`rankdeck restart` freezes today's.")
+    await _send_outer_inputs(cluster, job, lacking, report)
+    source = cluster.agent(holders[0])
+    root, paths = await source.call(frozen.files_of, workdir(holders[0]), code)
+    listed = [file async for page in source.stream(outputs.find, root, paths, []) for file in page]
+    for node in lacking:
+        folder = f"{workdir(node)}/{files.STORE}/frozen/{code}.{run}"
+        await relay(source, root, listed, cluster.agent(node), folder, report)
+        await cluster.agent(node).call(frozen.take_in, workdir(node), folder, code, run)
+
+
+async def _send_outer_inputs(cluster: Cluster, job: Job, nodes: Sequence[str], report: Report) -> list[str]:
+    """Send the job's inputs that lie outside the project. Returns those that lie inside."""
+    if far := next((path for path in job.inputs if path.startswith("../../")), None):
+        raise UsageError(
+            f"A queued run has a folder of its own, from which the input {far} cannot be reached.",
+            "Start the path with ~/ or /, in `inputs` and in the script.",
+        )
+    config = cluster.config
+    if marks := await identify(config, report):
+        await gather_or_cancel(ownership.claim(cluster.agent(node), config, marks) for node in nodes)
+    inside = [path for path in job.inputs if _is_in_project(path, str(config.root))]
+    others = tuple(path for path in job.inputs if path not in inside)
+    sent = await send_inputs(cluster, dataclasses.replace(job, inputs=others), nodes, report)
+    for failure in sent.failures.values():
+        raise failure
+    if has_error(sent.findings):
+        raise RankdeckError(f"{job.name} was not queued.", findings=sent.findings)
+    for finding in sent.findings:
+        report(finding)
+    return inside
 
 
 def _is_in_project(path: str, root: str) -> bool:

@@ -56,7 +56,7 @@ def test_every_example_works(make_lab):
     assert all("step" in process.communicate(timeout=120)[0] for process in following)
     assert [process.returncode for process in following] == [1, 1, 0]
     queued = lab.rankdeck("run", "--queue", "-d", "--", "--max-steps", "2", check=True).stdout.strip()
-    for name in ("queue", "wait", "retry", "wait", "show", "compare", "clean"):
+    for name in ("queue", "wait", "retry", "wait", "resume", "wait", "show", "compare", "clean"):
         example(name)
     assert queued in example("compare")
     laptop.write("rankdeck/project/checkpoints/last.pt", "weights")

@@ -60,16 +60,6 @@ class Queue(Project):
         return json.loads(self.lab.rankdeck("show", run, "--json", check=True).stdout)["runs"][0]
 
 
-@pytest.fixture
-def make_lab(make_lab):
-    labs = []
-    yield lambda count: labs.append(make_lab(count)) or labs[-1]
-    logs = [
-        path for lab in labs for path in lab.folder.glob("*/home/.local/state/rankdeck/.machines/*/queue/crash.log")
-    ]
-    assert not "".join(path.read_text() for path in logs)
-
-
 def test_runs_take_their_turns_with_the_operator_gone(make_lab):
     lab = make_lab(2)
     project, (n1, n2) = Queue(lab), lab.hosts

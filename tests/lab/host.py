@@ -73,6 +73,8 @@ class Host:
         """Write the host's disk and give its network card an address."""
         (self.etc / "ssh").mkdir(parents=True)
         self.folder.chmod(0o755)
+        (self.folder / "cron/crontabs").mkdir(parents=True)
+        (self.folder / "cron/crontabs").chmod(0o1733)
         self.host_key = make_key(self.etc / "ssh/ssh_host_ed25519_key")
         sshd_user = next(u for u in Path("/etc/passwd").read_text().splitlines() if u.startswith("sshd:"))
         files = {
@@ -245,6 +247,17 @@ class Host:
         (self.etc / "ssh/sshd_config").write_text("\n".join([*lines, *SSHD_CONFIG, ""]))
         self.root("sh", "-c", "read pid </run/sshd.pid && rm /run/sshd.pid && kill -HUP $pid")
         self._await_sshd()
+
+    def start_cron(self):
+        """Start cron as a boot would, without this machine's own jobs. The first start runs the `@reboot` lines."""
+        script = """
+            printf '%s required pam_permit.so\\n' auth account session >/run/cron.pam
+            mount --bind /run/cron.pam /etc/pam.d/cron
+            mount --bind /dev/null /etc/crontab
+            mount -t tmpfs none /etc/cron.d
+            cron </dev/null >/dev/null 2>&1
+        """
+        self.root("sh", "-ec", script)
 
     def password(self, password):
         """Set the user's password. `sshd("PasswordAuthentication yes")` lets it in."""

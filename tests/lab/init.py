@@ -62,6 +62,9 @@ def boot(name, folder, *exposed):
         mount("tmpfs", path, "tmpfs", options=f"mode={mode:o}")
     bind(folder, "/run/lab")
     bind("/run/lab/home", "/home/ops")
+    # Each host has crontabs of its own, so that no test can reach this machine's.
+    if os.path.isdir("/var/spool/cron"):
+        bind("/run/lab/cron", "/var/spool/cron")
     for path, source in held.items():
         cover_closed_parents(path)
         bind(source, path)

@@ -31,7 +31,7 @@ def calls(monkeypatch):
         made.append(("kill" if now else "stop", run.id))
 
     monkeypatch.setattr("rankdeck.runner.jobs.launch.start", start)
-    monkeypatch.setattr("rankdeck.runner.jobs.launch.restart", restart)
+    monkeypatch.setattr("rankdeck.runner.jobs.again.restart", restart)
     monkeypatch.setattr("rankdeck.runner.jobs.stop.stop", stop)
     return made
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from ...runner.errors import RankdeckError
-from ...runner.jobs import clean, enqueue, waiting
+from ...runner.jobs import clean, waiting
 from ...runner.runs.merged import Run
 from ...runner.sync import pull
 from ...runner.sync.fetch import Fetched
@@ -21,24 +21,9 @@ def _chosen(selected: Selected) -> tuple[Run, ...]:
     return selected.all_runs
 
 
-async def retry(ui: ActionUi, selected: Selected) -> None:
-    chosen = list(_chosen(selected))
-    if selected.is_sweep and not (chosen := enqueue.worth_retrying(chosen)):
-        raise RankdeckError("No run of this sweep has failed or been stopped.", "Open it, and select a run.")
-    text = "They get" if chosen[1:] else "It gets"
-    if await ui.ask(Confirm(f"Retry {plural(len(chosen), 'run')}?", f"{text} the same frozen code again.", "Queue")):
-        with ui.working("Queueing again") as work:
-            await enqueue.retry(ui.state.cluster, chosen, work.report, first=False, force=False)
-        ui.tell(f"Queued {plural(len(chosen), 'run')} again")
-
-
 async def move_first(ui: ActionUi, selected: Selected) -> None:
     await waiting.move_first(ui.state.cluster, _chosen(selected))
     ui.tell("Moved to the front of the queue")
-
-
-async def resume(ui: ActionUi, selected: Selected) -> None:
-    ui.tell(f"Resumed {plural(await waiting.resume(ui.state.cluster), 'run')}")
 
 
 async def pull_output(ui: ActionUi, selected: Selected) -> None:

@@ -1,11 +1,11 @@
-"""The keys that start and stop runs. Each asks what it must, then calls what its command calls."""
+"""The keys that start, repeat and stop runs. Each asks what it must, then calls what its command calls."""
 
 import shlex
 from collections.abc import Awaitable, Callable, Sequence
 
 from ...runner.config import Job
 from ...runner.errors import ChecksFailed, RankdeckError
-from ...runner.jobs import enqueue, launch, sweep
+from ...runner.jobs import again, enqueue, launch, sweep, waiting
 from ...runner.jobs import stop as stopping
 from ...runner.runs.merged import Run, run_by_id
 from ...runner.runs.prepare import NodesUnreachable
@@ -13,7 +13,6 @@ from ...runner.text import plural
 from ..screens.dialogs import Choose, Confirm, Form, Problem
 from ..screens.ui import Selected
 from ..state.work import Work
-from . import queue
 from .tunnel import offer_tunnel
 from .ui import ActionUi
 
@@ -22,6 +21,12 @@ _FIELDS = {
     "Sweep: a run for each combination": "lr=1e-4,3e-4 seed=1,2",
     "Name": "wider layers",
     "Only after this run has succeeded": "the end of its id",
+    "After this run, and with its output": "the end of its id",
+}
+_RESUME_FIELDS = {
+    "More arguments for the script": "--epochs 10",
+    "From this save, if not the newest": "its number",
+    "On these nodes, if not the same": "laptop,attic",
 }
 _WAYS = {
     "now": "Start at once, in the workdir",
@@ -63,8 +68,8 @@ async def start_job(ui: ActionUi, name: str | None = None) -> None:
 
 async def _start_now(ui: ActionUi, job: Job, args: Sequence[str] = (), name: str | None = None) -> None:
     if live := [run for run in ui.state.live_runs if run.job == job.name and not run.settings.queued]:
-        again, end, another = map(ui.state.keys.shown, ("restart", "stop", "start_with"))
-        advice = f"Press {again} to restart it, {end} to stop it, or {another} to queue another."
+        anew, end, another = map(ui.state.keys.shown, ("restart", "stop", "start_with"))
+        advice = f"Press {anew} to restart it, {end} to stop it, or {another} to queue another."
         ui.state.watch(live[0].id)
         ui.tell(f"{job.name} is already running", advice, "warning")
         return
@@ -81,22 +86,26 @@ async def start_with(ui: ActionUi, selected: Selected) -> None:
     if not (typed := await ui.ask(Form(f"Start {job.name}", _FIELDS, ui.state.last_form))):
         return
     ui.state.last_form = typed
-    try:
-        args, axes = shlex.split(typed[0]), tuple(shlex.split(typed[1]))
-    except ValueError as error:
-        raise RankdeckError(f"{error}.", "Quote the text as in a shell.") from None
-    name, after, count = typed[2].strip() or None, typed[3].strip() or None, len(sweep.combinations(axes))
-    ways = {way: text for way, text in _WAYS.items() if way != "now" or not (axes or after)}
+    args, axes = _words(typed[0]), _words(typed[1])
+    (name, after, origin), count = (text.strip() or None for text in typed[2:]), len(sweep.combinations(axes))
+    ways = {way: text for way, text in _WAYS.items() if way != "now" or not (axes or after or origin)}
     if not (way := await ui.ask(Choose(f"Start {plural(count, 'run')} how?", ways))):
         return
     if way == "now":
         await _start_now(ui, job, args, name)
         return
-    options = enqueue.QueueOptions(name, axes, spread=way == "spread", first=way == "first", after=after)
+    options = enqueue.QueueOptions(name, axes, spread=way == "spread", first=way == "first", after=after, origin=origin)
     nodes, cluster = _chosen(ui, job), ui.state.cluster
     await _launch(
         ui, "Queueing", job, lambda work, force: enqueue.enqueue(cluster, job, work.report, options, nodes, args, force)
     )
+
+
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise RankdeckError(f"{error}.", "Quote the text as in a shell.") from None
 
 
 async def keep_warm(ui: ActionUi) -> None:
@@ -115,19 +124,54 @@ async def restart(ui: ActionUi, selected: Selected) -> None:
     if not (run := selected.run):
         ui.tell("There is no run to restart", f"Press {ui.state.keys.shown('start')} to start one.")
         return
-    if run.settings.queued and run.over:
-        await queue.retry(ui, selected)
-        return
     cluster = ui.state.cluster
     job = cluster.config.job(run.job)
     # The run's own choice of nodes holds, unless it was made here and has been undone.
     nodes = _chosen(ui, job) or (job.nodes if run.job in ui.state.narrowed else None)
     how = "It trains on until the next attempt is ready." if run.live else "It is over, so this is a new run."
+    how = "It gets today's files, and keeps its place in the queue." if run.waiting else how
     where = f" It will use {', '.join(nodes)}." if nodes else ""
     if await ui.ask(Confirm(f"Restart {run.job}?", how + where, "Restart")):
-        await _launch(
-            ui, "Restarting", job, lambda work, force: launch.restart(cluster, run, work.report, nodes, force)
-        )
+        await _launch(ui, "Restarting", job, lambda work, force: again.restart(cluster, run, work.report, nodes, force))
+
+
+async def resume(ui: ActionUi, selected: Selected) -> None:
+    """Go on with the selected runs that have ended, or else with the runs that the queue holds back for the user."""
+    cluster, chosen = ui.state.cluster, selected.all_runs
+    paused = {run.label.sweep for run in ui.state.runs if run.waiting and run.waiting.needs_operator}
+    if not any(run.over for run in chosen) or any(run.label.sweep in paused - {None} for run in chosen):
+        if not (count := await waiting.resume(cluster)):
+            raise RankdeckError("There is nothing to resume.", "Select a run that has ended, or a paused sweep.")
+        ui.tell(f"Resumed {plural(count, 'run')}")
+        return
+    ended = again.unsuccessful(chosen, lost_too=False) if selected.is_sweep else chosen
+    job, what = cluster.config.job(ended[0].job), plural(len(ended), "run") if ended[1:] else ended[0].id
+    if not (typed := await ui.ask(Form(f"Resume {what}", _RESUME_FIELDS, ["", "", ",".join(_chosen(ui, job) or ())]))):
+        return
+    args, number, names = _words(typed[0]), typed[1].strip(), typed[2].replace(",", " ").split()
+    if number and not number.isdecimal():
+        raise RankdeckError(f"`{number}` is not a save's number.", "The run's view lists its saves.")
+    nodes, save = cluster.config.select(names) if names else None, int(number) if number else None
+
+    async def attempt(work: Work, force: bool) -> str:
+        return (await again.resume(cluster, ended, work.report, nodes, args, save, force=force))[0]
+
+    await _launch(ui, "Resuming", job, attempt)
+
+
+async def retry(ui: ActionUi, selected: Selected) -> None:
+    if not require_run(ui, selected):
+        return
+    cluster = ui.state.cluster
+    chosen = again.unsuccessful(selected.all_runs, lost_too=True) if selected.is_sweep else selected.all_runs
+    code = "the same frozen code" if chosen[0].label.code else "today's files"
+
+    async def attempt(work: Work, force: bool) -> str:
+        return (await again.retry(cluster, chosen, work.report, first=False, force=force))[0]
+
+    text = f"The same command begins anew, with {code}."
+    if await ui.ask(Confirm(f"Retry {plural(len(chosen), 'run')}?", text, "Retry")):
+        await _launch(ui, "Retrying", cluster.config.job(chosen[0].job), attempt)
 
 
 async def stop(ui: ActionUi, selected: Selected, now: bool = False) -> None:
@@ -155,8 +199,8 @@ async def stop(ui: ActionUi, selected: Selected, now: bool = False) -> None:
 
 
 async def _stop_all(ui: ActionUi, chosen: Sequence[Run], verb: str, now: bool) -> None:
-    waiting = sum(run.state == "queued" for run in chosen)
-    text = f"Training: {len(chosen) - waiting}. Waiting in the queue: {waiting}."
+    queued = sum(run.state == "queued" for run in chosen)
+    text = f"Training: {len(chosen) - queued}. Waiting in the queue: {queued}."
     if not chosen:
         ui.tell(f"Nothing to {verb.lower()}", "These runs have ended.")
     elif await ui.ask(Confirm(f"{verb} {plural(len(chosen), 'run')}?", text, verb, dangerous=True)):

@@ -16,7 +16,7 @@ from . import common, output, parsing
 COMMANDS = (
     *("demo", "status", "run", "stop", "restart", "attach", "runs", "logs", "stacks", "debug"),
     *("doctor", "net", "explain", "plan", "init", "add", "import_", "setup", "sync", "pull", "exec_"),
-    *("queue", "wait", "retry", "show", "compare", "clean"),
+    *("queue", "wait", "resume", "retry", "show", "compare", "clean"),
 )
 
 

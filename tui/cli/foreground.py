@@ -11,10 +11,10 @@ from ...runner.runs.merged import Run, runs
 from ...runner.tasks import cancel
 from . import output
 from .following import INTERRUPTED, follow, on_interrupt
-from .outcomes import await_outcomes
+from .outcomes import await_outcomes, print_json
 
 
-async def launch(cluster: Cluster, start: Coroutine[Any, Any, str], detach: bool = False) -> int:
+async def launch(cluster: Cluster, start: Coroutine[Any, Any, str], detach: bool = False, json: bool = False) -> int:
     """`start` gives the id of a run or a sweep. Returns the exit status."""
     starting = asyncio.create_task(start)
     presses = [asyncio.Event() for _ in range(3)]
@@ -29,22 +29,26 @@ async def launch(cluster: Cluster, start: Coroutine[Any, Any, str], detach: bool
             output.note("Cancelled; nothing was started.")
             return INTERRUPTED
         run_id = starting.result()
-        if detach and not presses[0].is_set():
-            output.data(run_id)
-            return 0
         members = _members(cluster, run_id)
-        watching = await_outcomes(cluster, members) if members and members[0].label.sweep else follow(cluster, run_id)
+        if detach and not presses[0].is_set():
+            if json:
+                await print_json(cluster, members)
+            else:
+                output.data(run_id)
+            return 0
+        is_brief = json or (members and members[0].label.sweep)
+        watching = await_outcomes(cluster, members) if is_brief else follow(cluster, run_id)
         following = asyncio.create_task(watching)
         stopping = asyncio.create_task(_stop_on(presses, cluster, run_id))
         try:
             await asyncio.wait([following, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if not presses[0].is_set():
-                return following.result()
-            if await stopping:
+            if presses[0].is_set() and await stopping:
                 # Ctrl-C also ends the rest of a pipeline.
                 with contextlib.suppress(output.Unwritable):
                     await following
-            return INTERRUPTED
+            if json:
+                await print_json(cluster, members)
+            return INTERRUPTED if presses[0].is_set() else following.result()
         except output.Unwritable:
             output.note(f"Left the run as it is. `rankdeck attach {run_id}` follows it again.")
             raise

@@ -1,9 +1,22 @@
-"""Typer's command class, with plainer help."""
+"""Typer's command class, with plainer help, and the words after `--`."""
 
 import re
+import sys
 from typing import Any
 
 from typer.core import TyperArgument, TyperCommand
+
+from ...runner.errors import UsageError
+
+
+def name_and_arguments(words: list[str] | None) -> tuple[str | None, list[str]]:
+    """Split a command's `words` into the name before `--`, if there is one, and the script's arguments after it."""
+    # The parser drops the `--` itself.
+    args = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    names = (words or [])[: len(words or []) - len(args)]
+    if len(names) > 1:
+        raise UsageError(f"`{names[1]}` is one word too many.", "Put the script's own arguments after --.")
+    return names[0] if names else None, args
 
 
 class Command(TyperCommand):

@@ -23,8 +23,8 @@ def restart(
     selected = None if chosen is None else loaded.select(chosen)
 
     async def work(cluster: "Cluster", found: "Run") -> None:
-        from ...runner.jobs import launch
+        from ...runner.jobs import again
 
-        output.data(await launch.restart(cluster, found, output.report, selected, force))
+        output.data(await again.restart(cluster, found, output.report, selected, force))
 
     common.with_run(loaded, run, work)

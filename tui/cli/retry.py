@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runner.errors import UsageError
 from . import common, output
 
 if TYPE_CHECKING:
@@ -20,17 +19,15 @@ def retry(
     force: common.ForceOption = False,
     config: common.ConfigOption = None,
 ) -> None:
-    """Queue a run again from its frozen code, and print the new id. Of a sweep, those that did not succeed."""
+    """Run the same command again as a new run, and print the new id. Of a sweep, those that did not succeed."""
     common.require_writable()
 
     async def work(cluster: "Cluster", found: list["Run"]) -> None:
-        from ...runner.jobs import enqueue
+        from ...runner.jobs import again
         from .tunnel_offer import offering_tunnel
 
-        chosen = enqueue.worth_retrying(found) if len(found) > 1 else found
-        if not chosen:
-            raise UsageError("No run of that sweep has failed or been stopped.", f"Name one, such as {found[0].id}.")
-        ids = await offering_tunnel(cluster, lambda: enqueue.retry(cluster, chosen, output.report, first, force))
+        chosen = again.unsuccessful(found, lost_too=True) if len(found) > 1 else found
+        ids = await offering_tunnel(cluster, lambda: again.retry(cluster, chosen, output.report, first, force))
         output.data("\n".join(ids))
 
     common.with_runs(common.load(config), run, work)

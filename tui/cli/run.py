@@ -1,13 +1,12 @@
 """`rankdeck run`."""
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ...runner.errors import UsageError
-from . import common, completion, output
+from . import common, completion, output, parsing
 
 if TYPE_CHECKING:
     from ...runner.config import Job
@@ -34,6 +33,9 @@ def run(
     after: Annotated[
         str | None, typer.Option("--after", metavar="RUN", help="Queue it, to start once that has succeeded.")
     ] = None,
+    origin: Annotated[
+        str | None, typer.Option("--from", metavar="RUN", help="As --after, and start with that run's output.")
+    ] = None,
     first: Annotated[bool, typer.Option("--first", help="Queue it ahead of the runs that wait.")] = False,
     sweep: Annotated[
         list[str] | None,
@@ -44,17 +46,17 @@ def run(
     ] = None,
     spread: Annotated[bool, typer.Option("--spread", help="Queue it for any one free GPU of the nodes.")] = False,
     config: common.ConfigOption = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the run as JSON, in place of its output or id.")] = False,
 ) -> None:
     """Launch a job, stream its output and exit as it does. Ctrl-C stops it; a second one kills it."""
-    # The parser drops the `--` that tells a job's name from its arguments.
-    args = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
-    names = (words or [])[: len(words or []) - len(args)]
-    if len(names) > 1:
-        raise UsageError(f"`{names[1]}` is one word too many.", "Put the script's own arguments after --.")
+    job_name, args = parsing.name_and_arguments(words)
     loaded = common.load(config)
-    job, chosen = loaded.job(names[0] if names else None), common.split_nodes(nodes)
+    job, chosen = loaded.job(job_name), common.split_nodes(nodes)
     if at_once and not sweep:
         raise UsageError("--at-once limits a sweep.", "Add --sweep NAME=A,B, or leave it out.")
+    if dry_run and json:
+        raise UsageError("--dry-run starts no run that --json could print.", "Leave one of them out.")
+    follows = after is not None or origin is not None
     from ...runner.jobs.sweep import combinations
 
     settings = combinations(sweep or ())
@@ -66,19 +68,19 @@ def run(
     from .tunnel_offer import offering_tunnel
 
     async def start(cluster: "Cluster") -> str:
-        if queue or first or sweep or spread or after is not None:
+        if queue or first or sweep or spread or follows:
             from ...runner.jobs.enqueue import QueueOptions, enqueue
 
-            options = QueueOptions(name, tuple(sweep or ()), spread, at_once, first, after)
+            options = QueueOptions(name, tuple(sweep or ()), spread, at_once, first, after, origin)
             return await enqueue(cluster, job, output.report, options, chosen, args, force)
         from ...runner.jobs.launch import start
 
         return await start(cluster, job, output.report, chosen, args, force, name)
 
     async def work(cluster: "Cluster") -> int:
-        return await offering_tunnel(cluster, lambda: launch(cluster, start(cluster), detach))
+        return await offering_tunnel(cluster, lambda: launch(cluster, start(cluster), detach, json))
 
-    raise typer.Exit(common.connected(loaded, work, history=0 if after is None else None))
+    raise typer.Exit(common.connected(loaded, work, history=None if follows else 0))
 
 
 async def _describe(

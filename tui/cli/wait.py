@@ -1,26 +1,48 @@
 """`rankdeck wait`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from . import common
+from . import common, completion
 
 if TYPE_CHECKING:
     from ...runner.nodes.cluster import Cluster
-    from ...runner.runs.merged import Run
 
 EXAMPLE = "rankdeck wait finetune"
 
 
-def wait(run: common.RunsArgument = None, config: common.ConfigOption = None) -> None:
+def wait(
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RUN]",
+            autocompletion=completion.job_names,
+            help="A run or a sweep; else the newest sweep, or all.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option("--timeout", metavar="S", min=0, help="Give up after S seconds, and exit 124.")
+    ] = None,
+    config: common.ConfigOption = None,
+    json: common.JsonOption = False,
+) -> None:
     """Wait until a run or a sweep has ended. Exits 0 only if all succeeded. Ctrl-C only leaves."""
 
-    async def work(cluster: "Cluster", found: list["Run"]) -> int:
+    async def work(cluster: "Cluster") -> int:
+        from ...runner.runs.merged import find_run, gather_runs, locate_runs, newest_sweep
         from .following import INTERRUPTED, unless_interrupted
-        from .outcomes import await_outcomes
+        from .outcomes import await_outcomes, print_json
 
-        status = await unless_interrupted(await_outcomes(cluster, found))
+        if name is None:
+            await gather_runs(cluster)
+            # With no run at all, `find_run` says so.
+            found = newest_sweep(cluster) or [find_run(cluster, None)]
+        else:
+            found = await locate_runs(cluster, name)
+        status = await unless_interrupted(await_outcomes(cluster, found, timeout))
+        if json:
+            await print_json(cluster, found)
         return INTERRUPTED if status is None else status
 
-    raise typer.Exit(common.with_runs(common.load(config), run, work))
+    raise typer.Exit(common.connected(common.load(config), work, history=None))

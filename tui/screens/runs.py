@@ -20,8 +20,8 @@ _LOSS_INTERVAL = 2.0
 
 class RunsView(View):
     NAME = "History"
-    KEYS = ("open", "filter", "mark", "compare", "pull", "retry", "first", "remove", "resume")
-    HINTS = ("back", "open", "mark", "compare", "pull", "retry", "first", "remove", "stop", "logs", "filter")
+    KEYS = ("open", "filter", "mark", "compare", "pull", "retry", "first", "remove")
+    HINTS = ("back", "open", "mark", "compare", "pull", "resume", "retry", "first", "remove", "stop", "logs", "filter")
 
     def __init__(self) -> None:
         super().__init__()

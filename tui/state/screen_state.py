@@ -44,7 +44,7 @@ class ScreenState:
         self.launch_findings: list[Finding] = []
         self.config_problem: Finding | None = None
         self.warm = KeepWarm(cluster)
-        self.last_form = ["", "", "", ""]
+        self.last_form = [""] * 5
         """What was last typed into the form that starts a job."""
         self.pacer = Pacer()
         self._spawn = spawn

@@ -252,7 +252,8 @@ class AttemptProcesses:
         # Docker's processes are the daemon's children. Podman's own helpers must live to clean up.
         if self._engine:
             return processes.marked(str(self._context.folder.path))
-        own = [each for each in processes.below(psutil.Process()) if not self._context.transport.owns(each.pid)]
+        lasting = self._context.transport, self._context.hooks
+        own = [each for each in processes.below(psutil.Process()) if not any(part.owns(each.pid) for part in lasting)]
         return own + processes.family_of(str(self._context.folder.path)) if self._forked else own
 
     def _tidy(self) -> None:

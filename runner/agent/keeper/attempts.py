@@ -114,7 +114,7 @@ class Attempts:
         self._enter("starting")
         if spec.generation > 1:
             # Their last lines must sort before this attempt's first.
-            self._context.clock.catch_up(await handover.end_predecessors(self._context.folder, spec))
+            self._context.clock.catch_up(await handover.end_predecessors(spec))
         if self.staged and not consensus.state.outcome:
             from ..sync.commit import commit
 

@@ -14,7 +14,7 @@ from ..base import codec, daemons, places, ports
 from ..base.files import locked
 from ..base.places import boot_identity
 from ..base.wire import Refusal
-from ..model.record import Record, folder_name
+from ..model.record import Notice, Record, folder_name
 from ..model.requests import ControlRequest, Invitation
 from ..model.run_folder import RunFolder, runs_folder, wake_watchers
 from ..model.spec import RunSpec
@@ -54,11 +54,12 @@ def start_queued(
     login: Mapping[str, str],
     listener: socket.socket,
     now: float,
+    notices: tuple[Notice, ...],
 ) -> None:
     """Start the keeper of a run whose turn has come. The spec is complete, and the keeper gives itself the Go."""
     folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
     with listener:
-        lock = _claim(folder, dataclasses.replace(first_record(spec, node), updated=now), spec)
+        lock = _claim(folder, dataclasses.replace(first_record(spec, node), updated=now, notices=notices), spec)
         _start(folder, lock, Invitation(spec, key), node, secrets, listener, login).close()
 
 
@@ -76,6 +77,10 @@ def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: floa
         return
     try:
         record = folder.read()
+        if record and record.phase != "ended":
+            from . import remains
+
+            record = remains.close_abandoned(folder, record)
         if not record or not record.abandoned:
             raise Refusal(f"{node} has left the run.")
         folder.write(
@@ -88,7 +93,6 @@ def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: floa
         raise
     with listener, _start(folder, lock, invitation, node, secrets, listener):
         wake_watchers()
-        introduce(spec, node, now)
 
 
 def _start(

@@ -48,6 +48,8 @@ class PeerState:
     """Whether some keeper has taken it upon itself to run `on_finish`."""
     regrouping: bool = False
     """Whether the attempt is being ended on purpose, to take in a node that has come back."""
+    regroupings: int = 0
+    """How many attempts were ended for that reason. They use none of the `restarts`."""
 
     @property
     def in_attempt(self) -> bool:
@@ -98,6 +100,8 @@ class Consensus:
         self.cut_off = False
         self.announces: bool | None = None
         """Whether this is the keeper that runs `on_finish`; None until that is decided."""
+        self.tells_of_end = False
+        """Whether this keeper sends `run-ended`. Unlike `on_finish`, that needs no quorum."""
         self._spec, self._nodes, self._now = spec, spec.names, now
         self._refusing: set[str] = set()
         self._gone: set[str] = set()
@@ -115,19 +119,20 @@ class Consensus:
         """Note a refused dial. The keeper counts as gone only once it is silent too: a firewall also refuses."""
         self._refusing.add(node)
 
-    def resume(self, attempt: int, members: tuple[str, ...], first_attempt: int) -> None:
+    def resume(self, attempt: int, members: tuple[str, ...], first_attempt: int, attempts_left: int) -> None:
         """Go on from the last vote of this node's earlier keeper, which died."""
-        self._set(attempt=attempt, members=members, verdict="failed")
+        regroupings = max(0, attempt + attempts_left - first_attempt - self._spec.restarts)
+        self._set(attempt=attempt, members=members, verdict="failed", regroupings=regroupings)
         self.go(first_attempt)
 
     def saved(self) -> None:
         """The ranks have finished a save, so a new attempt costs little. End this one if a node waits to join."""
         mine = self.state
-        if not self.port or mine.verdict or not self.attempts_left:
+        if not self.port or mine.verdict:
             return
         waiting = [node for node in mine.hears if node not in mine.members and self._of(node).ready]
         if any(self._linked_to_all(node, mine.members) for node in waiting):
-            self._set(regrouping=True)
+            self._set(regrouping=True, regroupings=mine.regroupings + 1)
             self.report("failed")
 
     def go(self, first_attempt: int) -> None:
@@ -197,7 +202,7 @@ class Consensus:
 
     @property
     def _last_attempt(self) -> int:
-        return self.state.first_attempt + self._spec.restarts
+        return self.state.first_attempt + self._spec.restarts + self.state.regroupings
 
     def _all_voted(self) -> bool:
         return all(self._of(member).voted_like(self.state) for member in self.state.members)
@@ -215,6 +220,7 @@ class Consensus:
         for peer in self.peers.values():
             if peer.first_attempt:
                 self.go(peer.first_attempt)
+            self._set(regroupings=max(self.state.regroupings, peer.regroupings))
             # A peer that gave up outside our attempt does not speak for it.
             informed = peer.attempt > self.state.attempt or peer.voted_like(self.state)
             if peer.outcome == "stopped" or (peer.outcome and informed):
@@ -295,6 +301,7 @@ class Consensus:
         if self.announces is not None or not all(map(self._finished, self.state.hears)):
             return
         group = [node for node in self._nodes if self._finished(node)]
-        self.announces = not self.state.announced and group[0] == self.state.node and is_quorum(group, self._nodes)
+        self.tells_of_end = not self.state.announced and group[0] == self.state.node
+        self.announces = self.tells_of_end and is_quorum(group, self._nodes)
         if self.announces:
             self._set(announced=True)

@@ -8,6 +8,7 @@ from ..base.processes import Children
 from ..mesh.transport import Transport
 from ..model.record import IncidentKind, Notice
 from ..model.run_folder import RunFolder
+from .hooks import Hooks
 from .output import LogWriter
 from .warm_launcher import WarmLauncher
 
@@ -42,6 +43,7 @@ class KeeperContext:
     clock: RunClock
     children: Children
     transport: Transport
+    hooks: Hooks
     warm: WarmLauncher
     failed: Callable[[Failure], None]
     changed: Callable[[], None]

@@ -4,24 +4,27 @@ import asyncio
 import dataclasses
 import shutil
 import socket
+import time
 from collections.abc import Mapping
 
-from ..base import processes
+from ..base import places, processes
 from ..base.clock import RunClock, uptime
 from ..base.wire import Refusal
 from ..mesh.peers import Peers, Signer
 from ..mesh.transport import TUNNEL_DOWN, Transport
 from ..model import causes
-from ..model.record import Incident, IncidentKind, Record
+from ..model.record import Incident, IncidentKind, Notice, Record
 from ..model.requests import Invitation
 from ..model.run_folder import RunFolder
 from ..model.spec import RunSpec
-from . import handover
+from . import on_boot
 from .attempt_processes import AttemptProcesses
 from .attempts import Attempts
 from .consensus import Consensus, Heartbeat
 from .context import Failure, KeeperContext
+from .events import Events, cause_of_failure
 from .health import HealthMonitor
+from .hooks import Hooks, Occasion
 from .journal import Journal
 from .output import LogWriter
 from .sharing import STOP_PATIENCE
@@ -49,8 +52,9 @@ class Keeper:
         self.consensus = Consensus(spec, record.node, uptime())
         if invitation.first_attempt:
             members = record.attempts[-1].members if record.attempts else ()
-            self.consensus.resume(record.attempt, members, invitation.first_attempt)
+            self.consensus.resume(record.attempt, members, invitation.first_attempt, record.attempts_left)
         self._log = LogWriter(folder.log, self.clock.now, lambda text: self._notice("log-truncated", text))
+        children = processes.Children()
         self._context = KeeperContext(
             folder=folder,
             node=record.node,
@@ -60,7 +64,8 @@ class Keeper:
             # A disk too full for these is too full for the log, which says so.
             events=LogWriter(folder.events, self.clock.now, lambda _: None),
             clock=self.clock,
-            children=processes.Children(),
+            children=children,
+            hooks=Hooks(folder.path, children, self._hook_failed),
             transport=Transport(record.node),
             warm=WarmLauncher(waiting_python, record.node, self.journal.notify),
             failed=self._failed,
@@ -72,6 +77,7 @@ class Keeper:
         self.attempts = Attempts(self._context, spec, self.consensus, self._key, self._notice, self._attempt_ended)
         signer, sharing = Signer(self._key, self.consensus.last_heard, Heartbeat), self.attempts.sharing
         self._peers = Peers(signer, self._hear, self._refused, sharing.serve if sharing else None)
+        self._events = Events(spec, self.consensus, record)
         self._health = HealthMonitor(spec, self.consensus, self.clock)
         # Numbered from the time, so that a keeper that replaces a dead one is not taken for a replay.
         self._sent = Heartbeat(int(record.updated * 1000), 0, self.consensus.state)
@@ -85,9 +91,11 @@ class Keeper:
 
     async def run(self, listener: socket.socket) -> None:
         await self._peers.listen(listener)
-        if self.attempts.spec.queued and not self.consensus.state.first_attempt:
+        # The spec is complete already for a queued run, and for a keeper that replaces a dead one.
+        if self.attempts.spec.queued or self.consensus.state.first_attempt:
             self.introduce(self.attempts.spec, self.clock.now())
-            self.go(1)
+            self.go(self.attempts.spec.first_attempt)
+        enlisting = processes.background(self._enlist())
         ticking = processes.background(self._tick())
         spills = processes.background(warn_of_spills(self._context, self.attempts.spec.node(self._context.node).gpus))
         await self.attempts.run()
@@ -98,6 +106,9 @@ class Keeper:
             await self._next_step()
         announcing = asyncio.create_task(self._announce())
         await asyncio.wait([announcing], timeout=_ANNOUNCE_PATIENCE)
+        await enlisting
+        if on_boot.note_path(self._context.folder.path.name).exists():
+            await self._context.children.in_thread(on_boot.discharge, self._context.folder.path.name)
         self._log.finish()
         shutil.rmtree(self._context.folder.pipes, ignore_errors=True)
         self._ended = True
@@ -110,6 +121,21 @@ class Keeper:
         self._context.transport.close()
         self.journal.retract(TUNNEL_DOWN)
         self.journal.publish(last=True)
+
+    async def _enlist(self) -> None:
+        """With `on_boot`, store what a keeper needs to take this one's place after a reboot."""
+        spec, context = self.attempts.spec, self._context
+        # The queue itself sees to a queued run of one node, which another node may have taken over by then.
+        if not spec.node(context.node).on_boot or (spec.queued and len(spec.nodes) == 1):
+            return
+        if obstacle := on_boot.obstacle(context.node, bool(context.secrets)):
+            self.journal.notify(obstacle)
+        while not (self.consensus.state.first_attempt or self.consensus.state.outcome):
+            await self._next_step()
+        if not context.secrets and not self.consensus.state.outcome:
+            note = on_boot.Note(places.boot_identity(), context.node, self.invitation(), self.clock.now() - time.time())
+            if failure := await context.children.in_thread(on_boot.enlist, context.folder.path.name, note):
+                self.journal.notify(failure)
 
     def introduce(self, spec: RunSpec, now: float) -> None:
         self.clock.catch_up(now)
@@ -256,6 +282,9 @@ class Keeper:
             consensus.advance(uptime())
         self._update_record()
         self._send(beat)
+        if self.attempts.spec.on_event and consensus.state.first_attempt and not self._ended:
+            for event, message in self._events.news(self.journal.record):
+                self._context.hooks.tell(self._occasion(), event, message)
         self.attempts.nudge()
         self._stepped.set()
 
@@ -331,12 +360,32 @@ class Keeper:
             )
             self._peers.send(self._sent)
 
-    async def _announce(self) -> None:
+    def _occasion(self) -> Occasion:
         spec, context, record = self.attempts.spec, self._context, self.journal.record
-        if spec.on_finish and record.launched and self.consensus.announces:
-            problem = await handover.announce(
-                spec.on_finish, record, spec.node(context.node), context.secrets, context.folder, context.children
-            )
-            if problem:
-                self._notice("on-finish", problem)
-                self._step()
+        has_failed = (record.outcome or (record.attempts and record.attempts[-1].outcome)) == "failed"
+        cause = cause_of_failure(record) if has_failed else ""
+        return Occasion(
+            spec, spec.node(context.node), context.secrets, record.outcome or "running", record.attempt, cause
+        )
+
+    def _hook_failed(self, problem: str) -> None:
+        fix = f"Try the job's `on_event` command by hand on {self._context.node}."
+        self.journal.notify(Notice("on-event-failed", self._context.node, problem, fix=fix))
+        self.changed()
+
+    async def _announce(self) -> None:
+        """Tell of the run's end, with `on_event` and `on_finish`."""
+        command, hooks = self.attempts.spec.on_finish, self._context.hooks
+        self._step()
+        if not self.journal.record.launched:
+            return
+        if self.consensus.tells_of_end:
+            hooks.tell(self._occasion(), "run-ended", self._events.ending(self.journal.record))
+        if (
+            command
+            and self.consensus.announces
+            and (problem := await hooks.run("on_finish", command, self._occasion(), {}))
+        ):
+            self._notice("on-finish", problem)
+            self._step()
+        await hooks.finish()

@@ -13,6 +13,7 @@ from ..machine import containers
 from ..model.record import Incident, IncidentKind, Record
 from ..model.run_folder import RunFolder
 from ..tunnel import key_lines
+from . import on_boot
 
 KILL_TIME = 10.0
 
@@ -22,6 +23,8 @@ def close_abandoned(folder: RunFolder, record: Record, how: str = "was killed") 
     rebooted = record.boot != boot_identity()
     if not rebooted:
         processes.kill_all(lambda: processes.family_of(str(folder.path)), KILL_TIME)
+        if on_boot.note_path(folder.path.name).exists():
+            on_boot.discharge(folder.path.name)
     key_lines.remove_stale()
     if record.container:
         with contextlib.suppress(containers.Unusable):

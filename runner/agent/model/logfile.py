@@ -6,6 +6,9 @@ launcher and the keeper. MARK is `|` for a finished line and `~` for one that th
 The ranks' events are in a file of the same form beside it. Their MARK is `=`, and a JSON object follows it.
 """
 
+import contextlib
+import mmap
+import re
 import time
 from collections.abc import Iterator
 
@@ -16,6 +19,22 @@ MAX_LINE = 64 << 10
 """Longer lines are stored, whole, as several."""
 # Small, as the operator parses each chunk between two key presses.
 _CHUNK = MAX_LINE + 4096
+
+
+def start_of_tail(project: str, name: str, count: int, rank: int | None, attempt: int | None) -> int:
+    """The offset of the log's last `count` finished lines, counting only those of `rank` and `attempt` if given."""
+    wanted = re.compile(rf"\S+ {attempt or '[0-9]+'} {'[-0-9]+' if rank is None else rank} [{FINISHED}]".encode())
+    with (
+        contextlib.suppress(OSError, ValueError),  # An empty file cannot be mapped.
+        RunFolder.named(project, name).log.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log,
+    ):
+        start = log.rfind(b"\n") + 1
+        while start and count:
+            start = log.rfind(b"\n", 0, start - 1) + 1
+            count -= bool(wanted.match(log, start))
+        return start
+    return 0
 
 
 def read(project: str, name: str, offset: int, follow: bool, events: bool) -> Iterator[tuple[bytes, bool] | None]:

@@ -49,6 +49,11 @@ def resume(project: str, node: str, runs: tuple[str, ...], secrets: dict[str, st
     _ask(QueueRequest("resume", project, node, runs=runs, secrets=secrets))
 
 
+def start() -> None:
+    """Start the queue, which takes up the runs that waited before a reboot."""
+    _ask(QueueRequest("move", ""))
+
+
 def _ask(request: QueueRequest) -> None:
     # A queue that had nothing left to do may have ended just as it was asked.
     for _ in range(3):

@@ -56,7 +56,8 @@ class Dealer:
             return f"{name} does not answer"
         if holders and not (gpu and wanted.memory and _has_room(gpu, wanted.memory, holders)):
             return f"{name} is held by {holders[0].run}" if holders[0].run in self._training else BEHIND
-        if gpu and not holders and _is_filled(gpu, wanted.memory):
+        # A restart takes over from the run's earlier generation, whose memory is about to be freed.
+        if gpu and not any(unit in lease.units for lease in self._leases) and _is_filled(gpu, wanted.memory):
             largest = max(gpu.processes or (), key=lambda process: process.memory or 0, default=None)
             user = f"{largest.command or 'a process'} (pid {largest.pid})" if largest else "another program"
             return f"{name} is filled by {user}"

@@ -1,22 +1,26 @@
 """One node's part in a peer group: joins the agreement to the disk, the peers and the keepers that it starts."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from ..base import ports
+from ..base import places, ports
 from ..base.clock import uptime
 from ..base.wire import Refusal
-from ..keeper import client
+from ..keeper import client, handover
+from ..keeper.hooks import Hooks, Occasion
 from ..mesh.peers import Peers, Signer
 from ..mesh.transport import Transport
 from ..model import causes
-from ..model.record import Record, Waiting
+from ..model.record import Notice, Record, Waiting
 from ..model.spec import NodeSpec
 from . import records, store
 from .agreement import SILENCE, Agreement
+from .carry import Carrier
+from .events import Events
 from .leases import Dealer, Lease, units_of
 from .model import Fate, Ledger, PeerGroup, QueueState, Ticket
 
@@ -28,31 +32,52 @@ _RECORD_PATIENCE = 3.0
 
 @dataclasses.dataclass
 class _Hold:
-    """The GPUs that a run has here, and the socket for its keeper, from the claim on. `since` is the last progress."""
+    """The GPUs that a run has here, and the socket for its keeper, from the claim on. `since` is the last progress.
 
+    `gathering` fetches the files that the run starts with, if it needs any.
+    """
+
+    generation: int
     lease: Lease
     seat: NodeSpec
     listener: socket.socket
     port: int
     since: float
+    gathering: "asyncio.Task[str] | None" = None
+
+    @property
+    def is_gathering(self) -> bool:
+        return bool(self.gathering and not self.gathering.done())
+
+    def release(self) -> None:
+        self.listener.close()
+        if self.gathering:
+            self.gathering.cancel()
 
 
 class Member:
-    def __init__(self, group: PeerGroup, node: str, numbers: Iterator[int], changed: Callable[[], None]) -> None:
-        self.group, self.node, self._changed = group, node, changed
+    def __init__(
+        self, group: PeerGroup, node: str, numbers: Iterator[int], changed: Callable[[], None], hooks: Hooks
+    ) -> None:
+        self.group, self.node, self._changed, self._hooks = group, node, changed, hooks
         self.folder = store.member_folder(group.project, group.id, node)
         self.agreement = Agreement(node, Ledger(), numbers)
         self._others = [peer for peer in group.nodes if peer.name != node]
         self._stored, self._stored_runs = Ledger(), set[str]()
+        self._events = Events(self.agreement)
         self._secrets: dict[str, Mapping[str, str]] = {}
         self._logins: dict[str, Mapping[str, str]] = {}
         self._offers: dict[str, NodeSpec] = {}
         self._holds: dict[str, _Hold] = {}
         self._reasons: dict[str, str] = {}
-        self._recorded: set[str] = set()
+        self._recorded: dict[str, int] = {}
+        """For each run, the generation that has a keeper or a last record here."""
+        self._superseding: dict[str, tuple[int, bool]] = {}
         self._trouble = ""
         self._transport = Transport(node)
-        self._peers = Peers(Signer(group.key, [peer.name for peer in self._others], QueueState), self._hear)
+        self._carrier = Carrier(group, node, self._transport, self.agreement)
+        signer = Signer(group.key, [peer.name for peer in self._others], QueueState)
+        self._peers = Peers(signer, self._hear, other=self._carrier.serve)
         self._connected = False
         self._sent, self._sent_at = QueueState(node), 0.0
 
@@ -60,14 +85,19 @@ class Member:
         """Take up what an earlier queue left on disk."""
         tickets: list[Ticket] = store.read(self.folder / "tickets.json", list[Ticket])
         self._stored = store.read(self.folder / "ledger.json", Ledger)
-        self.agreement.tickets = {ticket.spec.id: ticket for ticket in tickets}
-        self._stored_runs = set(self.agreement.tickets)
+        agreement, self._stored_runs = self.agreement, {ticket.spec.id for ticket in tickets}
         # A crash may have come between the two files.
-        fates = {run: fate for run, fate in self._stored.fates.items() if run in self._stored_runs}
-        self.agreement.ledger = dataclasses.replace(self._stored, fates=fates)
-        self._stored = self.agreement.stored()
-        self.agreement.without_secrets = {ticket.spec.id for ticket in tickets if ticket.secret_names}
-        self._recorded = {run for run, fate in fates.items() if fate.outcome}
+        fates, lost = (
+            {run: fate for run, fate in part.items() if run in self._stored_runs}
+            for part in (self._stored.fates, self._stored.lost)
+        )
+        agreement.ledger = dataclasses.replace(self._stored, fates=fates, lost=lost)
+        self._stored = agreement.stored()
+        for ticket in tickets:
+            agreement.put(ticket)
+        agreement.without_secrets = {ticket.spec.id for ticket in tickets if ticket.secret_names}
+        self._recorded = {run: fate.generation for run, fate in fates.items() if fate.outcome}
+        self._events = Events(agreement)
 
     def add(self, tickets: Sequence[Ticket], secrets: Mapping[str, str], login: Mapping[str, str]) -> None:
         """Raises OSError, and then nothing was added."""
@@ -77,7 +107,10 @@ class Member:
             store.write(self.folder / "ledger.json", self._stored)
         more = known | {ticket.spec.id: ticket for ticket in tickets}
         store.write(self.folder / "tickets.json", list(more.values()))
-        self.agreement.tickets, self._stored_runs = more, set(more)
+        self._stored_runs = set(more)
+        for ticket in tickets:
+            self.agreement.put(ticket)
+            self.agreement.without_secrets.discard(ticket.spec.id)
         self._secrets |= {ticket.spec.id: secrets for ticket in tickets}
         self._logins |= {ticket.spec.id: login for ticket in tickets}
 
@@ -91,11 +124,17 @@ class Member:
                 self._secrets[run] = secrets
 
     def end(self, run: str, fate: Fate) -> None:
-        """Take a run out of the queue, unless it has a keeper here by now. Those that follow it learn of its end."""
-        if fate.outcome:
-            self.agreement.note_result(run, fate.outcome)
-        if run in self.agreement.tickets and run not in self._recorded:
-            self.agreement.learn(run, fate)
+        """Take a run out of the queue, unless that generation has a keeper here by now."""
+        agreement = self.agreement
+        if run not in agreement.tickets or self._recorded.get(run, 0) >= fate.generation:
+            return
+        if run in agreement.started_here and agreement.generation(run) == fate.generation and fate.outcome:
+            agreement.end(run, fate.outcome)
+        else:
+            agreement.learn(run, fate)
+
+    def _is_recorded(self, run: str) -> bool:
+        return self._recorded.get(run) == self.agreement.generation(run)
 
     async def connect(self) -> None:
         """Listen for the peers and dial them. If that fails, the next call tries again."""
@@ -123,21 +162,36 @@ class Member:
         agreement = self.agreement
         return {*agreement.started_here, *(run for own in agreement.waiting for run in agreement.tickets[own].after)}
 
-    def follow(self, known: Mapping[str, Sequence[Record]]) -> None:
-        """Take in how runs have ended. `known` are the records on this machine, by run."""
+    @property
+    def unfinished(self) -> list[str]:
+        """The runs whose end is not in this machine's records yet."""
+        return [
+            run for run in self.agreement.tickets if self.agreement.is_unfinished(run) or not self._is_recorded(run)
+        ]
+
+    def follow(self, known: Mapping[str, Sequence[Record]], unfinished: Collection[str]) -> None:
+        """Take in how runs have ended. `known` are the records on this machine, by run.
+
+        The records of a run that is `unfinished` in any of this machine's peer groups may be of an earlier generation.
+        """
+        agreement = self.agreement
         for run, found in known.items():
-            if outcome := records.result_of(found):
-                self.agreement.note_result(run, outcome)
-        for run in self.agreement.started_here:
-            hold = self._holds.get(run)
-            if own := next((record for record in known.get(run, ()) if record.node == self.node), None):
-                self._recorded.add(run)
+            if run not in unfinished and (outcome := records.result_of(found)):
+                agreement.note_result(run, outcome)
+        for run in agreement.started_here:
+            hold, part = self._holds.get(run), (self.node, agreement.generation(run))
+            if own := next((each for each in known.get(run, ()) if (each.node, each.generation) == part), None):
+                self._recorded[run] = own.generation
+                agreement.note_attempt(run, own.attempt)
                 if hold:
                     hold.since = uptime()
-                if own.phase == "ended":
-                    self.agreement.end(run, own.outcome or "failed", causes.immediate_error(own))
-            elif run in self._recorded and (not hold or uptime() - hold.since > _RECORD_PATIENCE):
-                self._recorded.remove(run)
+                if not own.outcome and own.boot != places.boot_identity() and agreement.can_requeue(run):
+                    agreement.requeue(run)
+                elif own.phase == "ended":
+                    agreement.end(run, own.outcome or "failed", causes.immediate_error(own))
+                    self._changed()
+            elif self._is_recorded(run) and (not hold or uptime() - hold.since > _RECORD_PATIENCE):
+                del self._recorded[run]
                 self._fail(run, f"its keeper on {self.node} died as it started")
 
     def leases(self) -> list[Lease]:
@@ -148,7 +202,10 @@ class Member:
 
     def turns(self) -> list[str]:
         self._offers, self._reasons = {}, {}
-        return self.agreement.turns(uptime())
+        turns = self.agreement.turns(uptime())
+        for run in [run for run, hold in self._holds.items() if hold.generation != self.agreement.generation(run)]:
+            self._holds.pop(run).release()
+        return turns
 
     def ask(self, dealer: Dealer, run: str) -> None:
         """Ask for the GPUs of one of the `turns`."""
@@ -169,9 +226,11 @@ class Member:
         try:
             # First, or on a full disk one run after another would be given the same GPUs.
             self._hold_gpus()
+            self._stop_superseded()
             self._store()
-            for run in set(agreement.started_here) - self._recorded:
-                self._launch(run)
+            for run in agreement.started_here:
+                if not self._is_recorded(run):
+                    self._launch(run)
             self._store()
         except OSError as error:
             self._trouble = f"{self.node} cannot write its queue: {error.strerror}"
@@ -184,72 +243,146 @@ class Member:
     def _store(self) -> None:
         agreement = self.agreement
         for run, fate in agreement.ledger.fates.items():
-            if fate.outcome and run not in self._recorded:
-                if self.node in (fate.nodes or agreement.tickets[run].spec.names):
+            if fate.outcome and not self._is_recorded(run):
+                if self._is_elsewhere(run):
+                    records.write_elsewhere(agreement.tickets[run], self.node, fate)
+                elif self.node in (fate.nodes or agreement.tickets[run].spec.names):
                     records.write_unstarted(agreement.tickets[run], self.node, fate)
-                self._recorded.add(run)
+                self._recorded[run] = fate.generation
+                self._changed()
+        self._tell_events()
         agreement.forget_ended([peer.name for peer in self._others])
         if self._stored_runs != agreement.tickets.keys():
             store.write(self.folder / "tickets.json", list(agreement.tickets.values()))
             self._stored_runs = set(agreement.tickets)
-            for by_run in (self._secrets, self._logins):
+            for by_run in (self._secrets, self._logins, self._recorded, self._superseding):
                 for run in by_run.keys() - agreement.tickets.keys():
                     del by_run[run]
         if self._stored != agreement.ledger:
             store.write(self.folder / "ledger.json", agreement.ledger)
             self._stored = agreement.stored()
 
+    def _is_elsewhere(self, run: str) -> bool:
+        """Whether the run has started on other nodes, which only this node's record of that would show."""
+        fate = self.agreement.ledger.fates.get(run)
+        if not fate or not fate.nodes or self.node in fate.nodes:
+            return False
+        return self.agreement.tickets[run].spec.label.spread or fate.generation > 1
+
+    def _tell_events(self) -> None:
+        tickets = self.agreement.tickets
+        for run, event, message in self._events.news():
+            spec, fate = tickets[run].spec, self.agreement.ledger.fates.get(run)
+            # Only a run that has started here has a folder, in which a script of the project could be found.
+            alike = (each.spec for each in tickets.values() if each.spec.label.code == spec.label.code and each.seats)
+            nodes = (each.node(self.node) for each in alike)
+            node = next((node for node in nodes if os.path.isdir(node.workdir)), spec.node(self.node))
+            state, attempt = self._events.state(run), fate.attempt if fate else spec.first_attempt
+            self._hooks.tell(Occasion(spec, node, self._secrets.get(run, {}), state, attempt), event, message)
+
+    def _stop_superseded(self) -> None:
+        """Stop the keepers here of a run that has started again, or that was stopped while this node was away."""
+        for run, fate in self.agreement.ledger.fates.items():
+            is_stopped = fate.outcome in ("stopped", "unknown") and not fate.why
+            progress = fate.generation, is_stopped
+            applies = (fate.nodes or is_stopped) if fate.generation > 1 else is_stopped and self.node in fate.nodes
+            if applies and progress != self._superseding.get(run):
+                self._superseding[run] = progress
+                handover.stop_generations(self.group.project, run, fate.generation + is_stopped, not is_stopped)
+
     def _hold_gpus(self) -> None:
         wanted = {*self.agreement.claims, *self.agreement.started_here}
         for run in self._holds.keys() - wanted:
-            self._holds.pop(run).listener.close()
+            self._holds.pop(run).release()
         for run in wanted & self._offers.keys() - self._holds.keys():
             seat, listener = self._offers[run], ports.listen(0)
-            self._holds[run] = _Hold(self._lease(run, seat), seat, listener, listener.getsockname()[1], uptime())
+            generation, port = self.agreement.generation(run), listener.getsockname()[1]
+            self._holds[run] = _Hold(generation, self._lease(run, seat), seat, listener, port, uptime())
 
     def _launch(self, run: str) -> None:
-        """Start the run's keeper, once every node of the run has said that it starts one too."""
-        ticket, hold = self.agreement.tickets[run], self._holds.get(run)
-        if not hold:
+        """Start the run's keeper, once its files are here and every node of the run has said that it starts one too."""
+        agreement, hold = self.agreement, self._holds.get(run)
+        ticket, fate = agreement.tickets[run], agreement.ledger.fates[run]
+        if not hold and agreement.can_requeue(run):
+            agreement.requeue(run)
+        elif not hold:
             self._fail(run, f"{self.node} was rebooted, or its queue was killed, just as the run was to start")
-            return
-        nodes = [dataclasses.replace(hold.seat, keeper_port=hold.port)]
-        if ticket.takes_several:
-            peers = [peer for peer in self.agreement.peers.values() if peer.stances.get(run) == "started"]
-            known = {peer.node: peer.ports[run] for peer in peers if run in peer.ports} | {self.node: hold.port}
-            if silent := [node for node in ticket.spec.names if node not in known]:
-                if uptime() - hold.since > _PORTS_PATIENCE:
-                    self._fail(run, f"{self.node} lost touch with {silent[0]} just as the run was to start")
-                return
-            nodes = [dataclasses.replace(node, keeper_port=known[node.name]) for node in ticket.spec.nodes]
-        spec = dataclasses.replace(ticket.spec, nodes=tuple(nodes), min_nodes=min(ticket.spec.min_nodes, len(nodes)))
-        secrets, login = dict(self._secrets.get(run, {})), self._logins.get(run, os.environ)
-        try:
-            client.start_queued(spec, self.node, ticket.key, secrets, login, hold.listener, records.now(ticket))
-        except (OSError, Refusal) as error:
-            self._fail(run, f"its keeper could not be started: {error}")
-        else:
-            self._recorded.add(run)
+        elif not hold.gathering and (fate.generation > 1 or ticket.spec.label.origin):
+            hold.gathering = asyncio.create_task(self._carrier.gather(ticket, fate.generation))
+            hold.gathering.add_done_callback(lambda _: self._changed())
+        elif not hold.is_gathering:
+            try:
+                gathered = hold.gathering.result() if hold.gathering else ""
+                if nodes := self._with_ports(ticket, hold):
+                    self._start_keeper(ticket, fate, nodes, hold, gathered)
+            except Refusal as refusal:
+                self._fail(run, refusal.message)
+            except OSError as error:
+                self._fail(run, f"its keeper could not be started: {error}")
+
+    def _with_ports(self, ticket: Ticket, hold: _Hold) -> tuple[NodeSpec, ...]:
+        """The run's nodes with their keepers' ports. Empty until every node has named its port."""
+        if not ticket.takes_several:
+            return (dataclasses.replace(hold.seat, keeper_port=hold.port),)
+        run = ticket.spec.id
+        peers = [peer for peer in self.agreement.peers.values() if run in peer.stances]
+        peers = [peer for peer in peers if peer.progress(run) == (hold.generation, True)]
+        known = {peer.node: peer.ports[run] for peer in peers if run in peer.ports} | {self.node: hold.port}
+        if not (silent := [node for node in ticket.spec.names if node not in known]):
+            return tuple(dataclasses.replace(node, keeper_port=known[node.name]) for node in ticket.spec.nodes)
+        if any(run in peer.copying for peer in self.agreement.linked.values()):
             hold.since = uptime()
+        if uptime() - hold.since > _PORTS_PATIENCE:
+            raise Refusal(f"{self.node} lost touch with {silent[0]} just as the run was to start")
+        return ()
+
+    def _start_keeper(
+        self, ticket: Ticket, fate: Fate, nodes: tuple[NodeSpec, ...], hold: _Hold, gathered: str
+    ) -> None:
+        run, notices = ticket.spec.id, tuple[Notice, ...]()
+        spec = dataclasses.replace(
+            ticket.spec,
+            nodes=nodes,
+            min_nodes=min(ticket.spec.min_nodes, len(nodes)),
+            generation=fate.generation,
+            first_attempt=fate.attempt,
+            restarts=ticket.restarts_after(fate.attempt),
+        )
+        if lost := self.agreement.ledger.lost.get(run):
+            text = f"{lost.nodes[0]} was lost in attempt {lost.attempt}, so the run went back into the queue"
+            notices = (Notice("node-lost", lost.nodes[0], text, gathered, "Nothing is to be done for this run."),)
+        secrets, login = dict(self._secrets.get(run, {})), self._logins.get(run, os.environ)
+        client.start_queued(spec, self.node, ticket.key, secrets, login, hold.listener, records.now(ticket), notices)
+        self._recorded[run], hold.since = fate.generation, uptime()
 
     def _fail(self, run: str, why: str) -> None:
         self.agreement.end(run, "failed", why=why)
         self._changed()
 
     def _send(self) -> None:
-        state = dataclasses.replace(self.agreement.state(), ports={run: hold.port for run, hold in self._holds.items()})
+        copying = tuple(run for run, hold in self._holds.items() if hold.is_gathering)
+        ready = {run: hold.port for run, hold in self._holds.items() if run not in copying}
+        state = dataclasses.replace(self.agreement.state(), ports=ready, copying=copying)
         if self._connected and (state != self._sent or uptime() - self._sent_at > BEAT / 2):
             self._sent, self._sent_at = state, uptime()
             self._peers.send(state)
 
-    def waiting(self) -> Iterator[tuple[Ticket, Waiting]]:
-        """The runs that could start on this node and have no record of their own here yet, with why they wait."""
+    def unrecorded(self) -> Iterator[tuple[Ticket, int, Waiting | Fate]]:
+        """The runs that have no record of their own here yet: their generation, and why they wait or where they are."""
         agreement = self.agreement
         for run, ticket in agreement.tickets.items():
-            fate = agreement.ledger.fates.get(run)
-            if run not in self._recorded and self.node in ((fate and fate.nodes) or ticket.spec.names):
-                plain = Waiting(self._trouble or self._reasons.get(run, ""), agreement.order(run))
-                yield ticket, plain if self._trouble or fate else agreement.held.get(run, plain)
+            fate, hold = agreement.ledger.fates.get(run), self._holds.get(run)
+            if self._is_recorded(run):
+                continue
+            if fate and self._is_elsewhere(run):
+                yield ticket, fate.generation, fate
+            elif self.node in ((fate and fate.nodes) or ticket.spec.names):
+                copying = f"{self.node} fetches the files that it starts with" if hold and hold.is_gathering else ""
+                why = Waiting(self._trouble or copying or self._reasons.get(run, ""), agreement.order(run))
+                why = why if self._trouble or fate else agreement.held.get(run, why)
+                if after := tuple(other for other in ticket.after if other not in agreement.ledger.results):
+                    why = dataclasses.replace(why, after=() if fate else after)
+                yield ticket, agreement.generation(run), why
 
     @property
     def is_done(self) -> bool:
@@ -260,5 +393,9 @@ class Member:
     def close(self) -> None:
         self._peers.close()
         self._transport.close()
+        with contextlib.suppress(OSError):
+            for ticket, _, fate in self.unrecorded():
+                if isinstance(fate, Fate):
+                    records.write_elsewhere(ticket, self.node, fate)
         with contextlib.suppress(OSError):
             store.remove(self.folder)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..base.codec import Malformed
 from ..model.record import Outcome
 from ..model.spec import FORMAT, NodeSpec, RunSpec
 from ..model.tunnel_plan import TunnelPlan
@@ -33,6 +34,7 @@ class Ticket:
 
     `seats` are the ways in which this node could take part: one for each GPU if the run is spread, and none if the node
     only reports on the runs in `after`. `clock_offset` is the operator's time less the node's.
+    `sources` are the runs whose files it starts with, each with the oldest generation that will do.
     """
 
     spec: RunSpec
@@ -42,32 +44,45 @@ class Ticket:
     after: tuple[str, ...] = ()
     secret_names: tuple[str, ...] = ()
     clock_offset: float = 0.0
+    sources: dict[str, int] = field(default_factory=dict)
 
     @property
     def takes_several(self) -> bool:
         """Whether the run needs several nodes at once."""
         return len(self.spec.nodes) > 1 and not self.spec.label.spread
 
+    def restarts_after(self, attempt: int) -> int:
+        """How many of the job's `restarts` are left once that attempt has begun."""
+        return self.spec.first_attempt + self.spec.restarts - attempt
+
 
 @dataclass(frozen=True)
 class Fate:
     """What became of a run that no longer waits. It has no `nodes` if it never started, and no `outcome` until it ends.
 
-    `error` is what it failed with at once. `why` is the reason that the queue itself ended it.
+    `error` is what it failed with at once. `why` is the reason that the queue itself ended it. Each start of
+    the run is a `generation`, and a later one's fate replaces an earlier one's. `attempt` is its latest known attempt.
     """
 
     nodes: tuple[str, ...] = ()
     outcome: Outcome | None = None
     error: str = ""
     why: str = ""
+    generation: int = 1
+    attempt: int = 1
+
+    def __post_init__(self) -> None:
+        if not self.nodes and not self.outcome:
+            raise Malformed("a run has started on no node")
 
 
 @dataclass(frozen=True)
 class Vote:
-    """For the claim with that `number`, which `node` made."""
+    """For the claim with that `number`, which `node` made to start that `generation`."""
 
     node: str
     number: int
+    generation: int = 1
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Ledger:
     """What must outlive a reboot, by run.
 
     `orders` replace the tickets' own. `results` are those of the runs that others come after. The failures of
-    `forgiven` runs no longer pause their sweep.
+    `forgiven` runs no longer pause their sweep. `lost` has the fates of runs that went back into the queue.
     """
 
     fates: dict[str, Fate] = field(default_factory=dict)
@@ -83,6 +98,7 @@ class Ledger:
     orders: dict[str, float] = field(default_factory=dict)
     results: dict[str, Outcome] = field(default_factory=dict)
     forgiven: dict[str, bool] = field(default_factory=dict)
+    lost: dict[str, Fate] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +107,7 @@ class QueueState:
 
     `stances` cover every run that has not ended. `claims` are the runs for which the node holds GPUs, and `ports`
     where their keepers will listen. `sequence` is above the number of every claim that the node has ever made.
+    A stance is about the run's first generation, or the one in `generations`. The node is `copying` those runs' files.
     """
 
     node: str
@@ -100,6 +117,12 @@ class QueueState:
     claims: dict[str, int] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
+    generations: dict[str, int] = field(default_factory=dict)
+    copying: tuple[str, ...] = ()
+
+    def progress(self, run: str) -> tuple[int, bool]:
+        """The generation of a run in `stances`, and whether that has started."""
+        return self.generations.get(run, 1), self.stances[run] == "started"
 
     @property
     def may_answer(self) -> bool:

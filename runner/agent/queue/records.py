@@ -18,18 +18,36 @@ def now(ticket: Ticket) -> float:
     return max(ticket.spec.created, time.time() + ticket.clock_offset)
 
 
-def of_waiting(ticket: Ticket, node: str, waiting: Waiting) -> Record:
-    return dataclasses.replace(first_record(ticket.spec, node), waiting=waiting)
+def _blank(ticket: Ticket, node: str, generation: int) -> Record:
+    spec = dataclasses.replace(ticket.spec, generation=generation)
+    if node in spec.names:
+        return first_record(spec, node)
+    return dataclasses.replace(first_record(spec, spec.names[0]), node=node, workdir="")
+
+
+def of_waiting(ticket: Ticket, node: str, generation: int, waiting: Waiting) -> Record:
+    return dataclasses.replace(_blank(ticket, node, generation), waiting=waiting)
+
+
+def of_elsewhere(ticket: Ticket, node: str, fate: Fate) -> Record:
+    """What `node` knows of a run that has started on other nodes."""
+    blank = _blank(ticket, node, fate.generation)
+    return dataclasses.replace(blank, elsewhere=True, nodes=fate.nodes, outcome=fate.outcome, phase="ended")
+
+
+def write_elsewhere(ticket: Ticket, node: str, fate: Fate) -> None:
+    _write_ended(ticket.spec.project, of_elsewhere(ticket, node, fate))
 
 
 def write_unstarted(ticket: Ticket, node: str, fate: Fate) -> None:
     """Record a run that was cancelled, or that failed before it had a keeper on `node`."""
-    record = dataclasses.replace(first_record(ticket.spec, node), updated=now(ticket), outcome=fate.outcome)
+    record = dataclasses.replace(_blank(ticket, node, fate.generation), updated=now(ticket), outcome=fate.outcome)
     if fate.outcome == "stopped":
         notice = Notice("run-cancelled", None, fate.why, fix=f"`rankdeck retry {record.run}` queues it again.")
         record = dataclasses.replace(record, cancelled=True, notices=(notice,) if fate.why else ())
     else:
-        incidents = (Incident("launch", node, 0, record.updated, fate.why, fatal=True),) if fate.why else ()
+        attempt = fate.attempt - 1
+        incidents = (Incident("launch", node, attempt, record.updated, fate.why, fatal=True),) if fate.why else ()
         record = dataclasses.replace(record, nodes=fate.nodes, launched=True, incidents=incidents)
     _write_ended(ticket.spec.project, record)
 
@@ -55,7 +73,7 @@ def write_damaged(member: Path, error: Exception) -> None:
 
 def _write_ended(project: str, record: Record) -> None:
     record, folder = dataclasses.replace(record, phase="ended"), RunFolder.named(project, record.folder)
-    if not folder.read():
+    if not (stored := folder.read()) or stored.elsewhere:
         places.make_private(folder.path.parent)
         lock = folder.reopen() if folder.path.exists() else folder.create(record)
         if lock is not None:
@@ -70,6 +88,7 @@ def result_of(records: Sequence[Record]) -> Outcome | None:
     """How a run has ended, from its records on one machine. None if it has not, or if only other nodes can tell."""
     if any(record.phase != "ended" for record in records):
         return None
-    last = max(records, key=lambda record: (record.launched, record.generation))
-    goes_on_without = len(last.nodes) > 1 and last.attempts_left
+    # A restart that was withdrawn leaves the run as it was.
+    last = max(records, key=lambda each: (each.launched or each.elsewhere, each.generation, each.launched))
+    goes_on_without = last.elsewhere or (len(last.nodes) > 1 and last.attempts_left)
     return last.outcome or (None if goes_on_without else "failed")

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from ..base import codec
+from ..base import codec, places
 from ..model.record import Record, RecordChanges
 from ..model.requests import ControlRequest
 from ..model.run_folder import RunFolder, runs_folder, wakers
@@ -21,6 +21,11 @@ _SCAN_INTERVAL = 0.5
 
 def records(project: str, history: int | None, known: tuple[str, ...] = ()) -> Iterator[RecordChanges | None]:
     """All live runs, those `known` from an earlier connection and the last `history` others; then every change."""
+    if any(places.machine_folder().glob("on-boot/*.json")):
+        # Imported late: most nodes have no such file, and the agent should start quickly.
+        from . import boot
+
+        boot.main()
     with contextlib.closing(_Watcher(project)) as watcher:
         yield from _batches(watcher.first_look(history, known)) or [RecordChanges()]
         while True:
@@ -65,7 +70,12 @@ class _Watcher:
         wanted = {*runs[:history], *known}
         wanted.update(name.partition(".")[0] for name in names if RunFolder(self._runs / name).is_alive())
         self._ended = {name for name in names if name.partition(".")[0] not in wanted}
-        return self._with_waiting(self._scan(), waiting)
+        found = self._with_waiting(self._scan(), waiting)
+        # A sweep comes whole. The ids of its runs begin with the same time as its own.
+        sweeps = {record.label.sweep for record in found.values() if record and record.label.sweep}
+        times = tuple(sweep.removeprefix("sweep-").rpartition("-")[0] for sweep in sweeps)
+        self._ended -= {name for name in self._ended - found.keys() if name.startswith(times)}
+        return found | self._scan()
 
     def changes(self) -> dict[str, Record | None]:
         # A keeper without a feed is about to start or to end, and someone is waiting for that.

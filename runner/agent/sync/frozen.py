@@ -40,6 +40,29 @@ def claim(workdir: str, code: str, run: str) -> bool:
     return False
 
 
+def files_of(workdir: str, code: str) -> tuple[str, list[str]]:
+    """The store's folder, and the paths in it that make up `code`."""
+    store = store_of(workdir)
+    objects = {store.object(entry.content) for entry in entries_of(store, code) if files.is_file(entry.content)}
+    return store.folder, [os.path.relpath(path, store.folder) for path in (*objects, store.stage(code))]
+
+
+def take_in(workdir: str, folder: str, code: str, run: str) -> None:
+    """Add `code` from `folder`, which holds a copy of another node's `files_of` it, and claim it for `run`."""
+    store, copy = store_of(workdir), Store(workdir, str(places.expand(folder)))
+    Store(workdir).create()
+    store.create()
+    with store.lock_file("transfer") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for entry in entries_of(copy, code):
+            if files.is_file(entry.content) and not holds(store, entry) and holds(copy, entry):
+                os.replace(copy.object(entry.content), store.object(entry.content))
+                set_time_and_mode(store.object(entry.content), read_only(entry.mode))
+        for name in (code, f"{code}.{run}"):
+            shutil.copyfile(copy.stage(code), store.stage(name))
+    shutil.rmtree(copy.folder)
+
+
 def entries_of(store: Store, code: str) -> list[ListedFile]:
     try:
         with open(store.stage(code), "rb") as file:

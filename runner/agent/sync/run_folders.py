@@ -7,10 +7,11 @@ mode, and so may a container, so there a run gets copies; those that it leaves u
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..base.files import PARTIAL
+from ..base.files import write_whole
 from ..base.wire import Refusal
 from ..model.run_folder import RunFolder, runs_folder
 from ..model.spec import RunSpec
@@ -19,6 +20,7 @@ from .listing import ListedFile
 from .store import Store
 
 LARGE = 1 << 20
+SAVES = f"{files.STORE}/shared"
 _RUNS = f"/{files.STORE}/runs/"
 _CODE = f"{files.STORE}/code"
 """In a run's folder: the id of its frozen code."""
@@ -43,24 +45,64 @@ def frozen_files(folder: str) -> list[ListedFile]:
         return []
 
 
+def is_made(folder: str) -> bool:
+    return Path(folder, _CODE).exists()
+
+
+def incoming(folder: str) -> str:
+    """Where the files from another node or run wait, until `make_folder` moves them into the run's folder."""
+    return f"{folder}/{files.STORE}/incoming"
+
+
+def set_aside(folder: str) -> None:
+    """Empty a run's folder whose files are outdated, since the run has gone on elsewhere. Nothing is deleted."""
+    if is_made(folder):
+        kept = Path(folder, files.STORE, "kept", time.strftime("%Y%m%d-%H%M%S"))
+        (kept / files.STORE).mkdir(parents=True)
+        for path in [*Path(folder).iterdir(), Path(folder, _CODE), Path(folder, SAVES)]:
+            if path.name != files.STORE and os.path.lexists(path):
+                path.rename(kept / path.relative_to(folder))
+
+
 def make_folder(spec: RunSpec, node: str) -> None:
-    """Make the run's folder, whole or not at all. One that is there already stays as it is."""
+    """Make the run's folder. One that an earlier generation has used keeps its output, and gets this one's code."""
     folder = spec.node(node).workdir
-    store, unfinished = frozen.store_of(workdir_of(folder)), folder + PARTIAL
+    store, is_new = frozen.store_of(workdir_of(folder)), not is_made(folder)
     assert spec.label.code
-    entries = frozen.entries_of(store, spec.label.code)
+    entries, before = frozen.entries_of(store, spec.label.code), set(frozen_files(folder))
     try:
         with store.changing():
-            if not os.path.isdir(folder):
-                shutil.rmtree(unfinished, ignore_errors=True)
-                os.makedirs(f"{unfinished}/{files.STORE}")
-                Path(unfinished, _CODE).write_text(spec.label.code)
-                _fill(unfinished, store, entries, spec, copies=not os.geteuid() or bool(spec.node(node).container))
-                os.rename(unfinished, folder)
+            os.makedirs(f"{folder}/{files.STORE}", exist_ok=True)
+            for entry in before.difference(entries):
+                if frozen.is_unchanged(files.status_of(f"{folder}/{entry.path}"), entry):
+                    os.unlink(f"{folder}/{entry.path}")
+            # A later run may have taken over large files that were unchanged.
+            lacking = [
+                entry for entry in entries if entry not in before or not os.path.lexists(f"{folder}/{entry.path}")
+            ]
+            _fill(folder, store, lacking, spec, copies=not os.geteuid() or bool(spec.node(node).container))
+            _move_in(Path(incoming(folder)), Path(folder))
+            write_whole(f"{folder}/{_CODE}", spec.label.code.encode())
     except OSError as error:
-        shutil.rmtree(unfinished, ignore_errors=True)
+        if is_new:
+            shutil.rmtree(folder, ignore_errors=True)
         fix = "`rankdeck clean` frees what ended runs take. Then `rankdeck retry` this one."
         raise Refusal(f"The run's folder {folder} cannot be made: {error.strerror}.", fix) from None
+
+
+def _move_in(source: Path, target: Path) -> None:
+    """Move the contents of `source` into `target`, in place of the files there. No link is followed."""
+    if not source.is_dir():
+        return
+    for item in list(os.scandir(source)):
+        place = target / item.name
+        is_folder = place.is_dir() and not place.is_symlink()
+        if is_folder and item.is_dir(follow_symlinks=False):
+            _move_in(Path(item), place)
+        elif not is_folder:
+            place.unlink(missing_ok=True)
+            os.rename(item, place)
+    shutil.rmtree(source)
 
 
 def _fill(folder: str, store: Store, entries: list[ListedFile], spec: RunSpec, copies: bool) -> None:
@@ -73,6 +115,8 @@ def _fill(folder: str, store: Store, entries: list[ListedFile], spec: RunSpec, c
         source, target = store.object(entry.content), f"{folder}/{entry.path}"
         if not frozen.holds(store, entry):
             raise Refusal(f"The frozen copy of {entry.path} is gone or damaged.", "Queue the run again.")
+        # What is there may be a link to a frozen file, which other runs share.
+        Path(target).unlink(missing_ok=True)
         if entry.size >= LARGE or files.within(entry.path, spec.inputs):
             if copies:
                 Path(folder, _BORROWS).touch()

@@ -77,7 +77,7 @@ class World:
         old, self.keepers[name] = self.keepers[name], Keeper(self.spec, name)
         self.keepers[name].votes = old.votes
         self.keepers[name].machine = machine = Consensus(self.spec, name, self.now)
-        machine.resume(old.machine.state.attempt, old.machine.state.members, 1)
+        machine.resume(old.machine.state.attempt, old.machine.state.members, 1, old.machine.attempts_left)
 
     def run(self, seconds, tick=TICK):
         for _ in range(int(seconds / tick)):
@@ -125,7 +125,7 @@ class World:
         for attempt, members in groups:
             assert self.started.setdefault(attempt, members) == members, "one attempt started twice"
             assert is_quorum(members, self.names) and len(members) >= self.spec.min_nodes
-            assert attempt <= 1 + self.spec.restarts
+            assert attempt <= 1 + self.spec.restarts + max(k.machine.state.regroupings for k in self.keepers.values())
         unstopped = [name for name, keeper in self.keepers.items() if keeper.machine.state.outcome != "stopped"]
         voted = max(keeper.machine.state.attempt for keeper in self.keepers.values())
         if self.final_stop_at is None and not is_quorum(unstopped, self.names):
@@ -251,6 +251,7 @@ def test_without_restarts_a_lost_node_ends_the_run_on_both_sides_and_one_announc
     world.run(TIMEOUT + 8)
     assert set(world.outcomes().values()) == {"failed"}
     assert [name for name, keeper in world.keepers.items() if keeper.machine.announces] == ["n2"]
+    assert [name for name, keeper in world.keepers.items() if keeper.machine.tells_of_end] == ["n1", "n2"]
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -275,8 +276,8 @@ def test_a_refused_dial_costs_nothing_while_the_peer_is_heard():
     assert list(world.groups()) == [(1, ("n1", "n2"))]
 
 
-@pytest.mark.parametrize(("restarts", "expected"), [(3, (3, ("n1", "n2", "n3"))), (1, (2, ("n1", "n2")))])
-def test_a_save_lets_a_revived_node_in_if_an_attempt_is_left(restarts, expected):
+@pytest.mark.parametrize("restarts", [1, 3])
+def test_a_save_lets_a_revived_node_in_and_uses_none_of_the_restarts(restarts):
     world = training(3, 2, restarts)
     world.kill("n3", "dead")
     world.run(12)
@@ -286,7 +287,8 @@ def test_a_save_lets_a_revived_node_in_if_an_attempt_is_left(restarts, expected)
     assert list(world.groups()) == [(2, ("n1", "n2"))], "nothing ends an attempt between saves"
     world.keepers["n1"].machine.saved()
     world.run(8)
-    assert list(world.groups()) == [expected]
+    assert list(world.groups()) == [(3, ("n1", "n2", "n3"))]
+    assert {keeper.machine.attempts_left for keeper in world.keepers.values()} == {restarts - 1}
 
 
 def test_time_asleep_counts_before_old_heartbeats_do():

@@ -15,10 +15,10 @@ from rankdeck.runner.agent.queue.leases import Dealer, Lease
 from rankdeck.runner.agent.queue.model import Fate, Ledger, QueueState, Ticket
 
 
-def ticket(run, nodes, order=0, spread=False, sweep=None, at_once=None, **options):
+def ticket(run, nodes, order=0, spread=False, sweep=None, at_once=None, restarts=0, **options):
     seats = tuple(NodeSpec(node, "python", "/") for node in nodes)
     spec = RunSpec(run, "p", "job", 0, ("train.py",), seats, label=Label(sweep=sweep, spread=spread, at_once=at_once))
-    return Ticket(spec, "key", order, (), **options)
+    return Ticket(dataclasses.replace(spec, restarts=restarts, node_timeout=SILENCE), "key", order, (), **options)
 
 
 class Machine:
@@ -61,8 +61,10 @@ class World:
         assert len(machine.holding()) <= 1, "a GPU is held twice"
         for group, member in enumerate(machine.members):
             for run in member.started_here:
-                nodes = member.ledger.fates[run].nodes
-                assert self.started.setdefault(run, nodes) == nodes, "a run has started twice"
+                fate = member.ledger.fates[run]
+                start = run if fate.generation == 1 else (run, fate.generation)
+                assert self.started.setdefault(start, fate.nodes) == fate.nodes, "a run has started twice"
+                assert member.tickets[run].restarts_after(fate.attempt) >= 0
             state = member.state()
             self.in_flight += [(other, group, state) for other in self.machines if other != name]
 
@@ -140,6 +142,58 @@ def test_whatever_the_network_does_each_run_starts_once_and_none_waits_for_ever(
     assert world.started.keys() == runs
     world.settle()
     assert all(member.is_done for machine in world.machines.values() for member in machine.members)
+
+
+@given(st.integers(0, 2**32))
+def test_whatever_the_network_does_each_generation_of_a_requeued_run_starts_once_and_all_end(seed):
+    chance = random.Random(seed)
+    names = "abcde"[: chance.randint(2, 5)]
+    world, runs = World(names), [f"r{number}" for number in range(4)]
+    for run in runs:
+        world.queue(ticket(run, names, chance.random(), spread=True, restarts=chance.randint(0, 3)))
+    for _ in range(600):
+        name, luck = chance.choice(names), chance.random()
+        member = world.machines[name].members[0]
+        if luck < 0.03:
+            world.cut = {frozenset((name, other)) for other in names if chance.random() < 0.8}
+        elif luck < 0.04:
+            world.machines[name].reboot()
+            for run in filter(member.can_requeue, member.started_here):
+                world.machines[name].members[0].requeue(run)
+        elif luck < 0.1:
+            world.now += SILENCE / 3
+        elif luck < 0.11:
+            world.finish(name)
+        world.step(name)
+        for message in chance.sample(world.in_flight, min(len(world.in_flight), 3 * len(names))):
+            world.deliver(message)
+        del world.in_flight[:-60]
+    world.cut = set()
+    for _ in range(len(runs) + 2):
+        world.settle()
+        for name in names:
+            world.finish(name)
+    world.settle()
+    assert world.ended == set(runs)
+    assert all(machine.members[0].is_done for machine in world.machines.values())
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_silent_nodes_run_is_taken_over_unless_the_node_is_back_first(has_room):
+    world = World("abc")
+    for order, run in enumerate(["lost"] if has_room else ["lost", "second", "third"]):
+        world.queue(ticket(run, "abc", order, spread=True, restarts=1))
+    world.settle()
+    assert world.training()["a"] == "lost" and not world.machines["c"].members[0].is_done
+    world.cut = {frozenset("ab"), frozenset("ac")}
+    for _ in range(3):
+        world.now += SILENCE / 2
+        world.settle()
+    assert ("lost" in world.machines["b"].members[0].waiting) != has_room
+    world.cut = set()
+    world.settle()
+    expected = Fate(("b",), generation=2, attempt=2) if has_room else Fate(("a",))
+    assert [machine.members[0].ledger.fates["lost"] for machine in world.machines.values()] == [expected] * 3
 
 
 def test_a_run_that_needs_two_nodes_is_not_overtaken_on_the_one_that_is_free():

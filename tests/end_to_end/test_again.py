@@ -1,0 +1,127 @@
+"""Resuming, restarting and retrying runs of both kinds, and starting one from another's output."""
+
+import json
+
+import pytest
+
+from tests.lab import wait_until
+
+from .project import Project
+
+# Counts up in `out/count` until `--to`, going on from what is there. It waits at 3 until `~/end` appears.
+COUNTING = """
+import os, sys, time
+
+flags = dict(word[2:].split("=", 1) for word in sys.argv[1:])
+os.makedirs("out", exist_ok=True)
+count = int(open("out/count").read()) if os.path.exists("out/count") else 0
+print(f"began VERSION at {count}")
+while count < int(flags.get("to", 5)):
+    if count == 3:
+        print("waiting")
+        while not os.path.exists(os.path.expanduser("~/end")):
+            time.sleep(0.02)
+    count += 1
+    with open("out/count.tmp", "w") as file:
+        file.write(str(count))
+    os.rename("out/count.tmp", "out/count")
+if not os.path.lexists("latest"):
+    os.symlink(os.path.abspath("out/count"), "latest")
+"""
+EVALUATE = """
+print("found", open("latest").read())
+open("latest", "w").write("damaged")
+"""
+
+
+class Counting(Project):
+    def __init__(self, lab, **job):
+        super().__init__(lab, COUNTING, files={"evaluate.py": EVALUATE}, launcher="env", **job)
+        self.config["jobs"]["evaluate"] = {"command": "evaluate.py", "launcher": "env"}
+        self.save()
+
+    def do(self, *words):
+        return self.lab.rankdeck(*words, check=True).stdout.strip()
+
+    def beginnings(self, run):
+        lines = self.do("logs", run).splitlines()
+        return [f"{line.split()[0]} {line.partition('began ')[2]}" for line in lines if "began" in line]
+
+    def finish(self, run):
+        for host in self.lab.hosts:
+            host.write("end", "")
+        (result,) = json.loads(self.do("wait", run, "--json", "--timeout", "100"))["runs"]
+        return result
+
+
+def test_a_queued_run_is_restarted_resumed_on_another_node_and_built_on(make_lab):
+    lab = make_lab(2)
+    project, (n1, _) = Counting(lab), lab.hosts
+    (queued,) = json.loads(project.do("run", "train", "--queue", "-d", "--json", "--nodes", "n1"))["runs"]
+    run = queued["id"]
+    project.await_log(n1, "waiting")
+    follower = project.do("run", "evaluate", "-d", "--from", run, "--nodes", "n2")
+    lab.project({"train.py": COUNTING.replace("VERSION", "edited")})
+    assert project.do("restart", run) == run
+    project.await_log(n1, "began edited")
+    assert lab.rankdeck("wait", follower, "--timeout", "0.1").returncode == 124
+    project.do("stop", follower)
+    project.do("stop", run)
+    lab.project({"train.py": "raise SystemExit('not frozen')"})
+    assert project.do("resume", run, "--nodes", "n2", "--", "--to=7") == run
+    follower = project.do("run", "evaluate", "-d", "--from", run, "--nodes", "n1")
+    lab.operator.cut()
+    for host in lab.hosts:
+        host.write("end", "")
+    project.await_log(n1, "found 7")
+    project.await_nothing_left()
+    lab.operator.mend()
+    result = project.finish(run)
+    assert (result["attempt"], result["nodes"], result["command"][-1]) == (3, ["n2"], "--to=7")
+    project.do("resume", run, "--nodes", "n1", "--", "--to=8")
+    assert project.finish(run)["state"] == "succeeded"
+    assert project.beginnings(run) == ["n1 VERSION at 0", "n1 edited at 3", "n2 edited at 3", "n1 edited at 7"]
+    assert project.do("logs", run, "--tail", "1").endswith("began edited at 7")
+    project.await_nothing_left()
+
+
+def test_a_plain_run_is_resumed_retried_and_built_on(make_lab):
+    lab = make_lab(2)
+    project, (n1, n2) = Counting(lab), lab.hosts
+    n1.write("rankdeck/project/old-notes.txt", "")
+    n1.run("touch", "-d", "yesterday", "rankdeck/project/old-notes.txt")
+    run = project.do("run", "train", "-d", "--nodes", "n1")
+    project.await_log(n1, "waiting")
+    assert "has not ended" in lab.rankdeck("resume", run).stderr
+    project.do("stop", run)
+    assert project.do("resume", "--", "--to=6") == run
+    assert project.finish(run)["attempt"] == 2
+    assert project.beginnings(run) == ["n1 VERSION at 0", "n1 VERSION at 3"]
+    (follower,) = json.loads(project.do("run", "evaluate", "--from", run, "--nodes", "n2", "--json"))["runs"]
+    assert "found 6" in project.log(n2) and (n1.home / "rankdeck/project/out/count").read_text() == "6"
+    assert not (n2.home / f"rankdeck/project/.rankdeck/runs/{follower['id']}/old-notes.txt").exists()
+    again = project.finish(project.do("retry", run))
+    assert (again["retry_of"], again["nodes"], again["command"][-1]) == (run, ["n1"], "--to=6")
+    assert "may have replaced its output" in lab.rankdeck("resume", run).stderr
+
+
+@pytest.mark.slow
+def test_a_run_of_two_nodes_is_restarted_while_it_waits_and_its_sweep_resumed(make_lab):
+    lab = make_lab(2)
+    project, (n1, n2) = Counting(lab), lab.hosts
+    sweep = project.do("run", "train", "-d", "--sweep", "to=4,5")
+    project.await_log(n2, "waiting")
+    second, first = (run["id"] for run in project.runs())
+    lab.project({"train.py": COUNTING.replace("VERSION", "edited")})
+    assert project.do("restart", second) == second
+    assert [run["state"] for run in project.runs()] == ["queued", "running"]
+    project.do("stop", sweep)
+    assert project.do("resume", sweep).split() == [first, second]
+    for host in lab.hosts:
+        host.write("end", "")
+    assert "2 succeeded" in lab.rankdeck("wait", check=True).stderr
+    assert sorted(project.beginnings(first)) == [f"{node} VERSION at {at}" for node in ("n1", "n2") for at in (0, 3)]
+    assert sorted(project.beginnings(second)) == ["n1 edited at 0", "n2 edited at 0"]
+    project.do("clean", sweep, "--yes")
+    wait_until(lambda: not list(n1.home.glob("rankdeck/project/.rankdeck/runs/*")))
+    project.await_nothing_left()

@@ -1,0 +1,138 @@
+"""What the nodes do, and tell of, with no operator there."""
+
+import asyncio
+import json
+
+import pytest
+
+from rankdeck.runner.config import load_config
+from rankdeck.runner.jobs.rejoin import rejoin_rebooted_nodes
+from rankdeck.runner.nodes.cluster import Cluster
+from tests.lab import wait_until
+
+from .project import Project, order, ranks
+from .test_queue import Queue
+
+TELL = 'echo "$RANKDECK_EVENT $RANKDECK_MESSAGE" >> ~/events'
+OWN_CRONTAB = "SHELL=/bin/false\n# caf\xe9 \t\n\n0 0 1 1 * echo 100\\%\n"
+
+
+def events(lab, name=""):
+    lines = (path.read_text().splitlines() for host in lab.hosts if (path := host.home / "events").exists())
+    return [line for each in lines for line in each if line.startswith(name)]
+
+
+def crontab(host):
+    return host.run("crontab", "-l", check=False).stdout
+
+
+def reboot(host):
+    host.power_off()
+    host.power_on()
+    host.start_cron()
+
+
+def test_a_lost_nodes_spread_run_goes_back_into_the_queue_and_counts_once(lab):
+    project, (n1, n2, n3) = Queue(lab, restarts=1, node_timeout=3, on_event=TELL), lab.hosts
+    sweep = project.add("", "--spread", "--sweep", "tag=a,b,c,d")
+    wait_until(lambda: all(project.begun(host) for host in lab.hosts))
+    (lost,) = project.tags(n1)
+    n1.cut()
+    states = {run["settings"]["tag"]: run["state"] for run in project.runs()}
+    assert len(states) == 4 and states[lost] in ("unknown", "queued")
+    lab.operator.cut()
+    for tag in set("abcd") - {lost}:
+        project.end(tag)
+    wait_until(lambda: lost in project.tags(n2) + project.tags(n3))
+    n1.mend()
+    wait_until(lambda: not ranks(n1) and events(lab, "node-back"))
+    project.end()
+    project.await_nothing_left()
+    lab.operator.mend()
+    assert "4 succeeded" in lab.rankdeck("wait", check=True).stderr
+    runs = {run["settings"]["tag"]: run for run in project.runs()}
+    assert len(runs) == 4 and runs[lost]["attempt"] == 2 and runs[lost]["findings"][0]["id"] == "node-lost"
+    assert len(events(lab, "run-ended")) == 4 and "goes back into the queue" in events(lab, "node-lost")[0]
+    assert events(lab, "sweep-ended") == [f"sweep-ended The sweep {sweep[-4:]} of train has ended: 4 succeeded."]
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_its_size_when_a_node_dies_with_a_run(lab):
+    project, (n1, n2, n3) = Queue(lab, node_timeout=3), lab.hosts
+    project.add("", "--spread", "--sweep", "tag=a,b,c,d")
+    wait_until(lambda: all(project.begun(host) for host in lab.hosts))
+    n3.power_off()
+    project.end()
+    project.await_nothing_left([n1, n2])
+    result = lab.rankdeck("wait", "--json")
+    assert result.returncode == 1 and "3 succeeded, 1 unknown" in result.stderr
+    (lost,) = (run for run in json.loads(result.stdout)["runs"] if run["state"] == "unknown")
+    assert lost["unseen"] == ["n3"] and [lost["settings"]["tag"]] == project.tags(n3)
+    lab.rankdeck("retry", lost["sweep"], check=True)
+    assert lab.rankdeck("wait").returncode == 0
+
+
+def test_a_node_rejoins_by_its_crontab_and_every_event_is_told_once(make_lab):
+    lab = make_lab(2)
+    nodes = {"n1": {}, "n2": {"on_boot": True}}
+    project, (n1, n2) = Project(lab, nodes=nodes, restarts=2, node_timeout=3, on_event=TELL), lab.hosts
+    n2.run("crontab", "-", input=OWN_CRONTAB)
+    n2.start_cron()
+    project.start()
+    wait_until(lambda: crontab(n2) != OWN_CRONTAB)
+    assert crontab(n2).startswith("@reboot ") and crontab(n2).partition("\n")[2] == OWN_CRONTAB and not crontab(n1)
+    lab.operator.cut()
+    n2.power_off()
+    wait_until(lambda: events(lab, "attempt-failed"))
+    reboot(n2)
+    project.await_training(2)
+    order(n2, "os.kill(os.getpid(), signal.SIGSTOP)")
+    wait_until(lambda: events(lab, "rank-stalled"))
+    for host in lab.hosts:
+        order(host, "sys.exit(0)")
+    for rank in ranks(n2):
+        rank.resume()
+    project.await_nothing_left()
+    assert crontab(n2) == OWN_CRONTAB
+    told = sorted(line.split()[0] for line in events(lab))
+    assert told == ["attempt-failed", "node-back", "node-lost", "rank-stalled", "run-ended"]
+    assert events(lab, "run-ended")[0].endswith(" succeeded.")
+
+
+@pytest.mark.slow
+def test_a_queue_goes_on_after_a_reboot_and_says_where_it_could_not(make_lab):
+    lab = make_lab(1)
+    project, (node,) = Queue(lab, restarts=1, pass_env=["TOKEN"], on_event="exit 7"), lab.hosts
+    project.config["defaults"]["on_boot"] = True
+    project.save()
+    assert "cron does not seem to run" in lab.rankdeck("run", "-d", "--sweep", "tag=a,b", check=True).stderr
+    project.await_tags(node, "a")
+    lab.operator.cut()
+    reboot(node)
+    project.await_tags(node, "a", "a")
+    project.end()
+    project.await_tags(node, "a", "a", "b")
+    project.await_nothing_left()
+    assert not crontab(node)
+    lab.operator.mend()
+    assert [(run["state"], run["attempt"]) for run in project.runs()] == [("succeeded", 1), ("succeeded", 2)]
+    said = lab.rankdeck("run", env={"TOKEN": "hunter2-hunter2"}, check=True).stderr
+    assert "secrets are kept in memory only" in said and "`on_event` exited with status 7" in said
+
+
+@pytest.mark.slow
+async def test_a_rebooted_node_rejoins_a_tunnelled_run_while_an_operator_watches(make_lab):
+    lab = make_lab(2)
+    project, (_, n2) = Project(lab, restarts=1, node_timeout=5), lab.hosts
+    project.config["tunnel"] = "always"
+    project.save()
+    project.start()
+    n2.power_off()
+    n2.power_on()
+    said = []
+    with lab.as_operator():
+        async with Cluster(load_config(project.folder / "cluster.toml")) as cluster:
+            rejoining = asyncio.create_task(rejoin_rebooted_nodes(cluster, said.append))
+            await asyncio.to_thread(project.await_training, 2)
+            rejoining.cancel()
+    assert said == ["n2 is back, and waits to rejoin train."]
