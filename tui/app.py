@@ -26,10 +26,9 @@ from ..runner.network.port_monitor import PortMonitor
 from ..runner.nodes.cluster import Cluster
 from ..runner.runs.merged import Run
 from ..runner.text import plural, printable
-from .actions import config_file, leave, nodes, queue, runs
+from .actions import config_file, nodes, queue, runs, ui
 from .actions.add_node import add_node
-from .actions.debug import debug
-from .actions.tensorboard import open_tensorboard
+from .actions.tools import debug, open_tensorboard
 from .actions.ui import ActionUi
 from .keys import ACTIONS, KeyMap
 from .render import findings, look
@@ -81,8 +80,8 @@ HANDLERS: dict[str, Callable[[ActionUi, Selected], Coroutine[Any, Any, None]]] =
     "add": add_node,
     "shell": nodes.open_shell,
     "reconnect": nodes.reconnect,
-    "cancel": leave.cancel_work,
-    "quit": leave.quit_screen,
+    "cancel": ui.cancel_work,
+    "quit": ui.quit_screen,
 }
 
 

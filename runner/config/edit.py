@@ -12,9 +12,9 @@ import tomli_w
 from ..agent.base.encoding import encoding_of
 from ..agent.base.files import write_whole
 from ..errors import UsageError
-from .encoding import decode_text
 from .load import parse_config
 from .model import Config
+from .text_files import decode_text
 
 # Only comments that a blank line sets apart: others may be about the table that follows them.
 _HEADING = re.compile(r"\ufeff?(?:(?:#[^\r\n]*(?:\r\n|\n|\r(?!\n)))+(?:\r\n|\n|\r))?")

@@ -15,8 +15,8 @@ from ..errors import UsageError
 from ..findings import Finding
 from . import identity, values
 from .command import read_command
-from .encoding import read_text
 from .model import TRAINER_MODULE, Compression, Config, Job, Node, Tunnel, suggestion
+from .text_files import read_text
 from .values import Invalid
 
 if sys.version_info >= (3, 11):

@@ -10,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ..errors import UsageError
-from .encoding import read_text
+from .text_files import read_text
 
 _INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")
 _PLACE_OPTION = re.compile(r"(?:-e|--editable|-f|--find-links)[\s=]*(.+)")

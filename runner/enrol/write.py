@@ -13,10 +13,10 @@ from typing import Any
 import tomli_w
 
 from ..config.edit import edit_config, parse_content, with_text
-from ..config.encoding import decode_text
 from ..config.load import NAME
 from ..config.model import Config
 from ..config.target import parse_target
+from ..config.text_files import decode_text
 from ..errors import UsageError
 
 Table = Mapping[str, Any]

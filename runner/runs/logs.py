@@ -15,7 +15,7 @@ from ..nodes.cluster import Cluster
 from ..nodes.link import NodeDown
 from ..tasks import cancel, gather_or_cancel
 from ..text import printable
-from .merged import ReportedRecord, Run, run_by_id
+from .merged import ReportedRecord, Run, run_by_id, runs
 
 # About 200 lines, which are parsed between two of the screen's key presses.
 _PIECE_BYTES = 16 << 10
@@ -192,3 +192,17 @@ def _take_in_order(sources: list[_Source]) -> list[LogLine]:
         if not source.lines:
             source.room.set()
     return sorted(batch, key=lambda line: line.time)
+
+
+def launched_runs(cluster: Cluster) -> list[Run]:
+    """All runs but those that are only being prepared, which may yet come to nothing."""
+    return [run for run in runs(cluster) if any(seen.record.launched or seen.record.queued for seen in run.reports)]
+
+
+def gained_logs(before: Run, now: Run) -> bool:
+    """Whether a part of the run's log can be read that could not before, as when a node is back."""
+    return bool(_readable_logs(now) - _readable_logs(before))
+
+
+def _readable_logs(run: Run) -> set[str]:
+    return {seen.record.folder for seen in run.reports if seen.reachable and seen.record.launched}

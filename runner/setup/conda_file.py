@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..config.encoding import read_text
 from ..config.requirements import RequirementList, add_lines
-from ..config.yaml_text import parse_yaml
+from ..config.text_files import parse_yaml, read_text
 from ..errors import UsageError
 
 _SPEC = re.compile(r"(?:\S+::)?(\w[\w.-]*)\s*(.*)")

@@ -14,8 +14,8 @@ from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from ..config.encoding import read_text
 from ..config.requirements import parse_requirement
+from ..config.text_files import read_text
 from ..errors import UsageError
 
 if sys.version_info >= (3, 11):

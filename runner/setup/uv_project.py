@@ -8,8 +8,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from ..config.encoding import read_text
 from ..config.requirements import parse_requirement
+from ..config.text_files import read_text
 from ..doctor.torch_builds import RELEASES, TorchBuild, builds_of
 from ..doctor.torch_choice import Pin, parse_version
 from ..errors import UsageError

@@ -1,11 +1,14 @@
-"""Picks up an edited cluster.toml. A broken one changes nothing."""
+"""Picks up an edited cluster.toml, unless it is broken, and offers to turn the tunnel on in it."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...runner.config import FILE_NAME, Config, load_config
 from ...runner.errors import RankdeckError
 from ...runner.findings import Finding
+from ...runner.network.rules.tunnel_offer import EXPLANATION, SETTING, is_cured, offers_tunnel
+from ..screens.dialogs import Confirm
 from .ui import ActionUi
 
 INTERVAL = 0.5
@@ -56,3 +59,18 @@ async def _reload(ui: ActionUi, path: Path) -> None:
     if ui.state.config_problem or config != ui.state.cluster.config:
         await adopt(ui, config)
         ui.tell(f"{path.name} was reloaded")
+
+
+async def offer_tunnel(ui: ActionUi, findings: Sequence[Finding]) -> bool:
+    """Ask, if `findings` call for it. True once cluster.toml and the cluster are set to use the tunnel."""
+    cluster = ui.state.cluster
+    if not ((path := cluster.config.path) and offers_tunnel(findings)):
+        return False
+    fault = next(filter(is_cured, findings)).summary
+    text = f"{fault} {EXPLANATION} This writes {SETTING} to {path.name}."
+    if not await ui.ask(Confirm("Train through SSH?", text, "Use the tunnel", enter=False)):
+        return False
+    from ...runner.config.edit import set_tunnel
+
+    await cluster.reload(set_tunnel(path, "auto"))
+    return True

@@ -13,7 +13,7 @@ from ...runner.text import plural
 from ..screens.dialogs import Choose, Confirm, Form, Problem
 from ..screens.ui import Selected
 from ..state.work import Work
-from .tunnel import offer_tunnel
+from .config_file import offer_tunnel
 from .ui import ActionUi
 
 _FIELDS = {

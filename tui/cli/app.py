@@ -3,14 +3,16 @@
 import gc
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from ...runner.errors import RankdeckError, UsageError
-from . import common, output, parsing
+from . import common, output
 
 # Each is the function of that name in the module of that name; a trailing _ avoids a keyword.
 COMMANDS = (
@@ -25,6 +27,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+def name_and_arguments(words: list[str] | None) -> tuple[str | None, list[str]]:
+    """Split a command's `words` into the name before `--`, if there is one, and the script's arguments after it."""
+    # The parser drops the `--` itself.
+    args = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    names = (words or [])[: len(words or []) - len(args)]
+    if len(names) > 1:
+        raise UsageError(f"`{names[1]}` is one word too many.", "Put the script's own arguments after --.")
+    return names[0] if names else None, args
+
+
+class Command(TyperCommand):
+    """Help that shows each argument as its `metavar` is written, without added brackets or Python types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(param.metavar) for param in self.params if isinstance(param, TyperArgument))]
+
+    def get_help(self, ctx: Any) -> str:
+        return re.sub(r" <(list\[str\]|str|path)>", "", super().get_help(ctx))
 
 
 @app.callback(invoke_without_command=True, epilog="Example: rankdeck -c ~/project/cluster.toml")
@@ -58,7 +80,7 @@ def _open_screen(path: Path | None, readonly: bool) -> None:
 def register_commands() -> None:
     for name in COMMANDS:
         module = importlib.import_module(f".{name}", __package__)
-        app.command(name.rstrip("_"), cls=parsing.Command, epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
+        app.command(name.rstrip("_"), cls=Command, epilog=f"Example: {module.EXAMPLE}")(getattr(module, name))
 
 
 def main() -> None:

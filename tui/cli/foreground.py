@@ -10,8 +10,7 @@ from ...runner.nodes.cluster import Cluster
 from ...runner.runs.merged import Run, runs
 from ...runner.tasks import cancel
 from . import output
-from .following import INTERRUPTED, follow, on_interrupt
-from .outcomes import await_outcomes, print_json
+from .following import INTERRUPTED, await_outcomes, follow, on_interrupt, print_json
 
 
 async def launch(cluster: Cluster, start: Coroutine[Any, Any, str], detach: bool = False, json: bool = False) -> int:

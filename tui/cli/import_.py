@@ -31,7 +31,7 @@ def import_(
 ) -> None:
     """Turn the way you launch today into nodes and a job. It contacts no machine."""
     from ...runner.config import FILE_NAME
-    from ...runner.config.encoding import MAX_BYTES, decode_text, read_text
+    from ...runner.config.text_files import MAX_BYTES, decode_text, read_text
     from ...runner.enrol.adopt import adopt
     from ...runner.enrol.importers.tables import Additions
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...runner.errors import UsageError
-from . import common, completion, output, parsing
+from . import app, common, completion, output
 
 if TYPE_CHECKING:
     from ...runner.nodes.cluster import Cluster
@@ -32,7 +32,7 @@ def resume(
     config: common.ConfigOption = None,
 ) -> None:
     """Go on with a run that has ended, under its id, and print that. Of a sweep, those that did not succeed."""
-    name, args = parsing.name_and_arguments(words)
+    name, args = app.name_and_arguments(words)
     common.require_writable()
     loaded, chosen = common.load(config), common.split_nodes(nodes)
     selected = None if chosen is None else loaded.select(chosen)

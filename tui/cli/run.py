@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...runner.errors import UsageError
-from . import common, completion, output, parsing
+from . import app, common, completion, output
 
 if TYPE_CHECKING:
     from ...runner.config import Job
@@ -49,7 +49,7 @@ def run(
     json: Annotated[bool, typer.Option("--json", help="Print the run as JSON, in place of its output or id.")] = False,
 ) -> None:
     """Launch a job, stream its output and exit as it does. Ctrl-C stops it; a second one kills it."""
-    job_name, args = parsing.name_and_arguments(words)
+    job_name, args = app.name_and_arguments(words)
     loaded = common.load(config)
     job, chosen = loaded.job(job_name), common.split_nodes(nodes)
     if at_once and not sweep:

@@ -31,8 +31,7 @@ def wait(
 
     async def work(cluster: "Cluster") -> int:
         from ...runner.runs.merged import find_run, gather_runs, locate_runs, newest_sweep
-        from .following import INTERRUPTED, unless_interrupted
-        from .outcomes import await_outcomes, print_json
+        from .following import INTERRUPTED, await_outcomes, print_json, unless_interrupted
 
         if name is None:
             await gather_runs(cluster)

@@ -6,7 +6,7 @@ from typing import Any
 
 from textual.worker import Worker
 
-from ...runner.doctor.current import current_findings, with_earlier, with_waiting_time
+from ...runner.doctor.live import current_findings, with_earlier, with_waiting_time
 from ...runner.findings import Finding, by_urgency
 from ...runner.jobs.keep_warm import KeepWarm
 from ...runner.network.port_monitor import PortMonitor
@@ -14,8 +14,8 @@ from ...runner.network.report import NetworkReport
 from ...runner.nodes.cluster import Cluster
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
+from ...runner.runs.logs import gained_logs, launched_runs
 from ...runner.runs.merged import Run
-from ...runner.runs.visible import gained_logs, launched_runs
 from ..keys import KeyMap
 from .feed import Feed, Pacer
 from .work import Work

@@ -15,8 +15,7 @@ from ..base.files import locked
 from ..base.places import boot_identity
 from ..base.wire import Refusal
 from ..model.record import Notice, Record, folder_name
-from ..model.requests import ControlRequest, Invitation
-from ..model.run_folder import RunFolder, runs_folder, wake_watchers
+from ..model.run_folder import ControlRequest, Invitation, RunFolder, runs_folder, wake_watchers
 from ..model.spec import RunSpec
 from . import warm
 

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 
 from ..model.record import folder_name
-from ..model.requests import ControlRequest
-from ..model.run_folder import RunFolder, runs_folder
+from ..model.run_folder import ControlRequest, RunFolder, runs_folder
 from ..model.spec import RunSpec
 
 _MAX_SOURCES = 5000

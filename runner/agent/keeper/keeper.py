@@ -14,8 +14,7 @@ from ..mesh.peers import Peers, Signer
 from ..mesh.transport import TUNNEL_DOWN, Transport
 from ..model import causes
 from ..model.record import Incident, IncidentKind, Notice, Record
-from ..model.requests import Invitation
-from ..model.run_folder import RunFolder
+from ..model.run_folder import Invitation, RunFolder
 from ..model.spec import RunSpec
 from . import on_boot
 from .attempt_processes import AttemptProcesses
@@ -23,12 +22,11 @@ from .attempts import Attempts
 from .consensus import Consensus, Heartbeat
 from .context import Failure, KeeperContext
 from .events import Events, cause_of_failure
-from .health import HealthMonitor
+from .health import HealthMonitor, warn_of_spills
 from .hooks import Hooks, Occasion
 from .journal import Journal
 from .output import LogWriter
 from .sharing import STOP_PATIENCE
-from .spill import warn_of_spills
 from .stalls import Pulse
 from .warm_launcher import WarmLauncher
 

@@ -17,8 +17,7 @@ from typing import NoReturn
 from ..base import cache, codec, daemons, places, processes
 from ..base.environment import raise_file_limit
 from ..base.files import try_lock
-from ..model.requests import ControlRequest, Invitation
-from ..model.run_folder import RunFolder
+from ..model.run_folder import ControlRequest, Invitation, RunFolder
 from . import guard
 from .keeper import TICK, Keeper
 

@@ -19,7 +19,7 @@ from ..base import codec, daemons, places
 from ..base.files import locked, write_whole
 from ..machine.sampler import is_wsl
 from ..model.record import Notice
-from ..model.requests import Invitation
+from ..model.run_folder import Invitation
 
 NOTICE = "on-boot-unavailable"
 QUEUE = "queue"

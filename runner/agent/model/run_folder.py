@@ -1,4 +1,4 @@
-"""A keeper's folder on its node: the record, the log, the lock that shows it alive, its control socket."""
+"""A keeper's folder on its node: the record, the log, the lock that shows it alive, and the requests to its socket."""
 
 import contextlib
 import fcntl
@@ -6,18 +6,44 @@ import os
 import re
 import socket
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 from ..base import codec, daemons, places
 from ..base.files import flush_folder, private, try_lock
 from .record import UNKNOWN_JOB, Notice, Record
-from .requests import ControlRequest
+from .spec import RunSpec
 
 RECORD_ROOM = 128 << 10
 """A live record is padded to this size and rewritten in place, so that a full disk cannot refuse it."""
 wakers: set[socket.socket] = set()
 """One for each watcher of the runs in this process, which looks at the folders when a byte arrives."""
+
+
+@dataclass(frozen=True)
+class ControlRequest:
+    """What an agent asks of a keeper.
+
+    `watch`, `stop` and `stacks` must stay as they are: old keepers outlive upgrades.
+    """
+
+    do: Literal["watch", "introduce", "stage", "go", "stop", "stacks", "invite"]
+    spec: RunSpec | None = None
+    now: float = 0.0
+    token: str | None = None
+    first_attempt: int = 1
+    grace: float | None = None
+    superseded: bool = False
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """What a keeper needs to take part in a run. `first_attempt` is 0 where the run has yet to get its Go."""
+
+    spec: RunSpec
+    key: str = field(repr=False)
+    first_attempt: int = 0
 
 
 def wake_watchers() -> None:

@@ -12,8 +12,7 @@ from pathlib import Path
 from ..base import places
 from ..base.places import boot_identity
 from ..model.record import Record
-from ..model.requests import ControlRequest
-from ..model.run_folder import RunFolder, runs_folder
+from ..model.run_folder import ControlRequest, RunFolder, runs_folder
 from .leases import Lease, units_of
 
 

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 
 from ..base import codec, places
 from ..model.record import Record, RecordChanges
-from ..model.requests import ControlRequest
-from ..model.run_folder import RunFolder, runs_folder, wakers
+from ..model.run_folder import ControlRequest, RunFolder, runs_folder, wakers
 from ..queue.client import WaitingRuns
 
 _BATCH = 100

@@ -15,7 +15,7 @@ from pathlib import Path
 from ..base.files import private, whole_file
 from ..base.wire import Refusal
 from ..model.tunnel_plan import TunnelNode
-from .listeners import listeners
+from .streams import listeners
 
 LIFETIME = 2 * 86400
 """Seconds until a line expires, unless it is renewed. More than any two time zones differ: sshd reads local time."""

@@ -12,8 +12,8 @@ from typing import Literal
 from ..model.tunnel_plan import TunnelPlan, routes_from
 from . import streams
 from .lanes import BULK
-from .listeners import listeners
 from .neighbour import Neighbour
+from .streams import listeners
 
 _BULK_PATIENCE = 10.0
 """Seconds that a rank's connection waits for a login. Gloo does not wait before it tries again."""

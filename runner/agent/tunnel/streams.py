@@ -1,11 +1,13 @@
-"""Messages and bulk data on the relay's sockets, which block and have a thread each."""
+"""The relay's sockets: messages and bulk data on them, with a thread for each, and which ports are listened on."""
 
 import contextlib
 import fcntl
+import ipaddress
 import os
 import socket
+import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from ..base import codec
@@ -14,6 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _PIPE_BYTES = 1 << 18
 _joined: set[socket.socket] = set()
+_LISTEN = "0A"
 
 
 def in_thread(work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
@@ -96,3 +99,19 @@ def _pump(source: socket.socket, sink: socket.socket) -> None:
     finally:
         os.close(outlet)
         os.close(inlet)
+
+
+def listeners() -> Iterator[tuple[str, int]]:
+    """Each listening socket's address and port. Unlike psutil, this reads no connection and no process."""
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(FileNotFoundError), open(table) as lines:
+            next(lines)
+            for line in lines:
+                _, local, _, state, _ = line.split(maxsplit=4)
+                # The kernel lists the listeners first.
+                if state != _LISTEN:
+                    break
+                digits, port = local.split(":")
+                words = struct.iter_unpack("=I", bytes.fromhex(digits))
+                ip = ipaddress.ip_address(b"".join(word.to_bytes(4, "big") for (word,) in words))
+                yield str(getattr(ip, "ipv4_mapped", None) or ip), int(port, 16)

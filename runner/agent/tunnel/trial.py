@@ -19,8 +19,8 @@ from pathlib import Path
 from ..model.tunnel_plan import TunnelLink, TunnelNode, TunnelPlan
 from ..network.facts import NetworkFacts, network_facts
 from . import key_lines, streams
-from .listeners import listeners
 from .ssh import Problem, SshProcess
+from .streams import listeners
 from .tunnel import Tunnel
 
 _WELCOME = b"."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...config.yaml_text import parse_yaml
+from ...config.text_files import parse_yaml
 from ...errors import UsageError
 from .model import MAX_PROCESSES, Imported, ImportedMachine, gpu_list, is_loopback, machine_count, number, take_port
 

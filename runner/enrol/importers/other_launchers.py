@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...config.encoding import read_text
-from ...config.yaml_text import parse_yaml
+from ...config.text_files import parse_yaml, read_text
 from ...errors import UsageError
 from .accelerate import from_settings
 from .hostfile import read_hostfile

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdeck.runner.config import find_config, is_secret, load_config, parse_config
-from rankdeck.runner.config.encoding import decode_text
 from rankdeck.runner.config.load import JOB_KEYS, NODE_KEYS
+from rankdeck.runner.config.text_files import decode_text
 from rankdeck.runner.errors import UsageError
 
 PATH = Path("/home/dev/my project/cluster.toml")

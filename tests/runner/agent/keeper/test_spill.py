@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankdeck.runner.agent.keeper import spill
+from rankdeck.runner.agent.keeper import health
 from rankdeck.runner.agent.machine import gpus
 from rankdeck.runner.agent.model.readings import Gpu
 
@@ -20,12 +20,12 @@ async def test_it_warns_while_the_runs_own_gpu_stays_full(monkeypatch):
         return own, Gpu(1, "GPU-other", memory_used=8000 * MIB, memory_total=8000 * MIB)
 
     monkeypatch.setattr(gpus.Gpus, "read", read)
-    monkeypatch.setattr(spill, "_INTERVAL", 0)
+    monkeypatch.setattr(health, "_INTERVAL", 0)
     context = SimpleNamespace(node="a", notify=lambda notice: shown.add(notice.id), retract=shown.discard)
-    monkeypatch.setattr(spill, "is_wsl", lambda: False)
-    await spill.warn_of_spills(context, ["GPU-own"])
+    monkeypatch.setattr(health, "is_wsl", lambda: False)
+    await health.warn_of_spills(context, ["GPU-own"])
     assert not seen
-    monkeypatch.setattr(spill, "is_wsl", lambda: True)
+    monkeypatch.setattr(health, "is_wsl", lambda: True)
     with pytest.raises(IndexError):
-        await spill.warn_of_spills(context, ["GPU-own"])
+        await health.warn_of_spills(context, ["GPU-own"])
     assert seen == [False, False, False, False, False, True, False]

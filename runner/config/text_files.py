@@ -1,6 +1,8 @@
 """Reads the text files that users write, however their editor saved them."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 from ..agent.base.encoding import decode
 from ..errors import UsageError
@@ -28,3 +30,21 @@ def decode_text(data: bytes, source: str) -> str:
     if "\0" in text:
         raise UsageError(f"{source} holds NUL characters, so it is not UTF-8 text.", "Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """Parse YAML or JSON. Every scalar stays text, so that Python 3.10 does not become 3.1."""
+    import yaml
+
+    # What copying from a web page leaves behind.
+    text = re.sub(r"(?m)^```.*", "", text).replace("\u00a0", " ")
+    try:
+        # JSON may be indented with tabs, which YAML forbids.
+        return yaml.load(text.expandtabs() if text.lstrip().startswith("{") else text, Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise UsageError(
+            f"{source}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: "
+            f"{getattr(error, 'problem', None) or 'it cannot be read'}.",
+            "Check the quotes, and indent with spaces.",
+        ) from None

@@ -1,4 +1,4 @@
-"""The TensorBoard key: starts one for the run, shows its address, and ends it with the screen."""
+"""The keys that open a tool on a run: TensorBoard, and a rank's debugger."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,10 @@ import os
 import sys
 import webbrowser
 
+from ...runner.runs import breakpoints
 from ...runner.runs.tensorboard import serve
 from ..screens.ui import Selected
+from .debug_prompt import give_prompt
 from .runs import require_run
 from .ui import ActionUi
 
@@ -36,3 +38,9 @@ async def _present(ui: ActionUi, address: str) -> None:
     # Without a desktop, a text browser would take over the terminal.
     if sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
         await asyncio.to_thread(webbrowser.open, address)
+
+
+async def debug(ui: ActionUi, selected: Selected) -> None:
+    if run := require_run(ui, selected):
+        breakpoints.choose(run, None)
+        await ui.step_aside(lambda: give_prompt(ui.state.cluster, run))
