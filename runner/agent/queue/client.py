@@ -9,7 +9,7 @@ from ..base import codec, daemons, places, ports
 from ..base.files import private
 from ..base.wire import Refusal
 from ..model.record import Record, RecordChanges
-from . import store
+from . import storage
 from .model import Fate, PeerGroup, QueueRequest, Ticket
 
 _ANSWER_TIMEOUT = 30.0
@@ -19,9 +19,9 @@ _RESTART_PAUSE = 1.0
 def groups(project: str) -> list[PeerGroup]:
     """The peer groups that the project's runs here are in."""
     found = []
-    for path in store.project_folder(project).glob("*/group.json"):
+    for path in storage.project_folder(project).glob("*/group.json"):
         with contextlib.suppress(OSError, codec.Malformed):
-            found.append(store.read(path, PeerGroup))
+            found.append(storage.read(path, PeerGroup))
     return found
 
 
@@ -36,7 +36,7 @@ def add(group: PeerGroup, node: str, tickets: tuple[Ticket, ...], secrets: dict[
 
 def end(project: str, fates: dict[str, Fate]) -> None:
     """Tell the queue of runs that have ended or are cancelled. One that has a keeper here by now is left to it."""
-    if store.project_folder(project).exists():
+    if storage.project_folder(project).exists():
         _ask(QueueRequest("end", project, fates=fates))
 
 
@@ -61,17 +61,17 @@ def _ask(request: QueueRequest) -> None:
             if problem := codec.decode(str, daemons.read_answer(_send(request))):
                 raise Refusal(problem, "Free some space there.")
             return
-    raise Refusal("The queue does not answer.", f"Its last words are in {store.folder() / 'crash.log'}.")
+    raise Refusal("The queue does not answer.", f"Its last words are in {storage.folder() / 'crash.log'}.")
 
 
 def _send(request: QueueRequest) -> socket.socket:
-    places.make_private(folder := store.folder())
+    places.make_private(folder := storage.folder())
     connection = daemons.connect_or_start(folder / "control", folder / "start.lock", _start, _ANSWER_TIMEOUT)
     return daemons.send(connection, request)
 
 
 def _start(listener: socket.socket) -> None:
-    with open(store.folder() / "crash.log", "ab", opener=private) as log:
+    with open(storage.folder() / "crash.log", "ab", opener=private) as log:
         daemons.start(daemons.module_command("queue.main", listener.fileno()), [listener.fileno()], log)
 
 
@@ -89,7 +89,7 @@ class WaitingRuns:
         if self.feed or time.monotonic() - self._tried_at < _RESTART_PAUSE:
             return set()
         before = self.records
-        if not os.path.isdir(store.project_folder(self._project)):
+        if not os.path.isdir(storage.project_folder(self._project)):
             self.records = {}
             return set(before)
         self._tried_at, self.records, self._unread, self._is_whole = time.monotonic(), {}, b"", False

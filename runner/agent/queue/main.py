@@ -18,7 +18,7 @@ from ..keeper import on_boot
 from ..keeper.hooks import Hooks
 from ..machine.gpus import Gpus
 from ..model.record import RecordChanges, Waiting, folder_name
-from . import records, store
+from . import records, storage
 from .keeper_scan import KeeperScan, records_of
 from .leases import Dealer
 from .member import BEAT, Member
@@ -29,7 +29,7 @@ _FIRST_REQUEST = 2.0
 
 def main() -> None:
     # Waits for a predecessor that is on its way out.
-    with locked(store.folder() / "alive.lock"):
+    with locked(storage.folder() / "alive.lock"):
         cache.tend_in_background()
         asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))
 
@@ -40,19 +40,19 @@ async def _serve(listener: socket.socket) -> NoReturn:
 
 def _complain(problem: str) -> None:
     """Write down what went wrong where there is no run's record to say it in."""
-    with contextlib.suppress(OSError), open(store.folder() / "problems.log", "a") as log:
+    with contextlib.suppress(OSError), open(storage.folder() / "problems.log", "a") as log:
         print(time.strftime("%F %T"), problem, file=log)
 
 
 class Queue:
     def __init__(self) -> None:
-        self._numbers = itertools.count(store.first_number())
+        self._numbers = itertools.count(storage.first_number())
         self._members: dict[Path, Member] = {}
         self._watchers: dict[asyncio.StreamWriter, tuple[str, dict[str, Waiting | Fate] | None]] = {}
         self._changed, self._turn = asyncio.Event(), asyncio.Lock()
         self._gpus, self._keepers = Gpus(), KeeperScan(self._changed.set)
         self._children = Children()
-        self._hooks = Hooks(store.folder(), self._children, _complain)
+        self._hooks = Hooks(storage.folder(), self._children, _complain)
         self._is_enlisted = on_boot.note_path(on_boot.QUEUE).exists()
 
     async def run(self, listener: socket.socket) -> NoReturn:
@@ -61,7 +61,7 @@ class Queue:
         await daemons.serve(listener, QueueRequest, self._answer)
         began = uptime()
         # Where the state folder has been deleted, nobody could see or stop the runs that wait.
-        while (store.folder() / "control").exists() and (
+        while (storage.folder() / "control").exists() and (
             self._members or self._hooks.is_busy or uptime() - began < _FIRST_REQUEST
         ):
             self._changed.clear()
@@ -74,18 +74,18 @@ class Queue:
         os._exit(0)
 
     def _load(self) -> None:
-        for folder in list(store.folder().glob("projects/*/*")):
+        for folder in list(storage.folder().glob("projects/*/*")):
             try:
                 if (folder / "tickets.json").exists():
-                    self._member(store.read(folder / "group.json", PeerGroup), folder.name.partition(".")[2]).load()
+                    self._member(storage.read(folder / "group.json", PeerGroup), folder.name.partition(".")[2]).load()
                     continue
             except (OSError, codec.Malformed) as error:
                 self._members.pop(folder, None)
                 records.write_damaged(folder, error)
-            store.remove(folder)
+            storage.remove(folder)
 
     def _member(self, group: PeerGroup, node: str) -> Member:
-        folder = store.member_folder(group.project, group.id, node)
+        folder = storage.member_folder(group.project, group.id, node)
         if folder not in self._members:
             self._members[folder] = Member(group, node, self._numbers, self._changed.set, self._hooks)
         return self._members[folder]
@@ -163,7 +163,7 @@ class Queue:
             try:
                 self._member(request.group, request.node).add(request.tickets, request.secrets, request.login)
             except OSError as error:
-                return f"The queue cannot be written in {store.folder()}: {error.strerror}."
+                return f"The queue cannot be written in {storage.folder()}: {error.strerror}."
         members = [member for member in self._members.values() if member.group.project == request.project]
         for member in members:
             for run, order in request.orders.items():

@@ -17,7 +17,7 @@ from ..mesh.transport import Transport
 from ..model import causes
 from ..model.record import Notice, Record, Waiting
 from ..model.spec import NodeSpec
-from . import records, store
+from . import records, storage
 from .agreement import SILENCE, Agreement
 from .carry import Carrier
 from .events import Events
@@ -60,7 +60,7 @@ class Member:
         self, group: PeerGroup, node: str, numbers: Iterator[int], changed: Callable[[], None], hooks: Hooks
     ) -> None:
         self.group, self.node, self._changed, self._hooks = group, node, changed, hooks
-        self.folder = store.member_folder(group.project, group.id, node)
+        self.folder = storage.member_folder(group.project, group.id, node)
         self.agreement = Agreement(node, Ledger(), numbers)
         self._others = [peer for peer in group.nodes if peer.name != node]
         self._stored, self._stored_runs = Ledger(), set[str]()
@@ -83,8 +83,8 @@ class Member:
 
     def load(self) -> None:
         """Take up what an earlier queue left on disk."""
-        tickets: list[Ticket] = store.read(self.folder / "tickets.json", list[Ticket])
-        self._stored = store.read(self.folder / "ledger.json", Ledger)
+        tickets: list[Ticket] = storage.read(self.folder / "tickets.json", list[Ticket])
+        self._stored = storage.read(self.folder / "ledger.json", Ledger)
         agreement, self._stored_runs = self.agreement, {ticket.spec.id for ticket in tickets}
         # A crash may have come between the two files.
         fates, lost = (
@@ -103,10 +103,10 @@ class Member:
         """Raises OSError, and then nothing was added."""
         known = self.agreement.tickets
         if not known:
-            store.write(self.folder / "group.json", self.group)
-            store.write(self.folder / "ledger.json", self._stored)
+            storage.write(self.folder / "group.json", self.group)
+            storage.write(self.folder / "ledger.json", self._stored)
         more = known | {ticket.spec.id: ticket for ticket in tickets}
-        store.write(self.folder / "tickets.json", list(more.values()))
+        storage.write(self.folder / "tickets.json", list(more.values()))
         self._stored_runs = set(more)
         for ticket in tickets:
             self.agreement.put(ticket)
@@ -253,13 +253,13 @@ class Member:
         self._tell_events()
         agreement.forget_ended([peer.name for peer in self._others])
         if self._stored_runs != agreement.tickets.keys():
-            store.write(self.folder / "tickets.json", list(agreement.tickets.values()))
+            storage.write(self.folder / "tickets.json", list(agreement.tickets.values()))
             self._stored_runs = set(agreement.tickets)
             for by_run in (self._secrets, self._logins, self._recorded, self._superseding):
                 for run in by_run.keys() - agreement.tickets.keys():
                     del by_run[run]
         if self._stored != agreement.ledger:
-            store.write(self.folder / "ledger.json", agreement.ledger)
+            storage.write(self.folder / "ledger.json", agreement.ledger)
             self._stored = agreement.stored()
 
     def _is_elsewhere(self, run: str) -> bool:
@@ -398,4 +398,4 @@ class Member:
                 if isinstance(fate, Fate):
                     records.write_elsewhere(ticket, self.node, fate)
         with contextlib.suppress(OSError):
-            store.remove(self.folder)
+            storage.remove(self.folder)
