@@ -21,7 +21,7 @@ from ..model.record import RecordChanges, Waiting, folder_name
 from . import records, storage
 from .keeper_scan import KeeperScan, records_of
 from .leases import Dealer
-from .member import BEAT, Member
+from .member import BEAT, QueueMember
 from .model import Fate, PeerGroup, QueueRequest
 
 _FIRST_REQUEST = 2.0
@@ -47,7 +47,7 @@ def _complain(problem: str) -> None:
 class Queue:
     def __init__(self) -> None:
         self._numbers = itertools.count(storage.first_number())
-        self._members: dict[Path, Member] = {}
+        self._members: dict[Path, QueueMember] = {}
         self._watchers: dict[asyncio.StreamWriter, tuple[str, dict[str, Waiting | Fate] | None]] = {}
         self._changed, self._turn = asyncio.Event(), asyncio.Lock()
         self._gpus, self._keepers = Gpus(), KeeperScan(self._changed.set)
@@ -84,10 +84,10 @@ class Queue:
                 records.write_damaged(folder, error)
             storage.remove(folder)
 
-    def _member(self, group: PeerGroup, node: str) -> Member:
+    def _member(self, group: PeerGroup, node: str) -> QueueMember:
         folder = storage.member_folder(group.project, group.id, node)
         if folder not in self._members:
-            self._members[folder] = Member(group, node, self._numbers, self._changed.set, self._hooks)
+            self._members[folder] = QueueMember(group, node, self._numbers, self._changed.set, self._hooks)
         return self._members[folder]
 
     async def _step(self) -> None:

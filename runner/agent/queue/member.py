@@ -55,7 +55,7 @@ class _Hold:
             self.gathering.cancel()
 
 
-class Member:
+class QueueMember:
     def __init__(
         self, group: PeerGroup, node: str, numbers: Iterator[int], changed: Callable[[], None], hooks: Hooks
     ) -> None:

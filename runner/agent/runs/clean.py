@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.files import PARTIAL
 from ..base.wire import Refusal
 from ..model.run_folder import RunFolder, runs_folder
 from ..sync import files, outputs, run_folders
-from ..sync.store import PARTIAL
 
 _PULLED = f"{files.STORE}/pulled"
 _KEEPER_PATIENCE = 5.0

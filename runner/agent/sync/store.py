@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..base import places
-from ..base.files import PARTIAL as PARTIAL
-from ..base.files import write_whole as write_whole
+from ..base.files import write_whole
 from ..base.wire import Refusal
 from .files import STORE
 
