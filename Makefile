@@ -21,7 +21,8 @@ test-quick: $(VENV)/quick.done  ## The short tests, which need neither torch nor
 test-all: $(VENV)/dev.done system-packages  ## Also the slow ones
 	$(PYTEST) $(PARALLEL)
 
-test-gpu: $(VENV)/dev.done  ## Under five minutes on a machine with an NVIDIA GPU; skips without one
+test-gpu: $(VENV)/dev.done  ## Needs an NVIDIA GPU, and 15 GB of temporary space; skips without a GPU
+	@if command -v nvidia-smi > /dev/null; then $(PIP) liger-kernel; fi
 	$(PYTEST) tests/gpu -o python_files='gpu_*.py'
 
 test-newest:  ## `make test` in a new environment, with the newest release of everything but torch
