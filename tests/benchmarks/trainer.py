@@ -6,7 +6,7 @@ python -m tests.benchmarks.trainer [CASE...] [--repeats N]
 import argparse
 import itertools
 
-from tests.benchmarks import trainer_split
+from tests.benchmarks import trainer_memory, trainer_split
 from tests.benchmarks.figures import spread
 from tests.benchmarks.trainer_compress import compressed_speed, compressed_time_to_loss
 from tests.benchmarks.trainer_data import flat_memory
@@ -60,6 +60,8 @@ CASES = {
     "slow-link": (slow_link, 2),
     "quality": (time_to_loss, 1),
     "qlora": (lambda _: fine_tune(), 1),
+    "hugging-face": (trainer_memory.against_hugging_face, 3),
+    "show-memory": (trainer_memory.against_its_estimate, 1),
     "split-memory": (trainer_split.too_large_for_one, 1),
     "split-fsdp": (trainer_split.against_fsdp, 3),
     "split-uneven": (trainer_split.on_unequal_hosts, 5),

@@ -12,19 +12,10 @@ from rankdeck.runner.train.footprint import Footprint
 from rankdeck.runner.train.group import RankGroup
 from rankdeck.runner.train.model_source import ModelSource
 from rankdeck.runner.train.options import parse
+from tests.benchmarks.trainer_memory import GIB, QWEN_7B
 from tests.runner.train import faults
 from tests.runner.train.conftest import save_model
 from tests.runner.train.ranks import losses, metrics, train
-
-GIB = 2**30
-QWEN_7B = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-}
 
 
 def footprint_of(folder, *flags, precision="bf16"):
