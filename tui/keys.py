@@ -53,6 +53,8 @@ ACTIONS = {
     "reconnect": Action("R", "Reconnect", "Connect to the node again now"),
     "filter": Action("/", "Filter", "Show only the rows that hold some text"),
     "sort": Action("o", "Sort", "Sort by the next column"),
+    "figure": Action("y", "Figure", "Choose the figure to plot and rank by"),
+    "smooth": Action("~", "Smooth", "Smooth the curves"),
     "next_tab": Action("tab", "Next tab", "Show the next tab"),
     "previous_tab": Action("shift+tab", "Previous tab", "Show the previous tab"),
     "next_pane": Action("tab", "Next pane", "Move to the next pane, to scroll it"),
@@ -60,7 +62,7 @@ ACTIONS = {
     "again": Action("u", "Again", "Look again"),
     "speed": Action("m", "Measure", "Measure throughput and a real all-reduce", changes=True),
     "mark": Action("space", "Mark", "Mark the run or the sweep; the keys then act on all that are marked"),
-    "compare": Action("C", "Compare", "Plot the runs' losses together"),
+    "compare": Action("C", "Compare", "Plot the runs together, best first"),
     "pull": Action("p", "Pull", "Fetch the output into pulled/"),
     "retry": Action("R", "Retry", "Run the same command again, as a new run", changes=True),
     "first": Action("F", "First", "Move it to the front of the queue", changes=True),
@@ -78,14 +80,14 @@ ACTIONS = {
 EVERYWHERE = tuple(ACTIONS)[: tuple(ACTIONS).index("quit") + 1]
 _FOR_LOGS = tuple(ACTIONS)[tuple(ACTIONS).index("follow") :]
 _FOR_HISTORY = tuple(ACTIONS)[tuple(ACTIONS).index("mark") : tuple(ACTIONS).index("follow")]
-_GIVING_WAY = ("start_with", "debug", "resume", *_FOR_HISTORY)
+_GIVING_WAY = ("start_with", "debug", "figure", "smooth", "resume", *_FOR_HISTORY)
 """A `[keys]` table that is older than these actions may have their keys. They are then only in the palette."""
 _NO_KEY = "f24"
 _SHARED = ("next_tab", "previous_tab", "copy", "again")
 # Actions that can meet in one view, and so need different keys.
 _GROUPS = (
     [name for name in ACTIONS if name not in (*_FOR_LOGS, *_FOR_HISTORY, "next_tab")],
-    [*EVERYWHERE, *_FOR_HISTORY, "open", "filter"],
+    [*EVERYWHERE, *_FOR_HISTORY, "open", "filter", "figure"],
     [*EVERYWHERE, *_SHARED],
     [
         *(name for name in EVERYWHERE if name not in ("network", "start_with")),

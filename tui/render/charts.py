@@ -1,17 +1,19 @@
 """What each plot shows."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import NodeState
-from ...runner.runs.metrics import Curve
+from ...runner.runs.metrics import LOSS, Curve, default_figure
 from ...runner.runs.progress import TrainingProgress
 from .run import speed
 from .units import GIB, figure
 
 NO_LOSS = "No loss was read from the output. Lines such as `step 10 loss 1.23` are understood."
+_FEWEST_TO_SMOOTH, _SMOOTH_POINTS = 12, 40
 _SPANS = (60, 120, 240, 600)
 
 
@@ -39,19 +41,40 @@ class Chart:
     empty: str = "Not reported."
 
 
-def series_of(curve: Curve) -> Series:
-    return Series([x for x, _ in curve.points], [y for _, y in curve.points])
+def series_of(curve: Curve, smooth: bool = False) -> Series:
+    """A `smooth` one has the median of each stretch of points, which a spike does not move."""
+    xs, ys = [x for x, _ in curve.points], [y for _, y in curve.points]
+    if not smooth or len(xs) < _FEWEST_TO_SMOOTH:
+        return Series(xs, ys)
+    size = max(3, len(xs) // _SMOOTH_POINTS)
+    stretches = [slice(max(0, end - size), end) for end in range(len(xs), 0, -size)][::-1]
+    return Series(
+        [statistics.fmean(xs[each]) for each in stretches], [statistics.median(ys[each]) for each in stretches]
+    )
 
 
-def run_charts(training: TrainingProgress) -> list[Chart]:
-    attempts = {training.attempt: training.losses} | dict(reversed(training.earlier.items()))
-    labels = [f"attempt {number}" for number in attempts] if len(attempts) > 1 else []
-    speeds = series_of(training.speeds)
-    along = "by step" if training.by_step else "by reading"
-    loss = "Loss" if training.loss is None else f"Loss {figure(training.loss)} · {along}"
+def figure_title(name: str) -> str:
+    return "Loss" if name == LOSS else name
+
+
+def run_charts(training: TrainingProgress, chosen: str | None = None, smooth: bool = False) -> list[Chart]:
+    """The `chosen` figure if the run has it, else its validation loss or its loss; and its throughput."""
+    last = training.metrics.last
+    name = chosen if chosen and (chosen in last or chosen == LOSS) else default_figure(last)
+    if name == LOSS:
+        attempts = {training.attempt: training.losses} | dict(reversed(training.earlier.items()))
+        curves, value = {f"attempt {number}": curve for number, curve in attempts.items()}, training.loss
+    else:
+        # A validation loss is read against the training's.
+        beside = {LOSS: training.losses} if name == default_figure(last) and training.losses.points else {}
+        curves, value = {name: training.curve(name), **beside}, last[name]
+    about = ["by step" if training.by_step else "by reading", *["smoothed"] * smooth]
+    title = figure_title(name) + ("" if value is None else f" {figure(value)} · {' · '.join(about)}")
+    series = [series_of(curve, smooth) for curve in curves.values()]
+    speeds = series_of(training.speeds, smooth)
     pace, top = f"Throughput {speed(training) or ''}".rstrip(), max(speeds.ys, default=0) * 1.1
     return [
-        Chart(loss, [series_of(curve) for curve in attempts.values()], labels, empty=NO_LOSS),
+        Chart(title, series, list(curves) if len(curves) > 1 else [], empty=NO_LOSS),
         Chart(pace, [speeds], top=top, empty="Not known."),
     ]
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...runner.agent.model.readings import Gpu, Sample
-from ...runner.agent.model.record import Record
+from ...runner.agent.model.readings import Gpu, Holder, Sample
 from ...runner.doctor.live import HARMFUL_THROTTLES
 from ...runner.nodes.history import History
 from ...runner.nodes.snapshot import STALE_AFTER, NodeState
@@ -79,12 +78,12 @@ def rows(nodes: Collection[NodeState], wanted: str, order: str, now: float) -> l
     return keys
 
 
-def columns(nodes: Collection[NodeState], width: int, names_runs: bool) -> tuple[dict[str, int], int]:
-    """Each column's width, and the gap between them. A column `names_runs` where several may be at work."""
+def columns(nodes: Collection[NodeState], width: int, run_width: int) -> tuple[dict[str, int], int]:
+    """Each column's width, and the gap between them. `run_width` is the least for RUN, or 0 for none."""
     name = max((len(node.name) for node in nodes), default=0)
     models = {(gpu.name, len(node.gpus) > 1): gpu for node in nodes for gpu in node.gpus}
     model = max((len(gpu_name(gpu)) + 2 * several for (_, several), gpu in models.items()), default=8)
-    widths = {"NODE": min(max(4, name), 8), "STATE": 0, "RUN": 6 if names_runs else 0, "RANK": 4}
+    widths = {"NODE": min(max(4, name), 8), "STATE": 0, "RUN": run_width, "RANK": 4}
     widths |= {"GPU": min(max(8, model), 11), "LOAD": 4}
     widths |= {"VRAM": 8, "TEMP": 4, "POWER": 5, "CPU": 0, "RAM": 0, "NET": 9, "PING": 6, "PORTS": 8}
     gap = 1
@@ -97,7 +96,7 @@ def columns(nodes: Collection[NodeState], width: int, names_runs: bool) -> tuple
         if spare() < 0:
             widths[column] = 0
     wishes = [("PORTS", 10), ("NODE", min(name, 14)), ("LOAD", 13), ("gap", 2), ("GPU", min(model, 16))]
-    wishes += [("RUN", 20)] if names_runs else []
+    wishes += [("RUN", max(20, 2 * run_width))] if run_width else []
     wishes += [("LOAD", 19), ("STATE", 9), ("CPU", 4), ("RAM", 9), ("NET", 11), ("TEMP", 9), ("PORTS", 12)]
     wishes += [("NODE", min(name, 30)), ("GPU", min(model, 30))]
     for column, size in wishes:
@@ -113,9 +112,23 @@ def columns(nodes: Collection[NodeState], width: int, names_runs: bool) -> tuple
     return {column: size for column, size in widths.items() if size}, gap
 
 
-def _held_by(holders: Sequence[Run], gpu: Gpu | None, watched: Run | None, width: int) -> Span:
-    """The end of the run's id, and what tells it apart. Another project's run is known by its processes."""
+def strangers(node: NodeState, project: str) -> list[Holder]:
+    """Other projects' runs on the node."""
+    holders = node.sample.holders if node.online and node.sample else ()
+    return [holder for holder in holders if holder.project != project]
+
+
+def _holds(gpus: Sequence[str], gpu: Gpu | None) -> bool:
+    return not gpus if gpu is None else gpu.uuid in gpus or str(gpu.index) in gpus
+
+
+def _held_by(
+    holders: Sequence[Run], others: Sequence[Holder], gpu: Gpu | None, watched: Run | None, width: int
+) -> Span:
+    """The end of the run's id and what tells it apart, or another project and its job."""
     if not holders:
+        if stranger := next((each for each in others if _holds(each.gpus, gpu)), None):
+            return f"{stranger.project}: {stranger.job} {stranger.run[-4:]}", "muted"
         other = next((process.run for process in (gpu and gpu.processes) or () if process.run), None)
         return other[-4:] if other else UNKNOWN, "muted"
     run = holders[0]
@@ -127,6 +140,7 @@ def _held_by(holders: Sequence[Run], gpu: Gpu | None, watched: Run | None, width
 
 @dataclass(frozen=True)
 class Grid:
+    project: str
     nodes: Mapping[str, NodeState]
     history: Mapping[str, History]
     run: Run | None
@@ -157,7 +171,7 @@ class Grid:
         holders = self._holders(node, gpu)
         shown = self.run if self.run in holders or not holders else holders[0]
         cells = {
-            "RUN": _held_by(holders, gpu, self.run, self.widths.get("RUN", 0)),
+            "RUN": _held_by(holders, strangers(node, self.project), gpu, self.run, self.widths.get("RUN", 0)),
             "RANK": (self._ranks(shown, node, gpu), ""),
             **cells,
         }
@@ -177,12 +191,10 @@ class Grid:
         return [cell(text, self.widths[column], role, column in _NUMBERS)]  # type: ignore[arg-type]
 
     def _holders(self, node: NodeState, gpu: Gpu | None) -> list[Run]:
-        def holds(record: Record) -> bool:
-            return not record.gpus if gpu is None else gpu.uuid in record.gpus or str(gpu.index) in record.gpus
+        def is_here(run: Run) -> bool:
+            return any(seen.live and seen.via == node.name and _holds(seen.record.gpus, gpu) for seen in run.current)
 
-        return [
-            run for run in self.live_runs if any(s.live and s.via == node.name and holds(s.record) for s in run.current)
-        ]
+        return list(filter(is_here, self.live_runs))
 
     def _ranks(self, run: Run | None, node: NodeState, gpu: Gpu | None) -> str:
         if not run or run.over:

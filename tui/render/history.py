@@ -5,16 +5,28 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...runner.runs.comparison import differing_settings
+from ...runner.runs.comparison import Ranking, ranked
+from ...runner.runs.last_progress import LastProgress
 from ...runner.runs.merged import AttemptView, Run
+from ...runner.runs.metrics import LOSS
 from ...runner.text import duration, plural
+from .comparison import result, shortened
 from .findings import sentence
 from .line import UNKNOWN, Line, Span, clip, table
 from .run import badge, state_word
-from .units import figure
 
 _WHOLE_IDS_FROM = 130
-_LIVELIEST_FIRST = ("running", "starting", "stopping", "queued", "unknown", "failed", "stopped", "succeeded")
+_LIVELIEST_FIRST = (
+    "running",
+    "starting",
+    "stopping",
+    "queued",
+    "unknown",
+    "failed",
+    "diverged",
+    "stopped",
+    "succeeded",
+)
 _Cells = list[str | Span]
 
 
@@ -27,9 +39,10 @@ class RowKey(NamedTuple):
 
 @dataclass(frozen=True)
 class HistoryTable:
-    """`losses` are by run. The sweeps in `unfolded` have a row for each run."""
+    """`last` is by run, and `figure` the one that the user chose. The sweeps in `unfolded` have a row for each run."""
 
-    losses: Mapping[str, float | None]
+    last: Mapping[str, LastProgress]
+    figure: str | None
     marked: Collection[str]
     unfolded: Collection[str]
     now: float
@@ -42,14 +55,25 @@ class HistoryTable:
             groups[run.label.sweep or run.id].append(run)
         rows: dict[RowKey, _Cells] = {}
         for name, members in groups.items():
+            ranking = ranked(members, self.last, self.figure)
             if not members[0].label.sweep:
-                rows |= self._run_rows(members[0], members[0].arguments, "")
+                rows |= self._run_rows(members[0], ranking, members[0].arguments, "")
                 continue
-            settings = differing_settings(members)
-            rows[RowKey(name)] = self._sweep_row(name, members)
-            for run in reversed(members) if name in self.unfolded else ():
-                rows |= self._run_rows(run, " ".join(map("=".join, settings[run.id].items())) or run.arguments, "  ")
-        heading = ["  NAME", "STATE", "SETTINGS", "LOSS", "STARTED", "TOOK", "RUN", "WHY"]
+            rows[RowKey(name)] = self._sweep_row(name, members, ranking)
+            if name in self.unfolded:
+                settings = self._settings(ranking)
+                for run in reversed(members):
+                    rows |= self._run_rows(run, ranking, settings[run.id] or run.arguments, "  ")
+        heading = [
+            "  NAME",
+            "STATE",
+            "SETTINGS",
+            self._cut(self.figure or LOSS, 5).upper(),
+            "STARTED",
+            "TOOK",
+            "RUN",
+            "WHY",
+        ]
         shown = [column for column, title in enumerate(heading) if self.width >= 100 or title != "STARTED"]
         cells = ([row[column] for column in shown] for row in rows.values())
         return list(rows), table([heading[column] for column in shown], cells, right=range(3, len(shown) - 2))
@@ -66,9 +90,18 @@ class HistoryTable:
         # Commands take the end of an id, too.
         return name if self.width >= _WHOLE_IDS_FROM else name.rpartition("-")[2]
 
-    def _loss(self, runs: Sequence[Run]) -> str:
-        known = [loss for run in runs if (loss := self.losses.get(run.id)) is not None]
-        return figure(min(known)) if known else UNKNOWN
+    def _result(self, run: Run, ranking: Ranking) -> str:
+        """Under the heading LOSS, a validation loss says that it is one."""
+        text = result(ranking.progress[run.id], ranking.by)
+        is_plain = self.figure or ranking.by == LOSS or ranking.values[run.id] is None
+        return text if is_plain else f"{'test' if 'test' in ranking.by else 'val'} {text}"
+
+    def _settings(self, ranking: Ranking) -> dict[str, str]:
+        """Each run's settings in a sweep; only their values where they would be cut off."""
+        whole = {run: " ".join(map("=".join, own.items())) for run, own in ranking.differing.items()}
+        if max(map(len, whole.values())) <= self.width // 4:
+            return whole
+        return {run: ", ".join(own.values()) for run, own in shortened(ranking.differing).items()}
 
     def _times(self, runs: Sequence[Run]) -> _Cells:
         began = [run.started if run.settings.queued else run.created for run in runs]
@@ -77,25 +110,27 @@ class HistoryTable:
         last = max(run.ended or 0 for run in runs) if all(run.over for run in runs) else self.now
         return [f"{duration(self.now - first)} ago", duration(last - first) if last else UNKNOWN]
 
-    def _sweep_row(self, name: str, members: Sequence[Run]) -> _Cells:
-        counts = collections.Counter(run.state for run in members)
+    def _sweep_row(self, name: str, members: Sequence[Run], ranking: Ranking) -> _Cells:
+        diverged = {run.id for run in members if state_word(run, ranking.progress[run.id]) == "diverged"}
+        counts = collections.Counter("diverged" if run.id in diverged else run.state for run in members)
         states = sorted(counts, key=_LIVELIEST_FIRST.index)
         paused = next((run.waiting.reason for run in members if run.waiting and run.waiting.needs_operator), None)
         return [
             self._name(members, "▼ " if name in self.unfolded else "▸ "),
             badge(states[0]),
             self._cut(f"{plural(len(members), 'run')}: {', '.join(members[0].label.settings)}", 4),
-            self._loss(members),
+            self._result(ranking.runs[0], ranking),
             *self._times(members),
             self._id(name),
             (paused, "warning") if paused else (", ".join(f"{counts[state]} {state}" for state in states), "muted"),
         ]
 
-    def _run_rows(self, run: Run, settings: str, indent: str) -> dict[RowKey, _Cells]:
-        why: Span = (sentence(run.findings[0]) if run.findings and run.state != "succeeded" and run.over else "", "")
+    def _run_rows(self, run: Run, ranking: Ranking, settings: str, indent: str) -> dict[RowKey, _Cells]:
+        state = state_word(run, ranking.progress[run.id])
+        why: Span = (sentence(run.findings[0]) if run.findings and state != "succeeded" and run.over else "", "")
         if run.waiting:
             why = run.waiting.reason, "warning" if run.waiting.needs_operator else "muted"
-        first: _Cells = [self._name([run], indent), badge(state_word(run)), self._cut(settings, 4), self._loss([run])]
+        first: _Cells = [self._name([run], indent), badge(state), self._cut(settings, 4), self._result(run, ranking)]
         rows = {RowKey(run.id): [*first, *self._times([run]), self._id(run.id), why]}
         for attempt in reversed(run.attempts if len(run.attempts) > 1 else ()):
             rows[RowKey(run.id, attempt.number)] = self._attempt_row(run, attempt, indent)

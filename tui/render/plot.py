@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from .charts import Chart, Series
 from .line import Line, Role, Span, cell, clip, joined, length, paragraph
-from .units import figure
+from .units import figure, usual_range
 
 CURVE_ROLES: tuple[Role, ...] = ("accent", "good", "violet", "warning", "teal", "strong", "trend", "moss")
+_FAR_ABOVE = 50
 _BRAILLE = 0x2800
 # A cell's dots by their column, then by their row from the top.
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
@@ -34,7 +35,7 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
     if height < 2 or width < 16:
         return []
     values += [0.0, chart.top] if chart.top else []
-    low, high = min(values), max(values)
+    low, high = (min(values), max(values)) if chart.top else _usual_heights(curves)
     if math.isclose(low, high, abs_tol=1e-12):
         room = abs(low) / 10 if abs(low) > 1e-9 else 1
         low, high = low - room, high + room
@@ -43,6 +44,10 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
     last = height - 2
     marked = [last, 0, last // 2] if height > 6 else [last, 0]
     scale = {row: figure(float(f"{_level(row, last, (low, high)):.3g}")) for row in marked}
+    # What lies beyond the scale is drawn at its edge.
+    scale[0] = "↑" * (max(values) > high) + scale[0]
+    scale[last] = "↓" * (min(values) < low) + scale[last]
+    curves = [[(x, min(high, max(low, y))) for x, y in curve] for curve in curves]
     margin = max(4, *map(len, scale.values())) + 1
     canvas = _Canvas(width - margin, height - 1)
     # The first curve is drawn last, over the others.
@@ -52,6 +57,14 @@ def plotted(chart: Chart, width: int, height: int) -> list[Line]:
         [(scale.get(row, "").rjust(margin - 1) + " ", "muted"), *spans] for row, spans in enumerate(canvas.rows())
     ]
     return [*lines, [cell(" " * margin + _axis(chart, span, width - margin), width, "muted")]]
+
+
+def _usual_heights(curves: list[list[tuple[float, float]]]) -> _Range:
+    """A scale that neither a spike nor a curve that is far above the first one decides."""
+    first, *others = (usual_range([y for _, y in curve]) for curve in curves if curve)
+    limit = _FAR_ABOVE * max(map(abs, first)) or math.inf
+    near = [first, *(heights for heights in others if max(map(abs, heights)) <= limit)]
+    return min(low for low, _ in (first, *others)), max(high for _, high in near)
 
 
 def _role(position: int) -> Role:

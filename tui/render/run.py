@@ -11,7 +11,7 @@ from ...runner.runs.progress import TrainingProgress
 from ...runner.runs.timing import RankTime
 from ...runner.text import duration, plural
 from .line import UNKNOWN, Line, Role, Span, cell, joined, length, paragraph, table
-from .units import figure, meter, milliseconds, sparkline, thinned
+from .units import figure, meter, milliseconds, sparkline, thinned, usual_range
 
 _STATES: dict[str, tuple[str, Role]] = {
     "running": ("●", "good"),
@@ -119,7 +119,13 @@ def summary(run: Run, training: TrainingProgress, now: float, width: int) -> lis
         pace = f"  {text}" if (text := speed(training)) and not run.over and not training.silence(now) else ""
         room = width - length(loss) - len(pace)
         curve = thinned([loss for _, loss in training.losses.points], room) if room > 3 else []
-        lines.append([*loss, cell(sparkline(curve, len(curve)), room, "accent"), (pace, "")])
+        lines.append(
+            [
+                *loss,
+                cell(sparkline(curve, len(curve), usual_range(curve) if curve else None), room, "accent"),
+                (pace, ""),
+            ]
+        )
     held_up = delay(run, training, now) or _laggard(run, training)
     return [*lines, *filter(None, [completion(run, training, width), held_up])]
 

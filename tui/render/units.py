@@ -67,6 +67,18 @@ def _level(value: float, low: float, high: float) -> str:
     return _LEVELS[min(6, max(0, int((value - low) / (high - low) * 7)))] if math.isfinite(value) else " "
 
 
+def usual_range(values: Sequence[float]) -> tuple[float, float]:
+    """The least and the greatest of `values`, without a few spikes that would flatten all the others."""
+    ordered = sorted(values)
+    if len(ordered) < 8:
+        return ordered[0], ordered[-1]
+    few = 1 + len(ordered) // 20
+    low, high = ordered[few], ordered[-1 - few]
+    reach = 5 * (high - low) or math.inf
+    usual = [value for value in ordered if low - reach <= value <= high + reach]
+    return usual[0], usual[-1]
+
+
 def thinned(values: Sequence[float], count: int) -> list[float]:
     """At most `count` means of neighbouring values."""
     if len(values) <= count:

@@ -1,68 +1,80 @@
-"""Several runs' loss curves in one plot, over the settings in which they differ."""
+"""Several runs' curves in one plot, over the settings in which they differ. It follows them as they train."""
 
 import contextlib
 
 from textual.app import ComposeResult
+from textual.worker import Worker
 
-from ...runner.runs.comparison import rank_runs
+from ...runner.runs.comparison import Ranking, figure_names, ranked
 from ...runner.runs.logs import read_log
 from ...runner.runs.merged import Run
 from ...runner.runs.progress import TrainingProgress
 from ..render import comparison
-from ..render.line import Line, paragraph
+from ..render.charts import figure_title
 from ..render.plot import CURVE_ROLES
-from ..state.work import Work
 from ..widgets.lines import Page
-from .loading import LoadingView
 from .ui import Selected
+from .view import View
 
 
-class CompareView(LoadingView):
+class CompareView(View):
+    """It opens over History, which goes on reading each run's last figures."""
+
     NAME = "Compare"
-    DOING = "Reading the logs"
     NEEDS_RUN = True
-    KEYS = ("again",)
-    HINTS = ("back", "again")
+    KEYS = ("figure", "smooth")
+    HINTS = ("back", "figure", "smooth")
     AUTO_FOCUS = "#settings"
 
     def __init__(self) -> None:
         super().__init__()
         self._plot, self._table = Page("curves", "panel"), Page("settings", "panel", pinned=1)
         self._plot.can_focus = False
-        self._runs: list[Run] = []
-        self._losses: dict[str, float | None] = {}
-        self._trainings: list[TrainingProgress] = []
+        self._names: set[str | None] = set()
+        """The ids of the runs, and that of their sweep if it was chosen whole: its retries then join in."""
+        self._followed: dict[str, tuple[TrainingProgress, Worker[None]]] = {}
 
     def body(self) -> ComposeResult:
         yield from (self._plot, self._table)
 
     def enter(self, selected: Selected) -> None:
-        self._runs, self._losses, self._trainings = list(selected.all_runs), {}, []
         super().enter(selected)
+        self._names = {run.label.sweep if selected.is_sweep else run.id for run in selected.all_runs}
 
-    async def load(self, work: Work) -> None:
-        cluster, runs = self.state.cluster, [self.state.run_by_id(run.id) or run for run in self._runs]
-        ranking = await rank_runs(cluster, runs, "loss")
-        runs, losses, trainings = ranking.runs, ranking.values, []
-        for run in runs[: len(CURVE_ROLES)]:
-            trainings.append(training := TrainingProgress())
-            async with contextlib.aclosing(read_log(cluster, run.id)) as batches:
-                async for batch in batches:
-                    training.skim(batch)
-                    await self.state.pacer.pause()
-        self._runs, self._losses, self._trainings = runs, losses, trainings
+    def leave(self) -> None:
+        self._follow([])
+
+    def figure_names(self) -> set[str]:
+        return figure_names(self._ranking().progress.values())
+
+    def _ranking(self) -> Ranking:
+        runs = [run for run in self.state.runs if run.id in self._names or run.label.sweep in self._names]
+        return ranked(runs, self.state.results.last, self.state.results.figure)
+
+    def _follow(self, runs: list[Run]) -> None:
+        """Read the logs of `runs`, and of no others. One that has been resumed is read anew."""
+        wanted = {run.id: run for run in runs}
+        for name, (_, reading) in list(self._followed.items()):
+            if name not in wanted or (reading.is_finished and not wanted[name].over):
+                self._followed.pop(name)[1].cancel()
+        for name in wanted.keys() - self._followed.keys():
+            training = TrainingProgress()
+            self._followed[name] = training, self.ui.spawn("Reading the log", self._read(name, training))
+
+    async def _read(self, run_id: str, training: TrainingProgress) -> None:
+        async with contextlib.aclosing(read_log(self.state.cluster, run_id, follow=True, with_events=True)) as batches:
+            async for batch in batches:
+                training.skim(batch)
+                await self.state.pacer.pause()
 
     def draw(self) -> None:
-        rows = comparison.settings_table(self._runs, self._losses, len(self._trainings))
-        height = min(len(rows), self.app.size.height // 3)
-        self._table.styles.height = height + 2
+        ranking, smooth = self._ranking(), self.state.results.smooth
+        self._follow(best := ranking.runs[: len(CURVE_ROLES)])
+        rows = comparison.settings_table(ranking, self.app.size.width - 4)
+        self._table.styles.height = min(len(rows), self.app.size.height // 2 - 3) + 2
         self._table.set_title([("Best first", "")])
         self._table.show(lambda width: rows)
-        more = len(self._runs) > len(self._trainings) > 0
-        self._plot.set_title([(f"Loss of the best {len(self._trainings)}" if more else "Loss", "")])
-        self._plot.show(self._curves)
-
-    def _curves(self, width: int) -> list[Line]:
-        if not self._trainings:
-            return paragraph(self.pending(), width, "muted")
-        return comparison.loss_curves(self._trainings, width, self._plot.area.height)
+        of_some = f" of the best {len(best)}" if len(best) < len(ranking.runs) else ""
+        self._plot.set_title([(figure_title(ranking.by) + of_some + " · smoothed" * smooth, "")])
+        drawn = [self._followed[run.id][0].curve(ranking.by) for run in best]
+        self._plot.show(lambda width: comparison.curves(ranking, drawn, smooth, width, self._plot.area.height))

@@ -28,7 +28,7 @@ _PLOTS_FROM = 30
 
 class MainView(View):
     NAME = "Nodes"
-    KEYS = ("open", "leave_out", "shell", "reconnect", "filter", "sort")
+    KEYS = ("open", "leave_out", "shell", "reconnect", "filter", "sort", "figure", "smooth")
     HINTS = (
         *("start", "stop", "restart", "open", "network", "doctor", "logs", "runs", "start_with", "filter", "run"),
         *("findings", "leave_out", "sort", "shell", "kill", "stacks", "tensorboard", "add", "palette"),
@@ -72,14 +72,20 @@ class MainView(View):
 
     def draw(self) -> None:
         state, now = self.state, time.monotonic()
+        if state.run and not state.run.live and state.live_runs:
+            state.watch(None)
         self._rows = rows = grid.rows(state.nodes.values(), self._wanted, self._order, now)
         height = self._share_height(max(1, len(rows)) + 1 + _BORDER)
         local = [node.name for node in state.cluster.config.nodes.values() if node.local]
         ports = state.ports.status if state.ports else lambda node: None
         live, queued = state.live_runs, sum(run.state == "queued" for run in state.runs)
         several = bool(queued) or len(live) > 1 or any(run.settings.queued for run in live)
-        layout = grid.columns(state.nodes.values(), self.app.size.width - 4, several)
-        drawn = grid.Grid(state.nodes, state.history, state.run, live, state.left_out, local, ports, now, *layout)
+        project = state.cluster.config.name
+        strangers = any(grid.strangers(node, project) for node in state.nodes.values())
+        layout = grid.columns(state.nodes.values(), self.app.size.width - 4, 16 if strangers else 6 * several)
+        drawn = grid.Grid(
+            project, state.nodes, state.history, state.run, live, state.left_out, local, ports, now, *layout
+        )
 
         def row(index: int) -> Line:
             return drawn.row(rows[index], leads=not index or rows[index - 1][0] != rows[index][0])
@@ -115,7 +121,8 @@ class MainView(View):
         run = self.state.run
         training = self.state.feed(run).training if run and spare >= _PLOTS_FROM and not self.launching else None
         self._plots.styles.height = spare // 3
-        self._plots.show(run_charts(training) if training and training.losses.points else [])
+        charts = run_charts(training, self.state.results.figure, self.state.results.smooth) if training else []
+        self._plots.show(charts if charts and charts[0].curves[0].ys else [])
 
     def _scope(self) -> Line:
         shown, total = len({name for name, _ in self._rows}), len(self.state.nodes)

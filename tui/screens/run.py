@@ -22,7 +22,21 @@ _SHOWN_FINDINGS = 2
 class RunView(View):
     NAME = "Run"
     NEEDS_RUN = True
-    HINTS = ("back", "stop", "restart", "logs", "findings", "stacks", "tensorboard", "runs", "next_run", "kill")
+    KEYS = ("figure", "smooth")
+    HINTS = (
+        "back",
+        "stop",
+        "restart",
+        "logs",
+        "findings",
+        "figure",
+        "smooth",
+        "stacks",
+        "tensorboard",
+        "runs",
+        "next_run",
+        "kill",
+    )
     AUTO_FOCUS = "#ranks"
 
     def __init__(self) -> None:
@@ -51,7 +65,7 @@ class RunView(View):
         self._ranks.set_title([(f"Ranks · attempt {run.attempt}", "")], legend)
         self._ranks.show(lambda width: run_text.rank_table(run, training, width))
         self._ranks.styles.height = min(len(run.ranks) + 1, self.app.size.height // 4) + 2
-        self._plots.show(run_charts(training))
+        self._plots.show(run_charts(training, self.state.results.figure, self.state.results.smooth))
 
     def follow(self) -> None:
         self._plots.advance()

@@ -1,12 +1,11 @@
 """Past, present and waiting runs, with their attempts."""
 
-import asyncio
 import time
 
 from textual.app import ComposeResult
 from textual.worker import Worker
 
-from ...runner.runs.last_progress import last_progress
+from ...runner.runs.comparison import figure_names
 from ...runner.runs.merged import Run
 from ..render.history import HistoryTable, RowKey
 from ..render.line import Line
@@ -15,13 +14,25 @@ from ..widgets.prompt import Prompt
 from .ui import Selected
 from .view import View
 
-_LOSS_INTERVAL = 2.0
-
 
 class RunsView(View):
     NAME = "History"
-    KEYS = ("open", "filter", "mark", "compare", "pull", "retry", "first", "remove")
-    HINTS = ("back", "open", "mark", "compare", "pull", "resume", "retry", "first", "remove", "stop", "logs", "filter")
+    KEYS = ("open", "filter", "figure", "mark", "compare", "pull", "retry", "first", "remove")
+    HINTS = (
+        "back",
+        "open",
+        "mark",
+        "compare",
+        "pull",
+        "resume",
+        "retry",
+        "first",
+        "remove",
+        "stop",
+        "logs",
+        "filter",
+        "figure",
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +43,6 @@ class RunsView(View):
         self._wanted = ""
         self._marked: set[str] = set()
         self._unfolded: set[str] = set()
-        self._losses: dict[str, float | None] = {}
         self._reading: Worker[None] | None = None
 
     @property
@@ -59,27 +69,22 @@ class RunsView(View):
     def enter(self, selected: Selected) -> None:
         super().enter(selected)
         self._marked = set()
-        self._reading = self.ui.spawn("Reading the losses", self._read_losses())
+        reading = self.state.results.follow(self.state.cluster, lambda: self.state.runs, self.state.redraw_soon)
+        self._reading = self.ui.spawn("Reading the results", reading)
 
     def leave(self) -> None:
         if self._reading:
             self._reading.cancel()
 
-    async def _read_losses(self) -> None:
-        read: dict[str, Run] = {}
-        while True:
-            changed = [run for run in self.state.runs if run.attempts and (run.live or read.get(run.id) is not run)]
-            progress = await last_progress(self.state.cluster, changed)
-            self._losses |= {run: last.loss for run, last in progress.items()}
-            read |= {run.id: run for run in changed}
-            self.state.redraw_soon()
-            await asyncio.sleep(_LOSS_INTERVAL)
+    def figure_names(self) -> set[str]:
+        return figure_names(self.state.results.last.values())
 
     def draw(self) -> None:
         words = self._wanted.lower().split()
         runs = [run for run in self.state.runs if all(word in _searched(run) for word in words)]
         unfolded = {run.label.sweep or "" for run in runs} if words else self._unfolded
-        drawn = HistoryTable(self._losses, self._marked, unfolded, time.time(), self.app.size.width)
+        results = self.state.results
+        drawn = HistoryTable(results.last, results.figure, self._marked, unfolded, time.time(), self.app.size.width)
         self._rows, (heading, *self._lines) = drawn.rows(runs)
         self._table.show_rows(heading, self._rows, self._lines.__getitem__, "No run fits." if words else "No run yet.")
         self._show_title(len(runs))

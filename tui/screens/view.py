@@ -1,7 +1,7 @@
 """What all views share: the header, the progress of work, the key hints, and the keys that work everywhere."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, cast
 
 from textual import events
@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.geometry import Size
 from textual.screen import Screen
 
+from ...runner.runs import metrics
 from ...runner.runs.merged import Run
 from ..keys import ACTIONS, EVERYWHERE, bindings
 from ..render import chrome
@@ -18,7 +19,7 @@ from ..widgets.bars import Bar
 from ..widgets.lines import AROUND_DIALOG, FAR, Page
 from ..widgets.log import LogView
 from ..widgets.prompt import Prompt
-from .dialogs import Reading
+from .dialogs import Choose, Reading
 from .ui import Selected, Ui
 
 
@@ -155,6 +156,21 @@ class View(Screen[None]):
             shown = self.state.run
             self.state.watch(ids[(ids.index(shown.id) + 1) % len(ids) if shown and shown.id in ids else 0])
             self.tick(self.state.refresh())
+
+    def figure_names(self) -> Collection[str]:
+        """The figures that this view could show."""
+        return self.state.feed(self.run).training.metrics.figures if self.run else ()
+
+    async def action_figure(self) -> None:
+        default, *others = metrics.choices(self.figure_names())
+        choices = {default: "the default", **dict.fromkeys(others, "")}
+        if name := await self.ui.ask(Choose("Plot and rank by which figure?", choices)):
+            self.state.results.figure = None if name == default else name
+            self.state.redraw_soon()
+
+    def action_smooth(self) -> None:
+        self.state.results.smooth = not self.state.results.smooth
+        self.tick(True)
 
     def _move(self, lines: int) -> None:
         if isinstance(self.focused, Page | LogView):

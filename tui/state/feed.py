@@ -1,18 +1,22 @@
-"""Reads a run's log in the background, never for so long that a key has to wait."""
+"""Reads runs' logs in the background, never for so long that a key has to wait."""
 
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable, Sequence
 
 from ...runner.nodes.cluster import Cluster
+from ...runner.runs.last_progress import LastProgress, last_progress
 from ...runner.runs.log_store import LogStore
 from ...runner.runs.logs import read_log
+from ...runner.runs.merged import Run
 from ...runner.runs.progress import TrainingProgress
 
 _SLICE_LINES = 200
 _SLICE_SECONDS = 0.005
 _KEY_SECONDS = 0.06
 _BACKLOG_LINES = 100
+_RESULTS_INTERVAL = 2.0
 
 
 class Pacer:
@@ -65,3 +69,21 @@ class Feed:
                     self.training.skim(lines)
                     await pacer.pause()
         self.complete = True
+
+
+class Results:
+    """The runs' `last` figures by id, and how the user wants them shown. `figure` is None for the default."""
+
+    def __init__(self) -> None:
+        self.last: dict[str, LastProgress] = {}
+        self.figure: str | None = None
+        self.smooth = False
+        self._read: dict[str, Run] = {}
+
+    async def follow(self, cluster: Cluster, runs: Callable[[], Sequence[Run]], changed: Callable[[], None]) -> None:
+        while True:
+            wanted = [run for run in runs() if run.attempts and (run.live or self._read.get(run.id) is not run)]
+            self.last |= await last_progress(cluster, wanted)
+            self._read |= {run.id: run for run in wanted}
+            changed()
+            await asyncio.sleep(_RESULTS_INTERVAL)

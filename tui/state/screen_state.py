@@ -17,7 +17,7 @@ from ...runner.nodes.snapshot import NodeState
 from ...runner.runs.logs import gained_logs, launched_runs
 from ...runner.runs.merged import Run
 from ..keys import KeyMap
-from .feed import Feed, Pacer
+from .feed import Feed, Pacer, Results
 from .work import Work
 
 KEPT_FEEDS = 4
@@ -46,7 +46,7 @@ class ScreenState:
         self.warm = KeepWarm(cluster)
         self.last_form = [""] * 5
         """What was last typed into the form that starts a job."""
-        self.pacer = Pacer()
+        self.pacer, self.results = Pacer(), Results()
         self._spawn = spawn
         self._watched: str | None = None
         self._feeds: dict[str, tuple[Feed, Worker[None]]] = {}

@@ -3,6 +3,7 @@
 psutil and pynvml are imported where they are used: the operator imports this module only to name its functions.
 """
 
+import collections
 import contextlib
 import functools
 import getpass
@@ -14,7 +15,9 @@ from typing import TypeVar
 
 from ..base import places
 from ..base.places import machine_identity
-from ..model.readings import Machine, Sample
+from ..model.readings import Holder, Machine, Sample
+from ..model.record import Record
+from ..model.run_folder import RunFolder
 from .system_files import text
 
 T = TypeVar("T")
@@ -61,6 +64,7 @@ def samples(workdir: str) -> Iterator[Sample]:
 
     cards, folder = gpus.Gpus(), places.expand(workdir)
     disk, network = _Rates(_disk_counters), _Rates(_network_counters)
+    keepers = LiveKeepers()
     # psutil's first reading only sets the baseline.
     _known(psutil.cpu_percent)
     cpu = None
@@ -79,6 +83,7 @@ def samples(workdir: str) -> Iterator[Sample]:
             disk_write=disk_write,
             net_down=net_down,
             net_up=net_up,
+            holders=tuple(Holder(project, each.job, each.run, each.gpus) for project, each in keepers.at_work()),
         )
         time.sleep(max(0.1, began + INTERVAL - time.monotonic()))
         cpu = _known(psutil.cpu_percent)
@@ -88,6 +93,29 @@ def _known(read: Callable[[], T]) -> T | None:
     with contextlib.suppress(Exception):
         return read()
     return None
+
+
+class LiveKeepers:
+    """Finds this machine's keepers, of every project. A folder whose keeper has ended is looked at only once."""
+
+    def __init__(self) -> None:
+        self._boot = places.boot_identity()
+        self._ended: dict[Path, set[str]] = collections.defaultdict(set)
+
+    def at_work(self, found: Callable[[RunFolder], None] = lambda folder: None) -> Iterator[tuple[str, Record]]:
+        """The project and record of each run that holds something. `found` is told of every keeper that lives."""
+        for runs in places.state_root().glob("*/runs"):
+            for name in set(_known(functools.partial(os.listdir, runs)) or ()) - self._ended[runs]:
+                folder = RunFolder(runs / name)
+                # One that died keeps its socket, and may be revived.
+                is_final = os.path.exists(folder.path / "record.json") and not os.path.exists(folder.path / "control")
+                if _known(folder.is_alive):
+                    found(folder)
+                    record = folder.read()
+                    if record and record.phase != "ended" and record.boot == self._boot:
+                        yield runs.parent.name, record
+                elif is_final:
+                    self._ended[runs].add(name)
 
 
 class _Rates:

@@ -68,6 +68,16 @@ _THROTTLE_WORDS = {
 
 
 @dataclass(frozen=True, slots=True)
+class Holder:
+    """A run of any project that holds `gpus`, or the machine if it has none."""
+
+    project: str
+    job: str
+    run: str
+    gpus: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     """Rates are bytes a second. The disk is the one that holds the project."""
 
@@ -80,6 +90,7 @@ class Sample:
     disk_write: float | None = None
     net_down: float | None = None
     net_up: float | None = None
+    holders: tuple[Holder, ...] = ()
 
 
 @dataclass(frozen=True)

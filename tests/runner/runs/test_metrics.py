@@ -37,6 +37,11 @@ def test_figures_are_named_as_the_script_names_them(text, figures):
     assert read(*text.split("\n")).metrics.last == figures
 
 
+def test_nan_is_a_value_and_no_part_of_the_next_name():
+    training = read("step 1 loss nan acc 0.25")
+    assert math.isnan(training.loss) and training.metrics.last["acc"] == 0.25
+
+
 def test_each_figure_comes_from_the_lowest_rank_that_prints_it():
     training = read("step 1 loss 1.0")
     read("step 1 loss 9.0 bleu 7.0", training=training, rank=3)
