@@ -64,14 +64,16 @@ class Step:
     """A run's mean step. `network` is None where it was not measured."""
 
     def __init__(self, seconds: float, network: float | None, loads: Sequence[Load]) -> None:
-        self._seconds, self._network, self._loads = seconds, network or 0.0, loads
+        self._network, self._loads = network or 0.0, loads
         self._whole = network is not None
         self._program = loads[0].setup.program
         self._open = set.intersection(*(set(load.setup.fixes) for load in loads))
         self._busiest = max(load.busy for load in loads)
         self._slowest = max(loads, key=lambda load: load.work)
+        # Ranks that do not wait for each other have steps of their own lengths, and the longest counts.
+        self._seconds = max(seconds, self._busiest + self._network)
         # Where another rank is last at each step, the step is longer than any rank's mean.
-        self._unevenness = max(0.0, seconds - self._busiest - self._network)
+        self._unevenness = self._seconds - self._busiest - self._network
 
     def judge(self) -> tuple[Bottleneck | None, Advice]:
         evened_out = statistics.harmonic_mean([load.work for load in self._loads])
@@ -112,11 +114,11 @@ class Step:
     def _more_workers(self, starved: list[Load]) -> Iterator[_Fix]:
         if "workers" not in self._open:
             return
-        fed = self._seconds - self._busiest + self._slowest.work
+        fed = max(1e-6, self._seconds - self._busiest + self._slowest.work)
         # Workers that cannot keep up are at work for the whole step.
         loading = [load.setup.loader_workers * self._seconds or load.data for load in starved]
         needed = math.ceil(_SPARE_WORKERS * max(loading) / fed)
-        workers = min(needed, *(load.setup.cores for load in starved))
+        workers = max(1, min(needed, *(load.setup.cores for load in starved)))
         name = "dataloader_num_workers" if self._program == "transformers" else "num_workers"
         yield _Fix(f"{name}={workers}", self._seconds / max(fed, max(loading) / workers))
 

@@ -13,6 +13,7 @@ HOLDING_UP = 0.10
 
 _KEPT_STEPS = 160
 _FEWEST_STEPS, _SETTLED_STEPS, _MOST_STEPS = 3, 8, 64
+_MOST_SAMPLES = 100_000
 _RECENT_SECONDS = 60.0
 _PAUSE = 5.0
 """A step in which a rank works this many times as long as usual holds an evaluation, a save or a compilation."""
@@ -92,8 +93,9 @@ class StepHistory:
 
 
 def _is_sound(times: StepTimes) -> bool:
-    """A script can write to the keeper's pipe too."""
-    return times.seconds >= 1e-6 and all(part is None or part >= 0 for part in times)
+    """Whether the figures can be a step's. A script can write to the keeper's pipe too."""
+    in_range = times.seconds >= 1e-6 and times.samples <= _MOST_SAMPLES
+    return in_range and all(part is None or part >= 0 for part in times)
 
 
 def _recent_steps(ranks: Sequence[Iterable[StepTimes]]) -> list[list[StepTimes]]:
@@ -137,7 +139,7 @@ def _profile(ranks: dict[int, _Rank], steps: list[list[StepTimes]]) -> Profile:
             passes, fixed = max(0.0, seconds - max(each or 0 for each in loaders)), 0.0
             parts = [data, passes, 0.0, 0.0, None] if len(ranks) == 1 and data is not None else [data, *[None] * 4]
         rows.append(RankTime(number, rank.node, *(part and round(part, 6) for part in parts)))
-        loads.append(Load(number, rank.node, rank.setup, samples or 1, data or 0.0, passes, fixed))
+        loads.append(Load(number, rank.node, rank.setup, max(1, samples), data or 0.0, passes, fixed))
     bottleneck, advice = Step(seconds, rows[0].network, loads).judge()
     total = sum(load.samples for load in loads)
     timing = Timing(round(seconds, 6), bottleneck, tuple(rows))

@@ -10,10 +10,11 @@ import contextlib
 import datetime
 import functools
 import io
+import itertools
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +62,7 @@ def balance_training(trainer_class: Any) -> None:
 
     @functools.wraps(train)
     def balanced_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not dist.is_initialized() or dist.get_world_size() == 1:
+        if not dist.is_initialized() or trainer.args.world_size == 1:
             _say_once("is off: the Trainer has only one rank")
             return train(trainer, *args, **kwargs)
         # On the CPU, so that these small messages neither wait for the GPU nor take its memory.
@@ -165,10 +166,8 @@ class _Balance:
         if (times := stopwatch.newest) and times.passes and times.step != self._timed_step:
             self._timed_step, passes, seconds = times.step, times.samples, times.passes
         own = _Standing(len(self._own), bool(self._objection), passes, seconds, self._moving_seconds)
-        sent = torch.tensor([own] * self._world, dtype=torch.float64, device="cpu")
-        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group)
         self._moving_seconds = 0.0
-        return [_Standing(*row) for row in received.tolist()]
+        return [_Standing(*row) for row in self._swap([own] * self._world)]
 
     def _decide(self, standings: list[_Standing]) -> list[int] | None:
         """How many micro-batches each rank takes, or None where each keeps its own."""
@@ -196,27 +195,37 @@ class _Balance:
         began, each = time.perf_counter(), len(self._own)
         givers = [rank for rank, count in enumerate(counts) for _ in range(each - count)]
         takers = [rank for rank, count in enumerate(counts) for _ in range(count - each)]
-        share = list(self._own)
+        share, parcels = list(self._own), [b""] * self._world
         for (giver, taker), number in collections.Counter(zip(givers, takers, strict=True)).items():
             if giver == self._rank:
-                self._send([share.pop() for _ in range(number)], taker)
-            elif taker == self._rank:
-                share += self._receive(giver)
+                given = [share.pop() for _ in range(number)]
+                torch.save([(_plain(one.inputs), one.labels) for one in given], saved := io.BytesIO())
+                parcels[taker] = saved.getvalue()
+        kind = type(self._own[0].inputs)
+        for parcel in filter(None, self._deliver(parcels)):
+            taken = torch.load(io.BytesIO(parcel), map_location="cpu", weights_only=True)
+            share += [_Pass(kind(inputs), labels) for inputs, labels in self._trainer._prepare_input(taken)]
         self._moving_seconds = time.perf_counter() - began
         return share
 
-    def _send(self, passes: list[_Pass], rank: int) -> None:
-        torch.save([(_plain(each.inputs), each.labels) for each in passes], saved := io.BytesIO())
-        data = torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)
-        dist.send(torch.tensor([len(data)], device="cpu"), rank, self._group)
-        dist.send(data, rank, self._group)
+    def _deliver(self, parcels: list[bytes]) -> list[bytearray]:
+        """Send each rank its parcel, and return those for this one.
 
-    def _receive(self, rank: int) -> list[_Pass]:
-        dist.recv(size := torch.tensor([0], device="cpu"), rank, self._group)
-        dist.recv(torch.frombuffer(data := bytearray(int(size)), dtype=torch.uint8), rank, self._group)
-        passes = self._trainer._prepare_input(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
-        kind = type(self._own[0].inputs)
-        return [_Pass(kind(inputs), labels) for inputs, labels in passes]
+        All ranks take part, so that they enter as many collectives: those counts name the culprit of a hang.
+        """
+        sent_sizes = [len(parcel) for parcel in parcels]
+        sizes = [int(size) for (size,) in self._swap([[size] for size in sent_sizes])]
+        # A spare byte each, as torch cannot view an empty buffer.
+        sent, received = bytearray(b"".join([*parcels, b"\0"])), bytearray(sum(sizes) + 1)
+        into, out_of = (torch.frombuffer(data, dtype=torch.uint8)[:-1] for data in (received, sent))
+        dist.all_to_all_single(into, out_of, sizes, sent_sizes, self._group)
+        return [received[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+    def _swap(self, rows: Sequence[Sequence[float]]) -> list[list[float]]:
+        """Send each rank its row of numbers, and return the rows for this one."""
+        sent = torch.tensor(rows, dtype=torch.float64, device="cpu")
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group)
+        return received.tolist()
 
     def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """The Trainer calls this for each of its own micro-batches. The last call runs the rank's whole share."""

@@ -1,6 +1,8 @@
 """From the ranks' step times to the figures and the sentence."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rankdeck.runner.rank import reports
 from rankdeck.runner.rank.reports import Setup, StepReporter, StepsEvent, StepTimes
@@ -88,6 +90,18 @@ def test_without_ddp_only_the_loader_is_known_and_nothing_until_all_ranks_have_t
     ]
     told(history, 0, range(20, 90), 0.01)
     assert told(history, 1, range(20, 90), 0.5).advice.gain == 2
+
+
+SECONDS = st.sampled_from([-1, 0, 1e-6, 0.01, 1, 50, 1e18])
+ROW = st.tuples(st.integers(-1, 9), SECONDS, *[st.none() | SECONDS] * 2, SECONDS, st.none() | SECONDS, SECONDS)
+
+
+@given(st.lists(ROW, min_size=1, max_size=3), st.integers(-1, 3), st.sampled_from(["transformers", "built-in"]))
+def test_no_figures_that_a_rank_could_send_make_the_reader_fail(rows, count, program):
+    history, setup = StepHistory(), Setup(len(rows), program, (*DDP, "balance"), count, count)
+    for rank, row in enumerate(rows):
+        history.add(rank, NODES[rank], StepsEvent(5, setup, [(step, *row) for step in range(5)]))
+    assert not history.profile or (history.profile.advice.gain or 2) > 1
 
 
 def test_quick_steps_are_sampled_in_blocks_that_ranks_have_in_common(monkeypatch):
