@@ -24,6 +24,6 @@ def still(terminal, monkeypatch):
     clock = types.SimpleNamespace(time=lambda: recorded.NOW, monotonic=lambda: recorded.UPTIME)
     for view in ("view", "main", "node", "run", "runs"):
         monkeypatch.setattr(importlib.import_module(f"rankdeck.tui.screens.{view}"), "time", clock)
-    monkeypatch.setattr("rankdeck.runner.nodes.history._EPOCH", 0.0)
+    monkeypatch.setattr("rankdeck.runner.nodes.snapshot._EPOCH", 0.0)
     monkeypatch.setattr("rankdeck.runner.network.port_monitor.PortMonitor.run", lambda _: asyncio.Event().wait())
     monkeypatch.setattr("rankdeck.runner.jobs.keep_warm.KeepWarm.run", lambda *_: asyncio.Event().wait())

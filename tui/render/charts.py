@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...runner.nodes.history import History
-from ...runner.nodes.snapshot import NodeState
+from ...runner.nodes.snapshot import History, NodeState
 from ...runner.runs.metrics import LOSS, Curve, default_figure
 from ...runner.runs.progress import TrainingProgress
 from .run import speed

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...runner.agent.model.readings import Gpu, Holder, Sample
 from ...runner.doctor.live import HARMFUL_THROTTLES
-from ...runner.nodes.history import History
-from ...runner.nodes.snapshot import STALE_AFTER, NodeState
+from ...runner.nodes.snapshot import STALE_AFTER, History, NodeState
 from ...runner.runs.merged import Run
 from ...runner.text import duration
 from .line import UNKNOWN, Line, Role, Span, cell, joined

@@ -7,8 +7,7 @@ from ...runner.agent.machine.busiest import BusyProcess
 from ...runner.agent.model.readings import Gpu, GpuProcess
 from ...runner.agent.network.facts import NetworkFacts
 from ...runner.doctor.live import HARMFUL_THROTTLES
-from ...runner.nodes.history import History
-from ...runner.nodes.snapshot import NodeState
+from ...runner.nodes.snapshot import History, NodeState
 from ...runner.text import size
 from .grid import absence, gpu_name
 from .line import BLANK, UNKNOWN, Line, Span, cell, fields, length, paragraph, section, table

@@ -14,8 +14,8 @@ from ...runner.explain import is_error_line
 from ...runner.reporting import Progress
 from ...runner.runs.log_selection import Choice, parse_sources
 from ...runner.text import plural
+from ..widgets.bars import Prompt
 from ..widgets.log import LogView
-from ..widgets.prompt import Prompt
 from .dialogs import Ask
 from .ui import Selected
 from .view import View

@@ -14,10 +14,10 @@ from ..render import findings, grid
 from ..render import run as run_text
 from ..render.charts import run_charts
 from ..render.line import Line, clip, joined, paragraph
+from ..widgets.bars import Prompt
 from ..widgets.lines import FAR, Page, Table
 from ..widgets.log import LogView
 from ..widgets.plots import Plots
-from ..widgets.prompt import Prompt
 from .ui import Selected
 from .view import View
 

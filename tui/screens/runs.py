@@ -9,8 +9,8 @@ from ...runner.runs.comparison import figure_names
 from ...runner.runs.merged import Run
 from ..render.history import HistoryTable, RowKey
 from ..render.line import Line
+from ..widgets.bars import Prompt
 from ..widgets.lines import Table
-from ..widgets.prompt import Prompt
 from .ui import Selected
 from .view import View
 

@@ -15,10 +15,9 @@ from ..keys import ACTIONS, EVERYWHERE, bindings
 from ..render import chrome
 from ..render.header import header, run_badge
 from ..state.screen_state import ScreenState
-from ..widgets.bars import Bar
+from ..widgets.bars import Bar, Prompt
 from ..widgets.lines import AROUND_DIALOG, FAR, Page
 from ..widgets.log import LogView
-from ..widgets.prompt import Prompt
 from .dialogs import Choose, Reading
 from .ui import Selected, Ui
 

@@ -12,8 +12,7 @@ from ...runner.jobs.keep_warm import KeepWarm
 from ...runner.network.port_monitor import PortMonitor
 from ...runner.network.report import NetworkReport
 from ...runner.nodes.cluster import Cluster
-from ...runner.nodes.history import History
-from ...runner.nodes.snapshot import NodeState
+from ...runner.nodes.snapshot import History, NodeState
 from ...runner.runs.logs import gained_logs, launched_runs
 from ...runner.runs.merged import Run
 from ..keys import KeyMap

@@ -1,8 +1,12 @@
-"""Strips one line high: the header, the tabs, the progress of work and the key hints."""
+"""Strips one line high: the header, the tabs, the progress of work, the key hints, and the prompt for a search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from textual import events
+from textual.binding import Binding, BindingType
+from textual.widget import Widget
+from textual.widgets import Input
 
 from ..render.line import Line, length
 from .painted import Painted
@@ -29,3 +33,39 @@ class Bar(Painted):
             start, end = end, end + length(line)
             if action and start <= event.x < end:
                 await self.screen.run_action(action)
+
+
+class Prompt(Input):
+    """A one-line input. Hidden until it is opened. Escape answers with an empty text."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "abandon")]
+
+    def __init__(self) -> None:
+        super().__init__(compact=True, disabled=True)
+        self.display = False
+        self._answer: Callable[[str], None] = lambda text: None
+        self._live = False
+        self._previous: Widget | None = None
+
+    def open(self, hint: str, value: str, answer: Callable[[str], None], live: bool = False) -> None:
+        """Show the prompt. `answer` is called on Enter or, with `live`, after every letter."""
+        self._answer, self._live, self._previous = answer, live, self.screen.focused
+        self.placeholder, self.value = hint, value
+        self.disabled, self.display = False, True
+        # At once, not after the next refresh: the letters that follow must not be taken for keys.
+        self.screen.set_focus(self)
+
+    def on_input_changed(self) -> None:
+        if self._live and self.display:
+            self._answer(self.value)
+
+    def on_input_submitted(self) -> None:
+        self._close(self.value)
+
+    def action_abandon(self) -> None:
+        self._close("")
+
+    def _close(self, text: str) -> None:
+        self.screen.set_focus(self._previous)
+        self.disabled, self.display = True, False
+        self._answer(text)

@@ -12,7 +12,7 @@ from rankdeck.runner.agent.machine.facts.packages import TorchFacts
 from rankdeck.runner.doctor.drift import Drift, DriftRow
 from rankdeck.runner.doctor.examine import Examination, NodeFacts
 from rankdeck.runner.network.port_monitor import PortMonitor
-from rankdeck.runner.nodes.history import History
+from rankdeck.runner.nodes.snapshot import History
 from tests.tui import recorded
 from tests.tui.driving import opened
 
