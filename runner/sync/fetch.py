@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -48,10 +49,12 @@ class Fetched:
     """`missed` gives the reason for each file that is not as on the node; `clashes` says if --overwrite would help.
 
     `links` lead out of the folder, and so were left on the node. `absent` are the given paths that it lacks.
+    `copies` counts its shared files that were fetched from another node.
     """
 
     folder: Path
     found: int = 0
+    copies: int = 0
     written: int = 0
     size: int = 0
     missed: dict[str, str] = field(default_factory=dict)
@@ -85,8 +88,38 @@ def stays_inside(path: str, target: str) -> bool:
     return _is_name(target) and target[0] != "/" and ".." not in parts[climbs:] and climbs <= path.count("/")
 
 
+class SharedCopies:
+    """Gives each version of a file under the `shared` paths to the first of `nodes` that has it."""
+
+    def __init__(self, shared: Sequence[str], nodes: Iterable[str]) -> None:
+        self._shared, self._listed = shared, {node: asyncio.Event() for node in nodes}
+        self._taken: set[tuple[str, int, int]] = set()
+
+    async def sift(self, node: str, found: dict[str, Found], folder: Path) -> dict[str, Found]:
+        """`found` without what an earlier node has too. A copy that is in `folder` already is kept up to date."""
+        for earlier in itertools.takewhile(lambda other: other != node, self._listed) if self._shared else ():
+            await self._listed[earlier].wait()
+        versions = {p: (p, f.size, f.modified // 1000) for p, f in found.items() if files.within(p, self._shared)}
+        twice = {path for path, version in versions.items() if version in self._taken and not (folder / path).exists()}
+        self._taken.update(versions.values())
+        self.pass_over(node)
+        return {path: file for path, file in found.items() if path not in twice}
+
+    def pass_over(self, node: str) -> None:
+        self._listed[node].set()
+
+
 class Fetch:
-    def __init__(self, agent: Agent, workdir: str, folder: Path, overwrite: bool, gauge: Gauge) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        workdir: str,
+        folder: Path,
+        overwrite: bool,
+        gauge: Gauge,
+        copies: SharedCopies | None = None,
+    ) -> None:
+        self._copies = copies
         self._agent, self._workdir, self._overwrite, self._gauge = agent, workdir, overwrite, gauge
         self._store = Store(str(folder))
         self.result = Fetched(folder)
@@ -99,6 +132,9 @@ class Fetch:
         if paths:
             self.result.absent = await self._agent.call(outputs.absent, self._workdir, list(paths))
         found = await self._find(paths, inputs)
+        if self._copies:
+            count, found = len(found), await self._copies.sift(self._agent.node, found, self.result.folder)
+            self.result.copies = count - len(found)
         if not found:
             return self.result
         entries = await self._entries(found, paths)

@@ -1,4 +1,4 @@
-"""Sends a job's `inputs` to the nodes. Each is copied apart from the project, and nothing of it is ever removed."""
+"""Sends a job's `inputs` to the nodes. Each is copied apart from the project."""
 
 import asyncio
 import dataclasses
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..agent.sync import files, inputs
 from ..agent.sync.files import HUB
 from ..agent.sync.inputs import CACHE_VARIABLES, Base, Place
-from ..agent.sync.listing import EVERYTHING
+from ..agent.sync.listing import EVERYTHING, SET_ASIDE
 from ..agent.sync.receive import Differences, Status
 from ..config import Job
 from ..errors import RankdeckError
@@ -130,11 +130,11 @@ class _Delivery:
         def in_full(found: Differences) -> Differences:
             return Differences(found.count, {f"{place.root}/{path}": why for path, why in found.named.items()})
 
-        if status.written:
-            backup = f"; the node's own versions are in {status.backup}" if status.backup else ""
+        if status.written or status.backup:
+            backup = f"; what was replaced or is gone from it is in {status.backup}" if status.backup else ""
             self._report(f"{node}: {plural(status.written, 'file')} of {self._source.name} sent{backup}")
         status = dataclasses.replace(status, sources=in_full(status.sources), others=in_full(status.others))
-        self._result.findings += findings.input_left_alone(node, status)
+        self._result.findings += findings.input_left_alone(node, status) + findings.spared(node, status)
 
 
 def _download_advice(name: str) -> str:
@@ -148,7 +148,8 @@ def list_input(path: str, base: Base) -> Tree:
     folder, name = (path, "") if os.path.isdir(path) else os.path.split(path)
     # Two files of one folder must not share a cache of checksums, which `exclude` tells apart.
     tree = Tree(folder, exclude=[name])
-    tree.kept.append(EVERYTHING)
+    # A data loader would go on reading a file that has left the folder. Others use Hugging Face's caches too.
+    tree.kept.append(SET_ASIDE if base == "workdir" else EVERYTHING)
     # Hugging Face's unfinished downloads and locks.
     passed_over = () if base == "workdir" else (".incomplete", ".lock")
 

@@ -1,18 +1,19 @@
 """Brings what the nodes wrote back to the operator."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from ..agent.runs import clean
 from ..agent.sync import files, receive
 from ..config import Config
 from ..errors import RankdeckError, UsageError
+from ..nodes.agent import Agent
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..runs.merged import Run
 from ..tasks import on_each
-from .fetch import Fetch, Fetched, is_safe
+from .fetch import Fetch, Fetched, SharedCopies, is_safe
 from .push import uses_project_folder
 from .transfer import Meter, origin_of
 
@@ -32,7 +33,8 @@ async def pull(
     A node whose workdir is the project folder has nothing to fetch, and its result is None.
     """
     config, meter = cluster.config, Meter(report, "Fetching")
-    wanted = [_inside_workdir(path) for path in paths]
+    shared = [path for job in config.jobs.values() for path in job.shared]
+    wanted = _Wanted(config, paths, shared, nodes, overwrite, meter)
     inputs = [path for job in config.jobs.values() for path in job.inputs if files.is_plain(path)]
     folders = {node: Path(os.path.abspath(to or config.root / DEFAULT_FOLDER), node) for node in nodes}
     for folder in folders.values() if to else ():
@@ -46,9 +48,9 @@ async def pull(
         if await agent.call(receive.is_origin, workdir, origin_of(config.root)):
             return None
         report(Progress(f"Looking through the files on {node}"))
-        return await Fetch(agent, workdir, folders[node], overwrite, meter).perform(wanted, inputs)
+        return await wanted.fetch(agent, workdir, folders[node], inputs)
 
-    return await on_each(nodes, fetch)
+    return await wanted.from_each(fetch)
 
 
 async def pull_run(
@@ -72,10 +74,11 @@ async def pull_run(
         )
     if not run.own_folders:
         raise UsageError(f"{run.id} has not started, so it has no output.", f"`rankdeck show {run.id}` says why.")
-    wanted, meter = [_inside_workdir(path) for path in paths], Meter(report, "Fetching")
     top = Path(os.path.abspath(to or cluster.config.root / DEFAULT_FOLDER), run.id)
     # A node that is out of reach has sent no record, and is to be named as failed.
     names = dict.fromkeys([*run.own_folders, *(node for node in run.unseen if node in cluster.nodes)])
+    chosen = [node for node in names if nodes is None or node in nodes]
+    wanted = _Wanted(cluster.config, paths, run.settings.shared, chosen, overwrite, Meter(report, "Fetching"))
 
     async def fetch(node: str) -> Fetched | None:
         agent, folder = cluster.agent(node), run.own_folders.get(node)
@@ -83,22 +86,74 @@ async def pull_run(
             return Fetched(top / node)
         if takes_all := run.over and not (readonly or paths):
             await agent.call(clean.note_output, folder)
-        result = await Fetch(agent, folder, top / node, overwrite, meter).perform(wanted)
+        result = await wanted.fetch(agent, folder, top / node)
         if takes_all and not result.missed:
             await agent.call(clean.mark_pulled, folder)
         return result
 
-    return await on_each((node for node in names if nodes is None or node in nodes), fetch)
+    return await wanted.from_each(fetch)
 
 
-def _inside_workdir(path: str) -> str:
-    plain = os.path.normpath(path)
-    if not path or path.startswith("~/") or not (plain == "." or files.is_plain(plain)):
+class _Wanted:
+    """What one pull fetches: `paths`, or else all output. What lies in a node's home folder goes to `home/`."""
+
+    def __init__(
+        self,
+        config: Config,
+        paths: Sequence[str],
+        shared: Sequence[str],
+        nodes: Sequence[str],
+        overwrite: bool,
+        meter: Meter,
+    ) -> None:
+        given = [_checked(path, config) for path in paths]
+        self._in_workdir = [path for path in given if not path.startswith("~/")]
+        self._in_home = [path[2:] for path in given or shared if path.startswith("~/")]
+        self._is_all, self._nodes, self._overwrite, self._meter = not paths, nodes, overwrite, meter
+        self._copies = SharedCopies(shared, nodes)
+        self._home_copies = SharedCopies([path[2:] for path in shared if path.startswith("~/")], nodes)
+
+    async def from_each(
+        self, fetch: Callable[[str], Awaitable[Fetched | None]]
+    ) -> dict[str, Fetched | RankdeckError | None]:
+        async def in_turn(node: str) -> Fetched | None:
+            try:
+                return await fetch(node)
+            finally:
+                self._copies.pass_over(node)
+                self._home_copies.pass_over(node)
+
+        return await on_each(self._nodes, in_turn)
+
+    async def fetch(self, agent: Agent, workdir: str, folder: Path, inputs: Sequence[str] = ()) -> Fetched:
+        result, settings = Fetched(folder), (self._overwrite, self._meter)
+        if self._is_all or self._in_workdir:
+            result = await Fetch(agent, workdir, folder, *settings, self._copies).perform(self._in_workdir, inputs)
+        if self._in_home:
+            home = await Fetch(agent, "~", folder / "home", *settings, self._home_copies).perform(self._in_home)
+            for count in ("found", "copies", "written", "size"):
+                setattr(result, count, getattr(result, count) + getattr(home, count))
+            result.missed |= {f"~/{path}": why for path, why in home.missed.items()}
+            result.links |= {f"~/{path}": target for path, target in home.links.items()}
+            result.absent += [f"~/{path}" for path in home.absent if not self._is_all]
+            result.clashes, result.backup = result.clashes or home.clashes, result.backup or home.backup
+        return result
+
+
+def _checked(path: str, config: Config) -> str:
+    """The normal form of a path in the nodes' workdir, or of one that starts with `~/`."""
+    plain, home = os.path.normpath(path), Path.home()
+    # The user's shell has put this machine's home folder in place of `~`.
+    if Path(plain).is_relative_to(home) and not Path(plain).is_relative_to(config.root):
+        plain = f"~/{Path(plain).relative_to(home)}"
+    inner = plain.removeprefix("~/")
+    leaves_home = path.startswith("~/") and inner == plain
+    if not path or plain == "~" or leaves_home or not (plain == "." or files.is_plain(inner)):
         raise UsageError(
-            f"`{path}` is not inside the project's folder on the nodes.",
-            "Give a path that starts there, such as `checkpoints`.",
+            f"`{path}` is not inside the project's folder or the home folder on the nodes.",
+            "Give a path that starts there, such as `checkpoints` or `~/checkpoints`.",
         )
-    if plain != "." and not is_safe(plain):
+    if plain != "." and not is_safe(inner):
         raise UsageError(f"`{path}` is never fetched.", "`rankdeck exec` can show it, or copy it elsewhere.")
     return plain
 

@@ -87,6 +87,8 @@ def _show_all(results: dict[str, "Fetched | RankdeckError | None"], prefix: str 
 def _show(node: str, result: "Fetched") -> None:
     if result.written:
         output.data(f"{node}: {plural(result.written, 'file')} ({size(result.size)}) fetched into {result.folder}")
+    elif result.copies and result.found == result.copies:
+        output.data(f"{node}: has only copies of shared files, which come from another node")
     elif result.missed or result.found == len(result.links):
         output.data(f"{node}: nothing fetched" if result.missed else f"{node}: nothing to fetch")
     else:

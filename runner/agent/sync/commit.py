@@ -92,7 +92,7 @@ class Mover:
                 return
             os.unlink(self._full(path))
             self.removed += 1
-        del self._plan.known[path]
+        self._plan.known.pop(path, None)
 
     def _forget_bytecode(self, paths: list[str]) -> None:
         modules: dict[str, set[str]] = {}

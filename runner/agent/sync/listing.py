@@ -9,6 +9,8 @@ from .files import STORE, is_plain
 
 EVERYTHING = "."
 """In `kept`, it means that nothing is ever removed."""
+SET_ASIDE = ".."
+"""In `kept`, it means that what would be removed goes to the backups instead."""
 DAMAGED = (zlib.error, ValueError, TypeError)
 """What `unpack` raises for bytes that `pack` did not make."""
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from . import files
 from .files import FOLDER, LINK
-from .listing import EVERYTHING, ListedFile, Listing
+from .listing import EVERYTHING, SET_ASIDE, ListedFile, Listing
 from .store import Known
 
 Reason = Literal["edited", "foreign", "in-the-way", "deleted", "unsteady", "missing"]
@@ -49,6 +49,8 @@ class SyncPlan:
         for path in manifest.keys() - wanted:
             if EVERYTHING not in kept and not files.within(path, kept):
                 self._retire(path, files.within(path, ignored))
+        if SET_ASIDE in kept:
+            self.displaced |= {path for path in self.removals if self.known[path].content != FOLDER}
         for entry in listing.entries:
             self._provide(entry)
         for link in self._linked.keys() & self.displaced:

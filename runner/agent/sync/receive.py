@@ -160,9 +160,8 @@ def _assess(store: Store, version: str, packed: bytes | None, overwrite: bool) -
         if (updated := Manifest(plan.known, version, plan.whole)) != manifest:
             store.write_manifest(updated)
         return _done(plan), None
-    wanted = session.intake.shortfall(
-        plan.copies(), _MAKE_ROOM_FOR_INPUT if listing.EVERYTHING in session.listing.kept else MAKE_ROOM
-    )
+    is_input = listing.EVERYTHING in session.listing.kept or listing.SET_ASIDE in session.listing.kept
+    wanted = session.intake.shortfall(plan.copies(), _MAKE_ROOM_FOR_INPUT if is_input else MAKE_ROOM)
     if plan.known != manifest.files:
         # What was adopted need not be read again. What is spared stays as it was, for `finish` to report.
         store.write_manifest(Manifest(plan.known | {path: manifest.files[path] for path in plan.spared}))

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from rankdeck.runner.agent.base import places
 from rankdeck.runner.agent.sync.inputs import CACHE_VARIABLES, for_container, resolve
 from rankdeck.runner.config import Job, Node
 from rankdeck.runner.reporting import Progress
@@ -31,7 +32,7 @@ def launch(unconnected, monkeypatch):
     return launch
 
 
-async def test_ignored_files_are_sent_once_never_removed_and_not_pulled(unconnected, launch):
+async def test_ignored_files_are_sent_once_set_aside_when_deleted_and_not_pulled(unconnected, launch):
     site = unconnected
     site.project.write(files := {".gitignore": "*.bin", "data/a.bin": "1", "data/in/b.bin": "2", "c.bin": "3"})
     assert await launch("data", "c.bin") == []
@@ -46,6 +47,8 @@ async def test_ignored_files_are_sent_once_never_removed_and_not_pulled(unconnec
     (site.project / "data/a.bin").unlink()
     site.project.write({"data/in/b.bin": "22"})
     await launch("data", "c.bin")
+    (backup,) = places.inputs_folder().glob("*/backups/*/a.bin")
+    assert backup.read_text() == files.pop("data/a.bin")
     shutil.rmtree(site.project / "data")
     assert await launch("data") == await launch() == []
     assert site.node.read() == files | {"data/in/b.bin": "22", "data/made": "4"}

@@ -123,7 +123,7 @@ async def test_an_open_log_comes_as_far_as_it_was_written(site):
 
 
 async def test_bad_paths_and_destinations_are_refused(site):
-    for path in ("..", "/etc", "a/../../b", "", "~/x", ".git/config"):
+    for path in ("..", "/etc", "a/../../b", "", "~", "~/../x", ".git/config"):
         with pytest.raises(UsageError):
             await site.pull(path)
     site.project.write({"a/model.py": "", "file": ""})
