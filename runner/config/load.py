@@ -81,6 +81,7 @@ JOB_KEYS: Readers = {
     "on_finish": values.text,
     "on_event": values.text,
     "shared": values.shared,
+    "resume": values.resume,
     "inputs": values.inputs,
     "gpu_memory": values.memory,
     "compress": values.one_of(get_args(Compression)),
@@ -257,6 +258,8 @@ def _job(name: str, settings: dict[str, Any], nodes: Mapping[str, Node], root: P
         raise Invalid(f"`jobs.{name}.nodes` is empty or repeats a node", "Name each node once.")
     if (job.min_nodes or 0) > len(job.nodes):
         raise Invalid(f"`jobs.{name}.min_nodes` exceeds the job's nodes", f"Write at most {len(job.nodes)}.")
+    if job.resume and not job.shared:
+        raise Invalid(f"`jobs.{name}.resume` needs `shared`", 'Name where the script saves, such as shared = ["out/"].')
     for written, read in itertools.product(job.shared, job.inputs):
         if within(written, [read]) or within(read, [written]):
             raise Invalid(

@@ -86,6 +86,7 @@ class Job:
     on_finish: str | None = None
     on_event: str | None = None
     shared: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     gpu_memory: int | None = None
     compress: Compression | None = None

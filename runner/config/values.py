@@ -152,10 +152,10 @@ def one_of(choices: Sequence[str]) -> Callable[[object], str]:
 def shared(value: object) -> tuple[str, ...]:
     places = [_file_or_folder(written) for written in texts(value)]
     for written, place in zip(texts(value), places, strict=True):
-        if written.startswith(("/", "~", HUB)) or ".." in written.split("/"):
+        if written.removeprefix("~/").startswith(("/", "~", HUB)) or ".." in written.split("/"):
             raise Invalid(
-                f"names `{written}`, which is outside the project's folder",
-                'Have the script save inside that folder, and write the path from there: "out/".',
+                f"names `{written}`, which is outside the project's folder and the home folder",
+                'Write the path from one of those: "out/" or "~/checkpoints/".',
             )
         if not NEVER.isdisjoint(place.split("/")):
             raise Invalid(f"names `{written}`, which is never copied", 'Name where the script saves, such as "out/".')
@@ -221,6 +221,16 @@ def command(value: object) -> tuple[str, ...]:
         if name not in PLACEHOLDERS and name.lower() in PLACEHOLDERS:
             raise Invalid(f"uses {{{{{name}}}}}", f"Write {{{{{name.lower()}}}}}.")
     return tuple(words)
+
+
+def resume(value: object) -> tuple[str, ...]:
+    if not value:
+        raise Invalid("is empty", 'Write it like "--resume {{checkpoint}}".')
+    words = command(value)
+    for name in re.findall(r"\{\{\s*\w+\s*\}\}", " ".join(words)):
+        if name[2:-2] not in ("checkpoint", *PLACEHOLDERS):
+            raise Invalid(f"uses {name}", "Write {{checkpoint}} for the newest checkpoint's path.")
+    return words
 
 
 def keymap(value: object) -> dict[str, str]:

@@ -30,7 +30,8 @@ def refuse_shared_clash(cluster: Cluster, spec: RunSpec) -> None:
     workdirs = {(node.name, node.workdir) for node in spec.nodes}
     for run in runs(cluster):
         for record in (seen.record for seen in run.current if seen.live and run.id != spec.id):
-            if (record.node, record.workdir) in workdirs and overlap(record.shared, spec.shared):
+            in_home = [path for path in record.shared if path.startswith("~/") and record.node in spec.names]
+            if overlap(record.shared if (record.node, record.workdir) in workdirs else in_home, spec.shared):
                 raise RankdeckError(
                     f"{run.job} is running, and its `shared` paths overlap those of {spec.job}.",
                     f"Give each job paths of its own, or `rankdeck stop {run.job}`.",

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import getpass
+import json
 import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import asyncssh
 
+from ..agent.machine.facts.resuming import resume_words
 from ..agent.tunnel import key_lines
 from ..config import FILE_NAME, Config, load_config
 from ..config.target import parse_target
@@ -102,7 +104,11 @@ async def _first_command(request: NewNode, root: Path) -> tuple[str | None, str]
         return request.command, ""
     scripts = training_scripts(root)
     chosen = await request.choose_script(scripts) if request.choose_script and len(scripts) > 1 else None
-    return first_command([chosen] if chosen else scripts)
+    command, why = first_command(scripts := [chosen] if chosen else scripts)
+    if len(scripts) == 1 and (words := resume_words(root, scripts)):
+        why += "\nIt resumes only when told to. To survive a crash, name where it saves and add to the job:\n"
+        why += f'  shared = ["out/"]\n  resume = {json.dumps(words)}'
+    return command, why
 
 
 def _check(request: NewNode, existing: Config | None) -> None:

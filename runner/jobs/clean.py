@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..agent.runs import clean
+from ..agent.runs import clean, saves
 from ..agent.sync import frozen
 from ..errors import RankdeckError, UsageError
 from ..nodes.cluster import Cluster
@@ -64,6 +64,21 @@ async def measure(cluster: Cluster, runs: Sequence[Run]) -> list[Usage]:
         unpulled = tuple(node for node, part in parts.items() if part.unpulled)
         usages.append(Usage(run, {node: part.size for node, part in parts.items()}, unpulled))
     return usages
+
+
+async def measure_saves(cluster: Cluster) -> dict[str, saves.Kept]:
+    """What each reachable node's workdir keeps beside its newest saves. Nodes that share one count once."""
+    online = (name for name, node in reversed(cluster.nodes.items()) if node.online)
+    nodes = [*{(cluster.machine(name).identity, cluster.machine(name).workdir): name for name in online}.values()][::-1]
+    answers = await gather_or_cancel(cluster.agent(n).call(saves.measure, cluster.config.workdir(n)) for n in nodes)
+    return {node: kept for node, kept in zip(nodes, answers, strict=True) if kept.saves or kept.set_aside}
+
+
+async def free_saves(cluster: Cluster, nodes: Sequence[str]) -> None:
+    for run in merged.runs(cluster):
+        if run.live and run.settings.shared and not run.settings.queued:
+            raise RankdeckError(f"{run.job} is running, and may need its earlier saves.", "Nothing was removed.")
+    await gather_or_cancel(cluster.agent(node).call(saves.free, cluster.config.workdir(node)) for node in nodes)
 
 
 def kept_with_sweep(cluster: Cluster, runs: Sequence[Run]) -> list[str]:

@@ -38,10 +38,12 @@ async def start(
     args: Sequence[str] = (),
     force: bool = False,
     name: str | None = None,
+    fresh: bool = False,
 ) -> str:
     """Launch `job`, on `nodes` in place of its own if given, and return the run's id once it has the Go.
 
-    If it fails or is cancelled before that, nothing is left on any node.
+    With `fresh` its shared paths are set aside first. If it fails or is cancelled before that, nothing is left
+    on any node.
     """
     chosen = () if nodes is None else cluster.config.select(nodes)
     report(Progress("Connecting"))
@@ -50,7 +52,8 @@ async def start(
     # Another node of the project may be running this job, but a dead one must not hold up the launch.
     await cluster.await_first_contact(timeout=1)
     guards.refuse_second_run(cluster, job)
-    spec = dataclasses.replace(await job_spec(cluster, job, chosen or job.nodes, args), chosen=chosen, label=label)
+    spec = await job_spec(cluster, job, chosen or job.nodes, args)
+    spec = dataclasses.replace(spec, chosen=chosen, label=label, fresh=fresh)
     await _Launch(cluster, job, spec, report, force).perform(None)
     return spec.id
 

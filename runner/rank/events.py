@@ -8,13 +8,14 @@ import json
 import os
 import time
 
-_writing = _thread.allocate_lock()
+# Re-entrant, as a signal handler that saves may interrupt a message.
+_writing = _thread.RLock()
 
 
 def _renew_lock() -> None:
     """A forked child may have inherited the lock while another thread held it."""
     global _writing
-    _writing = _thread.allocate_lock()
+    _writing = _thread.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)
@@ -31,7 +32,7 @@ def open_pipe(path: str) -> int:
     return descriptor
 
 
-def tell(path: str, event: str, **details: object) -> None:
+def tell(path: str, event: str, /, **details: object) -> None:
     details.update(event=event, at=time.clock_gettime(time.CLOCK_BOOTTIME))
     # Opened anew each time, since a script may close descriptors that it does not know.
     with _writing, contextlib.suppress(OSError), open(open_pipe(path), "wb") as pipe:

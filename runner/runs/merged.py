@@ -74,6 +74,33 @@ class SaveView:
 
 
 @dataclass(frozen=True)
+class KeptSave:
+    """A save that a run can go on from. `kept` is the reason for keeping it, unless it is the newest."""
+
+    number: int
+    step: int | None
+    time: float
+    bytes: int
+    holders: tuple[str, ...]
+    kept: str | None
+
+    @property
+    def why(self) -> str:
+        return _WHY_KEPT.get(self.kept or "", "the newest")
+
+
+_WHY_KEPT = {
+    "previous": "the one before",
+    "finite-loss": "before the last printed loss",
+    "earlier-run": "an earlier run's last",
+    "maybe-not-resumed": "an attempt may not have resumed from it",
+    "set-back": "the newest before going back",
+    "not-resumed": "an attempt did not resume from it",
+    "before-nan": "the last before the loss went NaN",
+}
+
+
+@dataclass(frozen=True)
 class Run:
     """One run. `reports` cover all generations of keepers; `current` those of the one that trains, or last did.
 
@@ -136,6 +163,19 @@ class Run:
         return (
             SaveView(newest, tuple(record.node for record in records if record.saved_at == newest)) if newest else None
         )
+
+    @property
+    def saves(self) -> list[KeptSave]:
+        """Newest first, as the nodes last reported them."""
+        held: dict[tuple[int, float], KeptSave] = {}
+        for record in (seen.record for seen in self.current):
+            for save in record.saves:
+                known = held.get(key := (save.number, save.time))
+                holders, kept = (*(known.holders if known else ()), record.node), (known and known.kept) or save.kept
+                held[key] = KeptSave(save.number, save.step, save.time, save.bytes, holders, kept)
+        ordered = [held[key] for key in sorted(held, reverse=True)]
+        # A node that is behind takes an earlier one for the newest.
+        return [*ordered[:1], *(dataclasses.replace(save, kept=save.kept or "previous") for save in ordered[1:])]
 
     @property
     def ended(self) -> float | None:

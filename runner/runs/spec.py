@@ -48,6 +48,7 @@ def build_spec(
         on_finish=job.on_finish,
         on_event=job.on_event,
         shared=job.shared,
+        resume=job.resume,
         inputs=job.inputs,
         warm=job.warm,
         gpu_memory=job.gpu_memory,

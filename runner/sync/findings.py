@@ -3,7 +3,7 @@
 import collections
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..agent.sync.plan import Reason
@@ -93,6 +93,15 @@ def shared_stays_here(root: Path, shared: Iterable[str]) -> list[Finding]:
             fix="To resume from it, copy it into one node's workdir with scp.",
         )
     ]
+
+
+def code_in_shared(node: str | None, paths: Sequence[str]) -> list[Finding]:
+    if not paths:
+        return []
+    summary = f"{_and_more(paths[0], len(paths))} lies under a `shared` path, which is never sent from this machine."
+    fix = "Move it out of that path, or make `shared` name only where the script saves.\n"
+    fix += "If an earlier run wrote it, delete it here or list it in .gitignore."
+    return [Finding("code-in-shared", "error", node, summary, "The run would not use this machine's version.", fix)]
 
 
 def dangling_links(node: str, dangling: Mapping[str, str]) -> list[Finding]:

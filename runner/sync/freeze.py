@@ -16,9 +16,10 @@ from ..nodes import ownership
 from ..nodes.cluster import Cluster
 from ..reporting import Progress, Report
 from ..tasks import gather_or_cancel
+from .findings import code_in_shared
 from .inputs import list_input, send_inputs
 from .project import Project
-from .push import identify
+from .push import identify, unsent_code
 from .relay import relay
 from .transfer import Transfer
 
@@ -29,6 +30,8 @@ async def freeze(cluster: Cluster, job: Job, project: Project, nodes: Sequence[s
     The inputs that lie in the project are frozen with it. The others are sent as for any run. `run` is the id of the
     first run that will use the code.
     """
+    if unsent := code_in_shared(None, await unsent_code(cluster.config, project)):
+        raise RankdeckError(f"{job.name} was not queued.", findings=unsent)
     config, inside = cluster.config, await _send_outer_inputs(cluster, job, nodes, report)
     transfer = Transfer(project, "the project", report, overwrite=False, warns_of_size=True)
     entries = (await transfer.read(path for path in project.found if not files.within(path, inside))).entries

@@ -3,9 +3,10 @@
 import functools
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from ..agent.model.file_names import is_checkpoint, series
 from ..agent.sync import files
 from ..config import Config
 from ..config.ignore import Patterns, read_lines
@@ -15,6 +16,7 @@ LEAVE_IT_OUT = "list it in .gitignore or in the job's `exclude`"
 _SENT, _KEPT, _IGNORED = "sent", "kept", "ignored"
 # After `python -m venv .`, the project itself is the environment.
 _VENV_PARTS = {"pyvenv.cfg", "bin", "include", "lib", "lib64", "share"}
+_CODE = (".py", ".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".gin")
 _TRAVELLING = (stat.S_IFREG, stat.S_IFLNK)
 
 
@@ -77,6 +79,25 @@ class Project(Tree):
                 if unsent and not files.within(target, self._provided) and not files.within(path, self._provided):
                     links[path] = target
         return links
+
+    def code_in_shared(self, named: Collection[str]) -> list[str]:
+        """The Python and settings files under the `shared` paths that are the user's, and not a run's output.
+
+        Those are the ones that a command has `named`, and those that are neither ignored nor beside a checkpoint.
+        """
+        gitignore = Path(self.root, ".gitignore")
+        gitignores = (Patterns(read_lines(gitignore.read_bytes())),) if gitignore.is_file() else ()
+        found = {path for path in map(os.path.normpath, named) if files.within(path, self.shared)}
+        for root in self.shared:
+            for folder, inner, names in os.walk(f"{self.root}/{root}"):
+                base = os.path.relpath(folder, self.root)
+                is_output = any(map(is_checkpoint, names))
+                inner[:] = [name for name in inner if series(name) == name and not name.startswith(".")]
+                if self._judge(base, True, gitignores) != _SENT:
+                    inner[:] = names = []
+                paths = (f"{base}/{name}" for name in names if name.endswith(".py") or not is_output)
+                found.update(path for path in paths if self._judge(path, False, gitignores) == _SENT)
+        return sorted(path for path in found if path.endswith(_CODE) and os.path.isfile(f"{self.root}/{path}"))
 
     def _walk(self, base: str, gitignores: tuple[Patterns, ...]) -> None:
         with os.scandir(f"{self.root}/{base}") as scan:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..agent.machine.facts.paths import path_facts
 from ..agent.sync import files, receive
 from ..agent.sync.inputs import Place
 from ..agent.sync.receive import Status
@@ -80,6 +81,11 @@ def uses_project_folder(config: Config, node: str) -> bool:
     return config.nodes[node].local and os.path.realpath(config.workdir(node)) == os.path.realpath(config.root)
 
 
+async def unsent_code(config: Config, project: Project) -> list[str]:
+    named = [word.rpartition("=")[2] for job in config.jobs.values() for word in job.command]
+    return await asyncio.to_thread(project.code_in_shared, named) if project.shared else []
+
+
 async def identify(config: Config, report: Report) -> list[str]:
     """Note in the project's folder who it is, and return the marks for the nodes to keep."""
     if not ownership.is_on_disk(config):
@@ -112,6 +118,7 @@ class _Sync:
         self._receivers = {node: asyncio.Event() for node in self._apart if cluster.config.nodes[node].sync}
         self._folders: dict[tuple[str, str], tuple[str, asyncio.Task[Status]]] = {}
         self._transfer = Transfer(project, "the project", report, overwrite, warns_of_size=True)
+        self._unsent: list[str] = []
         self.result = SyncResult()
 
     async def __aenter__(self) -> "_Sync":
@@ -121,6 +128,7 @@ class _Sync:
         config = self._cluster.config
         # A local node holds the `shared` paths, and its keeper passes them on.
         if self._receivers and not any(uses_project_folder(config, node) for node in config.nodes):
+            self._unsent = await unsent_code(config, self._project)
             for finding in findings.shared_stays_here(config.root, self._project.shared):
                 self._report(finding)
         return self
@@ -163,6 +171,7 @@ class _Sync:
             self.result.outcomes[node] = _outcome(status)
             self.result.findings += findings.left_alone(node, status) + findings.spared(node, status)
             await self._check_links(node)
+            await self._check_unsent(node)
         else:
             self.result.outcomes[node] = "gets nothing (sync = false)"
             self.result.findings += findings.not_synced(node, status)
@@ -173,6 +182,12 @@ class _Sync:
             absent = set(await self._cluster.agent(node).call(receive.missing, workdir, list(links.values())))
             dangling = {link: target for link, target in links.items() if target in absent}
             self.result.findings += findings.dangling_links(node, dangling)
+
+    async def _check_unsent(self, node: str) -> None:
+        if paths := tuple(self._unsent):
+            here = await asyncio.to_thread(path_facts, self._project.root, paths)
+            there = await self._cluster.agent(node).call(path_facts, self._cluster.machine(node).workdir, paths)
+            self.result.findings += findings.code_in_shared(node, [p for p in paths if here.get(p) != there.get(p)])
 
     async def _compare(self, node: str, contents: Contents) -> Status:
         config, packed = self._cluster.config, await asyncio.to_thread(lambda: contents.packed_sources)

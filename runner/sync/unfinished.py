@@ -2,7 +2,7 @@
 
 import hashlib
 
-from ..agent.machine.facts.paths import CHECKPOINT_SUFFIXES
+from ..agent.model.file_names import CHECKPOINT_SUFFIXES
 from ..agent.sync import files
 from ..agent.sync.outputs import Flaw
 from ..agent.sync.plan import SyncPlan, Write

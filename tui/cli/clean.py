@@ -29,6 +29,9 @@ def clean(
     state: Annotated[
         list[str] | None, typer.Option("--state", metavar="A,B", help=f"Only these of {', '.join(_ENDED)}.")
     ] = None,
+    saves: Annotated[
+        bool, typer.Option("--saves", help="In place of runs: earlier saves, and files that were set aside.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Do not ask, even for output that was never pulled.")
@@ -42,6 +45,8 @@ def clean(
 
     if not dry_run:
         common.require_writable()
+    if saves and (names or state or older_than):
+        raise UsageError("--saves removes no run, so it takes none.", "A queued run's saves go with that run.")
     states = [word.strip() for each in state or () for word in each.split(",")]
     if wrong := [word for word in states if word not in _ENDED]:
         raise UsageError(f"`{wrong[0]}` is not the state of an ended run.", f"Choose from: {', '.join(_ENDED)}.")
@@ -49,6 +54,9 @@ def clean(
 
     async def work(cluster: "Cluster") -> list[str]:
         await gather_runs(cluster)
+        if saves:
+            await _clean_saves(cluster, dry_run, yes)
+            return run_fields.unreachable(cluster)
         if not dry_run:
             await drop_outdated(cluster)
         runs = _removable(cluster, await gather_runs(cluster), names)
@@ -58,15 +66,33 @@ def clean(
             _show(usages)
             if listed := cleaning.kept_with_sweep(cluster, runs):
                 output.note(f"The record and log of {plural(len(listed), 'run')} stay until the whole sweep goes.")
-            if not dry_run and (yes or await _agrees(usages)):
+            what = f"{plural(len(usages), 'run')} ({size(sum(usage.size for usage in usages))})"
+            if not dry_run and (yes or await _agrees(what)):
                 output.note(
                     f"Removed {plural(len(runs), 'run')}; {size(await cleaning.remove(cluster, usages))} freed."
                 )
         else:
             output.note("There is no such ended run." if names or states or older_than else "There is no ended run.")
+        if not (names or states or older_than) and (kept := await cleaning.measure_saves(cluster)):
+            amounts = ", ".join(f"{size(each.in_saves + each.set_aside)} on {node}" for node, each in kept.items())
+            output.note(f"Earlier saves and files set aside take {amounts}. `rankdeck clean --saves` frees them.")
         return run_fields.unreachable(cluster)
 
     run_fields.exit_if_unreachable(common.connected(common.load(config), work, history=None))
+
+
+async def _clean_saves(cluster: "Cluster", dry_run: bool, yes: bool) -> None:
+    from ...runner.jobs.clean import free_saves, measure_saves
+
+    if not (kept := await measure_saves(cluster)):
+        output.note("No node keeps an earlier save, or files that were set aside.")
+        return
+    rows = [(node, str(each.saves), size(each.in_saves), size(each.set_aside)) for node, each in kept.items()]
+    output.table(("NODE", "EARLIER SAVES", "THEY TAKE", "IN .rankdeck/kept"), rows)
+    total = size(sum(each.in_saves + each.set_aside for each in kept.values()))
+    if not dry_run and (yes or await _agrees(f"these ({total})")):
+        await free_saves(cluster, list(kept))
+        output.note(f"{total} freed. The newest save stays.")
 
 
 def _removable(cluster: "Cluster", known: list["Run"], names: list[str] | None) -> list["Run"]:
@@ -103,11 +129,10 @@ def _show(usages: list["Usage"]) -> None:
         output.note(f"The output of {plural(len(unpulled), 'run')} was never pulled, and goes with it. {fetch}.")
 
 
-async def _agrees(usages: list["Usage"]) -> bool:
+async def _agrees(what: str) -> bool:
     from .prompts import ask, terminal_prompter
 
     if not terminal_prompter():
         output.note("Nothing was removed: there is no terminal to ask on. Pass --yes to remove these.")
         return False
-    question = f"Remove {plural(len(usages), 'run')} ({size(sum(usage.size for usage in usages))}) for good? [y/N] "
-    return (await ask(question)).strip().lower() in ("y", "yes")
+    return (await ask(f"Remove {what} for good? [y/N] ")).strip().lower() in ("y", "yes")

@@ -28,6 +28,9 @@ def run(
     nodes: common.NodesOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each node's command and environment.")] = False,
     force: common.ForceOption = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Set the job's shared paths aside on every node first.")
+    ] = False,
     name: Annotated[str | None, typer.Option("--name", metavar="TEXT", help="A name to know the run by.")] = None,
     queue: Annotated[bool, typer.Option("--queue", help="Freeze the code, and start when the GPUs are free.")] = False,
     after: Annotated[
@@ -57,6 +60,11 @@ def run(
     if dry_run and json:
         raise UsageError("--dry-run starts no run that --json could print.", "Leave one of them out.")
     follows = after is not None or origin is not None
+    is_queued = bool(queue or first or sweep or spread or follows)
+    if fresh and is_queued:
+        raise UsageError("A queued run has a folder of its own, so --fresh has nothing to set aside.", "Leave it out.")
+    if fresh and not job.shared:
+        raise UsageError(f"--fresh sets `shared` paths aside, and {job.name} has none.", "Leave it out.")
     from ...runner.jobs.sweep import combinations
 
     settings = combinations(sweep or ())
@@ -68,14 +76,14 @@ def run(
     from .tunnel_offer import offering_tunnel
 
     async def start(cluster: "Cluster") -> str:
-        if queue or first or sweep or spread or follows:
+        if is_queued:
             from ...runner.jobs.enqueue import QueueOptions, enqueue
 
             options = QueueOptions(name, tuple(sweep or ()), spread, at_once, first, after, origin)
             return await enqueue(cluster, job, output.report, options, chosen, args, force)
         from ...runner.jobs.launch import start
 
-        return await start(cluster, job, output.report, chosen, args, force, name)
+        return await start(cluster, job, output.report, chosen, args, force, name, fresh)
 
     async def work(cluster: "Cluster") -> int:
         return await offering_tunnel(cluster, lambda: launch(cluster, start(cluster), detach, json))

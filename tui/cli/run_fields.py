@@ -41,6 +41,7 @@ def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "timing": progress.profile and progress.profile.timing,
         "advice": progress.profile and progress.profile.advice,
         "save": run.save,
+        "saves": run.saves,
         "findings": run.findings,
     }
 

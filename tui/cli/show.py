@@ -3,6 +3,7 @@
 import shlex
 from typing import TYPE_CHECKING
 
+from ...runner.text import size
 from . import common, output, run_fields
 
 if TYPE_CHECKING:
@@ -31,9 +32,27 @@ def show(run: common.RunArgument = None, config: common.ConfigOption = None, jso
     for name, value in _facts(found, progress):
         if value:
             output.data(f"{name:<11}{value}".replace("\n", " "))
+    if found.saves:
+        _show_saves(found)
     if progress.profile:
         _show_profile(progress.profile)
     output.findings(found.findings)
+
+
+def _show_saves(run: "Run") -> None:
+    rows = (
+        (
+            str(s.number),
+            str(s.step or output.UNKNOWN),
+            run_fields.when(s.time),
+            size(s.bytes),
+            ",".join(s.holders),
+            s.why,
+        )
+        for s in run.saves
+    )
+    output.data("")
+    output.table(("SAVE", "STEP", "TIME", "SIZE", "ON", "KEPT AS"), rows)
 
 
 def _show_profile(profile: "Profile") -> None:

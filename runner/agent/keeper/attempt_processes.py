@@ -21,6 +21,7 @@ from ..base import codec, places, processes
 from ..base.clock import uptime
 from ..base.environment import process_environment
 from ..machine import containers
+from ..model.file_names import is_checkpoint
 from ..model.layout import Placement, launcher_environment, runs_in_python
 from ..model.orders import Order
 from ..model.readings import RUN_MARKER
@@ -130,6 +131,9 @@ class AttemptProcesses:
             for root in self._spec.shared
             if os.path.islink(path := f"{node.workdir}/{root}") and os.path.isdir(path)
         ]
+        for place in (os.path.expanduser(root) for root in self._spec.shared if root.startswith("~/")):
+            os.makedirs(folder_of := os.path.dirname(place) if is_checkpoint(place) else place, exist_ok=True)
+            elsewhere.append(folder_of)
         shared = [node.workdir, str(folder.pipes), library, self._scratch, *mounts, *elsewhere]
         settings |= caches
         return containers.run_command(

@@ -153,9 +153,10 @@ class Attempts:
         if consensus.port:
             if state.attempt > 1 and leads:
                 context.log.note(f"attempt {state.attempt} starts on {', '.join(state.members)}")
-            current.start(
-                self.spec, place(self.spec, context.node, state.members, state.attempt, consensus.port), consensus.port
-            )
+            spec = self.sharing.for_attempt(self.spec) if self.sharing else self.spec
+            current.start(spec, place(spec, context.node, state.members, state.attempt, consensus.port), consensus.port)
+            if self.sharing:
+                self.sharing.listen_to(current.ranks)
             self.checkpoints.warn(state.members)
             self._enter("running")
             # On the side: with a data set in the folder it may take minutes, which a stop must not wait for.
@@ -204,7 +205,7 @@ class Attempts:
         if self._port:
             self._port.release()
         if self.sharing:
-            await self.sharing.ranks_ended(succeeded={rank.state.exit_code for rank in current.ranks} == {0})
+            await self.sharing.ranks_ended(len(current.ranks))
         elif current.ranks:
             await self.checkpoints.look()
         self._ended(current)

@@ -332,7 +332,8 @@ class Keeper:
         journal.update(phase=phase, launched=bool(state.first_attempt), outcome=state.outcome, hears=state.hears)
         journal.update(attempts_left=self.consensus.attempts_left)
         if self.attempts.sharing:
-            journal.update(saved_at=self.attempts.sharing.saved_at)
+            saves = self.attempts.sharing.saves
+            journal.update(saves=saves, saved_at=next((save.time for save in saves if not save.kept), None))
         if self._ended:
             journal.update(alerts=())
         elif current and current.torch:

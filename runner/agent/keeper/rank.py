@@ -15,8 +15,10 @@ from ..base import codec, processes
 from ..base.clock import uptime
 from ..model import logfile
 from ..model.record import IncidentKind, Rank, RankPhase
+from ..shared import script
 from .activity import Activity, out_of_memory_kills
 from .context import Failure, KeeperContext
+from .losses import LossWatch
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
 from .stalls import Pulse
@@ -24,6 +26,7 @@ from .stalls import Pulse
 MAX_DETAIL = 8000
 _FROZEN_AFTER = 1.5
 _MEASURE_EVERY = 2.0
+_LINES_FOR_LOSSES = 100
 _STACK_TIMEOUT = 3.0
 _STORED_EVENTS = ("times", "progress")
 """The events of `rank/reports.py`, which only the operator reads."""
@@ -55,6 +58,8 @@ class RankWatch:
         self.state = Rank(rank)
         self.process: psutil.Process | None = None
         self.frozen_since: float | None = None
+        self.script: script.Script | None = None
+        self.losses = LossWatch(context)
         self._context, self._store_port, pipes = context, store_port, context.folder.pipes
         self._pulse = Pulse(rank, context.node, place="not yet started by its launcher")
         self._lines, self._stack = LineSplitter(), bytearray()
@@ -78,6 +83,9 @@ class RankWatch:
     def restore_pipes(self) -> None:
         for pipe in self._pipes:
             pipe.restore()
+
+    def hear_events(self) -> None:
+        self._pipes[0].drain()
 
     def close(self) -> None:
         for pipe in self._pipes:
@@ -113,7 +121,7 @@ class RankWatch:
         if (phase, place) != (self.state.phase, self.state.breakpoint):
             self.state = dataclasses.replace(self.state, phase=phase, breakpoint=place)
         # A run stalls only when all its ranks are still, so this also excuses the peers that wait for it.
-        if place:
+        if place or (self.script and self.script.is_waiting):
             self._moved = now
         if now - self._measured > _MEASURE_EVERY:
             self._measured = now
@@ -151,11 +159,17 @@ class RankWatch:
 
     def _printed(self, data: bytes) -> None:
         self._moved = uptime()
-        self._context.log.add(self.state.rank, self._lines.feed(data))
+        self._context.log.add(self.state.rank, lines := self._lines.feed(data))
+        self.losses.read(b"\n".join(text for _, text in lines[-_LINES_FOR_LOSSES:]))
 
     def _hear(self, message: dict[str, Any]) -> None:
         if message.get("event") in _STORED_EVENTS:
             self._store(message)
+            return
+        if message.get("event") in script.EVENTS:
+            self._moved = uptime()
+            if self.script:
+                self.script.hear(self.state.rank, message)
             return
         event: RankEvent = codec.decode(RankEvent, message)
         self._moved, self._told_at = uptime(), event.at
@@ -205,6 +219,8 @@ class RankWatch:
 
     def _exited(self, code: int) -> None:
         ended = self._context.clock.now()
+        if self.script:
+            self.script.exited(self.state.rank, code)
         self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=ended, breakpoint="")
         before, after = self._memory_kills[0], out_of_memory_kills()
         if code == -signal.SIGKILL and before is not None and after != before:

@@ -2,29 +2,34 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import json
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..base import codec, processes
 from ..base.clock import uptime
+from ..machine.facts.resuming import resume_words
 from ..mesh import peers
 from ..mesh.channel import Channel
-from ..model.record import Notice
+from ..model.layout import runs_in_python
+from ..model.record import HeldSave, Notice
 from ..model.spec import RunSpec
 from ..shared.leader import Leader
 from ..shared.member import Member
 from ..shared.model import Answer, Call, CopyFailed, Save
+from ..shared.script import Script
 from ..shared.store import Store
-from ..shared.workdir import Workdir
+from ..shared.workdir import MAX_FILES, Upset, Workdir
 from .consensus import SILENCE, Consensus
 from .context import Failure, KeeperContext
+from .rank import RankWatch
 
 STOP_PATIENCE = 20.0
 """Seconds that a stop waits for the last save to be copied. The next launch does whatever is left."""
 _LOOK_INTERVAL = 0.25
-_LONGEST_PAUSE = 5.0
 _FAILED = "shared-copy-failed"
 
 
@@ -32,15 +37,18 @@ class Sharing:
     """`spec` gives the run's spec with the addresses, once those are known."""
 
     def __init__(self, context: KeeperContext, spec: Callable[[], RunSpec], consensus: Consensus, key: str) -> None:
-        self.saved_at: float | None = None
+        self.saves: tuple[HeldSave, ...] = ()
         self._context, self._spec, self._consensus, self._key = context, spec, consensus, key
         path, roots = Path(spec().node(context.node).workdir), spec().shared
         self._store = Store(path, roots, context.node, f"{spec().id}.{spec().generation}")
-        workdir = Workdir(path, roots, context.node, self._store, self._open_files)
-        self._member = Member(context.node, self._store, workdir, self._dial, self._adopted)
+        self._workdir = workdir = Workdir(path, roots, context.node, self._store, self._open_files)
+        script, is_opaque = Script(context.folder.pipes, workdir.is_own), not runs_in_python(spec())
+        self._member = Member(context.node, self._store, workdir, script, self._dial, self._changed, is_opaque)
         self._channels: dict[str, Channel] = {}
         self._leader: Leader | None = None
         self._deadline = float("inf")
+        # A keeper that takes the place of a dead one joins a generation that has begun.
+        self._has_trained = bool(consensus.state.first_attempt)
 
     async def serve(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], None]
@@ -58,21 +66,47 @@ class Sharing:
 
     async def align(self) -> bool:
         """As the first member, give all members the same contents before the attempt. False where that failed."""
-        self._leader = self._lead()
+        spec, self._leader, is_first = self._spec(), self._lead(), not self._has_trained
+        aligning = self._leader.align("opening", spec.fresh and is_first, spec.from_save if is_first else None)
         try:
-            return await self._unless(lambda: not self._consensus.state.in_attempt, self._leader.align("opening"))
+            return await self._unless(lambda: not self._consensus.state.in_attempt, aligning)
         except CopyFailed as failure:
             self._context.notify(notice := _failure_notice(failure))
             self._context.failed(Failure("launch", notice.text, notice.fix))
             return False
 
     def _lead(self) -> Leader:
-        state = self._consensus.state
-        return Leader(self._ask, state.attempt, state.members, int(self._spec().created), self._context.clock.now)
+        spec, state = self._spec(), self._consensus.state
+        return Leader(self._ask, spec.id, state.attempt, state.members, int(spec.created), self._context.clock.now)
+
+    def for_attempt(self, spec: RunSpec) -> RunSpec:
+        """`spec` with the shared paths in the ranks' variables, and with the `resume` words if the run has a save."""
+        save, words = self._store.save, list[str]()
+        if save.checkpoint and save.belongs_to(spec.id, self._consensus.state.attempt):
+            words = [word.replace("{{checkpoint}}", os.path.expanduser(save.checkpoint)) for word in spec.resume]
+        roots = {"RANKDECK_SHARED": json.dumps(self._workdir.roots)}
+        nodes = tuple(dataclasses.replace(node, env=node.env | roots) for node in spec.nodes)
+        if words:
+            self._context.log.note(f"resuming from save {save.number}: {' '.join(words)}")
+        return dataclasses.replace(spec, command=(*spec.command, *words), nodes=nodes)
+
+    def listen_to(self, ranks: Sequence[RankWatch]) -> None:
+        def drain() -> None:
+            for rank in ranks:
+                rank.hear_events()
+
+        def losses() -> tuple[int, bool]:
+            return sum(rank.losses.finite for rank in ranks), any(rank.losses.not_finite for rank in ranks)
+
+        self._has_trained = True
+        pipes, is_own = self._context.folder.pipes, self._workdir.is_own
+        self._member.script = Script(pipes, is_own, drain, losses)
+        self._member.ranks_are_gone.clear()
+        for rank in ranks:
+            rank.script = self._member.script
 
     async def follow(self) -> None:
         """Copy each finished save for as long as the ranks train. Runs until it is cancelled."""
-        self._member.ranks_are_gone.clear()
         self._context.retract(_FAILED)
         leader = self._leader if self._consensus.state.members[0] == self._context.node else None
         while leader:
@@ -84,17 +118,19 @@ class Sharing:
                 # By then, an attempt that is merely ending has cancelled this.
                 await asyncio.sleep(SILENCE)
                 self._context.notify(_failure_notice(failure))
-            await asyncio.sleep(min(max(_LOOK_INTERVAL, 5 * leader.seconds_to_look), _LONGEST_PAUSE))
+            if missed := leader.not_resumed:
+                leader.not_resumed = None
+                self._context.notify(
+                    await asyncio.to_thread(_not_resumed_notice, self._spec(), self._context.node, missed)
+                )
+            await asyncio.sleep(max(_LOOK_INTERVAL, 5 * leader.seconds_to_look))
 
     def attempt_is_ending(self) -> None:
         self._member.end_attempt(self._consensus.state.attempt)
         self._hang_up()
 
-    async def ranks_ended(self, succeeded: bool) -> None:
-        if succeeded:
-            with contextlib.suppress(OSError):
-                await self._member.on_disk(self._store.end_training)
-        self._member.ranks_are_gone.set()
+    async def ranks_ended(self, ranks: int) -> None:
+        await self._member.ranks_ended(ranks)
 
     def hurry(self, seconds: float) -> None:
         self._deadline = min(self._deadline, uptime() + seconds)
@@ -159,8 +195,9 @@ class Sharing:
         while True:
             try:
                 channel = self._channels[node] = self._channels.get(node) or await self._dial(node)
-                await channel.tell(call)
-                return codec.loads(Answer, await channel.receive())
+                # In a thread: with many files these take long enough to delay a heartbeat.
+                await channel.send(await asyncio.to_thread(codec.dumps, call))
+                return await asyncio.to_thread(codec.loads, Answer, await channel.receive())
             except OSError as error:
                 if broken := self._channels.pop(node, None):
                     broken.close()
@@ -179,19 +216,39 @@ class Sharing:
             paths |= processes.files_open_for_writing(process)
         return paths
 
-    def _adopted(self, save: Save, kept: list[Path]) -> None:
-        self.saved_at = save.time or None
-        if kept:
-            node, place = self._context.node, os.path.commonpath(kept)
-            text = f"files on {node} that were not part of the newest whole save were moved aside"
+    def _changed(self, saves: tuple[HeldSave, ...], upset: Upset) -> None:
+        node, notify = self._context.node, self._context.notify
+        if upset.aside:
+            place = os.path.commonpath(upset.aside)
+            text = f"files on {node} that are not part of the newest save were moved aside"
             self._context.log.note(f"{text}: {place}")
-            self._context.notify(
-                Notice("shared-kept-aside", node, text, place, "Delete them once you do not need them.")
-            )
-        self._context.changed()
+            if not upset.is_wanted:
+                notify(Notice("shared-kept-aside", node, text, place, "`rankdeck clean` lists and frees them."))
+        if upset.put_back:
+            text = f"files that were deleted on {node}, and not by a finished save, were put back"
+            fix = "To begin without them: rankdeck run --fresh\nTo free room: rankdeck clean"
+            self._context.log.note(f"{text}: {', '.join(upset.put_back[:5])}")
+            notify(Notice("shared-put-back", node, text, ", ".join(upset.put_back[:5]), fix))
+        if crowds := ", ".join(sorted(self._workdir.left_out)):
+            text = f"the shared paths on {node} hold over {MAX_FILES:,} files, so these are not copied: {crowds}"
+            notify(Notice("shared-too-many-files", node, text, fix="Keep them outside `shared`, or under `inputs`."))
+        if saves != self.saves or upset != Upset():
+            self.saves = saves
+            self._context.changed()
 
 
 def _failure_notice(failure: CopyFailed) -> Notice:
     text = f"the shared paths could not be copied on {failure.node}: {failure.reason}"
-    fix = f"A node needs room for them twice, and for one more save. Look at the disk and network of {failure.node}."
+    fix = f"Look at the disk and network of {failure.node}. `rankdeck clean` frees earlier saves."
     return Notice(_FAILED, failure.node, text, fix=fix)
+
+
+def _not_resumed_notice(spec: RunSpec, node: str, save: Save) -> Notice:
+    step = f" of step {save.step}" if save.step else ""
+    text = f"the script had save {save.number}{step}, and began again without it"
+    words = resume_words(Path(spec.node(node).workdir), spec.command) or "--YOUR-FLAG {{checkpoint}}"
+    fix = f"Add under [jobs.{spec.job}] in cluster.toml:\n  resume = {json.dumps(words)}"
+    if spec.resume:
+        fix = f"Check that the script resumes when it is given `{' '.join(spec.resume)}`."
+    fix += f"\nThe save is kept. Stop the run, then go on from it: rankdeck resume {spec.id} --save {save.number}"
+    return Notice("did-not-resume", None, text, f"It never opened {save.checkpoint}.", fix)

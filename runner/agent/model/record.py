@@ -96,6 +96,17 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class HeldSave:
+    """A save of the `shared` paths that a node holds whole. `kept` says why, unless it is the newest."""
+
+    number: int
+    step: int | None
+    time: float
+    bytes: int
+    kept: str | None = None
+
+
+@dataclass(frozen=True)
 class Waiting:
     """Why a queued run has not started. Runs with a lower `order` go first.
 
@@ -151,6 +162,7 @@ class Record:
     attempts_left: int = 0
     shared: tuple[str, ...] = ()
     saved_at: float | None = None
+    saves: tuple[HeldSave, ...] = ()
     hears: tuple[str, ...] = ()
     label: Label = field(default_factory=Label)
     gpu_memory: int | None = None

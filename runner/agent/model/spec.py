@@ -67,6 +67,8 @@ class RunSpec:
     `tunnel` is filled in with the nodes' addresses. `may_tunnel` is known sooner, in time for the launcher's start.
     A `queued` run goes through the nodes' queues, and each node's `workdir` is a folder of that run's own. It has no
     operator to give the Go, so `first_attempt` says which number its attempts start from.
+    `resume` are the words to append once the run has a save. The first attempt of this generation begins with empty
+    shared paths if it is `fresh`, or from the earlier save `from_save`.
     `imports` are the script's leading import statements, if the operator has the script.
     """
 
@@ -90,6 +92,9 @@ class RunSpec:
     on_finish: str | None = None
     on_event: str | None = None
     shared: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()
+    fresh: bool = False
+    from_save: int | None = None
     inputs: tuple[str, ...] = ()
     warm: bool = True
     imports: tuple[str, ...] | None = None

@@ -3,96 +3,183 @@
 import asyncio
 import dataclasses
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from ..model.file_names import may_hold_state
 from . import rules
-from .formats import is_checkpoint, is_log
-from .model import Answer, Call, Change, CopyFailed, File, Save, Stage
+from .finished import PATIENCE, Changes, Judge, Looks, holds_state
+from .model import Answer, Call, CopyFailed, File, Lessons, Save, Stage
 
 T = TypeVar("T")
 LARGE = 16 << 20
 """Bytes from which a file is sent early."""
+_READ_UNSEEN = (".safetensors", ".h5", ".hdf5")
+"""Python does not notice when these are opened."""
 
 
 class Leader:
-    """Leads one attempt. `epoch` is the operator's time at the launch, which puts a later run's saves ahead."""
+    """Leads one attempt of `run`. `epoch` is the operator's time at the launch, which puts a later run's saves ahead.
+
+    `not_resumed` is set to the run's save that this attempt had, once the ranks have begun without reading it.
+    """
 
     def __init__(
         self,
         ask: Callable[[str, Call], Awaitable[Answer]],
+        run: str,
         attempt: int,
         members: tuple[str, ...],
         epoch: int,
         clock: Callable[[], float],
     ) -> None:
-        self._ask, self._attempt, self._members, self._epoch, self._clock = (
-            ask,
-            attempt,
-            members,
-            epoch + attempt,
-            clock,
-        )
-        self._base = Save()
         self.seconds_to_look = 0.0
+        self.not_resumed: Save | None = None
+        self._ask, self._run, self._attempt, self._members, self._clock = ask, run, attempt, members, clock
+        self._epoch = epoch + attempt
+        self._base = Save()
+        self._start: Save | None = None
+        """The save that the attempt began with, until it is known what the ranks made of it."""
+        self._judge = Judge()
+        self._keep: dict[str, int] = {}
+        self._first_step = self._finite_losses = 0
+        self._nobody_waited = clock()
 
-    async def align(self, stage: Stage) -> None:
-        """Give all members the same contents: the newest save, with whatever was finished since."""
+    async def align(self, stage: Stage, fresh: bool = False, from_save: int | None = None) -> None:
+        """Give all members the same contents: the newest save, with whatever was finished since.
+
+        With `fresh` they are empty instead, and with `from_save` they are those of an earlier save.
+        """
         looks = await self._look(stage)
         self._epoch = max(self._epoch, self._base.version.epoch + 1)
-        changes = rules.between_attempts(self._base, looks, is_launch=stage == "opening" and self._attempt == 1)
-        files = await self._capture(changes, stage)
-        if files is None:
-            raise CopyFailed(self._members[0], "another program is writing to them")
-        by_ranks = stage == "closing" or any(look.interrupted for look in looks.values())
-        await self._spread(files, looks, stage, list(rules.disks(looks)), by_ranks)
+        disks = list(rules.disks(looks))
+        if fresh:
+            await _all(self._call(node, Call("set-aside"), stage) for node in disks)
+            await self._spread(self._in_place_of_base(Save(), looks), {}, looks, stage, disks)
+        else:
+            is_launch = stage == "opening" and self._attempt == 1
+            changes = await asyncio.to_thread(rules.between_attempts, self._base, looks, is_launch)
+            if (captured := await self._capture(changes, stage)) is None:
+                raise CopyFailed(self._members[0], "another program is writing to them")
+            await self._take(captured, looks, stage)
+        if from_save is not None and from_save != self._base.number:
+            self._keep["set-back"] = self._base.number
+            await self._go_back(from_save, await self._look(stage), stage)
         await _all(self._call(node, Call("finish"), stage) for node in self._members)
+        self._start = self._base if self._base.checkpoint else None
+
+    async def _go_back(self, number: int, looks: Looks, stage: Stage) -> None:
+        disks = rules.disks(looks)
+        holders = [node for node, look in disks.items() if number in look.held]
+        if not holders or not (save := (await self._call(holders[0], Call("describe", number=number), stage)).save):
+            raise CopyFailed(self._members[0], f"none of {', '.join(self._members)} holds save {number}")
+        await self._spread(self._in_place_of_base(save, looks), {}, looks, stage, list(disks), holders)
+
+    def _in_place_of_base(self, save: Save, looks: Looks) -> Save:
+        """`save` as the newest of all, so that a node that is away takes it too when it comes back."""
+        newest = rules.successor(self._base, self._epoch, secrets.token_hex(8), self._members)
+        save = dataclasses.replace(save, version=newest.version, ancestors=newest.ancestors, members=newest.members)
+        return dataclasses.replace(save, number=_next_number(looks), run=self._run)
 
     async def copy_finished_save(self) -> bool:
         """Take one look while the ranks train. True where they have saved, and all members now hold that."""
-        looks = await self._look("training")
+        looks, before = await self._look("training"), self._base
+        changes, loose = await asyncio.to_thread(rules.news, self._base, looks)
+        self._note_what_to_keep(looks, changes)
+        move = await asyncio.to_thread(self._judge.decide, self._base, changes, looks, self._clock())
         disks = rules.disks(looks)
-        closed = {p: c for p, c in rules.news(self._base, disks).items() if c.whole and not c.open and c.rewrites < 2}
+        if move.do == "take":
+            if (captured := await self._capture({**loose, **move.changes}, "training")) is not None:
+                self._judge.taken(self._clock())
+                await self._take(captured, looks, "training")
+            return self._base.number != before.number
+        if self._judge.question is not None:
+            return False
+        # Copied while the rest of the save is awaited, so that it is safe from the next one and can leave at once.
+        closed = {p: c for p, c in changes.items() if c.file and not c.open and c.whole is not False}
         await self._send_early(closed, list(disks))
-        changes = rules.while_training(self._base, looks)
-        if changes and (files := await self._capture(changes, "training")):
-            before = self._base.time
-            await self._spread(files, looks, "training", list(disks), by_ranks=True)
-            return self._base.time != before
-        # Copied while the rest of the save is awaited, so that it can leave as soon as that is over.
-        await self._capture(closed, "training")
+        if await self._capture(closed, "training") is not None and move.do == "ask":
+            await _all(self._call(node, Call("question"), "training") for node in self._members)
+            self._judge.question = move.changes
+            return False
         if behind := [node for node, look in disks.items() if look.version != self._base.version]:
-            await self._spread({}, looks, "training", behind, by_ranks=True)
+            await self._spread(self._base, {}, looks, "training", behind)
+        await self._release(looks, changes)
+        if move.stuck:
+            file = changes[move.stuck].file if move.stuck in changes else None
+            raise CopyFailed(
+                file.writer if file else self._members[0], f"{move.stuck} stays open, cut short or missing"
+            )
         return bool(behind)
 
-    async def _call(self, node: str, call: Call, stage: Stage) -> Answer:
-        answer = await self._ask(
-            node, dataclasses.replace(call, attempt=self._attempt, members=self._members, stage=stage)
+    async def _release(self, looks: Looks, changes: Changes) -> None:
+        """Let waiting ranks go on, if their files are in place or are not going to be."""
+        waiting = {path for look in looks.values() for path in look.ranks.waiting}
+        is_coming = changes and ("" in waiting or not waiting.isdisjoint(changes))
+        if not waiting or not is_coming or self._clock() - self._nobody_waited > 2 * PATIENCE:
+            self._nobody_waited = self._clock()
+            await _all(self._call(node, Call("release"), "training") for node in looks if looks[node].ranks.waiting)
+
+    def _note_what_to_keep(self, looks: Looks, changes: Changes) -> None:
+        ranks = [look.ranks for look in looks.values()]
+        has_clock = any(each.steps for each in ranks)
+        if (start := self._start) and (all(each.steps for each in ranks) or holds_state(changes)):
+            read, restored = rules.resumption(start, looks)
+            # Before the first step, a script may write its files anew and only then load the old ones.
+            if has_clock or read or self._base.number != start.number:
+                self._judge_start(start, read, restored or not has_clock, restored)
+        finite = sum(each.finite_losses for each in ranks)
+        if any(each.loss_is_nan for each in ranks):
+            if "finite-loss" in self._keep:
+                self._keep["before-nan"] = self._keep["finite-loss"]
+        elif finite > self._finite_losses:
+            self._keep["finite-loss"] = self._base.number
+        self._finite_losses = finite
+
+    def _judge_start(self, start: Save, read: bool, has_state: bool, restored: bool) -> None:
+        self._start = None
+        would_show = any(
+            may_hold_state(p) and f.has_contents and not p.endswith(_READ_UNSEEN) for p, f in start.files.items()
         )
-        if answer.problem:
+        if read or restored:
+            self._first_step = start.step or 0
+        if read and has_state:
+            return
+        if not start.belongs_to(self._run, self._attempt):
+            self._keep["earlier-run"] = start.number
+        elif read or restored or not would_show:
+            self._keep["maybe-not-resumed"] = start.number
+        else:
+            self._keep["not-resumed"], self.not_resumed = start.number, start
+
+    async def _call(self, node: str, call: Call, stage: Stage) -> Answer:
+        call = dataclasses.replace(call, attempt=self._attempt, members=self._members, stage=stage)
+        if (answer := await self._ask(node, call)).problem:
             raise CopyFailed(node, answer.problem)
         return answer
 
-    async def _look(self, stage: Stage) -> rules.Looks:
+    async def _look(self, stage: Stage) -> Looks:
         """Every member's look. The newest save that any holds becomes the base."""
         began = self._clock()
-        answers = await _all(self._call(node, Call("look"), stage) for node in self._members)
+        lessons = Lessons(self._first_step, {**self._keep}, tuple(self._judge.moving))
+        call = Call("look", lessons=lessons if stage == "training" or self._keep else None)
+        answers = await _all(self._call(node, call, stage) for node in self._members)
         self.seconds_to_look = self._clock() - began
         looks = {node: answer.look for node, answer in zip(self._members, answers, strict=True) if answer.look}
-        holder, newest = max(rules.disks(looks).items(), key=lambda item: item[1].version)
-        if newest.version != self._base.version:
+        holder = max((look.disk for look in looks.values()), key=lambda node: looks[node].version)
+        if looks[holder].version != self._base.version:
             self._base = (await self._call(holder, Call("describe"), stage)).save or Save()
         return looks
 
-    async def _send_early(self, closed: Mapping[str, Change], nodes: list[str]) -> None:
+    async def _send_early(self, closed: Changes, nodes: list[str]) -> None:
         """Keep the link busy while the writer captures the save: one peer begins to fetch its first large file."""
-        large = [(-c.waited, path, c.file) for path, c in closed.items() if c.file and c.file.size >= LARGE]
+        large = [(c.file.mtime, path, c.file) for path, c in closed.items() if c.file and c.file.size >= LARGE]
         if large and len(nodes) > 1:
             _, path, file = min(large)
             peer = next(node for node in nodes if node != file.writer)
             await self._call(peer, Call("fetch-early", files={path: file}), "training")
 
-    async def _capture(self, changes: Mapping[str, Change], stage: Stage) -> dict[str, File | None] | None:
+    async def _capture(self, changes: Changes, stage: Stage) -> Changes | None:
         """Have the writers copy `changes` into their stores. None where the ranks have begun another save."""
         wanted: dict[str, dict[str, File]] = {}
         for path, change in changes.items():
@@ -100,30 +187,36 @@ class Leader:
                 wanted.setdefault(change.file.writer, {})[path] = change.file
         answers = await _all(self._call(node, Call("capture", files=files), stage) for node, files in wanted.items())
         captured = {path: file for answer in answers for path, file in answer.files.items()}
-        parts = [path for path in captured if is_checkpoint(path)]
-        for path, change in changes.items():
-            # Of a file that is rewritten all the time any whole version will do, unless it must match another.
-            any_will_do = change.rewrites > 1 and path in captured and (path not in parts or len(parts) == 1)
-            if change.file and not (is_log(path) or any_will_do or change.file.looks_like(captured.get(path))):
-                return None
-        return {**{path: None for path, change in changes.items() if not change.file}, **captured}
+        if any(change.file != captured.get(path) for path, change in changes.items() if not change.loose):
+            return None
+        loose = {p: dataclasses.replace(c, file=captured[p]) for p, c in changes.items() if c.loose and p in captured}
+        return {path: change for path, change in changes.items() if not change.loose} | loose
+
+    async def _take(self, changes: Changes, looks: Looks, stage: Stage) -> None:
+        """Have all members adopt the base with `changes`, which have been captured."""
+        save = self._base
+        if changes:
+            first_step = self._first_step if stage == "training" else max(look.first_step for look in looks.values())
+            # What an earlier run left unsettled is not this run's to resume from.
+            run = "earlier" if stage == "opening" and self._attempt == 1 else self._run
+            save = rules.successor(save, self._epoch, secrets.token_hex(8), self._members)
+            arguments = save, changes, _next_number(looks), run, first_step, self._clock()
+            save = await asyncio.to_thread(rules.with_changes, *arguments)
+        await self._spread(save, changes, looks, stage, list(rules.disks(looks)))
 
     async def _spread(
-        self, files: Mapping[str, File | None], looks: rules.Looks, stage: Stage, nodes: list[str], by_ranks: bool
+        self, save: Save, changes: Changes, looks: Looks, stage: Stage, nodes: list[str], holders: Iterable[str] = ()
     ) -> None:
-        """Have `nodes` adopt the base with `files` changed. `by_ranks` says that the ranks made those changes."""
-        base = save = self._base
-        if files:
-            save = rules.next_save(base, files, self._members, self._epoch, self._clock(), secrets.token_hex(8))
-        holders = [node for node, look in rules.disks(looks).items() if look.version == base.version]
-        written = {node: sum(f.size + 1 for f in files.values() if f and f.writer == node) for node in nodes}
-        sources = [*(node for node in nodes if written[node]), *holders]
+        """Have `nodes` adopt `save`, which is the base with `changes`, or else has the files that `holders` have."""
+        files = {path: change.file for path, change in changes.items() if change.file}
+        written = {node: sum(file.size + 1 for file in files.values() if file.writer == node) for node in nodes}
+        current = (node for node, look in looks.items() if look.disk == node and look.version == self._base.version)
+        sources = [*(node for node in nodes if written[node]), *holders, *current]
 
         def own(node: str) -> dict[str, File]:
-            # Where several ranks wrote one file, all but one version are lost, as on a real shared disk.
-            also = {p: c.file for p, c in looks[node].changes.items() if c.file and files.get(p) and not is_log(p)}
-            mine = {path: file for path, file in files.items() if file and file.writer == node}
-            return (also if by_ranks and (stage == "training" or node in holders) else {}) | mine
+            """The node's files in the save, and its own versions of files that another node's went into it."""
+            rivals = {p: c.file for p, c in looks[node].changes.items() if c.file and p in files and not c.loose}
+            return rivals | {path: file for path, file in files.items() if file.writer == node}
 
         async def adopt(node: str, first: list[str]) -> None:
             call = Call("adopt", files=own(node), save=save, sources=tuple(dict.fromkeys([*first, *sources])))
@@ -153,3 +246,7 @@ async def _all(calls: Iterable[Awaitable[T]]) -> list[T]:
             raise result
         results.append(result)
     return results
+
+
+def _next_number(looks: Looks) -> int:
+    return 1 + max(number for look in looks.values() for number in look.held)

@@ -6,9 +6,10 @@ import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
+from ..base.files import whole_file
 from ..mesh.channel import Channel
 from .model import Call, File
-from .store import CHUNK, Store, whole_file
+from .store import CHUNK, Store
 
 _FLUSH_EVERY = 32 << 20
 
@@ -49,7 +50,7 @@ async def fetch(
 
 async def _receive(channel: Channel, blob: Path, size: int) -> None:
     """Raises EOFError where the other side does not have all of it."""
-    with whole_file(blob, blob.with_suffix(".arriving")) as copy:
+    with whole_file(blob) as copy:
         flushing: asyncio.Future[None] | None = None
         while chunk := await channel.receive(CHUNK):
             await asyncio.to_thread(copy.write, chunk)

@@ -7,11 +7,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ..base import codec
+from ..model.file_names import is_checkpoint, series
 from ..model.record import Notice
-from .formats import DCP_INDEX, series
 
 NOTICE = "checkpoint-not-shared"
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pth.tar", ".distcp", DCP_INDEX, "pytorch_model.bin")
 _FOREIGN = {"pyvenv.cfg", "conda-meta", ".rankdeck-output"}
 """Marks of an environment, and of the built-in trainer's output, which it passes on by itself."""
 _MAX_ENTRIES = 50_000
@@ -31,12 +30,17 @@ def written(workdir: Path, since: float, known: Kinds) -> Kinds:
         if _FOREIGN.intersection([*folders, *files]):
             folders[:] = files = []
         folders[:] = [name for name in folders if not name.startswith(".") and name != "pulled"]
-        for path in (Path(parent, name) for name in files if name.endswith(_SUFFIXES)):
+        for path in (Path(parent, name) for name in files if _is_checkpoint(name)):
             kind = series(name := str(path.relative_to(workdir)))
             with contextlib.suppress(OSError):
                 if kind not in found and len(found) < _MAX_KINDS and (kind in known or path.stat().st_mtime >= since):
                     found[kind] = known[kind] if kind in known and (workdir / known[kind]).exists() else name
     return found
+
+
+def _is_checkpoint(name: str) -> bool:
+    """Most .bin files are tokenised data."""
+    return is_checkpoint(name) and ("model" in name or not name.endswith(".bin"))
 
 
 def recall(memory: Path, workdir: Path) -> Kinds:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ...agent.machine.facts.paths import CHECKPOINT_SUFFIXES
+from ...agent.model.file_names import CHECKPOINT_SUFFIXES
 
 _WRITES = re.compile("save|out|export|log|cache")
 _LOADS = re.compile("resume|restore|pretrained|weights|(?<![a-z])(load|init)(?![a-z])")

@@ -8,7 +8,13 @@ from .late_imports import when_imported
 
 
 def install() -> None:
-    """Prepare the timing, and what the job asks for. Each hook is loaded once the script has imported what it needs."""
+    """Prepare the timing, the watch on saves, and what the job asks for.
+
+    Each hook is loaded once the script has imported what it needs.
+    """
+    from .saves import saves
+
+    saves.start(os.environ["RANKDECK_EVENTS"])
     when_imported("torch", _time_steps)
     if mode := os.environ.pop("RANKDECK_COMPRESS", None):
         when_imported("torch", lambda _: _compress(mode))

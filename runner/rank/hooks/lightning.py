@@ -1,5 +1,6 @@
-"""Prints Lightning's step and loss as it trains. Without a terminal, its default bar shows nothing until the end.
+"""Prints Lightning's step and loss as it trains, and holds `fit` until every node has its checkpoints.
 
+Without a terminal, Lightning's default bar shows nothing until the end. `test(ckpt_path="best")` expects one disk.
 Lightning finds the callback by an entry point on the ranks' path, so other scripts never import this module.
 """
 
@@ -8,6 +9,8 @@ import math
 import time
 from collections.abc import Mapping
 from typing import Any
+
+from .saves import saves
 
 _SECONDS_BETWEEN_LINES = 1.0
 
@@ -25,6 +28,9 @@ class _Printer:
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._print(trainer, module)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        saves.wait_with_all_ranks()
 
     def _print(self, trainer: Any, module: Any) -> None:
         self._due = time.monotonic() + _SECONDS_BETWEEN_LINES

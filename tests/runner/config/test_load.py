@@ -108,7 +108,7 @@ def test_however_it_was_saved_it_reads_the_same(tmp_path, encoding, newline):
         ("tunnel = true\n[nodes.a]", "`tunnel`", "auto, always, never"),
         (JOB + 'inputs = ["my\u00a0data"]', "non-breaking", "Type the value again"),
         (JOB + 'shared = "out"', "jobs.t.shared", '["one", "two"]'),
-        *((JOB + f'shared = ["{path}"]', "outside", "inside") for path in ("/out", "~/out", "../out", "a/../b")),
+        *((JOB + f'shared = ["{path}"]', "outside", "out/") for path in ("/out", "~/../out", "../out", "a/../b")),
         *((JOB + f'shared = ["{path}"]', "too wide", "inside it") for path in (".", "./", "a/..")),
         *((JOB + f'inputs = ["{path}"]', "too wide", "inside it") for path in (".", "~/", "/", "../..")),
         (JOB + 'shared = [".rankdeck/x"]', "rankdeck's own", "Remove"),

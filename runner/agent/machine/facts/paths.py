@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar")
+from ...model.file_names import CHECKPOINT_SUFFIXES
+
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _END_SIZE = 66_000
 """Enough to hold a zip file's closing record, which may be followed by a comment of 64 KiB."""

@@ -4,7 +4,9 @@ import pickle
 
 import pytest
 
+from rankdeck.runner.agent.shared.finished import unfinished
 from rankdeck.runner.agent.shared.formats import inspect
+from rankdeck.runner.agent.shared.model import Change, File
 
 pytestmark = pytest.mark.torch
 
@@ -39,3 +41,15 @@ def test_the_index_of_a_distributed_checkpoint_names_its_parts(tmp_path):
 
     dcp.save({"weight": torch.ones(3)}, checkpoint_id=tmp_path, no_dist=True)
     assert inspect(tmp_path / ".metadata") == (True, ("__0_0.distcp",))
+
+
+def test_an_exported_program_and_a_checkpoint_without_collectives_are_whole(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    torch.export.save(torch.export.export(torch.nn.Linear(2, 1), (torch.ones(2),)), tmp_path / "model.pt2")
+    dcp.save({"weight": torch.ones(3)}, checkpoint_id=tmp_path, no_dist=True, use_collectives=False)
+    changes = {path.name: Change(File(1, 1), *inspect(path)) for path in tmp_path.iterdir()}
+    assert changes.keys() == {"model.pt2", "__0.metadata", "__0_0.distcp"} and unfinished(changes) is None
+    del changes["__0.metadata"]
+    assert unfinished(changes) == "__0_0.distcp"

@@ -1,0 +1,147 @@
+"""Tells the keeper what a rank does with the `shared` paths. The other end is `agent/shared/script.py`.
+
+At a step it answers the keeper's question. Through Python's audit events it says what it reads and deletes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from ...agent.model.file_names import is_checkpoint
+from ...agent.shared import listing
+from ..events import tell
+from .late_imports import when_imported
+from .steps import clock
+
+_REMOVALS = {"os.remove": 1, "os.rmdir": 1, "os.rename": 2, "shutil.rmtree": 1}
+"""The audit events that take away the path in their first argument, and where they have its folder's descriptor."""
+_EVENTS = frozenset({"open", "subprocess.Popen", "os.system", *_REMOVALS})
+_REMOVING_PROGRAMS = frozenset({"rm", "rmdir", "mv", "unlink", "find", "rsync"})
+_IDLE_IN = ("/threading.py", "/queue.py", "/selectors.py", "/concurrent/futures/thread.py")
+_THREAD_PATIENCE = 30.0
+
+
+class Saves:
+    """`roots` gives each shared path's place on this node. It is empty where the job has none."""
+
+    def __init__(self) -> None:
+        self.roots: dict[str, str] = {}
+        self._events = self._pipes = self._answered = ""
+        self._pid = 0
+        self._places: dict[str, str] = {}
+        self._read: set[str] = set()
+        self._needless_waits: dict[str, int] = {}
+        self._busy_since: dict[int | None, float] = {}
+
+    def start(self, events: str) -> None:
+        when_imported("transformers.trainer", _watch_trainer)
+        self.roots = json.loads(os.environ.get("RANKDECK_SHARED", "{}"))
+        self._events, self._pipes, self._pid = events, os.path.dirname(events), os.getpid()
+        self._places = {spelt: root for root, place in self.roots.items() for spelt in (place, os.path.realpath(place))}
+        if self.roots:
+            clock.listeners.append(self._answer)
+
+            def audit(event: str, arguments: tuple[Any, ...]) -> None:
+                if event in _EVENTS:
+                    # An error here would be raised in the script.
+                    with contextlib.suppress(OSError, TypeError, ValueError):
+                        self._audit(event, arguments)
+
+            sys.addaudithook(audit)
+
+    def _answer(self, count: int) -> None:
+        if not os.access(question := f"{self._pipes}/question", os.F_OK):
+            return
+        with contextlib.suppress(OSError):
+            with open(question, "rb") as file:
+                token, left_out, moving = json.load(file)
+            if token != self._answered and not self._may_write_in_background():
+                self._answered = token
+                digest = listing.digest(listing.walk(self.roots, set(left_out)), set(moving))
+                tell(self._events, "answer", token=token, count=count, digest=digest)
+
+    def _may_write_in_background(self) -> bool:
+        """Whether a thread is at work that Python would wait for at exit. One that never rests is no writer."""
+        now, frames = time.monotonic(), sys._current_frames()
+        threads = (
+            each.ident for each in threading.enumerate() if not each.daemon and each.ident != threading.get_ident()
+        )
+        busy = (
+            ident for ident in threads if ident in frames and not frames[ident].f_code.co_filename.endswith(_IDLE_IN)
+        )
+        self._busy_since = {ident: self._busy_since.get(ident, now) for ident in busy}
+        return any(now - since < _THREAD_PATIENCE for since in self._busy_since.values())
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            if not isinstance(arguments[0], int) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
+                self._opens(arguments[0])
+        elif event in _REMOVALS:
+            # Only rmtree goes by descriptors, and it has named its whole folder.
+            if [*arguments[_REMOVALS[event] :], None][0] in (None, -1):
+                for path in self._shared_paths(arguments[0]):
+                    tell(self._events, "removing", path=path, count=clock.count)
+        else:
+            command = arguments[event == "subprocess.Popen"]
+            words = " ".join(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command])).split()
+            if any(os.path.basename(word) in _REMOVING_PROGRAMS or word.endswith(".sh") for word in words):
+                tell(self._events, "removing", path="", count=clock.count)
+
+    def _shared_paths(self, given: Any) -> set[str]:
+        """The name of `given` among the shared paths, or of those that lie inside it."""
+        full = os.path.abspath(os.fsdecode(given))
+        return {
+            root + full[len(place) :]
+            for place, root in self._places.items()
+            if f"{full}/".startswith(f"{place}/") or place.startswith(f"{full}/")
+        }
+
+    def _opens(self, given: Any) -> None:
+        for path in self._shared_paths(given):
+            if not clock.count:
+                if path not in self._read:
+                    self._read.add(path)
+                    tell(self._events, "read", path=path)
+            elif is_checkpoint(path) and self._needless_waits.get(path, 0) < 2 and self._is_the_script():
+                before = _date(given)
+                self.wait_for_copies(path)
+                # A script that reads one unchanging file at every step must not wait at every step.
+                self._needless_waits[path] = self._needless_waits.get(path, 0) + 1 if _date(given) == before else 0
+
+    def _is_the_script(self) -> bool:
+        return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
+
+    def wait_for_copies(self, path: str = "") -> None:
+        """Return once this node has what any other has written to the shared `path`, or to all of them."""
+        if self.roots:
+            with contextlib.suppress(OSError):
+                open(mark := f"{self._pipes}/waiting.{(token := os.urandom(8).hex())}", "w").close()
+                tell(self._events, "waiting", token=token, path=path)
+                while os.path.exists(mark):
+                    time.sleep(0.005)
+
+    def wait_with_all_ranks(self) -> None:
+        """Wait until every rank has written its files, and then for the copies. All ranks must call this."""
+        distributed: Any = sys.modules["torch"].distributed
+        if self.roots and distributed.is_available() and distributed.is_initialized():
+            distributed.barrier()
+            self.wait_for_copies()
+
+
+def _date(path: Any) -> int | None:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else None
+
+
+def _watch_trainer(trainer: Any) -> None:
+    from .best_model import SameBestModel
+
+    getattr(trainer, "DEFAULT_CALLBACKS", []).append(SameBestModel)
+
+
+saves = Saves()

@@ -1,0 +1,161 @@
+"""When a save counts as finished: random scripts, pauses, deletions and faults, against a model."""
+
+import asyncio
+import contextlib
+import os
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankdeck.runner.agent.shared.model import CopyFailed
+
+from .world import STYLES, World, archive, hugging_face, in_place, pair_in_place, resumed_step, save, two_folders
+
+
+async def play(world, style, chance):
+    """The model is `safe`, the newest step that a surviving node has held, and `step`, the newest that was begun."""
+    pauses = [0.1, 4, 40] if world.has_optimizer else [0.1, 2]
+
+    async def write(parts):
+        for _ in parts:
+            if chance.random() < 0.3:
+                # A file that stays open for a minute is reported.
+                with contextlib.suppress(CopyFailed):
+                    await world.wait(chance.choice(pauses))
+
+    await world.begin()
+    await save(world, style, safe := 1)
+    step = 1
+    for _ in range(4):
+        for _ in range(chance.randint(0, 2)):
+            await write(style(world, step := step + 1))
+            if chance.random() < 0.3:
+                # The next save comes before a keeper has looked.
+                world.step()
+                world.now += 1
+                continue
+            await world.train(70)
+            assert {resumed_step(style, world[name].contents()) for name in world.members} == {safe := step}
+            if chance.random() < 0.3:
+                # A user makes room on a node that is not the first.
+                victim = world[chance.choice(world.members[1:])]
+                os.remove(victim.path / chance.choice(sorted(victim.contents())))
+        await write(zip(range(chance.randint(0, 25)), style(world, step := step + 1), strict=False))
+        lost = chance.choice([None, None, *world.members])
+        await world.end(chance.choice([1, -9]), rebooted=lost)
+        contents = await world.begin(*(name for name in world.nodes if name != lost or chance.random() < 0.3))
+        resumed = resumed_step(style, contents)
+        assert safe <= resumed <= step
+        safe = resumed
+        world.now += 40
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=max(1, settings().max_examples // 30))
+@given(seed=st.integers(0, 1 << 32))
+def test_an_attempt_begins_from_one_whole_save_and_no_copied_one_is_lost(tmp_path_factory, style, has_optimizer, seed):
+    with pytest.MonkeyPatch.context() as patch:
+        world = World(tmp_path_factory.mktemp("world"), patch, has_optimizer=has_optimizer)
+        asyncio.run(play(world, style, random.Random(seed)))
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    return World(tmp_path, monkeypatch)
+
+
+async def test_a_pause_of_minutes_between_two_files_makes_no_save(world):
+    await world.begin()
+    await save(world, two_folders, 200)
+    world.write("n1", "out/model/weights.pt", archive(300))
+    await world.wait(300)
+    await world.end(-9, rebooted="n1")
+    assert resumed_step(two_folders, await world.begin("n2", "n3")) == 200
+
+
+@pytest.mark.parametrize("style", STYLES)
+async def test_a_save_is_copied_during_the_evaluation_that_follows_it(world, style):
+    await world.begin()
+    for step, seconds in ((1, 40), (2, 4)):
+        for _ in style(world, step):
+            pass
+        await world.wait(seconds)
+        assert resumed_step(style, world["n2"].contents()) == step
+        await world.train(20)
+
+
+@pytest.mark.parametrize(("steps_after", "code", "earlier"), [(1, -9, 0), (0, 1, 0), (0, -9, 1)])
+@pytest.mark.parametrize("style", STYLES)
+async def test_a_save_that_was_finished_just_before_a_crash_is_kept(world, style, steps_after, code, earlier):
+    await world.begin()
+    if earlier:
+        await save(world, style, 1)
+    for _ in style(world, 2):
+        pass
+    for _ in range(steps_after):
+        world.step()
+    await world.end(code)
+    assert resumed_step(style, await world.begin()) == 2
+
+
+async def test_half_of_a_first_save_is_set_aside(world):
+    await world.begin()
+    world.write("n1", "out/model.pt", archive(1))
+    await world.end(-9)
+    assert await world.begin() == {} and [path.read_bytes() for path in world["n1"].kept] == [archive(1)]
+
+
+@pytest.mark.parametrize("style", STYLES)
+async def test_a_script_that_saves_at_every_step_is_followed(world, style):
+    await world.begin()
+    for step in range(1, 30):
+        world.step()
+        for _ in style(world, step):
+            pass
+        await world.wait(0.3)
+    await world.end(-9, rebooted="n1")
+    assert resumed_step(style, await world.begin("n2", "n3")) > 18
+
+
+async def test_a_file_that_is_rewritten_all_the_time_holds_up_no_save(world):
+    await world.begin()
+    for _ in pair_in_place(world, 1):
+        pass
+    for count in range(12):
+        world.write("n2", "out/status.json", b"%d" % count)
+        world.step()
+        await world.wait(0.5)
+    assert resumed_step(pair_in_place, world["n3"].contents()) == 1
+
+
+async def test_a_folder_that_the_script_gave_up_holds_up_no_later_save(world):
+    await world.begin()
+    await save(world, hugging_face, 1)
+    world.write("n1", "out/checkpoint-2/config.json", b"{}")
+    world.write("n1", "out/checkpoint-2/pytorch_model.bin", archive(2)[:20])
+    await world.train(40)
+    world.write("n1", "snapshot.pt", archive(3))
+    await world.train()
+    assert {path.rpartition("/")[0] for path in world["n2"].contents()} == {"out/checkpoint-1", ""}
+
+
+async def test_a_checkpoint_that_stays_cut_short_is_named_and_replaces_nothing(world):
+    await world.begin()
+    await save(world, in_place, 1)
+    world.write("n1", "snapshot.pt", archive(2)[:20])
+    with pytest.raises(CopyFailed, match=r"snapshot\.pt stays open, cut short"):
+        await world.train(100)
+    assert world["n2"].contents() == {"snapshot.pt": archive(1)}
+
+
+async def test_hundreds_of_files_written_twice_are_one_save_each_time(world):
+    await world.begin()
+    for step in (1, 2):
+        for number in range(400):
+            world.write("n1", f"out/{number}.npy", b"%d" % step)
+        await world.train()
+        assert set(world["n2"].contents().values()) == {b"%d" % step}
+    assert world["n2"].held() == {2: None, 1: "previous"}
