@@ -48,7 +48,8 @@ async def last_progress(cluster: Cluster, runs: Sequence[Run], whole_number: str
         training.read(lines)
         return training
 
-    project, trainings, wanted = cluster.config.name, {}, runs
+    project, wanted = cluster.config.name, runs
+    trainings: dict[str, TrainingProgress] = {}
     longer: set[str] = set()
     for size in _TAIL_SIZES:
 

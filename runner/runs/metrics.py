@@ -79,17 +79,23 @@ class Metrics:
     def add(self, values: Mapping[str, float], attempt: int, rank: int, x: float | None) -> None:
         """`x` is where the training stands. Without it, a curve counts its own points."""
         for name, value in values.items():
-            figure = self.figures.pop(name, None) or Figure(value, (attempt, -rank))
+            figure = self.figures.pop(name, None) or Figure(float(value), (attempt, -rank))
             # The newest goes to the end, so that it is settings printed once that give way when there are too many.
             self.figures[name] = figure
             if (attempt, -rank) >= figure.source:
-                figure.last, figure.source = value, (attempt, -rank)
+                figure.last, figure.source = float(value), (attempt, -rank)
                 end = figure.curve.points[-1][0] if figure.curve.points else 0
                 if x is not None and x < end:
                     figure.curve.rewind(x)
                 figure.curve.add(end + 1 if x is None else x, value)
         while len(self.figures) > _MOST_FIGURES:
             del self.figures[next(iter(self.figures))]
+
+    def forget_start_up(self, attempt: int) -> None:
+        """Call at an attempt's first loss. The whole numbers before it were ranks, counts and settings."""
+        for name, figure in list(self.figures.items()):
+            if figure.source[0] == attempt and figure.last.is_integer() and not _measures_quality(name):
+                del self.figures[name]
 
     def renumber(self, losses: Curve) -> None:
         """Move each point from its step to the number of the loss at that step."""
@@ -110,7 +116,7 @@ def figures_in(text: str) -> dict[str, float]:
             continue
         if _measures_quality(name) and "train" not in name and not _HELD_OUT_WORD.search(name):
             name = _set_before(text, found.start()) + name
-        whole = 1 if _COUNTER.search(name) else int(found["whole"] or 0) or 1
+        whole = (int(found["whole"] or 0) or 1) if _measures_quality(name) else 1
         figures[name] = value_of(found) / whole
     return figures
 

@@ -296,6 +296,8 @@ class TrainingProgress:
     def _record(self, loss: float) -> None:
         if self.step is None:
             self._count_readings()
+        if self.attempt != self._attempt:
+            self.metrics.forget_start_up(self._attempt)
         self.loss, self.attempt = loss, self._attempt
         self._readings += 1
         x = self._x or 0

@@ -53,6 +53,6 @@ def settings_table(ranking: Ranking, width: int) -> list[Line]:
             return lines
     top, *firsts = table(heading, rows.values(), right=(1,))
     lines = [top]
-    for run, first in zip(rows, firsts, strict=True):
-        lines += [first, *paragraph(" ".join(map("=".join, settings[run].items())), width, "", ("   ", ""))]
+    for run_id, first in zip(rows, firsts, strict=True):
+        lines += [first, *paragraph(" ".join(map("=".join, settings[run_id].items())), width, "", ("   ", ""))]
     return lines

@@ -36,11 +36,16 @@ def figure_lines(project: str, folders: list[str]) -> list[bytes]:
 
 
 def _last_of_each_wording(lines: list[bytes]) -> bytes:
-    last = {}
+    last, first_losses = {}, []
     for number, line in enumerate(lines):
         if len(parts := line.split(b" ", 3)) == 4:
-            last[parts[2], parts[3].translate(None, _VARYING)] = number
-    numbers = [number for number in last.values() if _FIGURE.search(lines[number].split(b" ", 3)[3], 0, _LONGEST_LINE)]
+            wording = parts[2], parts[3].translate(None, _VARYING)
+            # These tell the start-up from the training.
+            if wording not in last and b"loss" in parts[3].lower():
+                first_losses.append(number)
+            last[wording] = number
+    kept = {*last.values(), *first_losses}
+    numbers = [number for number in kept if _FIGURE.search(lines[number].split(b" ", 3)[3], 0, _LONGEST_LINE)]
     # Where a script prints many different lines, such as samples of text, those with a loss stay in any case.
     numbers.sort(key=lambda number: (b"loss" in lines[number].lower(), number))
     return b"".join(lines[number][:_LONGEST_LINE] + b"\n" for number in sorted(numbers[-_MOST_LINES:]))

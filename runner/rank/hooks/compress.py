@@ -6,6 +6,7 @@ import atexit
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -121,7 +122,7 @@ class _HalfHook(_Hook):
         buffer, ranks = bucket.buffer(), dist.get_world_size(self._group)
         gradients = [each for each in bucket.gradients() if each.numel()]
         if buffer.element_size() <= 2 or not gradients:
-            return self._sum(buffer.div_(ranks)).then(lambda summed: summed.value()[0])
+            return self._sum(buffer.div_(ranks), lambda summed: summed.value()[0])
         largest = torch.stack([each.abs().amax() for each in gradients]).nan_to_num(0, 0)
         self._reduce_now(largest, dist.ReduceOp.MAX)
         # The sum over all ranks then stays below 2**15. The limit keeps the factors themselves finite.
@@ -137,10 +138,12 @@ class _HalfHook(_Hook):
                 gradient.div_(divisor)
             return buffer
 
-        return self._sum(sent).then(unscale)
+        return self._sum(sent, unscale)
 
-    def _sum(self, tensor: torch.Tensor) -> Any:
-        return dist.all_reduce(tensor, group=self._group, async_op=True).get_future()
+    def _sum(self, tensor: torch.Tensor, then: Callable[[Any], torch.Tensor]) -> torch.futures.Future[torch.Tensor]:
+        work: Any = dist.all_reduce(tensor, group=self._group, async_op=True)
+        result: torch.futures.Future[torch.Tensor] = work.get_future().then(then)
+        return result
 
 
 class _PowerSGDHook(_Hook):

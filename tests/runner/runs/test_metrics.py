@@ -37,6 +37,11 @@ def test_figures_are_named_as_the_script_names_them(text, figures):
     assert read(*text.split("\n")).metrics.last == figures
 
 
+def test_whole_numbers_from_before_the_training_are_no_figures():
+    start_up = ["GLOBAL_RANK: 0, MEMBER: 1/2", "TPU available: False, using: 0 TPU cores", "val_loss=4"]
+    assert read(*start_up, "step 1 loss 1.5", "seen=64").metrics.last == {"val_loss": 4, "loss": 1.5, "seen": 64}
+
+
 def test_nan_is_a_value_and_no_part_of_the_next_name():
     training = read("step 1 loss nan acc 0.25")
     assert math.isnan(training.loss) and training.metrics.last["acc"] == 0.25
@@ -77,12 +82,14 @@ def test_the_default_is_the_validation_loss():
 def test_a_figure_far_before_the_end_of_the_log_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (folder := RunFolder.named("p", "r")).path.mkdir(parents=True)
-    lines = ["0 |val_loss=0.9", "0 |val_loss=0.5", "1 |val_loss=7.0", *(f"0 |step {n} loss {n}.5" for n in range(9999))]
+    lines = ["0 |using: 0", "0 |step 0 loss 0.5", "0 |seen=64", "0 |val_loss=0.9"]
+    lines += ["0 |val_loss=0.5", "1 |val_loss=7.0", *(f"0 |step {n} loss {n}.5" for n in range(9999))]
     lines += [f"0 |sample {'x' * (n % 999)}: 1" for n in range(999)]
     folder.log.write_text("".join(f"{time} 1 {line}\n" for time, line in enumerate(lines)))
     training = TrainingProgress()
     training.read(parse_lines(log_tails.figure_lines("p", ["r"])[0], "n1"))
-    assert (training.metrics.last["val_loss"], training.metrics.last["loss"]) == (0.5, 9998.5)
+    last = training.metrics.last
+    assert (last["val_loss"], last["loss"], last["seen"]) == (0.5, 9998.5, 64) and "using" not in last
 
 
 def test_the_built_in_trainers_figures_come_from_its_events_alone():
