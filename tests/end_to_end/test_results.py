@@ -38,8 +38,8 @@ def test_a_failures_output_ends_with_its_one_cause_and_fix(make_lab):
     files = {".gitignore": "data.txt\n", "data.txt": "x"}
     Project(lab, "open('data.txt')\n", files=files, launcher="env", restarts=9)
     said = lab.rankdeck_process("run").communicate(timeout=120)[0]
-    print(said)
     ours = [line for line in said.splitlines() if not line.startswith(("n1 ", "n2 "))]
     assert "Traceback" not in "".join(ours) and len(ours) < 25
     ending = said.rpartition("\nerror ")[2]
     assert ending.startswith("input-not-sent") and "inputs" in ending.partition("  fix ")[2] and ending.count("\n") < 12
+    assert lab.rankdeck("wait").stderr.endswith(ending)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ...runner.findings import Finding
 from ...runner.nodes.cluster import Cluster
 from ...runner.runs.advice import LARGE_GAIN
-from ...runner.runs.last_progress import last_progress
+from ...runner.runs.last_progress import has_diverged, last_progress
 from ...runner.runs.logs import LogLine, read_log
 from ...runner.runs.merged import Run, run_by_id, runs
 from ...runner.runs.root_cause import GENERIC_READINGS
@@ -208,6 +208,8 @@ async def await_outcomes(cluster: Cluster, chosen: Sequence[Run], timeout: float
     if len(latest) > 1:
         compare = f"rankdeck compare {chosen[0].label.sweep or ''}".strip()
         output.note(f"{summary}. `{compare}` shows the results.")
+    if failed := next((run for run in latest.values() if run.state == "failed"), None):
+        end_with_cause(failed)
     return 0 if set(states) == {"succeeded"} else 1
 
 
@@ -223,6 +225,8 @@ def _news(run: Run) -> str | None:
     name = " ".join(filter(None, [run.job, f"({run.id})", run.arguments]))
     if run.over:
         cause = run.findings[0].summary if run.findings and (run.state == "failed" or run.settings.cancelled) else ""
+        if run.state == "succeeded" and has_diverged(run):
+            return f"{name} diverged: it exited with 0, but its loss is not finite."
         return f"{name} {run.state}: {cause}" if cause else f"{name} {run.state}."
     if run.waiting and run.waiting.needs_operator:
         return f"{run.label.sweep or run.id} waits: {run.waiting.reason}. `rankdeck queue --resume` goes on."

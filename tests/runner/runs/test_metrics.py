@@ -82,7 +82,7 @@ def test_the_default_is_the_validation_loss():
 def test_a_figure_far_before_the_end_of_the_log_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (folder := RunFolder.named("p", "r")).path.mkdir(parents=True)
-    lines = ["0 |using: 0", "0 |step 0 loss 0.5", "0 |seen=64", "0 |val_loss=0.9"]
+    lines = ["0 |using: 0", "0 |step 0 loss 0.5", "0 |seen=64 loss_scale=2", "0 |val_loss=0.9"]
     lines += ["0 |val_loss=0.5", "1 |val_loss=7.0", *(f"0 |step {n} loss {n}.5" for n in range(9999))]
     lines += [f"0 |sample {'x' * (n % 999)}: 1" for n in range(999)]
     folder.log.write_text("".join(f"{time} 1 {line}\n" for time, line in enumerate(lines)))
