@@ -28,6 +28,7 @@ from ..model.readings import RUN_MARKER
 from ..model.spec import RunSpec
 from ..sync.inputs import for_container
 from .context import Failure, KeeperContext
+from .meeting import Meeting
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
 from .rank import MAX_DETAIL, RankWatch
@@ -151,12 +152,15 @@ class AttemptProcesses:
 
     def start(self, spec: RunSpec, placement: Placement, port: int) -> None:
         context, node = self._context, spec.node(self._context.node)
+        meeting = Meeting(spec.launcher, placement)
         try:
             for local_rank, rank in enumerate(placement.ranks):
-                self.ranks.append(RankWatch(replace(context, failed=self._failed), local_rank, rank, port))
+                self.ranks.append(RankWatch(replace(context, failed=self._failed), local_rank, rank, port, meeting))
         except OSError as error:
             context.failed(Failure("launch", f"the ranks could not be started: {error}"))
             return
+        if spec.launcher == "node":
+            self.ranks[0].followers = self.ranks[1:]
         order = Order(
             "start",
             argv=placement.argv,
@@ -196,7 +200,7 @@ class AttemptProcesses:
         elif news.event == "error":
             self._failed(Failure("launch", news.message))
         elif news.event == "exit":
-            self._exited("the launcher" if self._spec.launcher == "env" else self._spec.launcher, news.code)
+            self._exited("the launcher" if self._spec.launcher in ("env", "node") else self._spec.launcher, news.code)
         self._context.changed()
 
     def _exited(self, name: str, code: int) -> None:
@@ -231,7 +235,7 @@ class AttemptProcesses:
         await self._while(lambda: uptime() < reported_by and any(rank.state.phase != "exited" for rank in self.ranks))
         self._signalled = True
         for rank in self.ranks:
-            rank.terminate(whole_group=not runs_in_python(self._spec))
+            rank.terminate()
         told = [rank for rank in self.ranks if rank.running]
         # The launcher stays until then: on the first node it holds the store, which a checkpoint may need.
         await self._while(lambda: any(rank.running for rank in told))

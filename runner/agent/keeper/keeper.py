@@ -16,7 +16,7 @@ from ..model import causes
 from ..model.record import Incident, IncidentKind, Notice, Record
 from ..model.run_folder import Invitation, RunFolder
 from ..model.spec import RunSpec
-from . import on_boot
+from . import meeting, on_boot
 from .attempt_processes import AttemptProcesses
 from .attempts import Attempts
 from .consensus import Consensus, Heartbeat
@@ -253,6 +253,9 @@ class Keeper:
         )
         if state.in_attempt:
             self.consensus.report("failed")
+            # Another attempt would train apart again.
+            if failure.kind in meeting.FAULTS:
+                self.consensus.conclude("failed")
         elif state.first_attempt and self.attempts.awaits_vote:
             # Between attempts only the launcher can fail, and without one this node cannot go on.
             self.consensus.conclude("failed")

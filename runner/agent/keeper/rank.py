@@ -19,6 +19,7 @@ from ..shared import script
 from .activity import Activity, out_of_memory_kills
 from .context import Failure, KeeperContext
 from .losses import LossWatch
+from .meeting import FAULTS, Meeting
 from .output import LineSplitter
 from .pipes import EventPipe, Pipe
 from .stalls import Pulse
@@ -51,11 +52,20 @@ class RankEvent:
     waiting: bool = False
     spins: bool = False
     place: str = ""
+    rank: int = 0
+    size: int = 0
 
 
 class RankWatch:
-    def __init__(self, context: KeeperContext, local_rank: int, rank: int, store_port: int) -> None:
+    """Where the job's command is a program, `process` is that until a Python below it says that it is the rank."""
+
+    def __init__(self, context: KeeperContext, local_rank: int, rank: int, store_port: int, meeting: Meeting) -> None:
         self.state = Rank(rank)
+        self.followers: list[RankWatch] = []
+        """The node's other ranks, if this rank's program starts them too."""
+        self._meeting = meeting
+        self._program: psutil.Process | None = None
+        self._program_name = ""
         self.process: psutil.Process | None = None
         self.frozen_since: float | None = None
         self.script: script.Script | None = None
@@ -111,6 +121,9 @@ class RankWatch:
         now = uptime()
         if not self.process or not self._activity or self.state.phase == "exited":
             return
+        if self._program and not processes.is_alive(self.process):
+            self._watch_program(self._program)
+        self._check_meeting()
         if processes.status(self.process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             self.frozen_since = self.frozen_since or now
         else:
@@ -166,6 +179,8 @@ class RankWatch:
         if message.get("event") in _STORED_EVENTS:
             self._store(message)
             return
+        if message.get("event") == "steps":
+            self._meeting.stepped(uptime())
         if message.get("event") in script.EVENTS:
             self._moved = uptime()
             if self.script:
@@ -183,7 +198,13 @@ class RankWatch:
             )
             return
         if event.event == "hello":
-            self._greet(event)
+            self._watch(self._find(event.pid), event.signal, place="")
+        elif event.event == "program":
+            self._program_name = event.message
+            for rank in (self, *self.followers):
+                rank._watch_program(self._find(event.pid))
+        elif event.event == "joined":
+            self._meeting.joined(event.place, event.size, event.rank)
         elif event.event == "breakpoint":
             self._breakpoints.hear(event.thread, self._find(event.pid) if event.place else None, event.place[:200])
         elif event.event == "saving":
@@ -206,9 +227,13 @@ class RankWatch:
         if len(line := codec.dumps(message)) <= logfile.MAX_LINE:
             self._context.events.add(self.state.rank, [(logfile.EVENT, line)])
 
-    def _greet(self, event: RankEvent) -> None:
-        self._pulse = dataclasses.replace(self._pulse, place="")
-        self.process, self._stack_signal = self._find(event.pid), event.signal
+    def _watch_program(self, program: psutil.Process | None) -> None:
+        self._program = program
+        self._watch(program, 0, place="in the job's program, outside any Python rank")
+
+    def _watch(self, process: psutil.Process | None, stack_signal: int, place: str) -> None:
+        self._pulse = Pulse(self.state.rank, self._context.node, place=place)
+        self.process, self._stack_signal = process or self._program, stack_signal if process else 0
         if self.process:
             self._activity = Activity(self.process, self._store_port, uptime())
             self.state = dataclasses.replace(self.state, phase="running", pid=self.process.pid)
@@ -219,9 +244,15 @@ class RankWatch:
 
     def _exited(self, code: int) -> None:
         ended = self._context.clock.now()
-        if self.script:
-            self.script.exited(self.state.rank, code)
-        self.state = dataclasses.replace(self.state, phase="exited", exit_code=code, ended=ended, breakpoint="")
+        for rank in self.followers:
+            rank.hear_events()
+        for rank in (self, *self.followers):
+            if self.script:
+                self.script.exited(rank.state.rank, code)
+            rank.state = dataclasses.replace(rank.state, phase="exited", exit_code=code, ended=ended, breakpoint="")
+            if not code:
+                self._meeting.succeeded(rank.state.rank)
+        self._check_meeting()
         before, after = self._memory_kills[0], out_of_memory_kills()
         if code == -signal.SIGKILL and before is not None and after != before:
             self._fail(
@@ -233,6 +264,11 @@ class RankWatch:
         elif code:
             self._fail("exit", f"exited with status {code}", self._last_words())
 
+    def _check_meeting(self) -> None:
+        if not self._reported and (fault := self._meeting.fault(uptime())):
+            self._reported = True
+            self._context.failed(Failure(fault, f"the ranks on {self._context.node} {FAULTS[fault]}"))
+
     def _last_words(self) -> str:
         self._output.drain()
         return b"\n".join(self._lines.recent).decode(errors="replace")
@@ -240,17 +276,21 @@ class RankWatch:
     def _fail(self, kind: IncidentKind, what: str, detail: str) -> None:
         if not self._reported:
             self._reported = True
-            summary = f"rank {self.state.rank} {what.strip()}".partition("\n")[0][:500]
+            # Only a rank tells of an exception. How a process ended is known only of the program.
+            who = self._program_name if self._program_name and kind != "exception" else f"rank {self.state.rank}"
+            summary = f"{who} {what.strip()}".partition("\n")[0][:500]
             self._context.failed(Failure(kind, summary, detail[-MAX_DETAIL:], self.state.rank, self._told_at))
 
-    def terminate(self, whole_group: bool) -> None:
+    def terminate(self) -> None:
         """Send SIGTERM.
 
         A script gets it without its children: were its loader workers to die first, it could not save.
         """
         if self.process and self.running:
-            family = processes.below(self.process) if whole_group else []
+            family = processes.below(self.process) if self.process is self._program else []
             processes.send([self.process, *family], signal.SIGTERM, signal.SIGCONT)
+        # What the program does after the rank has ended is not waited for.
+        self._program = None
         self._breakpoints.release()
 
 

@@ -31,7 +31,13 @@ class WarmStatus:
 
 def is_wanted(spec: RunSpec, node: NodeSpec) -> bool:
     has_imports = spec.launcher == "torchrun" or spec.imports != ()
-    return spec.warm and has_imports and runs_in_python(spec) and spec.launcher != "mpirun" and not node.container
+    return (
+        spec.warm
+        and has_imports
+        and runs_in_python(spec)
+        and spec.launcher in ("torchrun", "env")
+        and not node.container
+    )
 
 
 def hold(

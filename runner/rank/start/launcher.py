@@ -57,7 +57,9 @@ def launch(launcher: str, attempt_address: str) -> None:
         os.environ.pop(stale, None)
     os.environ.update(order.env)
     os.chdir(order.workdir)
-    command = list(order.command) if order.in_python else ["--program", *order.command]
+    command = list(order.command)
+    if launcher == "node" or not order.in_python:
+        command.insert(0, "--node" if launcher == "node" else "--program")
     rank = [sys.executable, "-I", "-S", "-c", _STAND_IN, attempt_address, *command]
     _complete_paths()
     preload.pass_on()
@@ -71,7 +73,7 @@ def launch(launcher: str, attempt_address: str) -> None:
     if launcher == "torchrun":
         _torchrun(order, rank)
     else:
-        _start_ranks(rank, order.ranks)
+        _start_ranks(rank, order.ranks[:1] if launcher == "node" else order.ranks)
 
 
 def _read_orders(keeper: int, orders: queue.SimpleQueue[Order]) -> None:

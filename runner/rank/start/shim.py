@@ -1,6 +1,6 @@
 """Runs a user's script unchanged, as `__main__`, with its output and its first exception going to the keeper.
 
-Its arguments are `SCRIPT ARGS`, `-m MODULE ARGS` or `--program PROGRAM ARGS`.
+Its arguments are `SCRIPT ARGS`, `-m MODULE ARGS`, or `--program` or `--node` and a command for program.py.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import types
 
 from .. import hooks
 from ..events import open_pipe, pipe_path, tell
-from ..hooks import pulse, steps
+from ..hooks import joining, pulse, steps
 from . import own_code
 
 # A real-time signal, as scripts and schedulers have their own uses for SIGUSR1 and SIGUSR2.
@@ -38,21 +38,16 @@ def run_rank(printed: bytes = b"") -> None:
     """Run the command in `sys.argv` as a rank. `printed` is the output of imports that were done ahead of time."""
     local_rank = os.environ["LOCAL_RANK"]
     events = os.environ["RANKDECK_EVENTS"] = pipe_path(f"{local_rank}.events")
-    if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
-        os.environ["PYTHONBREAKPOINT"] = "rankdeck.runner.rank.hooks.debugger.set_trace"
     output = open_pipe(pipe_path(f"{local_rank}.out"))
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.write(1, printed)
-    if sys.argv[1] == "--program":
-        tell(events, "hello", pid=os.getpid())
-        _become(sys.argv[2:])
-    faulthandler.enable()
-    faulthandler.register(_STACK_SIGNAL, open_pipe(pipe_path(f"{local_rank}.stack")))
-    tell(events, "hello", pid=os.getpid(), signal=_STACK_SIGNAL)
-    pulse.start(events)
-    steps.clock.start(events)
+    if sys.argv[1] in ("--program", "--node"):
+        from .program import become
+
+        become(sys.argv[2:], for_node=sys.argv[1] == "--node")
+    watch_rank(pipe_path(local_rank))
     rank = os.getpid()
     try:
         hooks.install()
@@ -68,18 +63,29 @@ def run_rank(printed: bytes = b"") -> None:
         sys.exit(1)
 
 
-def _become(argv: list[str]) -> None:
-    # Python ignores these, and a program would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    try:
-        os.execvp(argv[0], argv)
-    except OSError as error:
-        hint = (
-            f" For a file of the project, write ./{argv[0]}." if "/" not in argv[0] and os.path.exists(argv[0]) else ""
-        )
-        print(f"{argv[0]} cannot be run: {error.strerror}.{hint}", file=sys.stderr)
-        os._exit(127)
+def watch_rank(pipes: str) -> None:
+    """Greet the keeper, and go on telling it how the rank gets on. The names of the rank's pipes begin with `pipes`."""
+    events = os.environ["RANKDECK_EVENTS"] = f"{pipes}.events"
+    if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
+        os.environ["PYTHONBREAKPOINT"] = "rankdeck.runner.rank.hooks.debugger.set_trace"
+    faulthandler.enable()
+    faulthandler.register(_STACK_SIGNAL, open_pipe(f"{pipes}.stack"))
+    tell(events, "hello", pid=os.getpid(), signal=_STACK_SIGNAL)
+    pulse.start(events)
+    steps.clock.start(events)
+    joining.install(events)
+
+
+def report_uncaught() -> None:
+    """Tell the keeper of the exception that ends a script which this module does not run."""
+    show, rank = sys.excepthook, os.getpid()
+
+    def tell_and_show(kind: type[BaseException], error: BaseException, frames: types.TracebackType | None) -> None:
+        if os.getpid() == rank:
+            _tell_of(error, os.environ["RANKDECK_EVENTS"])
+        show(kind, error, frames)
+
+    sys.excepthook = tell_and_show
 
 
 def make_main() -> None:
@@ -116,20 +122,24 @@ def _run(argv: list[str]) -> None:
 
 def _report(error: BaseException, events: str | None) -> None:
     """A forked child has no `events`: it is not the rank."""
-    import traceback
-
     frames = error.__traceback__
     while frames and (frames.tb_frame.f_globals is globals() or frames.tb_frame.f_globals is vars(runpy)):
         frames = frames.tb_next
     error.__traceback__ = frames
-    details = "".join(traceback.format_exception(type(error), error, frames))
+    if events:
+        _tell_of(error, events)
+    sys.excepthook(type(error), error, frames)
+
+
+def _tell_of(error: BaseException, events: str) -> None:
+    import traceback
+
+    details = "".join(traceback.format_exception(error))
     try:
         message = f"{type(error).__name__}: {str(error).strip()}".rstrip(": ")
     except Exception:
         message = type(error).__name__
-    if events:
-        tell(events, "exception", message=message[:2000], traceback=details[-16000:])
-    sys.excepthook(type(error), error, frames)
+    tell(events, "exception", message=message[:2000], traceback=details[-16000:])
 
 
 if __name__ == "__main__":
