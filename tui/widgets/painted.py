@@ -41,6 +41,7 @@ class Painted(Widget):
     def __init__(self, id: str | None = None, classes: str | None = None) -> None:
         super().__init__(id=id, classes=classes)
         self.area = Size(0, 0)
+        self._base = Style()
         self._drawn: list[_Row] = []
         self._titles: tuple[Line, Line] = (BLANK, BLANK)
 
@@ -112,7 +113,7 @@ class Painted(Widget):
 
     def render_line(self, y: int) -> Strip:
         row = self._drawn[y] if y < len(self._drawn) else _Row((), False, 0, False)
-        base, roles = self.rich_style, self._roles
+        base, roles = self._base, self._roles
         cursor = roles["cursor" if row.selected else ""]
         strip = Strip(Segment(flat(text), base + roles[role] + cursor) for text, role in row.spans)
         return strip.crop_extend(row.shift, row.shift + self.area.width, base + cursor).simplify()
@@ -120,9 +121,11 @@ class Painted(Widget):
     def render_lines(self, crop: Region) -> list[Strip]:
         # The first paint comes before the Resize event, and would otherwise be an empty one.
         self._fit()
+        # Textual works this out anew each time that it is asked.
+        self._base = self.rich_style
         strips = super().render_lines(crop)
         if self.styles.border_right[0] and crop.right == self.outer_size.width:
-            thumb = Strip([Segment("┃", self.rich_style + self._roles["muted"])])
+            thumb = Strip([Segment("┃", self._base + self._roles["muted"])])
             for line_filter in self.get_line_filters():
                 thumb = thumb.apply_filter(line_filter, self.background_colors[1])
             for y, row in enumerate(self._drawn, self.gutter.top - crop.y):
