@@ -10,11 +10,11 @@ import sys
 import time
 
 from tests.benchmarks.figures import spread
-from tests.end_to_end.project import ORDERS, PLAIN, Project, order, processes
+from tests.end_to_end.project import ORDERS, Project, order, processes
 from tests.lab import Lab, wait_until
 
 SCRIPT = f"""{ORDERS}
-import zipfile
+import zipfile, torch
 
 def save(megabytes):
     with zipfile.ZipFile("model.pt", "w") as archive, archive.open("data", "w", force_zip64=True) as data:
@@ -22,7 +22,14 @@ def save(megabytes):
         for _ in range(megabytes):
             data.write(block)
     print("saved at", time.time())
-{PLAIN}"""
+
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+print("training: restarts 0,")
+while True:
+    optimizer.step()
+    obey()
+    time.sleep(0.05)
+"""
 
 
 def link_seconds(lab):
@@ -71,6 +78,4 @@ def measure(rate, rounds):
 
 
 if __name__ == "__main__":
-    # On the slower link the keepers, which share this machine's cores, do not wait for them.
-    for rate in ("1gbit", "500mbit"):
-        measure(rate, int(sys.argv[1]) if sys.argv[1:] else 3)
+    measure("1gbit", int(sys.argv[1]) if sys.argv[1:] else 3)
