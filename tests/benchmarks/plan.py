@@ -46,7 +46,7 @@ def compare(name):
         plan = json.loads(lab.rankdeck("plan", "--json", check=True, timeout=900).stdout)
         print(f"{name}: {plan['verdict']}")
         fastest_of_size = {len(each["nodes"]): each for each in reversed(plan["sets"])}
-        for _, prediction in sorted(fastest_of_size.items(), reverse=True):
+        for _, prediction in sorted(fastest_of_size.items()):
             predicted, measured = prediction["samples_per_second"], measured_speed(lab, prediction, quotas)
             print(
                 f"  {','.join(prediction['nodes']):9} predicted {predicted:6.1f} samples/s, "

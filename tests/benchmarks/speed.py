@@ -3,7 +3,8 @@
 delays   A DDP loop on two hosts, with one known delay. The run's figure is compared with that delay; for the link,
          with a bare all-reduce of the gradient's size. The sentence is then followed, and the two speeds compared.
 balance  One Trainer script with and without `balance`, after the first six steps.
-hooks    A one-rank DDP loop that computes for 10 ms a step, in forks with and without the hooks.
+hooks    A one-rank DDP loop that computes for 10 ms a step, in forks with and without the hooks: the step
+         clock, the watch on saves and the stopwatch.
 """
 
 import collections
@@ -24,7 +25,7 @@ from tests.end_to_end.project import Project
 from tests.lab import Lab
 
 DELAY = 0.1
-HOOKED_STEPS = 400
+HOOKED_STEPS, TURN = 260, 10
 
 
 def train(project, *flags, nodes="n1,n2", **job):
@@ -75,10 +76,11 @@ def delays(rounds):
             print(f"  {run['advice']['text']}\n  The predicted gain is off by {spread(gains, 1, '%')}", flush=True)
 
 
-def balance(rounds):
+def balance(rounds, cases=("3 : 1", "equal")):
     with Lab(2) as lab:
         project = Project(lab, TRAINER)
-        for name, flags in {"3 : 1": (0.06, 0.18, 12), "equal": (0.06, 0.06, 22)}.items():
+        for name in cases:
+            flags = (0.06, 0.06, 22) if name == "equal" else (0.06, 0.18, 12)
             figures = collections.defaultdict(list)
             for _ in range(rounds):
                 runs, weights = [], []
@@ -93,20 +95,23 @@ def balance(rounds):
             print(f"  The predicted gain is off by {spread(figures['gain'], 1, '%')}", flush=True)
 
 
-def seconds_around_the_work(mode, answer):
-    """A step's mean time outside its 10 ms of arithmetic, whose own noise would hide the cost."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.mkfifo(events := f"{folder}/events")
-        os.open(events, os.O_RDWR)
-        os.environ["RANKDECK_EVENTS"] = events
-        if mode != "plain":
-            from rankdeck.runner.rank import hooks
-            from rankdeck.runner.rank.hooks import steps
+def seconds_around_the_work(mode, turns):
+    """A step's mean time outside its 10 ms of arithmetic, whose own noise would hide the cost.
 
-            steps.clock.start(events)
-            hooks.install()
-            sys.modules[f"{hooks.__name__}.timing"].stopwatch.is_balancing = mode == "every step"
-        torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
+    The forks take turns of ten steps, so that a drift in the machine's speed hits all alike.
+    """
+    folder = tempfile.TemporaryDirectory()
+    os.mkfifo(events := f"{folder.name}/events")
+    os.open(events, os.O_RDWR)
+    os.environ.update(RANKDECK_EVENTS=events, RANKDECK_SHARED=json.dumps({"out": f"{folder.name}/out"}))
+    if mode != "plain":
+        from rankdeck.runner.rank import hooks
+        from rankdeck.runner.rank.hooks import steps, timing
+
+        steps.clock.start(events)
+        hooks.install()
+        timing.stopwatch.is_balancing = mode == "every step"
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer, matrix, spans = torch.optim.SGD(model.parameters(), 0.01), torch.ones(128, 128), []
     began = time.perf_counter()
@@ -118,8 +123,11 @@ def seconds_around_the_work(mode, answer):
         worked = time.perf_counter() - paused
         loss.backward()
         optimizer.step()
-        spans.append(-began + (began := time.perf_counter()) - worked)
-    answer.put(statistics.fmean(spans[5:]))
+        spans.append(time.perf_counter() - began - worked)
+        if len(spans) % TURN == 0:
+            turns.send(statistics.fmean(spans[-TURN + 1 :]))
+            turns.recv()
+        began = time.perf_counter()
 
 
 def hooks(rounds):
@@ -128,11 +136,19 @@ def hooks(rounds):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     forks, costs = multiprocessing.get_context("fork"), collections.defaultdict(list)
-    for _ in range(2 * rounds):
-        seconds = {}
-        for mode in ("plain", "as in a run", "every step"):
-            forks.Process(target=seconds_around_the_work, args=(mode, answer := forks.Queue())).start()
-            seconds[mode] = answer.get(timeout=120)
+    for _ in range(rounds):
+        pipes = {mode: forks.Pipe() for mode in ("plain", "as in a run", "every step")}
+        spans = collections.defaultdict(list)
+        for turn in range(HOOKED_STEPS // TURN):
+            for mode, (ours, theirs) in pipes.items():
+                if turn:
+                    ours.send(None)
+                else:
+                    forks.Process(target=seconds_around_the_work, args=(mode, theirs), daemon=True).start()
+                spans[mode].append(ours.recv())
+        for ours, _ in pipes.values():
+            ours.send(None)
+        seconds = {mode: statistics.fmean(found[1:]) for mode, found in spans.items()}
         for mode in ("as in a run", "every step"):
             costs[mode].append(100 * (seconds[mode] - seconds["plain"]) / (0.01 + seconds["plain"]))
     for mode, found in costs.items():

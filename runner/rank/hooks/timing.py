@@ -100,7 +100,7 @@ class Stopwatch:
         self.newest: StepTimes | None = None
         self._timer = HostTimer()
         self._reporter = StepReporter(Setup(world=1))
-        self._step = self._passes = 0
+        self._passes = 0
         self._thread = 0
         self._part = self._between_passes = _OTHER
         self._marks: list[tuple[int, Any]] = []
@@ -164,7 +164,7 @@ class Stopwatch:
         """Count the training thread's calls of a method as `part`. `note` gets the instance."""
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        @_outside_graphs
         def timed(instance: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._marks or threading.get_ident() != self._thread:
                 return original(instance, *args, **kwargs)
@@ -172,14 +172,18 @@ class Stopwatch:
             with self._during(part):
                 return original(instance, *args, **kwargs)
 
-        setattr(owner, name, _outside_graphs(timed))
+        @functools.wraps(original)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            return (timed if _is_compiling() or self._marks else original)(*args, **kwargs)
+
+        setattr(owner, name, choose)
 
     def _watch_models(self) -> None:
         """DDP prepares a pass by sending the model's buffers, and there a rank that is early waits."""
         original: Callable[..., Any] = DistributedDataParallel._pre_forward
 
-        @functools.wraps(original)
-        def prepare(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+        @_outside_graphs
+        def timed(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
             before, trains = self._part, torch.is_grad_enabled()
             if trains and model not in self._models:
                 self._meet(model)
@@ -188,13 +192,16 @@ class Stopwatch:
             self._turn_to(_PASSES if trains else before)
             return inputs
 
-        timed = _outside_graphs(prepare)
+        @functools.wraps(original)
+        def choose(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+            if _is_compiling():
+                # With its Python reducer DDP is meant to compile into one graph, which a mark would break.
+                is_timed = not getattr(model, "_use_python_reducer", False)
+            else:
+                is_timed = bool(self._marks) or model not in self._models
+            return (timed if is_timed else original)(model, *args, **kwargs)
 
-        def unless_traced_whole(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-            # With its Python reducer DDP is meant to compile into one graph, which a mark would break.
-            return (original if getattr(model, "_use_python_reducer", False) else timed)(model, *args, **kwargs)
-
-        DistributedDataParallel._pre_forward = unless_traced_whole  # type: ignore[method-assign,assignment]
+        DistributedDataParallel._pre_forward = choose  # type: ignore[method-assign,assignment]
 
     @_harmless
     def _meet(self, model: DistributedDataParallel) -> None:
@@ -220,7 +227,7 @@ class Stopwatch:
 
     def _around_update(self, optimizer: torch.optim.Optimizer, part: int) -> None:
         # A compiled update must stay one graph.
-        if _is_compiling():
+        if _is_compiling() or (self._thread and not self._marks):
             return
         if not self._thread:
             self._prepare(optimizer)
@@ -230,7 +237,13 @@ class Stopwatch:
 
     @_harmless
     def _end_step(self, step: int) -> None:
-        self._step, self._part = step, _OTHER
+        self._part = _OTHER
+        is_wanted = step >= _WARM_UP_STEPS and (self.is_balancing or self._reporter.wants(step + 1))
+        if is_wanted or self._marks or self._unread or self._new_hooks or step == 1:
+            self._close_marks(step, is_wanted)
+        self._reporter.stepped(step)
+
+    def _close_marks(self, step: int, next_is_wanted: bool) -> None:
         if self._marks:
             self._mark(_OTHER)
         if self._timer.is_recording_graph():
@@ -238,16 +251,12 @@ class Stopwatch:
         while self._new_hooks:
             self._new_hooks.pop().keep_last()
         if self._marks:
-            self._unread.append((self._step, self._passes, self._marks))
-        if self._step == _WARM_UP_STEPS + 1 or self._step == 1:
+            self._unread.append((step, self._passes, self._marks))
+        if step in (1, _WARM_UP_STEPS + 1):
             self._reporter.setup = self._setup()
         self._passes, self._sync_is_queued = 0, False
-        if self._step < _WARM_UP_STEPS or not (self.is_balancing or self._reporter.wants(self._step + 1)):
-            self._marks = []
-        else:
-            self._marks = self._marks[-1:] or [(_OTHER, self._timer.mark())]
+        self._marks = (self._marks[-1:] or [(_OTHER, self._timer.mark())]) if next_is_wanted else []
         self._read()
-        self._reporter.stepped(self._step)
 
     @_harmless
     def _prepare(self, optimizer: torch.optim.Optimizer) -> None:

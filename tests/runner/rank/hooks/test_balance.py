@@ -100,10 +100,8 @@ def test_a_plain_loop_is_told(tmp_path):
 
 
 def test_without_balance_the_sentence_proposes_it(tmp_path):
-    assert (
-        "for rank 1 on n1; balance = true should"
-        in run(tmp_path, trainers.train, max_steps=8).progress.profile.advice.text
-    )
+    advice = run(tmp_path, trainers.train, max_steps=7, slow=trainers.three_to_one).progress.profile.advice
+    assert "for rank 1 on n1; balance = true should" in advice.text
 
 
 def test_obstacles_that_show_before_training(tmp_path, monkeypatch):

@@ -112,3 +112,7 @@ def other_one_throttles(rank, step):
 
 def never(rank, step):
     return False
+
+
+def three_to_one(rank, step):
+    return 1 + 2 * rank
