@@ -11,7 +11,7 @@ from ..model.causes import QUICK_FAILURE
 from ..model.layout import place
 from ..model.record import IncidentKind, Phase
 from ..model.spec import RunSpec
-from ..sync import sources
+from ..sync.sources import KeptSources
 from . import handover
 from .attempt_processes import AttemptProcesses
 from .checkpoints import CheckpointWatch
@@ -48,7 +48,7 @@ class Attempts:
         self.sharing = Sharing(context, lambda: self.spec, consensus, key) if spec.shared else None
         self._progress = asyncio.Event()
         self._port: ports.Reservation | None = None
-        self._sources: dict[str, tuple[int, int]] | None = None
+        self._sources = KeptSources(spec, context.node, context.folder.pipes)
         self._quick_failures = 0
         self._last_ended = consensus.state.attempt
 
@@ -76,6 +76,7 @@ class Attempts:
             finally:
                 await self._end(current)
             first = False
+        self._sources.close()
         if self.sharing:
             await self.sharing.close()
 
@@ -150,33 +151,32 @@ class Attempts:
             consensus.offer_port(port.port)
             context.changed()
         await self._until(lambda: consensus.port or not consensus.state.in_attempt)
-        if consensus.port:
+        if consensus.port and await self._keep_to_own_sources():
             if state.attempt > 1 and leads:
                 context.log.note(f"attempt {state.attempt} starts on {', '.join(state.members)}")
             spec = self.sharing.for_attempt(self.spec) if self.sharing else self.spec
-            current.start(spec, place(spec, context.node, state.members, state.attempt, consensus.port), consensus.port)
+            placement = place(spec, context.node, state.members, state.attempt, consensus.port)
+            current.start(spec, placement, consensus.port)
             if self.sharing:
                 self.sharing.listen_to(current.ranks)
             self.checkpoints.warn(state.members)
             self._enter("running")
-            # On the side: with a data set in the folder it may take minutes, which a stop must not wait for.
-            comparing = background(self._compare_sources())
             following = background((self.sharing or self.checkpoints).follow())
             await self._until(lambda: not consensus.state.in_attempt)
-            comparing.cancel()
             following.cancel()
 
-    async def _compare_sources(self) -> None:
-        """Keep the first attempt's Python files for the retries, as another job's launch may replace them."""
+    async def _keep_to_own_sources(self) -> bool:
+        """Have retries use the files that the run began with, whatever replaces them. False if this one cannot."""
         if not self.spec.restarts or self.spec.queued:
-            return
-        workdir = self.spec.node(self._context.node).workdir
-        stamps = await asyncio.to_thread(handover.source_stamps, workdir)
-        if self._sources is None:
-            self._sources = stamps
-            await asyncio.to_thread(sources.keep, workdir, stamps, self._context.folder.pipes)
-        elif changed := sorted(name for name, stamp in self._sources.items() if stamps.get(name) != stamp):
-            self._notice("code-changed", f"this attempt keeps the run's first code of {', '.join(changed[:5])}")
+            return True
+        changed = await asyncio.to_thread(self._sources.prepare_attempt)
+        if changed and (scripts := await asyncio.to_thread(self._sources.shell_scripts_in_use, changed)):
+            text = f"{scripts[0]} has changed since the run began, and a retry cannot keep to the earlier shell script"
+            self._context.failed(Failure("launch", text, "Run the job again, with --queue to freeze its files."))
+            return False
+        if changed:
+            self._notice("code-changed", f"this attempt keeps the run's first version of {', '.join(changed[:5])}")
+        return self._consensus.state.in_attempt
 
     async def _reserve_port(self) -> ports.Reservation | None:
         deadline = uptime() + _PORT_PATIENCE

@@ -10,6 +10,7 @@ import psutil
 from ..base import processes
 from ..base.places import boot_identity
 from ..machine import containers
+from ..model.orders import KEPT_SOURCES
 from ..model.record import Incident, IncidentKind, Record
 from ..model.run_folder import RunFolder
 from ..tunnel import key_lines
@@ -46,7 +47,9 @@ def close_abandoned(folder: RunFolder, record: Record, how: str = "was killed") 
     closed = dataclasses.replace(
         record, phase="ended", alerts=(), hears=(), incidents=incidents, attempts=tuple(attempts)
     )
-    shutil.rmtree(folder.pipes, ignore_errors=True)
+    # A keeper that takes this one's place needs the run's first files, which lie there too.
+    if not (record.phase != "ended" and record.attempts_left and (folder.pipes / KEPT_SOURCES).exists()):
+        shutil.rmtree(folder.pipes, ignore_errors=True)
     with contextlib.suppress(OSError):
         folder.seal(closed)
     return closed

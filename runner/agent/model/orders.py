@@ -1,4 +1,4 @@
-"""What a keeper tells its launcher, a line of JSON each. Both ends import this."""
+"""What a keeper tells its launcher, a line of JSON each, and what else the two agree on. Both ends import this."""
 
 from __future__ import annotations
 
@@ -9,6 +9,13 @@ LARGEST_PACKET = 1 << 20
 """Between a waiting Python and those who hold it."""
 HASH_SEED = "0"
 """Every rank's PYTHONHASHSEED, unless the user sets one. A fork cannot draw its own, so no rank does."""
+KEPT_SOURCES, OUTDATED_SOURCES = "sources", "outdated.json"
+"""Beside the pipes: the copies of a plain run's first files, and the list of those that a retry must read."""
+
+
+def written_mark(workdir: str, run: str, path: str) -> str:
+    """What exists once the run has changed the kept file `path` itself. Nodes that share a workdir see each other's."""
+    return f"{workdir}/.rankdeck/written-{run}/{path}"
 
 
 @dataclass(frozen=True)

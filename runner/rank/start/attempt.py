@@ -27,6 +27,7 @@ from typing import NamedTuple, NoReturn
 from ...agent.model.orders import HASH_SEED
 from .. import preload
 from ..events import pipe_path, tell
+from . import own_code
 from .launcher import launch
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_MM, _PR_SET_MM_MAP = 1, 36, 35, 14
@@ -71,6 +72,7 @@ def run(launcher: str) -> list[str]:
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    own_code.note_folder()
     return command
 
 
