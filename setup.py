@@ -1,4 +1,4 @@
-"""Compiles the library that tunnelled ranks preload. All else about the package is in pyproject.toml.
+"""Compiles the library that ranks preload. All else about the package is in pyproject.toml.
 
 It is built for the nodes, whatever machine this is, so one wheel serves every platform.
 """

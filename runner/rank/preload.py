@@ -1,7 +1,6 @@
 """Loads the library of tunnel.c into a launcher, and so into the ranks that it starts.
 
-RANKDECK_TUNNEL holds the node's address in a tunnelled run. It is empty while the run may yet turn out to be one,
-and unset otherwise. This is done in the launcher itself, as only there is it known what a container's image preloads.
+This is done in the launcher itself, as only there is it known what a container's image preloads.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ import os
 import re
 import sys
 
-VARIABLE = "RANKDECK_TUNNEL"
+VARIABLE, ADMIT = "RANKDECK_TUNNEL", "RANKDECK_ADMIT"
 _LIBRARIES = os.path.join(os.path.dirname(__file__), "tunnel-")
 LIBRARY = f"{_LIBRARIES}{os.uname().machine}.so"
 
@@ -20,30 +19,36 @@ def is_built(architecture: str) -> bool:
 
 
 def load() -> None:
-    """Start this process anew with the library, if the run may need it. Call it first of all."""
+    """Start this process anew with the library. Call it first of all."""
     # LD_PRELOAD has no way to quote its separators.
     usable = os.path.exists(LIBRARY) and not re.search("[ :]", LIBRARY)
-    if VARIABLE in os.environ and usable and LIBRARY not in _preloaded():
+    if usable and LIBRARY not in _preloaded():
         _set_preloaded([*_preloaded(), LIBRARY])
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
-def pass_on() -> None:
-    """Once the environment is final: have children load the library if the run is tunnelled, and else not."""
-    if VARIABLE not in os.environ:
-        return
+def pass_on() -> str:
+    """Once the environment is final, have children load the library if it has work to do there.
+
+    Returns why that cannot be done, or nothing. A tunnelled run cannot go on without it, and exits.
+    """
     users_own = [entry for entry in _preloaded() if entry != LIBRARY]
-    if not os.environ[VARIABLE]:
-        del os.environ[VARIABLE]
-        _set_preloaded(users_own)
-        return
+    _set_preloaded(users_own)
+    if "any" in os.environ.get(ADMIT, "").split():
+        del os.environ[ADMIT]
+    if VARIABLE not in os.environ and ADMIT not in os.environ:
+        return ""
     with open("/proc/self/maps", "rb") as mapped:
-        if os.fsencode(os.path.realpath(LIBRARY)) not in mapped.read():
-            sys.exit(
-                f"The tunnel's library {LIBRARY} could not be preloaded. It needs a dynamically linked Python on "
-                "x86_64 or aarch64, and a path without a space or a colon (XDG_CACHE_HOME moves it)."
-            )
-    _set_preloaded([*users_own, LIBRARY])
+        if os.fsencode(os.path.realpath(LIBRARY)) in mapped.read():
+            _set_preloaded([*users_own, LIBRARY])
+            return ""
+    problem = (
+        f"{LIBRARY} could not be preloaded. It needs a dynamically linked Python on x86_64 or aarch64, "
+        "and a path without a space or a colon (XDG_CACHE_HOME moves it)."
+    )
+    if VARIABLE in os.environ:
+        sys.exit(f"The tunnel's library {problem}")
+    return problem
 
 
 def _preloaded() -> list[str]:

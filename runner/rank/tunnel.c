@@ -1,13 +1,16 @@
-/* Preloaded into the ranks of a tunnelled run, so that Gloo, NCCL and torch's store talk through the node's relay.
+/* Preloaded into launchers and ranks, to decide whom Gloo, NCCL, MPI and torch's store talk to.
  *
- * RANKDECK_TUNNEL holds the node's address: one of a block of loopback addresses that belongs to the run. It is read
- * at each call, as a launcher starts before it is known. While it is unset or empty, every call passes through.
- * agent/tunnel/local.py is the other end of `ask_relay`.
+ * RANKDECK_ADMIT lists the addresses that may connect to them, with spaces in between.
+ * RANKDECK_TUNNEL sends their traffic through the node's relay, whose end is agent/tunnel/local.py. It holds the
+ * node's address, one of a block of loopback addresses that belongs to the run.
+ *
+ * Both are read at each call, as a launcher starts before they are known. While they are unset, calls pass through.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/tcp.h>
@@ -16,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -71,6 +75,31 @@ static void set_ipv4(struct endpoint *endpoint, in_addr_t ip) {
         endpoint->v6.sin6_addr = (struct in6_addr){.s6_addr32 = {0, 0, htonl(0xffff), ip}};
 }
 
+static bool is_master_port(in_port_t port) {
+    const char *master_port = getenv("MASTER_PORT");
+    return port && master_port && atoi(master_port) == ntohs(port);
+}
+
+/* Whether the code at `caller` lies in a file whose path contains `name`. */
+static bool is_in(const void *caller, const char *name) {
+    Dl_info code;
+    return dladdr(caller, &code) && strstr(code.dli_fname, name);
+}
+
+static bool is_on_one_machine(void) {
+    const char *admitted = getenv("RANKDECK_ADMIT");
+    return admitted && strcmp(admitted, "127.0.0.1") == 0;
+}
+
+/* Only an address of this machine can be bound. */
+static bool is_this_machine(struct endpoint place) {
+    place.v4.sin_port = 0; /* IPv6 has its port in the same place. */
+    int fd = socket(place.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    bool is_bound = REAL(bind)(fd, &place.any, place.size) == 0;
+    close(fd);
+    return is_bound;
+}
+
 /* Has the relay connect to `port` of `peer`, and replaces `port` with the local one that stands for it.
  * If the peer refused, that is 0, which the kernel refuses in turn. False where the peer cannot be reached. */
 static bool ask_relay(in_addr_t peer, in_port_t *port) {
@@ -97,8 +126,14 @@ static bool ask_relay(in_addr_t peer, in_port_t *port) {
 int connect(int fd, const struct sockaddr *address, socklen_t size) {
     in_addr_t own;
     struct endpoint target, source;
-    if (!own_address(&own) || !read_endpoint(&target, fd, address, size))
+    if (!read_endpoint(&target, fd, address, size))
         return REAL(connect)(fd, address, size);
+    if (!own_address(&own)) {
+        /* `bind` has moved the store to 127.0.0.1, but a script may call it by the machine's name. */
+        if (is_on_one_machine() && is_master_port(*target.port) && is_this_machine(target))
+            set_ipv4(&target, htonl(INADDR_LOOPBACK));
+        return REAL(connect)(fd, &target.any, target.size);
+    }
     in_addr_t peer = get_ipv4(&target);
     if ((peer & BLOCK_MASK) != (own & BLOCK_MASK))
         return REAL(connect)(fd, address, size);
@@ -119,24 +154,100 @@ int connect(int fd, const struct sockaddr *address, socklen_t size) {
     return REAL(connect)(fd, &target.any, target.size);
 }
 
-static bool is_store(in_port_t port, const void *caller) {
-    const char *master_port = getenv("MASTER_PORT");
-    if (port && master_port && atoi(master_port) == ntohs(port))
-        return true;
+/* Keeps torch's store, which asks for every address, on loopback where no other machine needs to reach it. */
+int bind(int fd, const struct sockaddr *address, socklen_t size) {
+    const void *caller = __builtin_return_address(0);
+    in_addr_t own = htonl(INADDR_LOOPBACK);
+    struct endpoint place;
+    if (!read_endpoint(&place, fd, address, size) || get_ipv4(&place) != INADDR_ANY)
+        return REAL(bind)(fd, address, size);
     /* conda's torch leaves the listening to a libuv of its own. */
-    Dl_info code;
-    return dladdr(caller, &code) && (strstr(code.dli_fname, "/libtorch") || strstr(code.dli_fname, "/libuv.so"));
+    if (own_address(&own) ? is_master_port(*place.port) || is_in(caller, "/libtorch") || is_in(caller, "/libuv.so")
+                          : is_master_port(*place.port) && is_on_one_machine())
+        set_ipv4(&place, own);
+    return REAL(bind)(fd, &place.any, place.size);
 }
 
-/* Keeps torch's store, which asks for every address, off the LAN. The script's own servers are left alone. */
-int bind(int fd, const struct sockaddr *address, socklen_t size) {
-    in_addr_t own;
-    struct endpoint place;
-    if (!own_address(&own) || !read_endpoint(&place, fd, address, size) || get_ipv4(&place) != INADDR_ANY ||
-        !is_store(*place.port, __builtin_return_address(0)))
-        return REAL(bind)(fd, address, size);
-    set_ipv4(&place, own);
-    return REAL(bind)(fd, &place.any, place.size);
+/* Writes the IP address as Python does, an IPv4 one in its plain form. */
+static void write_address(const struct endpoint *endpoint, char text[INET6_ADDRSTRLEN]) {
+    in_addr_t ip = get_ipv4(endpoint);
+    if (ip != INADDR_NONE)
+        inet_ntop(AF_INET, &ip, text, INET6_ADDRSTRLEN);
+    else
+        inet_ntop(AF_INET6, &endpoint->v6.sin6_addr, text, INET6_ADDRSTRLEN);
+}
+
+static bool is_admitted(const char *address) {
+    const char *list = getenv("RANKDECK_ADMIT");
+    size_t length = strlen(address);
+    for (const char *at = list; at && (at = strstr(at, address)); at++)
+        if ((at == list || at[-1] == ' ') && (at[length] == ' ' || !at[length]))
+            return true;
+    return !list || strncmp(address, "127.", 4) == 0 || strcmp(address, "::1") == 0;
+}
+
+/* Whether a listener is the store's, Gloo's, NCCL's or Open MPI's, and not a server of the script's own. */
+static bool is_for_training(in_port_t port, const void *caller) {
+    static const char *const libraries[] = {"/libtorch", "/libgloo", "/libnccl",  "/libmpi.",
+                                            "/mca_",     "/libopen-", "/libprrte", NULL};
+    for (const char *const *name = libraries; *name; name++)
+        if (is_in(caller, *name))
+            return true;
+    /* conda's store calls from libuv, which others use too, but in a thread of this name. */
+    char thread[16] = "";
+    prctl(PR_GET_NAME, thread);
+    return is_master_port(port) || strncmp(thread, "pt_tcpstore", 11) == 0;
+}
+
+/* Whether the connection `fd` must be refused. The first refusal of a process is printed. */
+static bool is_refused(int fd, const void *caller) {
+    static bool has_told;
+    struct sockaddr_storage far, near;
+    socklen_t near_size = sizeof near;
+    struct endpoint from, to;
+    char peer[INET6_ADDRSTRLEN], own[INET6_ADDRSTRLEN];
+    if (getsockname(fd, (struct sockaddr *)&near, &near_size) != 0 ||
+        !read_endpoint(&to, fd, (struct sockaddr *)&near, near_size))
+        return false;
+    /* Unlike getpeername, this also answers once the peer has reset the connection. It wants the exact size. */
+    socklen_t far_size = to.size;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERNAME, &far, &far_size) != 0 ||
+        !read_endpoint(&from, fd, (struct sockaddr *)&far, far_size))
+        return is_for_training(*to.port, caller);
+    write_address(&from, peer);
+    write_address(&to, own);
+    if (is_admitted(peer) || strcmp(peer, own) == 0 || !is_for_training(*to.port, caller))
+        return false;
+    if (!has_told)
+        dprintf(STDERR_FILENO, "rankdeck: refused a connection from %s, which is not a node of this run. "
+                               "To let it in, name it in the job's `env` as RANKDECK_ADMIT.\n", peer);
+    return has_told = true;
+}
+
+/* Accepts the next connection that is not refused. Without privileges, the kernel cannot be asked to filter them. */
+static int accept_admitted(int listener, struct sockaddr *address, socklen_t *size, int flags, const void *caller) {
+    socklen_t room = size ? *size : 0;
+    for (;;) {
+        int fd = REAL(accept4)(listener, address, size, flags);
+        if (fd < 0 || !is_refused(fd, caller))
+            return fd;
+        /* This resets the connection, and discards what has arrived on it. */
+        REAL(connect)(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+        /* Without libuv, the store has one thread that must not wait here. It takes this for a client that left. */
+        if (!(fcntl(listener, F_GETFL) & O_NONBLOCK) && is_in(caller, "/libtorch_cpu"))
+            return fd;
+        close(fd);
+        if (size)
+            *size = room;
+    }
+}
+
+int accept(int listener, struct sockaddr *address, socklen_t *size) {
+    return accept_admitted(listener, address, size, 0, __builtin_return_address(0));
+}
+
+int accept4(int listener, struct sockaddr *address, socklen_t *size, int flags) {
+    return accept_admitted(listener, address, size, flags, __builtin_return_address(0));
 }
 
 struct interface {

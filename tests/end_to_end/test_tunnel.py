@@ -94,7 +94,7 @@ def test_where_the_direct_network_works_auto_changes_nothing(make_lab):
     project = tunnelled(lab)
     project.start()
     assert project.runs()[0]["transport"] == "direct"
-    says(project, lab["n2"], "print('set:', {'LD_PRELOAD', 'RANKDECK_TUNNEL'} & set(os.environ))", "set: set()")
+    says(project, lab["n2"], "print('tunnel:', os.environ.get('RANKDECK_TUNNEL'))", "tunnel: None")
     assert not [host for host in lab.hosts for peer in lab.hosts if f"from {peer.address}" in host.sshd_log.read_text()]
 
 

@@ -25,6 +25,7 @@ from ..model.file_names import is_checkpoint
 from ..model.layout import Placement, launcher_environment, runs_in_python
 from ..model.orders import Order
 from ..model.readings import RUN_MARKER
+from ..model.record import Notice
 from ..model.spec import RunSpec
 from ..sync.inputs import for_container
 from .context import Failure, KeeperContext
@@ -117,7 +118,7 @@ class AttemptProcesses:
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
         node, folder = self._node, self._context.folder
-        settings = launcher_environment(self._spec, node)
+        settings = launcher_environment(node)
         settings |= {RUN_MARKER: str(folder.path), "RANKDECK_PIPES": str(folder.pipes)}
         library = str(places.rank_library())
         program = f"import sys; sys.path[0] = {library!r}; from rankdeck.runner.rank.start.attempt import main; main()"
@@ -199,6 +200,10 @@ class AttemptProcesses:
             self.daemons[news.host] = news.message
         elif news.event == "error":
             self._failed(Failure("launch", news.message))
+        elif news.event == "ports-open":
+            text = f"any machine on the network can connect to the ranks on {self._node.name}"
+            fix = "Mend that, or admit only the run's nodes in this node's firewall."
+            self._context.notify(Notice("ports-open", self._node.name, text, news.message, fix))
         elif news.event == "exit":
             self._exited("the launcher" if self._spec.launcher in ("env", "node") else self._spec.launcher, news.code)
         self._context.changed()

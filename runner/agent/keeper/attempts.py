@@ -49,6 +49,8 @@ class Attempts:
         self._progress = asyncio.Event()
         self._port: ports.Reservation | None = None
         self._sources = KeptSources(spec, context.node, context.folder.pipes)
+        self.callers: dict[str, tuple[str, ...]] = {}
+        """For each peer, the addresses from which its ranks may connect."""
         self._quick_failures = 0
         self._last_ended = consensus.state.attempt
 
@@ -155,7 +157,8 @@ class Attempts:
             if state.attempt > 1 and leads:
                 context.log.note(f"attempt {state.attempt} starts on {', '.join(state.members)}")
             spec = self.sharing.for_attempt(self.spec) if self.sharing else self.spec
-            placement = place(spec, context.node, state.members, state.attempt, consensus.port)
+            callers = sorted(set[str]().union(*self.callers.values()))
+            placement = place(spec, context.node, state.members, state.attempt, consensus.port, callers)
             current.start(spec, placement, consensus.port)
             if self.sharing:
                 self.sharing.listen_to(current.ranks)

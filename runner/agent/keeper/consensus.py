@@ -73,6 +73,8 @@ class Heartbeat:
     pulses: tuple[Pulse, ...] = ()
     incident: Incident | None = None
     daemons: dict[str, str] = dataclasses.field(default_factory=dict)
+    addresses: tuple[str, ...] = ()
+    """Those from which the sender's ranks may connect."""
     checkpoints: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property

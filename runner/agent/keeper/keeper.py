@@ -11,7 +11,7 @@ from ..base import places, processes
 from ..base.clock import RunClock, uptime
 from ..base.wire import Refusal
 from ..mesh.peers import Peers, Signer
-from ..mesh.transport import TUNNEL_DOWN, Transport
+from ..mesh.transport import TUNNEL_DOWN, Transport, own_addresses
 from ..model import causes
 from ..model.record import Incident, IncidentKind, Notice, Record
 from ..model.run_folder import Invitation, RunFolder
@@ -139,15 +139,15 @@ class Keeper:
         self.clock.catch_up(now)
         self.attempts.spec, me = spec, spec.node(self._context.node)
         self.journal.update(address=me.address, interface=me.interface, keeper_port=me.keeper_port)
+        if me.address.startswith("127."):
+            self._peers.listen_only_on(me.address, me.keeper_port)
         if spec.tunnel:
             self._open_tunnel(spec)
         self._peers.dial((node for node in spec.nodes if node is not me), self._context.transport)
         self._step(beat=True)
 
     def _open_tunnel(self, spec: RunSpec) -> None:
-        me = spec.node(self._context.node)
         self.journal.update(transport="ssh")
-        self._peers.listen_only_on(me.address, me.keeper_port)
         try:
             self._context.transport.open(spec.tunnel, self._key, spec.node_timeout)
         except Refusal as refusal:
@@ -217,6 +217,7 @@ class Keeper:
         peer, mine, current = heartbeat.state, self.consensus.state, self.attempts.current
         news = peer != self.consensus.peers.get(peer.node) or peer.node not in mine.hears
         self.clock.catch_up(heartbeat.time)
+        self.attempts.callers[peer.node] = (*heartbeat.addresses, self._peers.seen_from.get(peer.node, ""))
         self.consensus.hear(peer, uptime())
         self._pulses[peer.node] = heartbeat.pulses if peer.voted_like(mine) else ()
         self.attempts.checkpoints.by_node[peer.node] = heartbeat.checkpoints
@@ -358,6 +359,7 @@ class Keeper:
                 pulses=pulses,
                 incident=self._first_incident,
                 daemons=daemons,
+                addresses=() if self.attempts.spec.node(state.node).address.startswith("127.") else own_addresses(),
                 checkpoints=self.attempts.checkpoints.by_node[state.node],
             )
             self._peers.send(self._sent)

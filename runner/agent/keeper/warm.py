@@ -46,7 +46,7 @@ def hold(
     """A connection to the waiting Python, which lives while it has one. None where ranks are to start fresh."""
     if not is_wanted(spec, node):
         return None
-    variables = process_environment(node.python, {**launcher_environment(spec, node), **secrets}, login)
+    variables = process_environment(node.python, {**launcher_environment(node), **secrets}, login)
     if variables.get("PYTHONSAFEPATH") or not variables.setdefault("PYTHONHASHSEED", HASH_SEED).isdigit():
         return None
     # torchrun sets it only later, and it is read as torch is imported.

@@ -71,6 +71,8 @@ class Peers(Generic[M]):
         | None = None,
     ) -> None:
         self._signer, self._heard, self._refused, self._other = signer, heard, refused, other
+        self.seen_from: dict[str, str] = {}
+        """The address of each peer's last call, which behind a NAT is none of its own."""
         self._outgoing: dict[str, asyncio.StreamWriter] = {}
         self._incoming: dict[str, asyncio.StreamWriter] = {}
         self._strangers: list[asyncio.StreamWriter] = []
@@ -146,6 +148,7 @@ class Peers(Generic[M]):
                     if replaced := self._incoming.get(node):
                         replaced.close()
                     self._incoming[node] = writer
+                    self.seen_from[node] = (writer.get_extra_info("peername") or [""])[0].removeprefix("::ffff:")
                 self._take(heartbeat)
                 header = await reader.readexactly(4)
         forget_stranger()

@@ -1,7 +1,10 @@
 """How a keeper and its ranks reach the other nodes: directly, or through the run's SSH tunnel."""
 
 import asyncio
+import socket
 from typing import TYPE_CHECKING
+
+import psutil
 
 from ..base.clock import in_time
 from ..model.record import Notice
@@ -71,3 +74,10 @@ class Transport:
         text = f"the tunnel from {self._node} to {', '.join(problems)} is down, and is being tried again"
         detail = "\n".join(f"{peer}: {words}" for peer, words in list(problems.items())[:6])
         return Notice(TUNNEL_DOWN, self._node, text, detail, "`rankdeck net` tests each login.")
+
+
+def own_addresses() -> tuple[str, ...]:
+    """This machine's IP addresses, apart from loopback and link-local ones. Its ranks may connect from any of them."""
+    listed = [each for addresses in psutil.net_if_addrs().values() for each in addresses]
+    found = {each.address for each in listed if each.family in (socket.AF_INET, socket.AF_INET6)}
+    return tuple(sorted(ip for ip in found if ip != "::1" and not ip.startswith(("127.", "fe80:"))))

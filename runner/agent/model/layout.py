@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .spec import NodeSpec, RunSpec
-from .tunnel_plan import INTERFACE, VARIABLE, rank_environment
+from .tunnel_plan import INTERFACE, rank_environment
 
 PLACEHOLDERS = ("master_addr", "master_port", "node_rank", "nnodes", "nproc", "world_size", "run")
 SHELLS = ("bash", "sh", "zsh")
@@ -37,15 +37,15 @@ def base_environment(node: NodeSpec) -> dict[str, str]:
     return environment | node.env
 
 
-def launcher_environment(spec: RunSpec, node: NodeSpec) -> dict[str, str]:
+def launcher_environment(node: NodeSpec) -> dict[str, str]:
     """What a launcher starts with. The addresses come later, with the order to start."""
-    settings = base_environment(replace(node, interface=""))
-    if spec.may_tunnel:
-        settings.setdefault(VARIABLE, "")
-    return settings
+    return base_environment(replace(node, interface=""))
 
 
-def place(spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: int) -> Placement:
+def place(
+    spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: int, callers: Sequence[str] = ()
+) -> Placement:
+    """`callers` are further addresses from which the run's nodes may connect."""
     node, group = spec.node(name), [spec.node(member) for member in members]
     node_rank, master = members.index(name), group[0].address
     first = sum(member.nproc for member in group[:node_rank])
@@ -60,12 +60,15 @@ def place(spec: RunSpec, name: str, members: Sequence[str], attempt: int, port: 
     if spec.launcher == "node" or (spec.launcher == "env" and not runs_in_python(spec) and world_size == len(group)):
         env |= _for_own_launcher(node, node_rank, len(group), master, port)
     env |= base_environment(node) | {key.upper(): value for key, value in values.items()}
+    guests = node.env.get("RANKDECK_ADMIT", "").replace(",", " ").split()
+    admitted = [*(each.address for each in spec.nodes), *callers, *guests]
     env |= {
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(node.nproc),
         "TORCHELASTIC_RESTART_COUNT": str(attempt - 1),
         "RANKDECK_RUN": spec.id,
         "RANKDECK_NODE": name,
+        "RANKDECK_ADMIT": " ".join(dict.fromkeys(filter(None, admitted))),
     }
     if spec.launcher == "torchrun":
         launcher = _torchrun(spec, node, node_rank, len(group), master, port)

@@ -62,7 +62,8 @@ def launch(launcher: str, attempt_address: str) -> None:
         command.insert(0, "--node" if launcher == "node" else "--program")
     rank = [sys.executable, "-I", "-S", "-c", _STAND_IN, attempt_address, *command]
     _complete_paths()
-    preload.pass_on()
+    if problem := preload.pass_on():
+        tell(events, "ports-open", message=problem)
     env = {name: os.environ[name] for name in order.env if name in os.environ}
     settings = {"env": env, "workdir": order.workdir, "first_rank": order.ranks[0]}
     if launcher == "mpirun":

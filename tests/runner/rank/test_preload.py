@@ -1,4 +1,4 @@
-"""The library that tunnelled ranks preload, in real processes."""
+"""The library that ranks preload, in real processes. end_to_end/test_ports.py has it refuse other machines."""
 
 import json
 import os
@@ -42,16 +42,25 @@ def test_it_is_built_for_both_architectures():
 
 
 def test_told_only_at_the_go_it_adds_the_interface_and_moves_only_the_store():
-    done = launch({preload.VARIABLE: ""}, {preload.VARIABLE: ADDRESS, "LD_PRELOAD": "libm.so.6"})
+    done = launch({}, {preload.VARIABLE: ADDRESS, "LD_PRELOAD": "libm.so.6"})
     assert json.loads(done.stdout) == [f"libm.so.6:{preload.LIBRARY}", [ADDRESS], ["0.0.0.0", ADDRESS, "0.0.0.0"]]
 
 
-@pytest.mark.parametrize("at_start", [{}, {preload.VARIABLE: ""}])
-def test_a_direct_run_sees_no_change(at_start):
-    done = launch({"LD_PRELOAD": "libm.so.6", **at_start}, {})
-    assert json.loads(done.stdout) == ["libm.so.6", [], ["0.0.0.0"] * 3]
+@pytest.mark.parametrize(
+    ("admitted", "preloaded", "store"),
+    [
+        ("127.0.0.1", [preload.LIBRARY], "127.0.0.1"),
+        ("10.0.0.1 10.0.0.2", [preload.LIBRARY], "0.0.0.0"),
+        ("127.0.0.1 any", [], "0.0.0.0"),
+    ],
+)
+def test_a_direct_run_has_its_store_moved_only_on_one_machine(admitted, preloaded, store):
+    done = launch({"LD_PRELOAD": "libm.so.6"}, {preload.ADMIT: admitted})
+    assert json.loads(done.stdout) == [":".join(["libm.so.6", *preloaded]), [], ["0.0.0.0", store, "0.0.0.0"]]
 
 
 def test_a_tunnelled_run_never_starts_without_it():
-    done = launch({}, {preload.VARIABLE: ADDRESS})
+    program = "from rankdeck.runner.rank import preload; preload.pass_on()"
+    env = {**os.environ, preload.VARIABLE: ADDRESS}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "could not be preloaded" in done.stderr
