@@ -35,9 +35,11 @@ _ACCELERATE_PLACING = (
     "--main_process_ip {{master_addr}} --main_process_port {{master_port}}"
 )
 _ACCELERATE_KINDS = ("--config_file", "--config-file", "--use_fsdp", "--use_deepspeed", "--use_megatron_lm")
+_TRL_METHODS = "sft|dpo|grpo|kto|reward|rloo"
+_TRL_LAUNCHER_SETTING = re.compile(r"(?m)^(--)?(accelerate_config|config_file|nproc.per.node|mixed_precision)\b")
 _STARTS_RANKS = re.compile(
     r"^[^#\n]*?(?<![\w-])(torchrun(?![\w./-])|torch\.distributed\.(run|launch)\b|accelerate +launch"
-    r"|(llamafactory-cli|lmf|axolotl) +train|trl +(sft|dpo|grpo|kto|reward|rloo)|(swift|megatron) +(pt|sft|rlhf))"
+    rf"|(llamafactory-cli|lmf|axolotl) +train|trl +({_TRL_METHODS})|(swift|megatron) +(pt|sft|rlhf))"
     r"|^[ \t]*(\w+=\S* +)*deepspeed ",
     re.MULTILINE,
 )
@@ -73,6 +75,8 @@ def read_command(typed: Sequence[str], launcher: Launcher | None, root: Path) ->
     if placing := sorted(_PLACING_VARIABLES & env.keys()):
         kept = [f"{name}={value}" for name, value in env.items() if name not in placing]
         raise Invalid(f"sets {placing[0]}, which rankdeck sets for each node", _answer([*kept, *words]))
+    if script := _trl_script(words, root):
+        words, launcher = script, None if launcher == "node" else launcher
     if launcher in (None, "torchrun"):
         words = _without_launcher(words, env)
     launcher = launcher or ("node" if _starts_ranks(words, root) else "torchrun")
@@ -97,6 +101,19 @@ def _without_python(words: list[str]) -> list[str]:
         return words
     rest = words[2:] if words[1:2] == ["-u"] else words[1:]
     return rest if not rest or is_python_command(rest) else words
+
+
+def _trl_script(words: list[str], root: Path) -> list[str] | None:
+    """The module that `trl METHOD` would launch, unless the command or its YAML file has settings for that launcher.
+
+    `trl` itself cannot be placed: on a node with one GPU it starts no launcher at all.
+    """
+    if words[0] != "trl" or not re.fullmatch(_TRL_METHODS, "".join(words[1:2])):
+        return None
+    files = (word.rpartition("=")[2] for word in words if word.endswith((".yaml", ".yml")))
+    if _TRL_LAUNCHER_SETTING.search("\n".join([*words, *(_start_of(root / file) for file in files)])):
+        return None
+    return ["-m", f"trl.scripts.{words[1]}", *words[2:]]
 
 
 def _without_launcher(words: list[str], env: dict[str, str]) -> list[str]:
@@ -155,12 +172,19 @@ def _starts_ranks(words: list[str], root: Path) -> bool:
     if is_python_command(words):
         return False
     text, script = " ".join(words), named_file(words) or words[0]
-    if os.path.isfile(root / script):
-        with contextlib.suppress(OSError), (root / script).open(errors="replace") as file:
-            source = file.read(1 << 16)
-            if words[0] in SHELLS or script.endswith(".sh") or re.match(r"#!.*sh\b", source):
-                text += f"\n{source}"
+    source = _start_of(root / script)
+    if words[0] in SHELLS or script.endswith(".sh") or re.match(r"#!.*sh\b", source):
+        text += f"\n{source}"
     return bool(_STARTS_RANKS.search(text))
+
+
+def _start_of(path: Path) -> str:
+    """The first part of a file's text. Empty if it cannot be read here."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                return file.read(1 << 16)
+    return ""
 
 
 def _is_in_project(name: str, root: Path) -> bool:

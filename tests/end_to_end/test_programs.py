@@ -17,7 +17,7 @@ import os, torch, torch.distributed as dist
 
 def train(local_rank):
     rank = int(os.environ["NODE_RANK"]) + local_rank
-    dist.init_process_group("gloo", rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
+    dist.init_process_group("gloo", rank=rank, world_size=3)
     print(f"spawned {rank}")
     dist.barrier()
 
@@ -93,7 +93,7 @@ def test_ranks_without_a_group_may_train_only_under_env(make_lab, steps, launche
         ("torchrun --nnodes $NNODES --rdzv_backend c10d --rdzv_endpoint $MASTER_ADDR:$MASTER_PORT train.py", {}),
         (
             "python -m accelerate.commands.launch --multi_gpu --num_machines $NNODES --machine_rank $NODE_RANK "
-            "--num_processes $WORLD_SIZE --main_process_ip $MASTER_ADDR --main_process_port $MASTER_PORT train.py",
+            "--num_processes $NNODES --main_process_ip $MASTER_ADDR --main_process_port $MASTER_PORT train.py",
             {"launcher": "node"},
         ),
     ],

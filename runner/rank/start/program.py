@@ -44,9 +44,9 @@ def become(command: list[str], for_node: bool) -> NoReturn:
         }
     )
     os.environ["PYTHONPATH"] = os.pathsep.join([_SITE, os.environ["PYTHONPATH"]])
-    # With one rank on each node, the program may just as well be that rank.
-    if for_node and os.environ["WORLD_SIZE"] != os.environ["NNODES"]:
-        del os.environ["RANK"], os.environ["LOCAL_RANK"]
+    # A launcher that sees these may take itself for a rank: TRL's would join the process group, and hang its ranks.
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE") if for_node else ():
+        os.environ.pop(variable, None)
     # Python ignores these, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

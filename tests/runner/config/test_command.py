@@ -29,7 +29,8 @@ def job(folder, command, **keys):
         ("uv run --extra gpu train.py", None, "torchrun"),
         ("uv run --extra gpu torchrun train.py", None, "node"),
         ("my-trainer fit --deepspeed ds.json", None, "torchrun"),
-        ("uv run trl sft --config sft.yaml", "trl sft --config sft.yaml", "node"),
+        ("uv run trl sft --config sft.yaml", "-m trl.scripts.sft --config sft.yaml", "torchrun"),
+        ("trl sft --accelerate_config zero3", None, "node"),
         ("llamafactory-cli train sft.yaml", None, "node"),
         ("swift sft --model m", None, "node"),
     ],
@@ -54,6 +55,11 @@ def test_a_shell_script_with_a_launcher_runs_once_on_each_node(tmp_path, typed, 
     (tmp_path / "run.sh").write_text(lines)
     assert job(tmp_path, typed).launcher == launcher
     assert job(tmp_path, typed, launcher="env").launcher == "env"
+
+
+def test_trl_keeps_its_launcher_if_its_file_configures_that(tmp_path):
+    (tmp_path / "sft.yaml").write_text("dataset_name: d\naccelerate_config: zero3\n")
+    assert job(tmp_path, "trl sft --config=sft.yaml").command[0] == "trl"
 
 
 def test_a_file_of_the_project_needs_no_suffix(tmp_path):
