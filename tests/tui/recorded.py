@@ -10,7 +10,7 @@ from rankdeck.runner.agent.keeper import client
 from rankdeck.runner.agent.machine import busiest
 from rankdeck.runner.agent.model import logfile
 from rankdeck.runner.agent.model.readings import Driver, Gpu, GpuProcess, Machine, Python, Sample
-from rankdeck.runner.agent.model.record import Attempt, Incident, Rank, Record
+from rankdeck.runner.agent.model.record import Attempt, HeldSave, Incident, Rank, Record
 from rankdeck.runner.agent.network.dial import Probe
 from rankdeck.runner.agent.network.facts import Address, Interface, ListeningPort, NetworkFacts, network_facts
 from rankdeck.runner.agent.runs import log_tails
@@ -42,6 +42,9 @@ BLOCKED = Finding(
     "desktop -> 192.0.2.3:41235 timed out",
     "sudo ufw allow from 192.0.2.1 to any port 32768:60999 proto tcp",
 )
+
+
+SAVES = (HeldSave(4, 400, NOW - 40, 10**9), HeldSave(3, 300, NOW - 300, 10**9, "previous"))
 
 
 def node(name, second=0, **changes):
@@ -89,6 +92,7 @@ def records(outcome=None, run=RUN, job="finetune", began=NOW - 720, incidents=()
             incidents=tuple(incidents),
             hears=tuple(peer for peer in TRAINING if peer != name),
             saved_at=NOW - (300 if name == "attic" else 40),
+            saves=SAVES[name == "attic" :],
             alive=not outcome,
         )
         found.append(record)

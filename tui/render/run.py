@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ...runner.runs.advice import LARGE_GAIN
 from ...runner.runs.breakpoints import waiting_ranks
 from ...runner.runs.last_progress import LastProgress, has_diverged
-from ...runner.runs.merged import RankView, Run
+from ...runner.runs.merged import KeptSave, RankView, Run
 from ...runner.runs.progress import TrainingProgress
 from ...runner.runs.timing import RankTime
 from ...runner.text import duration, plural
@@ -108,8 +108,19 @@ def newest_save(run: Run, now: float) -> Line:
         return [("no save yet", "muted")] if run.settings.shared and run.live else []
     held = f"on {len(save.holders)} of {plural(len(run.nodes), 'node')}"
     lacking = [node for node in run.nodes if node not in save.holders]
-    age: Line = [(f"saved {duration(now - save.time)} ago", "")]
+    named = f" as {_save_name(run.saves[0])}" if run.saves else ""
+    age: Line = [(f"saved {duration(now - save.time)} ago{named}", "")]
     return joined([age, [(f"{held}; not on {', '.join(lacking)}", "warning") if lacking else (held, "muted")]])
+
+
+def earlier_saves(run: Run, width: int) -> list[Line]:
+    """The saves that are kept beside the newest."""
+    kept = "; ".join(f"{_save_name(save)}, {save.why}" for save in run.saves[1:])
+    return paragraph(f"also kept: {kept}", width, "muted") if kept else []
+
+
+def _save_name(save: KeptSave) -> str:
+    return f"save {save.number}" + (f" (step {save.step:,})" if save.step else "")
 
 
 def summary(run: Run, training: TrainingProgress, now: float, width: int) -> list[Line]:

@@ -78,6 +78,7 @@ def _about(run: Run, training: TrainingProgress, width: int) -> list[Line]:
         [(shlex.join(run.settings.command), "muted")],
         run_text.completion(run, training, width),
         run_text.newest_save(run, now),
+        *run_text.earlier_saves(run, width),
         run_text.delay(run, training, now),
         *run_text.advice(training, width),
         *map(findings.headline, run.findings[:_SHOWN_FINDINGS]),
