@@ -52,7 +52,6 @@ def build_spec(
         inputs=job.inputs,
         warm=job.warm,
         gpu_memory=job.gpu_memory,
-        may_tunnel=config.tunnel in ("auto", "always"),
     )
 
 

@@ -281,5 +281,6 @@ def test_code_that_changes_between_attempts_is_named(make_lab):
     lab = make_lab(1)
     project = Project(lab, restarts=1)
     project.start()
-    order(lab["n1"], "open('train.py', 'a').write('# edited'); sys.exit(1)")
+    lab["n1"].write("rankdeck/project/train.py", "# edited")
+    order(lab["n1"], "sys.exit(1)")
     assert "train.py" in project.await_finding("code-changed")["summary"]

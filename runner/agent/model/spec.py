@@ -64,7 +64,7 @@ class RunSpec:
     """A run that is restarted, resumed or requeued keeps its `id`, and gets a new `generation` of keepers.
 
     A restart repeats what the user gave beyond the job: the `args` that end `command`, and the `chosen` nodes.
-    `tunnel` is filled in with the nodes' addresses. `may_tunnel` is known sooner, in time for the launcher's start.
+    `tunnel` is filled in with the nodes' addresses.
     A `queued` run goes through the nodes' queues, and each node's `workdir` is a folder of that run's own. It has no
     operator to give the Go, so `first_attempt` says which number its attempts start from.
     `resume` are the words to append once the run has a save. The first attempt of this generation begins with empty
@@ -101,7 +101,6 @@ class RunSpec:
     gpu_memory: int | None = None
     label: Label = field(default_factory=Label)
     queued: bool = False
-    may_tunnel: bool = False
     tunnel: TunnelPlan | None = None
     format: int = FORMAT
 
