@@ -56,8 +56,8 @@ class Footprint:
             if is_matrix and module in self._adapted:
                 self._bytes[name] += options.lora_r * sum(weight.shape) * _TRAINED_BYTES
         self.total = round(sum(self._bytes.values()))
-        self._layers = getattr(self._config, "num_hidden_layers", None) or 1
-        self._width = getattr(self._config, "hidden_size", None) or model.get_input_embeddings().weight.shape[1]
+        self._layers: int = getattr(self._config, "num_hidden_layers", None) or 1
+        self._width: int = getattr(self._config, "hidden_size", None) or model.get_input_embeddings().weight.shape[1]
         self._inner = [each for name, each in model.get_decoder().named_modules() if re.search(r"\.\d+\.", name)]
         self._token_bytes = sum(map(self._kept_by, self._inner)) / self._layers
 
@@ -87,7 +87,7 @@ class Footprint:
             in_layer += self._layer_bytes(samples, length)
         if self._quantised:
             in_layer += max((each.numel() for each in matrices), default=0) * self._computed
-        for_loss = 3 * 4 * min(SLICE_LOGITS, tokens * words) + 4 * tokens * self._width * self._stored
+        for_loss = 2 * 4 * min(SLICE_LOGITS, tokens * words) + 4 * tokens * self._width * self._stored
         if self._in_full:
             # A gradient is made whole before it is added to the one that is kept.
             for_loss += words * self._width * 4
@@ -129,7 +129,7 @@ class Footprint:
             # A matrix that reads the hidden states has its output kept; one that writes them, its input.
             shape = next(module.parameters()).shape
             reads, writes = shape[::-1] if isinstance(module, torch.nn.Linear) else shape
-            learns = self._in_full or module in self._adapted
+            learns: bool = self._in_full or module in self._adapted
             return float(size * (writes + learns * width / 2 if reads == width else reads * (1 + learns)))
         if "Norm" in type(module).__name__:
             return 4.0 * width * (1 + self._in_full)

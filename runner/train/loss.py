@@ -15,7 +15,7 @@ import torch
 from .task import IGNORED
 
 SLICE_LOGITS = 20 * 2**20
-"""The most logits at a time. A slice is held about three times over, in fp32."""
+"""The most logits at a time. A slice is held twice, in fp32."""
 
 Forward = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 """Calls the model with these keyword arguments, and returns its logits."""
@@ -33,6 +33,23 @@ class Score:
 
 class _LayersDone(Exception):
     """Carries the layers' module and its output out of `forward`."""
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Summed cross-entropy whose gradient takes the place of the log-probabilities. torch's makes two more tensors."""
+
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logarithms = logits.log_softmax(-1, dtype=torch.float32)
+        context.save_for_backward(logarithms, labels)
+        return torch.nn.functional.nll_loss(logarithms, labels, reduction="sum")
+
+    @staticmethod
+    def backward(context: Any, factor: torch.Tensor) -> tuple[torch.Tensor, None]:
+        logarithms, labels = context.saved_tensors
+        gradient = logarithms.exp_()
+        gradient[torch.arange(len(labels), device=labels.device), labels] -= 1
+        return gradient.mul_(factor), None
 
 
 class Scorer:
@@ -60,7 +77,7 @@ class Scorer:
             logits = head(part)
             if factor is None:
                 correct.add_((logits.argmax(-1) == wanted).sum())
-            loss = torch.nn.functional.cross_entropy(logits.float(), wanted, reduction="sum")
+            loss: torch.Tensor = _CrossEntropy.apply(logits, wanted)  # type: ignore[no-untyped-call]
             total.add_(loss.detach())
             return loss * (factor or 1.0)
 
