@@ -11,6 +11,7 @@ names = [
     "faults",
     "shared",
     "queue",
+    "healing",
     "tunnel",
     "network",
     "doctor",

@@ -22,7 +22,7 @@ from . import records, storage
 from .keeper_scan import KeeperScan, records_of
 from .leases import Dealer
 from .member import BEAT, QueueMember
-from .model import Fate, PeerGroup, QueueRequest
+from .model import PeerGroup, QueueRequest
 
 _FIRST_REQUEST = 2.0
 
@@ -48,7 +48,7 @@ class Queue:
     def __init__(self) -> None:
         self._numbers = itertools.count(storage.first_number())
         self._members: dict[Path, QueueMember] = {}
-        self._watchers: dict[asyncio.StreamWriter, tuple[str, dict[str, Waiting | Fate] | None]] = {}
+        self._watchers: dict[asyncio.StreamWriter, tuple[str, dict[str, Waiting] | None]] = {}
         self._changed, self._turn = asyncio.Event(), asyncio.Lock()
         self._gpus, self._keepers = Gpus(), KeeperScan(self._changed.set)
         self._children = Children()
@@ -135,14 +135,10 @@ class Queue:
         members = (member for member in self._members.values() if member.group.project == project)
         waiting, changed = {}, []
         for member in members:
-            for ticket, generation, news in member.unrecorded():
-                waiting[name := folder_name(ticket.spec.id, generation, member.node)] = news
-                if told and told.get(name) == news:
-                    continue
-                if isinstance(news, Fate):
-                    changed.append(records.of_elsewhere(ticket, member.node, news))
-                else:
-                    changed.append(records.of_waiting(ticket, member.node, generation, news))
+            for ticket, generation, why in member.waiting():
+                waiting[name := folder_name(ticket.spec.id, generation, member.node)] = why
+                if not told or told.get(name) != why:
+                    changed.append(records.of_waiting(ticket, member.node, generation, why))
         if waiting != told:
             writer.write(codec.dumps(RecordChanges(tuple(changed), tuple((told or {}).keys() - waiting))) + b"\n")
         self._watchers[writer] = project, waiting

@@ -15,7 +15,7 @@ from ..keeper.hooks import Hooks, Occasion
 from ..mesh.peers import Peers, Signer
 from ..mesh.transport import Transport
 from ..model import causes
-from ..model.record import Notice, Record, Waiting
+from ..model.record import Notice, Outcome, Record, Waiting
 from ..model.spec import NodeSpec
 from . import records, storage
 from .agreement import SILENCE, Agreement
@@ -72,6 +72,8 @@ class QueueMember:
         self._reasons: dict[str, str] = {}
         self._recorded: dict[str, int] = {}
         """For each run, the generation that has a keeper or a last record here."""
+        self._heard_of: dict[str, tuple[int, Outcome | None]] = {}
+        """For each run on other nodes, the generation and the outcome that its record here has."""
         self._superseding: dict[str, tuple[int, bool]] = {}
         self._trouble = ""
         self._transport = Transport(node)
@@ -97,6 +99,7 @@ class QueueMember:
             agreement.put(ticket)
         agreement.without_secrets = {ticket.spec.id for ticket in tickets if ticket.secret_names}
         self._recorded = {run: fate.generation for run, fate in fates.items() if fate.outcome}
+        self._heard_of = {run: (fate.generation, fate.outcome) for run, fate in fates.items() if fate.outcome}
         self._events = Events(agreement)
 
     def add(self, tickets: Sequence[Ticket], secrets: Mapping[str, str], login: Mapping[str, str]) -> None:
@@ -243,10 +246,11 @@ class QueueMember:
     def _store(self) -> None:
         agreement = self.agreement
         for run, fate in agreement.ledger.fates.items():
+            if self._is_elsewhere(run) and self._heard_of.get(run) != (fate.generation, fate.outcome):
+                records.write_elsewhere(agreement.tickets[run], self.node, fate)
+                self._heard_of[run] = fate.generation, fate.outcome
             if fate.outcome and not self._is_recorded(run):
-                if self._is_elsewhere(run):
-                    records.write_elsewhere(agreement.tickets[run], self.node, fate)
-                elif self.node in (fate.nodes or agreement.tickets[run].spec.names):
+                if self.node in (fate.nodes or agreement.tickets[run].spec.names):
                     records.write_unstarted(agreement.tickets[run], self.node, fate)
                 self._recorded[run] = fate.generation
                 self._changed()
@@ -255,7 +259,7 @@ class QueueMember:
         if self._stored_runs != agreement.tickets.keys():
             storage.write(self.folder / "tickets.json", list(agreement.tickets.values()))
             self._stored_runs = set(agreement.tickets)
-            for by_run in (self._secrets, self._logins, self._recorded, self._superseding):
+            for by_run in (self._secrets, self._logins, self._recorded, self._heard_of, self._superseding):
                 for run in by_run.keys() - agreement.tickets.keys():
                     del by_run[run]
         if self._stored != agreement.ledger:
@@ -367,21 +371,17 @@ class QueueMember:
             self._sent, self._sent_at = state, uptime()
             self._peers.send(state)
 
-    def unrecorded(self) -> Iterator[tuple[Ticket, int, Waiting | Fate]]:
-        """The runs that have no record of their own here yet: their generation, and why they wait or where they are."""
+    def waiting(self) -> Iterator[tuple[Ticket, int, Waiting]]:
+        """The runs that could start on this node and have no record here yet: their generation, and why they wait."""
         agreement = self.agreement
         for run, ticket in agreement.tickets.items():
             fate, hold = agreement.ledger.fates.get(run), self._holds.get(run)
-            if self._is_recorded(run):
-                continue
-            if fate and self._is_elsewhere(run):
-                yield ticket, fate.generation, fate
-            elif self.node in ((fate and fate.nodes) or ticket.spec.names):
+            if not self._is_recorded(run) and self.node in ((fate and fate.nodes) or ticket.spec.names):
                 copying = f"{self.node} fetches the files that it starts with" if hold and hold.is_gathering else ""
                 why = Waiting(self._trouble or copying or self._reasons.get(run, ""), agreement.order(run))
                 why = why if self._trouble or fate else agreement.held.get(run, why)
-                if after := tuple(other for other in ticket.after if other not in agreement.ledger.results):
-                    why = dataclasses.replace(why, after=() if fate else after)
+                if not fate and (after := tuple(each for each in ticket.after if each not in agreement.ledger.results)):
+                    why = dataclasses.replace(why, after=after)
                 yield ticket, agreement.generation(run), why
 
     @property
@@ -393,9 +393,5 @@ class QueueMember:
     def close(self) -> None:
         self._peers.close()
         self._transport.close()
-        with contextlib.suppress(OSError):
-            for ticket, _, fate in self.unrecorded():
-                if isinstance(fate, Fate):
-                    records.write_elsewhere(ticket, self.node, fate)
         with contextlib.suppress(OSError):
             storage.remove(self.folder)

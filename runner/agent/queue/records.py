@@ -29,14 +29,13 @@ def of_waiting(ticket: Ticket, node: str, generation: int, waiting: Waiting) -> 
     return dataclasses.replace(_blank(ticket, node, generation), waiting=waiting)
 
 
-def of_elsewhere(ticket: Ticket, node: str, fate: Fate) -> Record:
-    """What `node` knows of a run that has started on other nodes."""
-    blank = _blank(ticket, node, fate.generation)
-    return dataclasses.replace(blank, elsewhere=True, nodes=fate.nodes, outcome=fate.outcome, phase="ended")
-
-
 def write_elsewhere(ticket: Ticket, node: str, fate: Fate) -> None:
-    _write_ended(ticket.spec.project, of_elsewhere(ticket, node, fate))
+    """Record what `node` has heard of a run that has started on other nodes."""
+    record = _blank(ticket, node, fate.generation)
+    record = RunFolder.named(ticket.spec.project, record.folder).read() or record
+    _write_ended(
+        ticket.spec.project, dataclasses.replace(record, elsewhere=True, nodes=fate.nodes, outcome=fate.outcome)
+    )
 
 
 def write_unstarted(ticket: Ticket, node: str, fate: Fate) -> None:

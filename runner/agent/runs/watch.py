@@ -44,6 +44,8 @@ class _Watcher:
         self._runs = runs_folder(project)
         self._ended: set[str] = set()
         self._abandoned: set[str] = set()
+        self._hearsay: dict[str, Record] = {}
+        """The records of runs that train on other nodes, which the queue rewrites as it hears more."""
         self._live: dict[str, Record] = {}
         self._feeds: dict[str, bytearray] = {}
         self._listed: set[str] = set()
@@ -111,7 +113,9 @@ class _Watcher:
         changes: dict[str, Record | None] = dict.fromkeys(self._ended - names)
         self._ended &= names
         revived = {name for name in self._abandoned if RunFolder(self._runs / name).is_alive()}
-        self._ended -= revived
+        rewritten = {name for name, known in self._hearsay.items() if RunFolder(self._runs / name).read() != known}
+        self._hearsay = {name: known for name, known in self._hearsay.items() if name not in rewritten}
+        self._ended -= revived | rewritten
         self._abandoned &= self._ended
         for name in (names | self._live.keys()) - self._ended - self._feeds.keys():
             folder = RunFolder(self._runs / name)
@@ -127,6 +131,8 @@ class _Watcher:
                 self._ended.add(name)
                 if record and record.abandoned:
                     self._abandoned.add(name)
+                elif record and record.elsewhere and not record.outcome:
+                    self._hearsay[name] = record
             elif self._live.pop(name, None):
                 changes[name] = None
         return changes
