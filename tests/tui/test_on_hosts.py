@@ -39,9 +39,9 @@ def project(lab, files, job="", nodes=("n1", "n2", "n3")):
 
 
 @contextlib.asynccontextmanager
-async def operating(lab, path):
+async def operating(lab, path, size=(130, 36)):
     with lab.as_operator():
-        async with opened(load_config(path), size=(130, 36)) as screen:
+        async with opened(load_config(path), size=size) as screen:
             yield screen
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.end_to_end.project import processes
+from tests.end_to_end.test_again import COUNTING
 from tests.lab import wait_until
 from tests.tui.test_on_hosts import operating, project
 
@@ -54,3 +55,35 @@ async def test_a_sweep_is_queued_moved_compared_pulled_retried_and_removed_with_
         await screen.shows("No run yet.")
     assert not [found for host in lab.hosts for found in host.home.glob("rankdeck/project/.rankdeck/runs/*")]
     wait_until(lambda: not any(processes(host, "rankdeck") for host in lab.hosts))
+
+
+@pytest.mark.slow
+async def test_a_run_is_stopped_resumed_elsewhere_and_built_on_with_the_keys(make_lab):
+    lab = make_lab(2)
+    path = project(lab, {"train.py": COUNTING}, 'launcher = "env"\n', nodes=("n1", "n2"))
+    n1, n2 = lab.hosts
+
+    def has_printed(host, text):
+        return any(text in log.read_text() for log in host.home.glob(".local/state/rankdeck/*/runs/*/output.log"))
+
+    run = lab.rankdeck("run", "-d", "--queue", "--nodes", "n1", check=True).stdout.strip()
+    async with operating(lab, path, size=(80, 24)) as screen:
+        await screen.until(lambda: has_printed(n1, "waiting") and "running" in screen.text)
+        await screen.press("x", "y")
+        await screen.shows("stopped")
+        await screen.press("U")
+        await screen.shows(f"Resume {run}", "On these nodes")
+        print(screen.text)
+        await screen.type("--to=6")
+        await screen.press("tab", "tab")
+        await screen.type("n2\n")
+        await screen.until(lambda: has_printed(n2, "began VERSION at 3"))
+        await screen.press("S", "shift+tab")
+        await screen.shows("with its output", "Go on")
+        print(screen.text)
+        await screen.type(f"{run[-4:]}\n")
+        await screen.shows("Start 1 run how?")
+        await screen.press("enter")
+        await screen.shows("1 queued")
+        n2.write("end", "")
+        await screen.until(lambda: has_printed(n1, "began VERSION at 6"))

@@ -1,6 +1,7 @@
 """What an operator asks of this machine's queue. The queue is started when there is something for it to do."""
 
 import contextlib
+import dataclasses
 import os
 import socket
 import time
@@ -31,7 +32,9 @@ def free_port() -> int:
 
 
 def add(group: PeerGroup, node: str, tickets: tuple[Ticket, ...], secrets: dict[str, str]) -> None:
-    _ask(QueueRequest("add", group.project, node, group, tickets, secrets=secrets, login=dict(os.environ)))
+    request = QueueRequest("add", group.project, node, group, tickets, secrets=secrets, login=dict(os.environ))
+    needs_files = any(ticket.spec.generation > 1 or ticket.spec.label.origin for ticket in tickets)
+    _ask(dataclasses.replace(request, do="add-with-files") if needs_files else request)
 
 
 def end(project: str, fates: dict[str, Fate]) -> None:
@@ -61,7 +64,8 @@ def _ask(request: QueueRequest) -> None:
             if problem := codec.decode(str, daemons.read_answer(_send(request))):
                 raise Refusal(problem, "Free some space there.")
             return
-    raise Refusal("The queue does not answer.", f"Its last words are in {storage.folder() / 'crash.log'}.")
+    fix = f"If an earlier release started it, let its runs end first. Else see {storage.folder() / 'crash.log'}."
+    raise Refusal("The queue does not answer.", fix)
 
 
 def _send(request: QueueRequest) -> socket.socket:

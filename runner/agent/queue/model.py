@@ -134,9 +134,10 @@ class QueueRequest:
     """What an agent asks of the queue. Fields may only be added: a queue outlives an upgrade.
 
     `login` are the agent's own variables. On a local node they are those of the user's shell.
+    `add-with-files` is `add` under a name that a queue refuses if it cannot yet fetch a run's files.
     """
 
-    do: Literal["watch", "add", "end", "move", "resume"]
+    do: Literal["watch", "add", "add-with-files", "end", "move", "resume"]
     project: str
     node: str = ""
     group: PeerGroup | None = None
