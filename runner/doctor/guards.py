@@ -8,7 +8,7 @@ from warnings import catch_warnings, simplefilter
 
 from ..agent.keeper.client import already_running
 from ..agent.model.layout import runs_in_python
-from ..agent.model.spec import RunSpec
+from ..agent.model.spec import NodeSpec, RunSpec
 from ..agent.shared.store import overlap
 from ..config import Job
 from ..errors import ChecksFailed, RankdeckError
@@ -38,10 +38,11 @@ def refuse_shared_clash(cluster: Cluster, spec: RunSpec) -> None:
                 )
 
 
-def refuse_if_overwritten(cluster: Cluster, run: Run) -> None:
-    """Refuse to build on a run if a later run of its job has trained in the same folder."""
+def refuse_if_overwritten(cluster: Cluster, run: Run, nodes: Collection[NodeSpec] = ()) -> None:
+    """Refuse to build on a run if a later run of its job has trained in its folders, or in those of `nodes`."""
     folders = {(seen.record.node, seen.record.workdir) for seen in run.trained}
-    for other in (other for other in runs(cluster) if other.job == run.job):
+    folders.update((node.name, node.workdir) for node in nodes)
+    for other in (other for other in runs(cluster) if other.job == run.job and run.attempts):
         is_there = any((seen.record.node, seen.record.workdir) in folders for seen in other.trained)
         if is_there and other.attempts[-1].started > run.attempts[-1].started:
             raise ChecksFailed(

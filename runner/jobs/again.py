@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 
 from ..agent.model.spec import RunSpec
 from ..doctor import guards
-from ..errors import RankdeckError, UsageError
+from ..errors import ChecksFailed, RankdeckError, UsageError
 from ..nodes.cluster import Cluster
 from ..reporting import Report
 from ..runs.merged import Run, could_train, run_by_id, runs
@@ -62,12 +62,17 @@ async def resume(
 
     def continued(base: RunSpec, run: Run) -> RunSpec:
         spec = _next_generation(base, _require_in_sight(cluster, run))
-        return dataclasses.replace(spec, command=(*spec.command, *args), args=(*spec.args, *args))
+        if not force:
+            guards.refuse_if_overwritten(cluster, run, spec.nodes if not run.label.code else ())
+        return dataclasses.replace(spec, command=(*spec.command, *args), args=(*spec.args, *args), from_save=save)
 
     for run in ended:
         _require_ended(run, "resumed")
-        if not force:
-            guards.refuse_if_overwritten(cluster, run)
+        if save is not None and save not in (numbers := [each.number for each in run.saves]):
+            fix = (
+                f"Choose from: {', '.join(map(str, numbers))}." if numbers else "Saves are those of the job's `shared`."
+            )
+            raise UsageError(f"{run.id} has no save {save}.", fix)
     return await _start_all(cluster, ended, continued, report, nodes, first, force)
 
 
@@ -142,6 +147,32 @@ def _next_generation(spec: RunSpec, run: Run) -> RunSpec:
     )
 
 
+async def _bring_save(cluster: Cluster, run: Run, spec: RunSpec, report: Report, force: bool) -> None:
+    """Copy the save that a plain run goes on from to its first node, if none of its nodes holds it."""
+    save = next((each for each in run.saves if spec.from_save in (None, each.number)), None)
+    holders = [seen for seen in run.trained if not save or seen.record.node in save.holders]
+    if not holders or any(seen.via in spec.names for seen in holders):
+        return
+    source = next((seen for seen in holders if seen.reachable), None)
+    if not (save and source):
+        why = "cannot be reached" if save else "has its checkpoints, and without a save of `shared` they stay there"
+        if force:
+            return
+        raise ChecksFailed(f"{run.id} would begin anew: {holders[0].via} {why}.", "Pass --force to go on all the same.")
+    # Imported late: a plain run's restart should be quick.
+    from ..agent.shared import portable
+    from ..sync.relay import relay
+
+    guards.refuse_second_run(cluster, cluster.config.job(run.job))
+    guards.refuse_shared_clash(cluster, spec)
+    giver, taker, roots = cluster.agent(source.via), cluster.agent(spec.names[0]), source.record.shared
+    workdir, folder = spec.nodes[0].workdir, f"{spec.nodes[0].workdir}/.rankdeck/save.part"
+    described = await giver.call(portable.describe, source.record.workdir, roots, save.number)
+    listed = await taker.call(portable.lacking, workdir, roots, described)
+    await relay(giver, source.record.workdir, listed, taker, folder, report)
+    await taker.call(portable.take_in, workdir, roots, described, folder)
+
+
 async def _start_all(
     cluster: Cluster,
     ended: Sequence[Run],
@@ -179,6 +210,8 @@ async def _start(
     job, continued = cluster.config.job(earlier[0].job), [run for run in earlier if specs[run.id].id == run.id]
     if not earlier[0].settings.queued:
         for run in earlier:
+            if continued and not run.live:
+                await _bring_save(cluster, run, specs[run.id], report, force)
             await launch.perform(cluster, job, specs[run.id], report, force, run if continued else None)
         return
     # Imported late: a plain run's restart should be quick.

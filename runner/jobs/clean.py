@@ -49,7 +49,7 @@ def obstacle(cluster: Cluster, run: Run) -> str | None:
 def _by_node(runs: Sequence[Run]) -> dict[str, list[str]]:
     held: dict[str, list[str]] = {}
     for run in runs:
-        for node in dict.fromkeys(seen.via for seen in run.reports if seen.reachable):
+        for node in dict.fromkeys(seen.via for seen in (*run.reports, *run.copies) if seen.reachable):
             held.setdefault(node, []).append(run.id)
     return held
 

@@ -150,7 +150,8 @@ async def _with_files(cluster: Cluster, sources: Sequence[Run], whole: bool) -> 
     """Returns `sources` if the ended ones have their files on a node in reach, or with `whole` on all of theirs."""
     for run in (run for run in sources if run.over and (run.attempts or run.settings.elsewhere)):
         down = [node for node in run.members if node not in cluster.nodes or not cluster.nodes[node].online]
-        if down and (whole or len(down) == len(run.members)):
+        has_copy = any(seen.reachable and seen.record.saves for seen in run.holding)
+        if down and (whole or (len(down) == len(run.members) and not has_copy)):
             raise RankdeckError(
                 f"The output of {run.id} is on {', '.join(down)}, which cannot be reached.",
                 "`rankdeck status` says why.",

@@ -120,6 +120,8 @@ class Run:
     restarting: bool
     current: tuple[ReportedRecord, ...]
     reports: tuple[ReportedRecord, ...]
+    copies: tuple[ReportedRecord, ...] = ()
+    """The records of the nodes that keep a copy of a spread run's save."""
 
     @property
     def over(self) -> bool:
@@ -143,6 +145,13 @@ class Run:
         return tuple(seen for seen in begun if seen.record.generation == newest)
 
     @property
+    def holding(self) -> list[ReportedRecord]:
+        """The records of the nodes that hold the run's newest saves."""
+        records = [*(self.trained or self.current), *self.copies]
+        newest = max(seen.record.generation for seen in records)
+        return list({seen.record.node: seen for seen in records if seen.record.generation == newest}.values())
+
+    @property
     def newest(self) -> Record:
         """A record of the highest generation, even if that has not taken over from the `current` one."""
         return max((seen.record for seen in self.reports), key=lambda record: record.generation)
@@ -158,7 +167,7 @@ class Run:
 
     @property
     def save(self) -> SaveView | None:
-        records = [seen.record for seen in self.current]
+        records = [seen.record for seen in self.holding]
         newest = max((record.saved_at or 0 for record in records), default=0)
         return (
             SaveView(newest, tuple(record.node for record in records if record.saved_at == newest)) if newest else None
@@ -168,7 +177,7 @@ class Run:
     def saves(self) -> list[KeptSave]:
         """Newest first, as the nodes last reported them."""
         held: dict[tuple[int, float], KeptSave] = {}
-        for record in (seen.record for seen in self.current):
+        for record in (seen.record for seen in self.holding):
             for save in record.saves:
                 known = held.get(key := (save.number, save.time))
                 holders, kept = (*(known.holders if known else ()), record.node), (known and known.kept) or save.kept
@@ -221,7 +230,9 @@ class Run:
         return self.current[0].record
 
 
-_merged: "weakref.WeakKeyDictionary[Cluster, tuple[frozenset[str], dict[str, Run]]]" = weakref.WeakKeyDictionary()
+_Merged = dict[str, tuple[tuple[ReportedRecord, ...], Run]]
+"""By id, each run with the records that it was made from."""
+_merged: "weakref.WeakKeyDictionary[Cluster, tuple[frozenset[str], _Merged]]" = weakref.WeakKeyDictionary()
 
 
 def runs(cluster: "Cluster") -> list[Run]:
@@ -239,10 +250,10 @@ def runs(cluster: "Cluster") -> list[Run]:
     came_or_went, now = online ^ online_before, {}
     for run, reports in grouped.items():
         ordered, known = tuple(reports[folder] for folder in sorted(reports)), before.get(run)
-        same = known and known.reports == ordered and came_or_went.isdisjoint(known.nodes)
-        now[run] = known if known and same else _with_cause(cluster, merge(ordered, online))
+        same = known and known[0] == ordered and came_or_went.isdisjoint(known[1].nodes)
+        now[run] = known if known and same else (ordered, _with_cause(cluster, merge(ordered, online)))
     _merged[cluster] = online, now
-    return sorted(now.values(), key=lambda run: (run.created, run.id), reverse=True)
+    return sorted((run for _, run in now.values()), key=lambda run: (run.created, run.id), reverse=True)
 
 
 def _with_cause(cluster: "Cluster", run: Run) -> Run:
@@ -267,13 +278,6 @@ def sweep_runs(cluster: "Cluster", name: str | None) -> list[Run]:
     """The runs, oldest first, of the sweep whose id is or ends with `name`. Empty unless exactly one sweep fits."""
     members = [run for run in runs(cluster) if name and (run.label.sweep or "").endswith(name)]
     return members[::-1] if len({run.label.sweep for run in members}) == 1 else []
-
-
-def newest_sweep(cluster: "Cluster") -> list[Run]:
-    """The runs of the newest sweep, or all runs if there is no sweep. Oldest first."""
-    known = runs(cluster)
-    sweep = next((run.label.sweep for run in known if run.label.sweep), None)
-    return [run for run in reversed(known) if run.label.sweep == sweep]
 
 
 def find_runs(cluster: "Cluster", name: str | None) -> list[Run]:
@@ -358,6 +362,7 @@ async def _await_answers(cluster: "Cluster", name: str | None) -> None:
 
 def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Run:
     """One run from the records of its keepers. `online` are the nodes that have reported all their live ones."""
+    copies = tuple(seen for seen in reports if seen.record.elsewhere and seen.record.saves)
     generations = sorted({seen.record.generation for seen in reports})
     by_generation = ([seen for seen in reports if seen.record.generation == number] for number in generations)
     reports = [seen for alike in by_generation for seen in _furthest(alike)]
@@ -404,6 +409,7 @@ def merge(reports: Sequence[ReportedRecord], online: Collection[str] = ()) -> Ru
         restarting=restarting,
         current=current,
         reports=tuple(reports),
+        copies=copies,
     )
 
 

@@ -125,3 +125,19 @@ def test_a_run_of_two_nodes_is_restarted_while_it_waits_and_its_sweep_resumed(ma
     project.do("clean", sweep, "--yes")
     wait_until(lambda: not list(n1.home.glob("rankdeck/project/.rankdeck/runs/*")))
     project.await_nothing_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--queue",)], ids=["plain", "queued"])
+def test_a_run_is_resumed_from_an_earlier_save_on_a_node_that_never_had_it(make_lab, options):
+    lab = make_lab(2)
+    project = Counting(lab, shared=["out/"])
+    run = project.do("run", "train", "-d", "--nodes", "n1", *options)
+    earlier = project.await_run(lambda run: run["saves"])["saves"][0]["number"]
+    assert earlier in [save["number"] for save in project.finish(run)["saves"][1:]]
+    assert "has no save 99" in lab.rankdeck("resume", run, "--save", "99").stderr
+    project.do("resume", run, "--save", str(earlier), "--nodes", "n2", "--", "--to=6")
+    project.finish(run)
+    project.do("resume", run, "--nodes", "n1")
+    project.finish(run)
+    assert project.beginnings(run) == ["n1 VERSION at 0", "n2 VERSION at 3", "n1 VERSION at 6"]

@@ -11,6 +11,7 @@ from rankdeck.runner.nodes.cluster import Cluster
 from tests.lab import wait_until
 
 from .project import Project, order, ranks
+from .test_again import Counting
 from .test_queue import Queue
 
 TELL = 'echo "$RANKDECK_EVENT $RANKDECK_MESSAGE" >> ~/events'
@@ -136,3 +137,18 @@ async def test_a_rebooted_node_rejoins_a_tunnelled_run_while_an_operator_watches
             await asyncio.to_thread(project.await_training, 2)
             rejoining.cancel()
     assert said == ["n2 is back, and waits to rejoin train."]
+
+
+def test_a_second_node_holds_a_spread_runs_save_and_the_run_goes_on_from_it(lab):
+    project = Counting(lab, shared=["out/"], restarts=1, node_timeout=3)
+    run = project.do("run", "train", "-d", "--spread")
+    (save, *_) = project.await_run(lambda run: run["save"] and len(run["save"]["holders"]) == 2)["saves"]
+    first = lab[save["holders"][0]]
+    first.power_off()
+    result = project.finish(run)
+    second = lab[result["nodes"][0]]
+    assert result["attempt"] == 2 and "began VERSION at 3" in project.log(second)
+    project.await_nothing_left([host for host in lab.hosts if host is not first])
+    second.power_off()
+    project.do("resume", run, "--", "--to=6")
+    assert "began VERSION at 5" in project.log(lab[project.finish(run)["nodes"][0]])

@@ -33,6 +33,7 @@ def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "sweep": label.sweep,
         "settings": label.settings,
         "retry_of": label.retry_of,
+        "from": label.origin,
         "waiting": run.waiting.reason if run.waiting else None,
         "folders": run.own_folders,
         "transport": run.transport,

@@ -80,6 +80,7 @@ def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]
         ("commit", label.commit + changes if label.commit else output.UNKNOWN),
         ("code", label.code and f"frozen as {label.code[:7]}"),
         ("retry of", label.retry_of),
+        ("from", label.origin),
         ("queued", run_fields.when(run.created) if run.settings.queued else None),
         ("started", run_fields.when(run_fields.started(run)) if run.attempts else None),
         ("took", run_fields.took(run)),

@@ -30,13 +30,13 @@ def wait(
     """Wait until a run or a sweep has ended. Exits 0 only if all succeeded. Ctrl-C only leaves."""
 
     async def work(cluster: "Cluster") -> int:
-        from ...runner.runs.merged import find_run, gather_runs, locate_runs, newest_sweep
+        from ...runner.runs.comparison import runs_to_compare
+        from ...runner.runs.merged import find_run, locate_runs
         from .following import INTERRUPTED, await_outcomes, print_json, unless_interrupted
 
         if name is None:
-            await gather_runs(cluster)
             # With no run at all, `find_run` says so.
-            found = newest_sweep(cluster) or [find_run(cluster, None)]
+            found = (await runs_to_compare(cluster, ()))[::-1] or [find_run(cluster, None)]
         else:
             found = await locate_runs(cluster, name)
         status = await unless_interrupted(await_outcomes(cluster, found, timeout))

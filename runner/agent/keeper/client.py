@@ -70,7 +70,9 @@ def invite(project: str, name: str) -> Invitation:
 
 def revive(invitation: Invitation, node: str, secrets: dict[str, str], now: float) -> None:
     """Start a keeper in place of one that died. It keeps that one's votes, and joins as a cut-off node would."""
-    spec = invitation.spec
+    # These two are for the launch alone. Applied again, they would undo the training since.
+    spec = dataclasses.replace(invitation.spec, fresh=False, from_save=None)
+    invitation = dataclasses.replace(invitation, spec=spec)
     folder = RunFolder.named(spec.project, folder_name(spec.id, spec.generation, node))
     if (lock := folder.reopen()) is None:
         return

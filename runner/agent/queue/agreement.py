@@ -280,14 +280,16 @@ class Agreement:
                 self.requeue(run)
 
     def _stands_by(self, run: str) -> bool:
-        """Whether this node has to follow a run that trains on others: to take it over, or to tell of its end."""
+        """Whether this node must follow a run on others: to take it over, keep its saves or tell of its end."""
         ticket, fate = self.tickets[run], self.ledger.fates[run]
         if fate.outcome or (fate.nodes[0] in self._hears and run not in self.peers[fate.nodes[0]].stances):
             return False
         silence = self._silence(run, fate)
         if ticket.spec.label.spread and self.can_requeue(run):
             return silence < STANDBY_LIMIT
-        is_of_interest = fate.generation > 1 or (ticket.spec.label.spread and ticket.spec.on_event)
+        is_of_interest = fate.generation > 1 or (
+            ticket.spec.label.spread and (ticket.spec.on_event or ticket.spec.shared)
+        )
         return bool(is_of_interest) and silence < max(SILENCE, ticket.spec.node_timeout)
 
     def _cancel_hopeless(self, now: float) -> None:

@@ -1,6 +1,7 @@
 """Carries a run's files from one node's queue to another's, so that no operator has to be there.
 
 A run needs them before it starts if it has trained on other nodes before, or if it starts `--from` another run.
+While a spread run trains, a second node keeps a copy of its newest save.
 """
 
 import asyncio
@@ -13,65 +14,130 @@ from typing import Literal, TypeVar
 
 from ..base import codec
 from ..base.clock import in_time, uptime
+from ..base.processes import background
 from ..base.wire import Refusal
 from ..mesh import peers
 from ..mesh.channel import Channel
 from ..mesh.transport import Transport
-from ..model.record import Outcome, Record
+from ..model.record import HeldSave, Outcome, Record
+from ..shared import portable
+from ..shared.model import Save
 from ..sync import copies, files, outputs, run_folders
 from ..sync.batches import Batch, read_batches
 from ..sync.outputs import Found
+from . import records
 from .agreement import SILENCE, Agreement
 from .keeper_scan import records_of
-from .model import PeerGroup, Ticket
+from .model import Fate, PeerGroup, Ticket
 
 T = TypeVar("T")
 _PAGE = 2000
 _PATIENCE = 120.0
 """Seconds for which a peer may say nothing in the middle of a copy."""
+_RETRY_PAUSE = 2.0
 _CLOCK_SLACK = 2.0
 
 
 @dataclass(frozen=True)
 class Holding:
-    """The newest generation of a run that has trained on a node. `members` are the nodes of its last attempt."""
+    """The newest generation of a run that has trained on a node. `members` are the nodes of its last attempt.
+
+    It has no members where the node holds only a copy of the save from `saved_at`.
+    """
 
     generation: int = 0
     members: tuple[str, ...] = ()
     outcome: Outcome | None = None
     is_live: bool = False
+    saved_at: float = 0.0
 
 
 @dataclass(frozen=True)
 class Request:
-    """Asks about the generations of `run` below `before`."""
+    """Asks about the generations of `run` below `before`.
 
-    do: Literal["describe", "list", "read"]
+    `list` is for its output, which lacks the `shared` paths if its saves come `separately`. `save` is for the one with
+    that `number`, or for the newest.
+    """
+
+    do: Literal["describe", "list", "save", "read"]
     run: str
     before: int
-    with_saves: bool = False
+    separately: bool = False
+    number: int | None = None
     listed: tuple[Found, ...] = ()
 
 
 class Carrier:
     def __init__(self, group: PeerGroup, node: str, transport: Transport, agreement: Agreement) -> None:
         self._group, self._node, self._transport, self._agreement = group, node, transport, agreement
+        self._copied: dict[str, float] = {}
+        """The spread runs whose saves this node keeps, each with the time of the last one that it has copied."""
+        self._copying: dict[str, asyncio.Task[None]] = {}
+
+    def keep_copies(self, changed: Callable[[], None]) -> tuple[str, ...]:
+        """Begin to copy each new save that this node is to keep. Returns the runs whose nodes must stay for that."""
+        agreement = self._agreement
+        self._copying = {run: task for run, task in self._copying.items() if not task.done()}
+        for run, fate in agreement.ledger.fates.items():
+            if not self._is_second(run, fate):
+                self._copied.pop(run, None)
+            elif not fate.outcome:
+                self._copied.setdefault(run, 0)
+        self._copied = {run: time for run, time in self._copied.items() if run in agreement.ledger.fates}
+        for run in self._copied.keys() - self._copying.keys():
+            fate = agreement.ledger.fates[run]
+            if (newest := agreement.linked[fate.nodes[0]].saves.get(run, 0)) > self._copied[run]:
+                self._copying[run] = background(self._keep_copy(agreement.tickets[run], fate, newest))
+                self._copying[run].add_done_callback(lambda _: changed())
+            # The node's own word that the run has ended comes with its last save.
+            elif fate.outcome and run not in agreement.linked[fate.nodes[0]].stances:
+                del self._copied[run]
+        return tuple(self._copied | self._copying)
+
+    def _is_second(self, run: str, fate: Fate) -> bool:
+        """Whether this is the first node in hearing after the one that has the spread run, in the job's order."""
+        spec, linked = self._agreement.tickets[run].spec, self._agreement.linked
+        if not (spec.label.spread and spec.shared and fate.nodes and fate.nodes[0] in linked):
+            return False
+        position = spec.names.index(fate.nodes[0]) if fate.nodes[0] in spec.names else 0
+        others = (*spec.names[position + 1 :], *spec.names[:position])
+        return next((node for node in others if node == self._node or node in linked), None) == self._node
+
+    async def _keep_copy(self, ticket: Ticket, fate: Fate, newest: float) -> None:
+        run, folder = ticket.spec.id, ticket.spec.node(self._node).workdir
+        try:
+            if not (await self._describe(self._node, Request("describe", run, fate.generation))).is_live:
+                run_folders.set_aside(folder)
+                held = await self._fetch_save(fate.nodes[0], Request("save", run, fate.generation + 1), folder)
+                records.note_saves(ticket, self._node, fate, held)
+                if run in self._copied:
+                    self._copied[run] = newest
+                return
+        except (OSError, codec.Malformed, Refusal):
+            if fate.outcome:
+                self._copied.pop(run, None)
+        await asyncio.sleep(_RETRY_PAUSE)
 
     async def gather(self, ticket: Ticket, generation: int) -> str:
         """Fetch what the run's folder is to start with, and return a line that says what that was. Raises Refusal."""
         spec, folder = ticket.spec, ticket.spec.node(self._node).workdir
-        earlier = Request("describe", spec.id, generation, with_saves=True)
+        if copying := self._copying.get(spec.id):
+            copying.cancel()
+        number = spec.from_save if generation == spec.generation else None
+        earlier = Request("describe", spec.id, generation, separately=True, number=number)
         holders = await self._find(earlier, ticket, all_members=False) if generation > 1 else []
-        if self._node in holders:
-            return "It goes on with the files that it had here."
-        if holders:
-            await self._fetch(earlier, holders, folder)
-            await asyncio.to_thread(run_folders.set_aside, folder)
-            return f"It goes on with its files from {', '.join(holders)}."
-        if spec.label.origin:
-            origin = Request("describe", spec.label.origin, 1 << 30)
-            await self._fetch(origin, await self._find(origin, ticket, all_members=True), folder)
-        return "None of its files could be reached, so it begins anew."
+        try:
+            if holders and self._node not in holders:
+                await self._fetch_output(earlier, holders, folder)
+                run_folders.set_aside(folder)
+                await self._fetch_save(holders[0], earlier, folder)
+            elif not holders and spec.label.origin:
+                origin = Request("describe", spec.label.origin, 1 << 30)
+                await self._fetch_output(origin, await self._find(origin, ticket, all_members=True), folder)
+        except (OSError, codec.Malformed) as error:
+            raise Refusal(f"the files that it starts with could not be copied to {self._node}: {error}") from None
+        return f"It goes on with its files from {', '.join(holders)}." if holders else "It begins anew."
 
     async def _find(self, request: Request, ticket: Ticket, all_members: bool) -> list[str]:
         """The nodes that hold the newest files of the run, in rank order, once it has ended on them."""
@@ -79,13 +145,16 @@ class Carrier:
         while True:
             asked = [node for node in self._group.names if node not in self._agreement.absent]
             answers = dict(zip(asked, await asyncio.gather(*(self._describe(n, request) for n in asked)), strict=True))
-            newest = max(answers.values(), key=lambda holding: (holding.generation, holding.outcome == "succeeded"))
-            holders = [n for n in newest.members if n in answers and answers[n].generation == newest.generation]
+            best = max(answers, key=lambda node: _merit(answers[node]))
+            newest = answers[best]
+            holders = [
+                n for n in newest.members or (best,) if _merit(answers.get(n, Holding()))[:2] == _merit(newest)[:2]
+            ]
             is_whole = len(holders) == len(newest.members) and newest.outcome == "succeeded"
             if any(holding.is_live for holding in answers.values()):
                 deadline = uptime() + max(SILENCE, ticket.spec.node_timeout)
             elif newest.generation >= least and (is_whole or not all_members):
-                return holders
+                return holders if newest.generation else []
             elif uptime() > deadline:
                 raise Refusal(f"the output of {request.run} is on a node that cannot be reached, or was removed")
             await asyncio.sleep(0.2)
@@ -96,25 +165,35 @@ class Carrier:
                 return codec.loads(Holding, answer)
         return Holding()
 
-    async def _fetch(self, request: Request, holders: Sequence[str], folder: str) -> None:
+    async def _fetch_output(self, request: Request, holders: Sequence[str], folder: str) -> None:
         """Copy the holders' files into the run's incoming folder. Where several have one path, the first counts."""
         incoming = run_folders.incoming(folder)
         unfinished, taken = f"{incoming}.part", dict[str, Found]()
-        try:
-            for leftover in (incoming, unfinished):
-                await asyncio.to_thread(copies.discard, leftover)
-            os.makedirs(unfinished)
-            for node in holders:
-                listing = dataclasses.replace(request, do="list", with_saves=request.with_saves and not taken)
-                pages = [codec.decode(list[Found], codec.parse(page)) async for page in self._ask(node, listing)]
-                listed = [file for page in pages for file in page if file.path not in taken]
-                await self._read(node, request, listed, unfinished)
-                taken |= {file.path: file for file in listed}
-            await asyncio.to_thread(copies.complete, unfinished, list(taken.values()))
-            os.rename(unfinished, incoming)
-        except (OSError, codec.Malformed, Refusal) as error:
-            await asyncio.to_thread(copies.discard, unfinished)
-            raise Refusal(f"the output of {request.run} could not be copied to {self._node}: {error}") from None
+        for leftover in (incoming, unfinished):
+            await asyncio.to_thread(copies.discard, leftover)
+        os.makedirs(unfinished)
+        for node in holders:
+            answers = self._ask(node, dataclasses.replace(request, do="list"))
+            pages = [codec.decode(list[Found], codec.parse(page)) async for page in answers]
+            listed = [file for page in pages for file in page if file.path not in taken]
+            await self._read(node, request, listed, unfinished)
+            taken |= {file.path: file for file in listed}
+        await asyncio.to_thread(copies.complete, unfinished, list(taken.values()))
+        os.rename(unfinished, incoming)
+
+    async def _fetch_save(self, node: str, request: Request, folder: str) -> tuple[HeldSave, ...]:
+        """Copy a save from `node` into the store in the run's folder. Returns the saves that this then holds."""
+        (answer,) = [answer async for answer in self._ask(node, dataclasses.replace(request, do="save"))]
+        roots, save = codec.decode(tuple[tuple[str, ...], Save], codec.parse(answer))
+        if not save.files:
+            return ()
+        unfinished = f"{folder}/{files.STORE}/save.part"
+        await asyncio.to_thread(copies.discard, unfinished)
+        listed = await asyncio.to_thread(portable.lacking, folder, roots, save)
+        await self._read(node, request, listed, unfinished)
+        await asyncio.to_thread(copies.complete, unfinished, listed)
+        # Not in a thread, which would go on after a cancellation.
+        return portable.take_in(folder, roots, save, unfinished)
 
     async def _read(self, node: str, request: Request, listed: Sequence[Found], folder: str) -> None:
         for start in range(0, len(listed), _PAGE):
@@ -144,23 +223,28 @@ class Carrier:
         channel = Channel(reader, writer)
         await channel.greet(self._group.key, dialled=False)
         known()
-        async for answer in self._answer(codec.loads(Request, await channel.receive())):
-            await channel.send(b"+" + answer)
-        await channel.send(b".")
+        # Hanging up tells the caller that there is no answer.
+        with contextlib.suppress(Refusal):
+            async for answer in self._answer(codec.loads(Request, await channel.receive())):
+                await channel.send(b"+" + answer)
+            await channel.send(b".")
 
     async def _answer(self, request: Request) -> AsyncIterator[bytes]:
         found = records_of(self._group.project, [request.run]).get(request.run, [])
         own = [record for record in found if record.node == self._node and record.generation < request.before]
-        trained = [record for record in own if record.attempts and _has_folder(record)]
-        record = max(trained, key=lambda record: record.generation, default=None)
+        holding = [record for record in own if _has_files(record)]
+        record = max(holding, key=lambda record: record.generation, default=None)
         if request.do == "describe":
-            holding = Holding(record.generation, record.attempts[-1].members, record.outcome) if record else Holding()
-            yield codec.dumps(dataclasses.replace(holding, is_live=any(each.phase != "ended" for each in own)))
+            is_live = any(each.phase != "ended" for each in own)
+            yield codec.dumps(dataclasses.replace(_holding(record) if record else Holding(), is_live=is_live))
         elif not record:
             raise FileNotFoundError(f"{self._node} no longer has it")
+        elif request.do == "save":
+            save = await asyncio.to_thread(portable.describe, record.workdir, record.shared, request.number)
+            yield codec.dumps((record.shared, save))
         elif request.do == "list":
             offset = next((ticket.clock_offset for ticket in self._agreement.tickets.values()), 0.0)
-            listed = await asyncio.to_thread(_output_of, record, offset, request.with_saves)
+            listed = await asyncio.to_thread(_output_of, record, offset, request.separately)
             for start in range(0, len(listed), _PAGE):
                 yield codec.dumps(listed[start : start + _PAGE])
         else:
@@ -177,24 +261,35 @@ async def _promptly(answer: Awaitable[T]) -> T:
         raise TimeoutError("the other node stopped answering") from None
 
 
-def _has_folder(record: Record) -> bool:
-    return not record.queued or run_folders.is_made(record.workdir)
+def _has_files(record: Record) -> bool:
+    if record.elsewhere:
+        return bool(record.saves) and os.path.isdir(record.workdir)
+    return bool(record.attempts) and (not record.queued or run_folders.is_made(record.workdir))
 
 
-def _output_of(record: Record, clock_offset: float, with_saves: bool) -> list[Found]:
+def _holding(record: Record) -> Holding:
+    if record.elsewhere:
+        return Holding(record.generation, saved_at=record.saves[0].time)
+    return Holding(record.generation, record.attempts[-1].members, record.outcome)
+
+
+def _merit(holding: Holding) -> tuple[int, bool, bool, float]:
+    """Higher for newer files. A node that has trained the run holds more than one with a copy of its save."""
+    return holding.generation, bool(holding.members), holding.outcome == "succeeded", holding.saved_at
+
+
+def _output_of(record: Record, clock_offset: float, without_shared: bool) -> list[Found]:
     """What the run wrote. In a plain run's workdir that is its `shared` paths, and what changed while it trained."""
-    folder, saves = record.workdir, [run_folders.SAVES] * with_saves
-    listed = [file for page in outputs.find(folder, [], []) for file in page]
-    if not record.queued:
-        first, last = record.created - clock_offset - _CLOCK_SLACK, record.updated - clock_offset + _CLOCK_SLACK
-        listed = [
-            file
-            for file in listed
-            if files.within(file.path, record.shared)
-            or ((file.link or first <= file.modified / 1e9 <= last) and not files.is_source(file.path))
-        ]
-    listed += [file for path in saves for page in outputs.find(folder, [path], []) for file in page]
-    return [_within_its_folder(file, folder) for file in listed]
+    first, last = record.created - clock_offset - _CLOCK_SLACK, record.updated - clock_offset + _CLOCK_SLACK
+
+    def is_wanted(file: Found) -> bool:
+        if files.within(file.path, record.shared):
+            return not without_shared
+        is_recent = file.link is not None or first <= file.modified / 1e9 <= last
+        return record.queued or (is_recent and not files.is_source(file.path))
+
+    listed = (file for page in outputs.find(record.workdir, [], []) for file in page)
+    return [_within_its_folder(file, record.workdir) for file in listed if is_wanted(file)]
 
 
 def _within_its_folder(file: Found, folder: str) -> Found:

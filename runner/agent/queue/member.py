@@ -74,6 +74,9 @@ class QueueMember:
         """For each run, the generation that has a keeper or a last record here."""
         self._heard_of: dict[str, tuple[int, Outcome | None]] = {}
         """For each run on other nodes, the generation and the outcome that its record here has."""
+        self._saves: dict[str, float] = {}
+        self._keeping: tuple[str, ...] = ()
+        """The runs on other nodes whose saves this node keeps."""
         self._superseding: dict[str, tuple[int, bool]] = {}
         self._trouble = ""
         self._transport = Transport(node)
@@ -186,6 +189,8 @@ class QueueMember:
             if own := next((each for each in known.get(run, ()) if (each.node, each.generation) == part), None):
                 self._recorded[run] = own.generation
                 agreement.note_attempt(run, own.attempt)
+                if own.saved_at:
+                    self._saves[run] = own.saved_at
                 if hold:
                     hold.since = uptime()
                 if not own.outcome and own.boot != places.boot_identity() and agreement.can_requeue(run):
@@ -255,6 +260,7 @@ class QueueMember:
                 self._recorded[run] = fate.generation
                 self._changed()
         self._tell_events()
+        self._keeping = self._carrier.keep_copies(self._changed)
         agreement.forget_ended([peer.name for peer in self._others])
         if self._stored_runs != agreement.tickets.keys():
             storage.write(self.folder / "tickets.json", list(agreement.tickets.values()))
@@ -353,6 +359,7 @@ class QueueMember:
             restarts=ticket.restarts_after(fate.attempt),
         )
         if lost := self.agreement.ledger.lost.get(run):
+            spec = dataclasses.replace(spec, fresh=False, from_save=None)
             text = f"{lost.nodes[0]} was lost in attempt {lost.attempt}, so the run went back into the queue"
             notices = (Notice("node-lost", lost.nodes[0], text, gathered, "Nothing is to be done for this run."),)
         secrets, login = dict(self._secrets.get(run, {})), self._logins.get(run, os.environ)
@@ -366,7 +373,9 @@ class QueueMember:
     def _send(self) -> None:
         copying = tuple(run for run, hold in self._holds.items() if hold.is_gathering)
         ready = {run: hold.port for run, hold in self._holds.items() if run not in copying}
-        state = dataclasses.replace(self.agreement.state(), ports=ready, copying=copying)
+        state = dataclasses.replace(
+            self.agreement.state(), ports=ready, copying=(*copying, *self._keeping), saves=dict(self._saves)
+        )
         if self._connected and (state != self._sent or uptime() - self._sent_at > BEAT / 2):
             self._sent, self._sent_at = state, uptime()
             self._peers.send(state)
@@ -388,7 +397,7 @@ class QueueMember:
     def is_done(self) -> bool:
         # After a reboot the peers need a moment to be heard.
         has_listened = len(self.agreement.peers) == len(self._others) or self.agreement.has_listened
-        return self.agreement.is_done and has_listened and self._stored == self.agreement.ledger
+        return self.agreement.is_done and has_listened and not self._keeping and self._stored == self.agreement.ledger
 
     def close(self) -> None:
         self._peers.close()

@@ -108,6 +108,7 @@ class QueueState:
     `stances` cover every run that has not ended. `claims` are the runs for which the node holds GPUs, and `ports`
     where their keepers will listen. `sequence` is above the number of every claim that the node has ever made.
     A stance is about the run's first generation, or the one in `generations`. The node is `copying` those runs' files.
+    `saves` has the time of the newest save of each run that it trains.
     """
 
     node: str
@@ -119,6 +120,7 @@ class QueueState:
     ledger: Ledger = field(default_factory=Ledger)
     generations: dict[str, int] = field(default_factory=dict)
     copying: tuple[str, ...] = ()
+    saves: dict[str, float] = field(default_factory=dict)
 
     def progress(self, run: str) -> tuple[int, bool]:
         """The generation of a run in `stances`, and whether that has started."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..base import places
 from ..keeper.client import first_record
-from ..model.record import UNKNOWN_JOB, Incident, Notice, Outcome, Record, Waiting
+from ..model.record import UNKNOWN_JOB, HeldSave, Incident, Notice, Outcome, Record, Waiting, folder_name
 from ..model.run_folder import RunFolder
 from .model import Fate, Ticket
 
@@ -36,6 +36,13 @@ def write_elsewhere(ticket: Ticket, node: str, fate: Fate) -> None:
     _write_ended(
         ticket.spec.project, dataclasses.replace(record, elsewhere=True, nodes=fate.nodes, outcome=fate.outcome)
     )
+
+
+def note_saves(ticket: Ticket, node: str, fate: Fate, saves: tuple[HeldSave, ...]) -> None:
+    """Add to that record the saves of which `node` holds copies."""
+    name = folder_name(ticket.spec.id, fate.generation, node)
+    if saves and (record := RunFolder.named(ticket.spec.project, name).read()):
+        _write_ended(ticket.spec.project, dataclasses.replace(record, saves=saves, saved_at=saves[0].time))
 
 
 def write_unstarted(ticket: Ticket, node: str, fate: Fate) -> None:
