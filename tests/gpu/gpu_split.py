@@ -1,5 +1,6 @@
 """--split layers, and the compress key's hooks, on a GPU."""
 
+import re
 import shutil
 
 import pytest
@@ -52,6 +53,17 @@ def test_two_stages_learn_in_4_bit_and_half_precision(cluster, flags):
     cluster.configure([*flags, "--split", "layers"])
     cluster.rankdeck("run")
     assert_learnt(cluster.metrics())
+
+
+def test_two_stages_answer_as_one_process_does(cluster, tiny_llama, tmp_path):  # noqa: F811
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Say ha."}')
+    flags = ["--model", tiny_llama, "--generate", tmp_path / "prompts.jsonl", "--precision", "fp32"]
+    answers = []
+    for more, nodes in (([], ["a"]), (["--split", "layers"], ["a", "b"])):
+        cluster.configure([*TRAINER, *flags, "--max-new-tokens", 8, *more], nodes=nodes)
+        answers += re.findall(r'"answer": ".+"', cluster.rankdeck("run"))
+    assert len(answers) == 2
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("mode", ["fp16", "powersgd"])
