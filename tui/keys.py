@@ -53,7 +53,7 @@ ACTIONS = {
     "reconnect": Action("R", "Reconnect", "Connect to the node again now"),
     "filter": Action("/", "Filter", "Show only the rows that hold some text"),
     "sort": Action("o", "Sort", "Sort by the next column"),
-    "figure": Action("y", "Figure", "Choose the figure to plot and rank by"),
+    "figure": Action("M", "Figure", "Choose the figure to plot and rank by"),
     "smooth": Action("~", "Smooth", "Smooth the curves"),
     "next_tab": Action("tab", "Next tab", "Show the next tab"),
     "previous_tab": Action("shift+tab", "Previous tab", "Show the previous tab"),

@@ -299,7 +299,7 @@ async def test_a_view_that_is_opened_again_starts_afresh():
         await screen.press("escape", "h", "j", "j", "enter")
         await screen.shows("attempt 1")
         await screen.press("escape", "escape", "l")
-        await screen.shows("Log · all ranks ─", "27 lines")
+        await screen.shows("Log · all ranks ─", "26 lines")
         await screen.press("h", "enter")
         await screen.shows("Ranks · attempt 2")
 

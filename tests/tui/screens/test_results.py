@@ -71,12 +71,12 @@ async def test_a_sweep_is_ranked_by_validation_loss_until_another_figure_is_chos
         await screen.press("C")
         await screen.shows("─ val_loss", "per_device_train_batch_size=4", "learning_rate=3e-4", "…0.5B", "⠉")
         assert order(screen) == ["bbbb", "aaaa", "cccc"] and "✗ diverged" in screen.row("cccc")
-        await screen.press("y", "down", "enter", "~")
+        await screen.press("M", "down", "enter", "~")
         await screen.shows("─ Loss · smoothed")
         assert order(screen) == ["aaaa", "bbbb", "cccc"] and "NaN" in screen.row("cccc")
         await screen.press("escape", "j", "v")
         await screen.shows("─ Loss 0.2 · by step · smoothed")
-        await screen.press("y", "enter")
+        await screen.press("M", "enter")
         await screen.shows("─ val_loss 2.5", "─ loss")
 
 
