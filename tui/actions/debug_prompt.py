@@ -9,8 +9,8 @@ import sys
 from typing import Any, TextIO
 
 from ...runner.nodes.cluster import Cluster
-from ...runner.runs import breakpoints
-from ...runner.runs.breakpoints import Breakpoint
+from ...runner.runs import debugging
+from ...runner.runs.debugging import Breakpoint
 from ...runner.runs.merged import Run, run_by_id
 from ...runner.tasks import cancel
 from ...runner.text import printable
@@ -27,9 +27,9 @@ _ENDINGS = {
 async def give_prompt(cluster: Cluster, run: Run, rank: int | None = None) -> None:
     """The prompt of `rank`; with None that of each waiting rank in turn, for as long as the user continues them."""
     loop, keyboard = asyncio.get_running_loop(), _Keyboard()
-    for waiting in breakpoints.choose(run, rank):
+    for waiting in debugging.choose(run, rank):
         # Another operator may have continued it meanwhile.
-        if waiting not in breakpoints.waiting_ranks(run := run_by_id(cluster, run.id) or run):
+        if waiting not in debugging.waiting_ranks(run := run_by_id(cluster, run.id) or run):
             continue
         _write(sys.stderr, f"Rank {waiting.rank} on {waiting.node}. `c` continues it; `q` leaves it waiting.\n")
         talk = asyncio.create_task(_talk(cluster, run, waiting, keyboard))
@@ -48,7 +48,7 @@ async def give_prompt(cluster: Cluster, run: Run, rank: int | None = None) -> No
 
 async def _talk(cluster: Cluster, run: Run, waiting: Breakpoint, keyboard: "_Keyboard") -> str:
     """Pass lines to the debugger and print what it says. Returns how that ended."""
-    async with breakpoints.debugger(cluster, run, waiting) as (said, answer):
+    async with debugging.debugger(cluster, run, waiting) as (said, answer):
         # The debugger is heard while the user types, too: the run may end meanwhile.
         hearing = asyncio.ensure_future(anext(said))
         try:

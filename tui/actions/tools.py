@@ -6,7 +6,7 @@ import os
 import sys
 import webbrowser
 
-from ...runner.runs import breakpoints
+from ...runner.runs import debugging
 from ...runner.runs.tensorboard import serve
 from ..screens.ui import Selected
 from .debug_prompt import give_prompt
@@ -42,5 +42,5 @@ async def _present(ui: ActionUi, address: str) -> None:
 
 async def debug(ui: ActionUi, selected: Selected) -> None:
     if run := require_run(ui, selected):
-        breakpoints.choose(run, None)
+        debugging.choose(run, None)
         await ui.step_aside(lambda: give_prompt(ui.state.cluster, run))

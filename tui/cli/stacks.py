@@ -17,9 +17,9 @@ def stacks(run: common.RunArgument = None, config: common.ConfigOption = None) -
     async def work(cluster: "Cluster", found: "Run") -> None:
         import textwrap
 
-        from ...runner.runs import breakpoints as looking
+        from ...runner.runs import debugging
 
-        for group in await looking.stacks(cluster, found):
+        for group in await debugging.stacks(cluster, found):
             output.data(", ".join(f"rank {rank} on {node}" for rank, node in group.ranks))
             output.data(textwrap.indent(group.stack, "  ") + "\n")
 

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Collection
 
 from ...runner.runs.advice import LARGE_GAIN
-from ...runner.runs.breakpoints import waiting_ranks
+from ...runner.runs.debugging import waiting_ranks
 from ...runner.runs.last_progress import LastProgress, has_diverged
 from ...runner.runs.merged import KeptSave, RankView, Run
 from ...runner.runs.progress import TrainingProgress

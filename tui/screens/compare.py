@@ -9,7 +9,7 @@ from ...runner.runs.comparison import Ranking, figure_names, ranked
 from ...runner.runs.logs import read_log
 from ...runner.runs.merged import Run
 from ...runner.runs.progress import TrainingProgress
-from ..render import comparison
+from ..render import history
 from ..render.charts import figure_title
 from ..render.plot import CURVE_ROLES
 from ..widgets.lines import Page
@@ -70,11 +70,11 @@ class CompareView(View):
     def draw(self) -> None:
         ranking, smooth = self._ranking(), self.state.results.smooth
         self._follow(best := ranking.runs[: len(CURVE_ROLES)])
-        rows = comparison.settings_table(ranking, self.app.size.width - 4)
+        rows = history.settings_table(ranking, self.app.size.width - 4)
         self._table.styles.height = min(len(rows), self.app.size.height // 2 - 3) + 2
         self._table.set_title([("Best first", "")])
         self._table.show(lambda width: rows)
         of_some = f" of the best {len(best)}" if len(best) < len(ranking.runs) else ""
         self._plot.set_title([(figure_title(ranking.by) + of_some + " · smoothed" * smooth, "")])
         drawn = [self._followed[run.id][0].curve(ranking.by) for run in best]
-        self._plot.show(lambda width: comparison.curves(ranking, drawn, smooth, width, self._plot.area.height))
+        self._plot.show(lambda width: history.curves(ranking, drawn, smooth, width, self._plot.area.height))

@@ -7,7 +7,7 @@ from textual import events
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from ...runner.runs.breakpoints import waiting_ranks
+from ...runner.runs.debugging import waiting_ranks
 from ...runner.text import plural
 from ..keys import ACTIONS
 from ..render import findings, grid

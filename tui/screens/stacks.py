@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 
-from ...runner.runs.breakpoints import StackGroup, stacks
+from ...runner.runs.debugging import StackGroup, stacks
 from ...runner.runs.merged import Run
 from ..render.line import BLANK, Line, paragraph
 from ..state.work import Work
