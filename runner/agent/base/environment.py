@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from . import places
 
+RUN_MARKER = "RANKDECK_KEEPER"
+"""In the environment of every process of a run; its value is the folder of the keeper that owns it."""
 _WSL_PROGRAMS = "/usr/lib/wsl/lib"
 _MOST_FILES = 1 << 20
 # Inherited from a login shell, these would change what torchrun does behind the spec's back.

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from ..model.readings import RUN_MARKER
+from .environment import RUN_MARKER
 
 T = TypeVar("T")
 _PR_SET_CHILD_SUBREAPER = 36

@@ -19,12 +19,11 @@ import psutil
 
 from ..base import codec, places, processes
 from ..base.clock import uptime
-from ..base.environment import process_environment
+from ..base.environment import RUN_MARKER, process_environment
 from ..machine import containers
 from ..model.file_names import is_checkpoint
 from ..model.layout import Placement, launcher_environment, runs_in_python
 from ..model.orders import Order
-from ..model.readings import RUN_MARKER
 from ..model.record import Notice
 from ..model.spec import RunSpec
 from ..sync.inputs import for_container

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from ..base import processes
-from ..base.environment import process_environment
+from ..base.environment import RUN_MARKER, process_environment
 from ..model.layout import base_environment
-from ..model.readings import RUN_MARKER
 from ..model.spec import NodeSpec, RunSpec
 
 Event = Literal[

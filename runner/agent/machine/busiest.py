@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..model.readings import RUN_MARKER
+from ..base.environment import RUN_MARKER
 
 _MOST = 30
 _INTERVAL = 1.0

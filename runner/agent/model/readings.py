@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-RUN_MARKER = "RANKDECK_KEEPER"
-"""In the environment of every process of a run; its value is the folder of the keeper that owns it."""
-
 
 @dataclass(frozen=True, slots=True)
 class GpuProcess:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rankdeck.runner.agent.base import processes
-from rankdeck.runner.agent.model.readings import RUN_MARKER
+from rankdeck.runner.agent.base.environment import RUN_MARKER
 from tests.lab import wait_until
 
 REUSE = """
