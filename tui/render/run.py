@@ -26,7 +26,7 @@ _STATES: dict[str, tuple[str, Role]] = {
 }
 # Each part has a mark of its own, so that a bar reads without colour.
 _PARTS: dict[str, tuple[str, Role]] = {
-    "data": ("▞", "violet"),
+    "data": ("▞", "teal"),
     "compute": ("▇", "good"),
     "network": ("▒", "accent"),
     "waiting": ("░", "warning"),
