@@ -2,6 +2,11 @@
 
 import json
 
+import pytest
+
+from tests.tui.conftest import terminal  # noqa: F401
+from tests.tui.test_on_hosts import operating
+
 from .project import Project
 
 # The run with the lower last training loss has overfitted, and the one that looked best at first has diverged.
@@ -43,3 +48,16 @@ def test_a_failures_output_ends_with_its_one_cause_and_fix(make_lab):
     ending = said.rpartition("\nerror ")[2]
     assert ending.startswith("input-not-sent") and "inputs" in ending.partition("  fix ")[2] and ending.count("\n") < 12
     assert lab.rankdeck("wait").stderr.endswith(ending)
+
+
+@pytest.mark.usefixtures("terminal")
+async def test_another_projects_run_is_named_where_it_holds_a_node(make_lab):
+    lab = make_lab(1)
+    project = Project(lab)
+    holder = project.start()
+    project.config["name"] = "second"
+    project.save()
+    lab.rankdeck("run", "--queue", "--detach", check=True)
+    assert f"n1 is held by {holder} of the project project" in lab.rankdeck("queue", check=True).stdout
+    async with operating(lab, project.folder / "cluster.toml") as screen:
+        await screen.until(lambda: "project: train" in screen.row("CPU only"))

@@ -9,8 +9,7 @@ import socket
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ..base import places
-from ..base.places import boot_identity
+from ..machine.sampler import LiveKeepers
 from ..model.record import Record
 from ..model.run_folder import ControlRequest, RunFolder, runs_folder
 from .leases import Lease, units_of
@@ -20,25 +19,14 @@ class KeeperScan:
     """Calls `changed` whenever the record of a keeper that it has found changes."""
 
     def __init__(self, changed: Callable[[], None]) -> None:
-        self._changed, self._boot = changed, boot_identity()
-        self._ended: dict[Path, set[str]] = collections.defaultdict(set)
+        self._changed, self._keepers = changed, LiveKeepers()
         self._watched: set[Path] = set()
 
     def leases(self) -> list[Lease]:
-        leases = []
-        for runs in places.state_root().glob("*/runs"):
-            for name in set(_names(runs)) - self._ended[runs]:
-                folder = RunFolder(runs / name)
-                # One that died keeps its socket, and may be revived.
-                is_final = (folder.path / "record.json").exists() and not (folder.path / "control").exists()
-                if folder.is_alive():
-                    self._watch(folder)
-                    record = folder.read()
-                    if record and record.phase != "ended" and record.boot == self._boot:
-                        leases.append(Lease(record.run, units_of(record.gpus, record.slot), record.gpu_memory))
-                elif is_final:
-                    self._ended[runs].add(name)
-        return leases
+        return [
+            Lease(record.run, units_of(record.gpus, record.slot), record.gpu_memory, project)
+            for project, record in self._keepers.at_work(self._watch)
+        ]
 
     def _watch(self, folder: RunFolder) -> None:
         def hear(feed: socket.socket) -> None:

@@ -18,6 +18,7 @@ class Lease:
     run: str
     units: tuple[str, ...]
     memory: int | None = None
+    project: str = ""
 
 
 def units_of(gpus: Sequence[str], slot: int) -> tuple[str, ...]:
@@ -55,7 +56,8 @@ class Dealer:
         if gpu and gpu.error:
             return f"{name} does not answer"
         if holders and not (gpu and wanted.memory and _has_room(gpu, wanted.memory, holders)):
-            return f"{name} is held by {holders[0].run}" if holders[0].run in self._training else BEHIND
+            of_project = f" of the project {holders[0].project}" if holders[0].project != wanted.project else ""
+            return f"{name} is held by {holders[0].run}{of_project}" if holders[0].run in self._training else BEHIND
         # A restart takes over from the run's earlier generation, whose memory is about to be freed.
         if gpu and not any(unit in lease.units for lease in self._leases) and _is_filled(gpu, wanted.memory):
             largest = max(gpu.processes or (), key=lambda process: process.memory or 0, default=None)

@@ -206,7 +206,9 @@ class QueueMember:
         return [hold.lease for hold in self._holds.values()]
 
     def _lease(self, run: str, seat: NodeSpec) -> Lease:
-        return Lease(run, units_of(seat.used_gpus, seat.slot), self.agreement.tickets[run].spec.gpu_memory)
+        return Lease(
+            run, units_of(seat.used_gpus, seat.slot), self.agreement.tickets[run].spec.gpu_memory, self.group.project
+        )
 
     def turns(self) -> list[str]:
         self._offers, self._reasons = {}, {}
