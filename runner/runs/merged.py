@@ -219,6 +219,16 @@ class Run:
         )
 
     @property
+    def began(self) -> float:
+        """When the run was launched or left the queue. For one that still waits, when it was queued."""
+        return (self.settings.queued and self.started) or self.created
+
+    @property
+    def folders(self) -> dict[str, str]:
+        """The folder that the run works in, on each node where it has started."""
+        return self.own_folders or {seen.via: seen.record.workdir for seen in self.current if seen.record.launched}
+
+    @property
     def own_folders(self) -> dict[str, str]:
         """A queued run's working folder on each node where it has started. A plain run has none."""
         records = self.trained or [seen for seen in self.current if seen.record.launched]

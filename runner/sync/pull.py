@@ -63,17 +63,16 @@ async def pull_run(
     nodes: Sequence[str] | None = None,
     readonly: bool = False,
 ) -> dict[str, Fetched | RankdeckError | None]:
-    """Fetch `paths`, or all that a queued run wrote, into `RUN/NODE` below `to`.
+    """Fetch `paths`, or all that the run wrote, into `RUN/NODE` below `to`. A run in the workdir is a plain `pull`.
 
     Unless `readonly`, a node notes that an ended run's output was fetched whole, for `clean` to know.
     """
-    if not run.settings.queued:
-        raise UsageError(
-            f"{run.id} was not queued, so it wrote into the workdir that all plain runs share.",
-            "`rankdeck pull` fetches from there. `rankdeck run --queue` gives a run a folder of its own.",
-        )
-    if not run.own_folders:
+    if not run.folders:
         raise UsageError(f"{run.id} has not started, so it has no output.", f"`rankdeck show {run.id}` says why.")
+    if not run.own_folders:
+        return await pull(
+            cluster, [n for n in run.folders if nodes is None or n in nodes], report, paths, to, overwrite
+        )
     top = Path(os.path.abspath(to or cluster.config.root / DEFAULT_FOLDER), run.id)
     # A node that is out of reach has sent no record, and is to be named as failed.
     names = dict.fromkeys([*run.own_folders, *(node for node in run.unseen if node in cluster.nodes)])

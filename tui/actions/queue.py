@@ -27,13 +27,10 @@ async def move_first(ui: ActionUi, selected: Selected) -> None:
 
 
 async def pull_output(ui: ActionUi, selected: Selected) -> None:
-    """Fetch each queued run's own folder, and for plain runs the workdir that they share."""
     cluster, chosen = ui.state.cluster, _chosen(selected)
     results: list[Fetched | RankdeckError | None] = []
     with ui.working("Pulling") as work:
-        if nodes := {node for run in chosen if not run.settings.queued for node in run.nodes if node in cluster.nodes}:
-            results += (await pull.pull(cluster, sorted(nodes), work.report)).values()
-        for run in (run for run in chosen if run.own_folders):
+        for run in (run for run in chosen if run.folders):
             results += (await pull.pull_run(cluster, run, work.report, readonly=ui.state.readonly)).values()
     fetched = [result for result in results if isinstance(result, Fetched)]
     amount = f"{plural(sum(each.written for each in fetched), 'file')} ({size(sum(each.size for each in fetched))})"

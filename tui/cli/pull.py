@@ -51,7 +51,7 @@ def pull(
         await gather_runs(cluster)
         runs, complete = find_runs(cluster, run), True
         for each in runs:
-            if len(runs) > 1 and not each.own_folders:
+            if len(runs) > 1 and not each.folders:
                 output.note(f"{each.id} has not started.")
                 continue
             results = await pulling.pull_run(cluster, each, output.report, wanted, to, overwrite, names, readonly)

@@ -25,7 +25,7 @@ def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
         "nodes": run.members,
         "unseen": run.unseen,
         "created": run.created,
-        "started": started(run),
+        "started": run.began,
         "ended": run.ended,
         "command": run.settings.command,
         "commit": label.commit,
@@ -47,11 +47,6 @@ def as_json(run: "Run", progress: "LastProgress") -> dict[str, object]:
     }
 
 
-def started(run: "Run") -> float:
-    """When the run was launched or left the queue. For one that has not, when it was queued."""
-    return (run.settings.queued and run.started) or run.created
-
-
 def when(moment: float) -> str:
     return time.strftime("%b %d %H:%M", time.localtime(moment))
 
@@ -64,7 +59,7 @@ def state(run: "Run", progress: "LastProgress | None" = None) -> str:
 
 def took(run: "Run") -> str:
     until = run.ended or (time.time() if run.live and run.state != "queued" else None)
-    return duration(until - started(run)) if until else output.UNKNOWN
+    return duration(until - run.began) if until else output.UNKNOWN
 
 
 def number(value: float | None) -> str:

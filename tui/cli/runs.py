@@ -37,7 +37,7 @@ def _row(run: "Run", progress: "LastProgress") -> tuple[str, ...]:
     first = run.findings[0] if run.findings else None
     return (
         *(run.id, run.job, run_fields.state(run, progress), str(run.attempt)),
-        *(run_fields.when(run_fields.started(run)), run_fields.took(run)),
+        *(run_fields.when(run.began), run_fields.took(run)),
         ",".join(run.members) if len(run.members) <= 4 else f"{len(run.members)} nodes",
         run_fields.clipped(run.label.name or output.UNKNOWN, 30),
         run_fields.clipped(run.arguments or output.UNKNOWN, 40),

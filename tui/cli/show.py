@@ -67,7 +67,6 @@ def _show_profile(profile: "Profile") -> None:
 
 def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]:
     label, state = run.label, run_fields.state(run, progress)
-    folders = run.own_folders if run.settings.queued else {seen.via: seen.record.workdir for seen in run.current}
     changes = " (dirty: with uncommitted changes)" if label.dirty else ""
     return [
         ("run", run.id),
@@ -82,7 +81,7 @@ def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]
         ("retry of", label.retry_of),
         ("from", label.origin),
         ("queued", run_fields.when(run.created) if run.settings.queued else None),
-        ("started", run_fields.when(run_fields.started(run)) if run.attempts else None),
+        ("started", run_fields.when(run.began) if run.attempts else None),
         ("took", run_fields.took(run)),
         ("attempts", ", ".join(f"{view.number} {view.outcome or state}" for view in run.attempts)),
         ("nodes", ", ".join(run.members) + (" (via ssh)" if run.transport == "ssh" else "")),
@@ -90,5 +89,5 @@ def _facts(run: "Run", progress: "LastProgress") -> list[tuple[str, str | None]]
         ("step", run_fields.step(progress)),
         ("loss", run_fields.loss(progress)),
         ("metrics", " ".join(f"{name}={run_fields.number(value)}" for name, value in progress.metrics.items())),
-        *(("folder", f"{node}:{folder}") for node, folder in folders.items()),
+        *(("folder", f"{node}:{folder}") for node, folder in run.folders.items()),
     ]

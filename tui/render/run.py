@@ -52,7 +52,7 @@ def age(run: Run, now: float) -> str:
     """How long it has lasted, or how long ago it ended."""
     if run.over:
         return f"{duration(now - run.ended)} ago" if run.ended else ""
-    return duration(now - ((run.settings.queued and run.started) or run.created))
+    return duration(now - run.began)
 
 
 def _steps(training: TrainingProgress) -> str | None:
