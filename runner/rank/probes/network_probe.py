@@ -32,13 +32,18 @@ def _dial(target: tuple[str, int, str]) -> dict[str, object]:
     return {"outcome": outcome, "port": port, "detail": detail}
 
 
-def main() -> None:
-    address, token, targets = sys.argv[1:]
+def probe(address: str, targets: list[tuple[str, int, str]]) -> tuple[socket.socket | None, list[dict[str, object]]]:
+    """Listen at `address` and dial the `targets`. There is no listener where the container lacks that address."""
     server = None
     with contextlib.suppress(OSError):
         server = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     with ThreadPoolExecutor(64) as pool:
-        probes = list(pool.map(_dial, json.loads(targets)))
+        return server, list(pool.map(_dial, targets))
+
+
+def main() -> None:
+    address, token, targets = sys.argv[1:]
+    server, probes = probe(address, json.loads(targets))
     print(f"\n{MARKER}{json.dumps({'port': server and server.getsockname()[1], 'probes': probes})}", flush=True)
     while server:
         with contextlib.suppress(ConnectionError), server.accept()[0] as caller:

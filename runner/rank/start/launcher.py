@@ -114,14 +114,15 @@ def import_torchrun() -> None:
 
 
 def _network_problem(address: str, peers: Sequence[tuple[str, str, int]]) -> str:
-    step = f"does not have the node's address {address}"
-    try:
-        socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
-        for name, peer, port in peers:
-            step = f"cannot reach {name} at {peer}"
-            socket.create_connection((peer, port), timeout=5).close()
-    except OSError as error:
-        return f"the container {step} ({error}); its network is not the host's"
+    from ..probes.network_probe import probe
+
+    server, probes = probe(address, [(peer, port, "") for _, peer, port in peers])
+    if not server:
+        return f"the container does not have the node's address {address}; its network is not the host's"
+    server.close()
+    for (name, peer, _), found in zip(peers, probes, strict=True):
+        if found["outcome"] != "open":
+            return f"the container cannot reach {name} at {peer} ({found['detail']}); its network is not the host's"
     return ""
 
 
