@@ -47,8 +47,6 @@ class Sharing:
         self._channels: dict[str, Channel] = {}
         self._leader: Leader | None = None
         self._deadline = float("inf")
-        # A keeper that takes the place of a dead one joins a generation that has begun.
-        self._has_trained = bool(consensus.state.first_attempt)
 
     async def serve(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, known: Callable[[], None]
@@ -66,8 +64,8 @@ class Sharing:
 
     async def align(self) -> bool:
         """As the first member, give all members the same contents before the attempt. False where that failed."""
-        spec, self._leader, is_first = self._spec(), self._lead(), not self._has_trained
-        aligning = self._leader.align("opening", spec.fresh and is_first, spec.from_save if is_first else None)
+        spec, self._leader = self._spec(), self._lead()
+        aligning = self._leader.align("opening", spec.fresh, spec.from_save, f"{spec.id}.{spec.generation}")
         try:
             return await self._unless(lambda: not self._consensus.state.in_attempt, aligning)
         except CopyFailed as failure:
@@ -98,7 +96,6 @@ class Sharing:
         def losses() -> tuple[int, bool]:
             return sum(rank.losses.finite for rank in ranks), any(rank.losses.not_finite for rank in ranks)
 
-        self._has_trained = True
         pipes, is_own = self._context.folder.pipes, self._workdir.is_own
         self._member.script = Script(pipes, is_own, drain, losses)
         self._member.ranks_are_gone.clear()

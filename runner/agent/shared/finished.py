@@ -19,11 +19,12 @@ from .model import Change, Look, Save, Shape
 QUIET = 1.0
 """Seconds without a change before the ranks are asked. A writer in the background may be between two files."""
 PAUSE = 3.0
-"""Seconds without a change or a step after which the usual shape is enough; or with changes, before asking anyway."""
+"""Seconds of rest after which the usual shape is enough. Files that never rest are asked about after as long."""
 PATIENCE = 30.0
 """Seconds to wait where the shape says nothing."""
 _BETWEEN_NOTES = 10.0
 _CLOCK_STOPPED = 600.0
+"""Seconds without a step after which no answer is expected any more."""
 _STRIKES = 3
 
 Changes = Mapping[str, Change]
@@ -63,7 +64,7 @@ def _is_numbered(path: str) -> bool:
 
 
 def has_usual_shape(base: Save, changes: Changes) -> bool:
-    """Whether one step wrote all that the last save had, and ended with the same files."""
+    """Whether the changes have as many files of each series as the last save, and the same ones were written last."""
     usual = base.shape
     alike = {path: change for path, change in changes.items() if change.file and series(path) in usual.counts}
     if not holds_state(alike) or len({change.step for change in alike.values()}) > 1:
@@ -140,12 +141,14 @@ class Judge:
         if not has_state and now - self._taken < _BETWEEN_NOTES:
             return Move("wait")
         is_restless = has_state and now - self._began >= PAUSE
-        has_clock = now - self._stepped < _CLOCK_STOPPED
-        if not has_clock:
+        if not self._steps:
             return Move("take", changes) if self._rests_without_clock(base, changes, now) else Move("wait")
-        if (rest >= PAUSE and has_usual_shape(base, changes)) or (rest >= PATIENCE and is_all_new(base, changes)):
+        written = {path: change for path, change in changes.items() if change.file}
+        has_stopped = bool(written) and now - self._stepped >= _CLOCK_STOPPED
+        is_overdue = rest >= PATIENCE and (has_stopped or is_all_new(base, changes))
+        if is_overdue or (rest >= PAUSE and has_usual_shape(base, changes)):
             # Deletions wait for the step: a slower node's script may be about to make them too.
-            return Move("take", {path: change for path, change in changes.items() if change.file})
+            return Move("take", changes if has_stopped else written)
         return Move("ask", changes) if self.question is None and (rest >= QUIET or is_restless) else Move("wait")
 
     def _rests_without_clock(self, base: Save, changes: Changes, now: float) -> bool:
@@ -185,6 +188,13 @@ class Judge:
         if any(map(is_checkpoint, differing)):
             self._strikes.clear()
         elif holds_state(resting) and (stepped or not steps):
-            # Without a step, only a file that is written again can be told from the next part of the save.
-            self._strikes.update({series(path) for path in differing if stepped or not may_hold_state(path)})
+            # State may be the next part of the save: if no step came between, it is open, or more of its kind rest.
+            parts = {series(path) for path in resting}
+            self._strikes.update(
+                {
+                    series(path)
+                    for path in differing
+                    if not may_hold_state(path) or (stepped and not changes[path].open and series(path) not in parts)
+                }
+            )
             self.moving |= {name for name, count in self._strikes.items() if count >= _STRIKES}

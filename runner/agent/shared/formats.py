@@ -28,7 +28,7 @@ def inspect(path: Path) -> tuple[bool | None, tuple[str, ...]]:
             content = file.read(_LARGEST_INDEX)
             return content.endswith(b"."), tuple({name.decode() for name in re.findall(rb"__\d+_\d+\.distcp", content)})
         if path.suffix == ".json" and facts and facts.size <= _LARGEST_INDEX:
-            return _begins_with_json(file.read()), ()
+            return _json_is_whole(file.read()), ()
         if path.suffix in (".safetensors", ".distcp"):
             return True, ()
         if file.read(4) == b"PK\x03\x04":
@@ -37,12 +37,13 @@ def inspect(path: Path) -> tuple[bool | None, tuple[str, ...]]:
     return None, ()
 
 
-def _begins_with_json(content: bytes) -> bool:
-    """Only the first value counts, as some scripts add one a line to a file that they call .json."""
+def _json_is_whole(content: bytes) -> bool | None:
+    """None where it is no JSON at all. Only the first value counts, as some scripts add one a line."""
     try:
-        json.JSONDecoder().raw_decode(content.decode("utf-8-sig", "replace").lstrip())
-    except ValueError:
-        return False
+        json.JSONDecoder().raw_decode(text := content.decode("utf-8-sig", "replace").strip())
+    except json.JSONDecodeError as error:
+        breaks_off = error.msg.startswith("Unterminated") or len(text) - error.pos < len("-Infinity")
+        return False if breaks_off else None
     return True
 
 

@@ -1,6 +1,7 @@
 """The first member's side of the copying: finds each finished save, and has every member adopt it."""
 
 import asyncio
+import collections
 import dataclasses
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
@@ -43,49 +44,75 @@ class Leader:
         self._judge = Judge()
         self._keep: dict[str, int] = {}
         self._first_step = self._finite_losses = 0
-        self._nobody_waited = clock()
+        self._waiting_since: float | None = None
+        self._anew_after: int | None = None
+        """The number of the save that the attempt began with, while it has neither resumed nor saved after a step."""
 
-    async def align(self, stage: Stage, fresh: bool = False, from_save: int | None = None) -> None:
+    async def align(self, stage: Stage, fresh: bool = False, from_save: int | None = None, launch: str = "") -> None:
         """Give all members the same contents: the newest save, with whatever was finished since.
 
         With `fresh` they are empty instead, and with `from_save` they are those of an earlier save.
+        Both happen only once for one `launch`, whichever node leads its later attempts.
         """
         looks = await self._look(stage)
         self._epoch = max(self._epoch, self._base.version.epoch + 1)
         disks = list(rules.disks(looks))
+        if launch and launch == self._base.launch:
+            fresh, from_save = False, None
         if fresh:
             await _all(self._call(node, Call("set-aside"), stage) for node in disks)
-            await self._spread(self._in_place_of_base(Save(), looks), {}, looks, stage, disks)
+            await self._spread(self._in_place_of_base(Save(), looks, launch), {}, looks, stage, disks)
         else:
             is_launch = stage == "opening" and self._attempt == 1
             changes = await asyncio.to_thread(rules.between_attempts, self._base, looks, is_launch)
             if (captured := await self._capture(changes, stage)) is None:
                 raise CopyFailed(self._members[0], "another program is writing to them")
             await self._take(captured, looks, stage)
-        if from_save is not None and from_save != self._base.number:
-            self._keep["set-back"] = self._base.number
-            await self._go_back(from_save, await self._look(stage), stage)
+        if from_save is not None:
+            if from_save != self._base.number:
+                self._keep["set-back"] = self._base.number
+            await self._go_back(from_save, await self._look(stage), stage, launch)
         await _all(self._call(node, Call("finish"), stage) for node in self._members)
         self._start = self._base if self._base.checkpoint else None
+        self._anew_after = self._base.number
 
-    async def _go_back(self, number: int, looks: Looks, stage: Stage) -> None:
+    async def _go_back(self, number: int, looks: Looks, stage: Stage, launch: str) -> None:
         disks = rules.disks(looks)
         holders = [node for node, look in disks.items() if number in look.held]
         if not holders or not (save := (await self._call(holders[0], Call("describe", number=number), stage)).save):
             raise CopyFailed(self._members[0], f"none of {', '.join(self._members)} holds save {number}")
-        await self._spread(self._in_place_of_base(save, looks), {}, looks, stage, list(disks), holders)
+        await self._spread(self._in_place_of_base(save, looks, launch), {}, looks, stage, list(disks), holders)
 
-    def _in_place_of_base(self, save: Save, looks: Looks) -> Save:
-        """`save` as the newest of all, so that a node that is away takes it too when it comes back."""
+    def _in_place_of_base(self, save: Save, looks: Looks, launch: str) -> Save:
+        """Give `save` the newest version of all, so that a node that is away takes it too when it comes back."""
         newest = rules.successor(self._base, self._epoch, secrets.token_hex(8), self._members)
         save = dataclasses.replace(save, version=newest.version, ancestors=newest.ancestors, members=newest.members)
-        return dataclasses.replace(save, number=_next_number(looks), run=self._run)
+        number = save.number if save.number == self._base.number else _next_number(looks)
+        return dataclasses.replace(save, number=number, run=self._run, launch=launch)
 
     async def copy_finished_save(self) -> bool:
         """Take one look while the ranks train. True where they have saved, and all members now hold that."""
-        looks, before = await self._look("training"), self._base
+        looks = await self._look("training")
         changes, loose = await asyncio.to_thread(rules.news, self._base, looks)
         self._note_what_to_keep(looks, changes)
+        # First, so that no failure to copy leaves a rank waiting.
+        await _all(self._call(node, Call("release"), "training") for node in self._waits_that_end(looks, changes))
+        return await self._disown_set_up(looks) or await self._follow(looks, changes, loose)
+
+    async def _disown_set_up(self, looks: Looks) -> bool:
+        """Mark a save from before the first step as nothing to resume from. It is a cache or the like."""
+        base = self._base
+        if base.step and base.number != self._anew_after:
+            self._anew_after = None
+        if self._anew_after in (None, base.number) or not all(look.ranks.steps for look in looks.values()):
+            return False
+        save = rules.successor(base, self._epoch, secrets.token_hex(8), self._members)
+        await self._spread(dataclasses.replace(save, checkpoint=""), {}, looks, "training", list(rules.disks(looks)))
+        self._anew_after = base.number
+        return True
+
+    async def _follow(self, looks: Looks, changes: Changes, loose: Changes) -> bool:
+        before = self._base
         move = await asyncio.to_thread(self._judge.decide, self._base, changes, looks, self._clock())
         disks = rules.disks(looks)
         if move.do == "take":
@@ -98,13 +125,16 @@ class Leader:
         # Copied while the rest of the save is awaited, so that it is safe from the next one and can leave at once.
         closed = {p: c for p, c in changes.items() if c.file and not c.open and c.whole is not False}
         await self._send_early(closed, list(disks))
-        if await self._capture(closed, "training") is not None and move.do == "ask":
+        began, is_captured = self._clock(), await self._capture(closed, "training") is not None
+        if self._waiting_since:
+            # Time spent copying is no reason to give up.
+            self._waiting_since += self._clock() - began
+        if is_captured and move.do == "ask":
             await _all(self._call(node, Call("question"), "training") for node in self._members)
             self._judge.question = move.changes
             return False
         if behind := [node for node, look in disks.items() if look.version != self._base.version]:
             await self._spread(self._base, {}, looks, "training", behind)
-        await self._release(looks, changes)
         if move.stuck:
             file = changes[move.stuck].file if move.stuck in changes else None
             raise CopyFailed(
@@ -112,13 +142,17 @@ class Leader:
             )
         return bool(behind)
 
-    async def _release(self, looks: Looks, changes: Changes) -> None:
-        """Let waiting ranks go on, if their files are in place or are not going to be."""
+    def _waits_that_end(self, looks: Looks, changes: Changes) -> list[str]:
+        """The nodes whose waiting ranks may go on: their files are there, or are not going to be."""
         waiting = {path for look in looks.values() for path in look.ranks.waiting}
         is_coming = changes and ("" in waiting or not waiting.isdisjoint(changes))
-        if not waiting or not is_coming or self._clock() - self._nobody_waited > 2 * PATIENCE:
-            self._nobody_waited = self._clock()
-            await _all(self._call(node, Call("release"), "training") for node in looks if looks[node].ranks.waiting)
+        is_behind = any(looks[look.disk].version != self._base.version for look in looks.values() if look.ranks.waiting)
+        if waiting and (is_coming or is_behind):
+            self._waiting_since = self._waiting_since or self._clock()
+            if self._clock() - self._waiting_since <= 2 * PATIENCE:
+                return []
+        self._waiting_since = None
+        return [node for node, look in looks.items() if look.ranks.waiting]
 
     def _note_what_to_keep(self, looks: Looks, changes: Changes) -> None:
         ranks = [look.ranks for look in looks.values()]
@@ -142,7 +176,7 @@ class Leader:
             may_hold_state(p) and f.has_contents and not p.endswith(_READ_UNSEEN) for p, f in start.files.items()
         )
         if read or restored:
-            self._first_step = start.step or 0
+            self._first_step, self._anew_after = start.step or 0, None
         if read and has_state:
             return
         if not start.belongs_to(self._run, self._attempt):
@@ -209,12 +243,14 @@ class Leader:
     ) -> None:
         """Have `nodes` adopt `save`, which is the base with `changes`, or else has the files that `holders` have."""
         files = {path: change.file for path, change in changes.items() if change.file}
-        written = {node: sum(file.size + 1 for file in files.values() if file.writer == node) for node in nodes}
+        written: collections.Counter[str] = collections.Counter()
+        for file in files.values():
+            written[file.writer] += file.size + 1
         current = (node for node, look in looks.items() if look.disk == node and look.version == self._base.version)
         sources = [*(node for node in nodes if written[node]), *holders, *current]
 
         def own(node: str) -> dict[str, File]:
-            """The node's files in the save, and its own versions of files that another node's went into it."""
+            """The files that the node wrote for this save, including those where another node's version won."""
             rivals = {p: c.file for p, c in looks[node].changes.items() if c.file and p in files and not c.loose}
             return rivals | {path: file for path, file in files.items() if file.writer == node}
 

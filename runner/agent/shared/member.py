@@ -78,6 +78,7 @@ class Member:
     def end_attempt(self, attempt: int) -> None:
         """Copy nothing more for it: a dying rank closes its half-written files, which would then pass for finished."""
         self._ended = attempt
+        self.script.interrupted()
         if self._early:
             self._early[1].cancel()
         if self._working and self._working[0].stage != "closing":
@@ -94,7 +95,8 @@ class Member:
                 self.script.stop_asking()
                 written = {path: c for path, c in (await self._changes()).items() if c.file and not c.loose}
                 await self.on_disk(self._workdir.flush, written)
-                ending = self.script.ending(ranks, max((change.step for change in written.values()), default=0))
+                step = max((change.step for change in written.values()), default=0)
+                ending = self.script.ending(ranks, step, await self.on_disk(self._workdir.last_date, written))
                 await self.on_disk(
                     self._store.note_training, Training(training.members, ending, (*self._workdir.removed,))
                 )

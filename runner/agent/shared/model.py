@@ -71,6 +71,7 @@ class Save:
 
     A change that brings no checkpoint, such as a new picture, gives a new `version` of the same save. All the fields
     from `number` on then stay as they are. `checkpoint` is the file or folder to resume from.
+    `launch` is the last launch that began with empty paths or from an earlier save, which it must do only once.
     """
 
     version: Version = Version()
@@ -84,6 +85,7 @@ class Save:
     writers: tuple[str, ...] = ()
     shape: Shape = field(default_factory=Shape)
     checkpoint: str = ""
+    launch: str = ""
 
     def belongs_to(self, run: str, attempt: int) -> bool:
         """Whether `run` made it. Saves were once stored without their run, and then only a first attempt has none."""
@@ -153,7 +155,11 @@ class Look:
 
 @dataclass(frozen=True)
 class Lessons:
-    """What the leader has learnt, for every member to remember: see `Look`, `Reason` and `finished.Judge`."""
+    """What the leader tells every member to remember.
+
+    That is the step that the attempt resumed from, the save to `keep` for each `Reason`, and the series
+    that count as logs.
+    """
 
     first_step: int = 0
     keep: dict[str, int] = field(default_factory=dict)
@@ -162,7 +168,7 @@ class Lessons:
 
 @dataclass(frozen=True)
 class Call:
-    """`files` are those to act on, or for `adopt` the member's own that the save was made from.
+    """A request to a member. `files` are those to act on. For `adopt`, they are those that the member wrote itself.
 
     `describe` asks for the save `number`, or for the newest.
     """

@@ -10,7 +10,8 @@ from .finished import Changes, Looks, has_usual_shape, holds_state, is_all_new, 
 from .model import Change, File, Look, Save, Version
 
 _ANCESTORS = 200
-_CHECKPOINT_FOLDER = re.compile(r"(^|/)([^/]*(checkpoint|ckpt|step|iter|epoch|save|snapshot|model)[^/\d]*)?\d+$")
+_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|iteration|epoch|save|snapshot|model)(s?[_=.-])?\d+$")
+_SIDE_FILE = re.compile(r"optim|sched|scaler|rng|random")
 _WORST_FIRST = ("lost", "killed", "raised", "stepped", "finished", None)
 
 
@@ -73,8 +74,9 @@ def between_attempts(base: Save, looks: Looks, is_launch: bool) -> dict[str, Cha
 
 def _is_whole_save(base: Save, changes: Changes, looks: Looks) -> bool:
     """Whether what the ranks of the last attempt left is a save, and not the beginning of one."""
-    endings = {node: disks(looks)[look.disk].ending for node, look in looks.items()}
-    writers = {node for node, look in disks(looks).items() if any(not c.loose for c in look.changes.values())}
+    by_disk = disks(looks)
+    endings = {node: by_disk[look.disk].ending for node, look in looks.items()}
+    writers = {node for node, look in by_disk.items() if any(not c.loose for c in look.changes.values())}
     members = {member for look in looks.values() for member in look.trained_with}
     expected = members & set(base.writers or members)
     # A part may lie on a missing node, or have been in the page cache when the power failed.
@@ -116,16 +118,20 @@ def with_changes(base: Save, changes: Changes, number: int, run: str, first_step
         return dataclasses.replace(base, files=files)
     state = {path: change for path, change in firm.items() if change.file and may_hold_state(path)}
     step = max(change.step for change in state.values() if change.file and change.file.has_contents)
+    checkpoint = newest_checkpoint(files, state, base.checkpoint if base.run == run else "")
+    if not step and base.step and checkpoint not in map(_place, state):
+        # A resumed script has set itself up, and left its checkpoint as it was.
+        return dataclasses.replace(base, files=files)
     return dataclasses.replace(
         base,
         files=files,
         number=number,
         run=run,
-        step=first_step + step if step else None,
+        step=first_step + step or None,
         time=now,
         writers=tuple(dict.fromkeys(written[path].writer for path in state if written[path].has_contents)),
         shape=shape_of(firm),
-        checkpoint=newest_checkpoint(files, state, base.checkpoint if base.run == run else ""),
+        checkpoint=checkpoint,
     )
 
 
@@ -137,8 +143,8 @@ def newest_checkpoint(files: Mapping[str, File], written: Collection[str], befor
 
     def merit(path: str) -> tuple[object, ...]:
         place, name = _place(path), posixpath.basename(path)
-        is_new = path in written
-        return "best" not in place, is_checkpoint(path), place != path, is_new, "last" in name, files[path].mtime, path
+        kind = is_checkpoint(path), "best" not in place, place != path
+        return *kind, path in written, not _SIDE_FILE.search(name), "last" in name, files[path].mtime, path
 
     candidates = (
         path
@@ -151,12 +157,15 @@ def newest_checkpoint(files: Mapping[str, File], written: Collection[str], befor
 
 def _place(path: str) -> str:
     """The numbered folder that `path` is a part of, or else `path` itself."""
-    # Lightning's .ckpt is always a checkpoint by itself. The outermost folder is the one that the user named.
-    numbered = () if path.endswith(".ckpt") else filter(_CHECKPOINT_FOLDER.search, ancestors(path)[1:])
-    return next(iter(numbered), posixpath.dirname(path) if path.endswith((".distcp", ".metadata")) else path)
+    # Lightning's .ckpt is always a checkpoint by itself.
+    folders = [] if path.endswith(".ckpt") else ancestors(path)[1:]
+    # DeepSpeed puts a numbered folder inside the script's. A bare number further out may be a date or a seed.
+    named = (folder for folder in folders if _CHECKPOINT_FOLDER.search(folder))
+    bare = (folder for folder in reversed(folders) if posixpath.basename(folder).isdecimal())
+    return next(named, None) or next(bare, posixpath.dirname(path) if path.endswith((".distcp", ".metadata")) else path)
 
 
 def resumption(start: Save, looks: Looks) -> tuple[bool, bool]:
-    """Whether the ranks have read any of the save `start`'s state, and whether an optimizer has restored its own."""
+    """Whether the ranks have read a state file of the save `start`, and whether an optimizer began with state."""
     read = (path for look in looks.values() for path in look.ranks.read if path in start.files)
     return any(map(may_hold_state, read)), any(look.ranks.restored for look in looks.values())

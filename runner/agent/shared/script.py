@@ -4,6 +4,7 @@ import bisect
 import collections
 import contextlib
 import secrets
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ EVENTS = ("steps", "answer", "read", "removing", "waiting")
 _CLAIM_LASTS = 60.0
 """Seconds for which a path that the script set out to delete counts as deleted by it. A large folder takes a while."""
 _MOST_READ, _MOST_DATES = 200, 20_000
+_CLOCK_OF_FILES = 5
+"""CLOCK_REALTIME_COARSE, from which Linux dates files."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,10 @@ class Doings:
 
 
 class Script:
-    """One attempt's. `drain` hears what the ranks have told so far, and `losses` gives `Ranks`' two fields on them.
+    """Collects the events of one node's ranks during one attempt.
 
-    `is_own` says whether they wrote a shared path.
+    `is_own` says whether this node wrote a shared path. `drain` reads the events that still lie in the pipes.
+    `losses` gives the number of finite losses that the ranks have printed, and whether the latest was NaN.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Script:
         self._read: set[str] = set()
         self._removed: dict[str, float] = {}
         self._last_removal = -1
+        self._told_to_end = 0.0
         self._token = self._digest = ""
         self._answers: dict[int, _Event] = {}
         self._waits: dict[str, str] = {}
@@ -97,6 +102,11 @@ class Script:
 
     def exited(self, rank: int, code: int) -> None:
         self._exits[rank] = code
+
+    def interrupted(self) -> None:
+        """The attempt is over, so any rank that still runs will get SIGTERM."""
+        if not self._exits or self._steps.keys() - self._exits.keys():
+            self._told_to_end = self._told_to_end or time.clock_gettime(_CLOCK_OF_FILES)
 
     def doings(self) -> Doings:
         self._drain()
@@ -139,11 +149,12 @@ class Script:
             with contextlib.suppress(OSError):
                 (self._pipes / name).unlink()
 
-    def ending(self, ranks: int, last_write: int) -> Ending:
-        """How the node's `ranks` ended. `last_write` is the step of the newest change that is in no save."""
+    def ending(self, ranks: int, last_write: int, date: float) -> Ending:
+        """How the node's `ranks` ended. The newest file that is in no save is of the step `last_write` and `date`."""
         codes = list(self._exits.values())
-        if codes == [0] * ranks:
+        # A handler of SIGTERM may exit with 0 between two files of a save. One that saves writes after the signal.
+        if codes == [0] * ranks and not 0 < date < self._told_to_end:
             return "finished"
         if self._steps and max(last_write, self._last_removal) < min(self._steps.values()):
             return "stepped"
-        return "raised" if any(code > 0 for code in codes) else "killed"
+        return "raised" if any(code > 0 for code in codes) or codes == [0] * ranks else "killed"

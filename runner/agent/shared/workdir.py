@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..base.files import flush_folder
-from ..model.file_names import ancestors, is_checkpoint, is_draft, is_log, series
+from ..model.file_names import ancestors, is_checkpoint, is_draft, is_log, may_hold_state, series
 from . import formats, listing
 from .finished import PATIENCE
 from .model import Change, File, Save
@@ -79,7 +79,12 @@ class Workdir:
 
     def _scan(self) -> dict[str, File]:
         while len(found := listing.walk(self.roots, self.left_out)) > MAX_FILES:
-            self.left_out = self.left_out | {collections.Counter(map(listing.crowd, found)).most_common(1)[0][0]}
+            crowds, excess = set(self.left_out), len(found) - MAX_FILES
+            for crowd, count in collections.Counter(map(listing.crowd, found)).most_common():
+                if excess > 0:
+                    crowds.add(crowd)
+                    excess -= count
+            self.left_out = crowds
         self._found, files = found, {}
         for path, status in found.items():
             with contextlib.suppress(OSError):
@@ -92,6 +97,10 @@ class Workdir:
     def digest(self) -> str:
         """The digest of what the last look saw."""
         return listing.digest(self._found, self.moving)
+
+    def last_date(self, paths: Iterable[str]) -> float:
+        """When the last of `paths` was written, as the last look saw it."""
+        return max((self._found[path].st_ctime for path in paths), default=0.0)
 
     def is_own(self, path: str) -> bool:
         """Whether what lies at `path` was written on this node. It is quick, and any thread may ask."""
@@ -116,14 +125,27 @@ class Workdir:
                 change, since = Change(file, whole, needs, is_open), now
             seen[path] = change, since
         self._seen = seen
-        # What a script began and gave up must not hold up its later saves. Nor must the new folder that it lies in.
-        given_up = {
-            folder if (folder := posixpath.dirname(path)) in written and folder not in self.roots else path
-            for path, (change, since) in seen.items()
-            if now - since > PATIENCE and path not in saved and not change.open
-            if change.whole is False or (is_draft(path) and change.file and change.file.has_contents)
-        }
+        given_up = self._given_up(now)
         return {path: change for path, (change, _) in seen.items() if given_up.isdisjoint((*ancestors(path), path))}
+
+    def _given_up(self, now: float) -> set[str]:
+        """The new files that the script began and left unfinished. They must not hold up its later saves.
+
+        A new folder goes with its unfinished checkpoint, unless the script went on writing to it later.
+        """
+        last_write: dict[str, float] = collections.defaultdict(float)
+        for path, (_, since) in self._seen.items():
+            for folder in ancestors(path):
+                last_write[folder] = max(last_write[folder], since)
+        given_up = set()
+        for path, (change, since) in self._seen.items():
+            is_broken = change.whole is False or (is_draft(path) and change.file and change.file.has_contents)
+            if is_broken and now - since > PATIENCE and path not in self._store.save.files and not change.open:
+                is_new = (folder := posixpath.dirname(path)) in self._seen and folder not in self.roots
+                given_up.add(
+                    folder if is_new and is_checkpoint(path) and last_write[folder] - since < PATIENCE else path
+                )
+        return given_up
 
     def changes(self, written: Mapping[str, Change], doings: Doings, now: float) -> dict[str, Change]:
         """`written` and the deletions, each with what `doings`, which were heard after that look, say of it."""
@@ -140,7 +162,8 @@ class Workdir:
             # A file that stays open while the ranks step is a log or a database, whatever its name.
             if (opened := self._opened.get(path)) and (not doings.steps or doings.step_at(opened[1]) < doings.steps):
                 is_side_file = status.st_size < _SMALL
-                if now - opened[0] > PATIENCE:
+                # Without a step, it may as well be a save that takes long to write.
+                if now - opened[0] > PATIENCE and (doings.steps or not may_hold_state(path)):
                     self.moving.add(series(path))
             is_moving = series(path) in self.moving
             if is_log(path) or (is_moving and change.whole is not False):
@@ -212,6 +235,8 @@ class Workdir:
         rivals = {
             p for p in untouched if placed[p] not in (held.files.get(p), save.files.get(p)) and not files[p].folder
         }
+        # What a rank adds to a log that was replaced under it would be lost.
+        held_open = self._open_files() if training else ()
         due = {}
         for path, file in save.files.items():
             present = files.get(path)
@@ -220,7 +245,8 @@ class Workdir:
             if file.looks_like(present) and (training or self._lives_on(path, files[path], file)):
                 placed[path] = file
                 continue
-            is_old_copy = path in untouched and path not in written_here
+            is_open = bool(held_open) and os.path.realpath(self._at(path)) in held_open
+            is_old_copy = path in untouched and path not in written_here and not is_open
             is_lacking = not present and (path in self._lost or not file.looks_like(placed.get(path)))
             if not training or is_old_copy or is_lacking:
                 due[path] = file

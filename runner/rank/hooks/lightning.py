@@ -30,7 +30,9 @@ class _Printer:
         self._print(trainer, module)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        saves.wait_with_all_ranks()
+        # One rank may fit a Trainer of its own, and the others would never come.
+        if trainer.world_size > 1:
+            saves.wait_with_all_ranks()
 
     def _print(self, trainer: Any, module: Any) -> None:
         self._due = time.monotonic() + _SECONDS_BETWEEN_LINES

@@ -13,7 +13,7 @@ import threading
 import time
 from typing import Any
 
-from ...agent.model.file_names import is_checkpoint
+from ...agent.model.file_names import is_checkpoint, series
 from ...agent.shared import listing
 from ..events import tell
 from .late_imports import when_imported
@@ -36,7 +36,8 @@ class Saves:
         self._pid = 0
         self._places: dict[str, str] = {}
         self._read: set[str] = set()
-        self._needless_waits: dict[str, int] = {}
+        self._needless_waits: dict[str, tuple[int, int]] = {}
+        """For each series of files, how many waits in a row brought nothing new, and the step of the last read."""
         self._busy_since: dict[int | None, float] = {}
 
     def start(self, events: str) -> None:
@@ -108,11 +109,13 @@ class Saves:
                 if path not in self._read:
                     self._read.add(path)
                     tell(self._events, "read", path=path)
-            elif is_checkpoint(path) and self._needless_waits.get(path, 0) < 2 and self._is_the_script():
-                before = _date(given)
-                self.wait_for_copies(path)
-                # A script that reads one unchanging file at every step must not wait at every step.
-                self._needless_waits[path] = self._needless_waits.get(path, 0) + 1 if _date(given) == before else 0
+            elif is_checkpoint(path) and self._is_the_script():
+                needless, step = self._needless_waits.get(series(path), (0, 0))
+                # A script that reads unchanging files at every step must not wait at every step.
+                if (before := _date(given)) is None or needless < 2 or clock.count - step > 1:
+                    self.wait_for_copies(path)
+                    needless = needless + 1 if _date(given) == before else 0
+                self._needless_waits[series(path)] = needless, clock.count
 
     def _is_the_script(self) -> bool:
         return os.getpid() == self._pid and threading.current_thread() is threading.main_thread()

@@ -7,6 +7,7 @@ import collections
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,7 @@ class StepClock:
         optimizers.register_optimizer_step_post_hook(unless_compiled(self._after))
 
     def _before(self, optimizer: Any) -> None:
-        self._in_step = True
+        self._in_step = bool(self.count) or not _is_loading()
         if not self.count:
             self._had_state = bool(getattr(optimizer, "state", None))
 
@@ -74,6 +75,12 @@ class StepClock:
             self._due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
             dates, self._unreported = self._unreported, collections.deque(maxlen=self._unreported.maxlen)
             tell(self._events, "steps", count=self.count, dates=list(dates), restored=self._had_state)
+
+
+def _is_loading() -> bool:
+    """Whether torch.distributed.checkpoint takes this step, as it does to make the state that it then loads into."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "torch.distributed.checkpoint.state_dict" in callers
 
 
 clock = StepClock()

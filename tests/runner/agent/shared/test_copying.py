@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 import socket
@@ -11,7 +12,7 @@ from unittest.mock import Mock
 import pytest
 
 from rankdeck.runner.agent.mesh.channel import Channel
-from rankdeck.runner.agent.shared import store, workdir
+from rankdeck.runner.agent.shared import listing, store, workdir
 from rankdeck.runner.agent.shared.model import CopyFailed
 from tests.lab import wait_until
 
@@ -268,3 +269,30 @@ async def test_a_rank_that_reads_a_save_back_waits_for_it_unless_it_wrote_it(wor
             await world.leader.copy_finished_save()
             world.now += 0.25
     assert not (world["n2"].pipes / "waiting.x").exists() and world["n2"].contents()["out/model.pt"] == archive(2)
+
+
+@pytest.mark.parametrize("obstacle", ["a full disk", "a question that waiting ranks cannot answer"])
+async def test_no_rank_waits_for_ever(world, monkeypatch, obstacle):
+    await world.begin()
+    await save(world, pair_in_place, 1)
+    world.write("n1", "out/model.pt", archive(2))
+    await world.wait(2)
+    if obstacle == "a full disk":
+        usage = shutil.disk_usage
+        monkeypatch.setattr(shutil, "disk_usage", lambda p: usage(p)._replace(free=0 if "/n2/" in str(p) else 10**9))
+    (mark := world["n2"].pipes / "waiting.x").touch()
+    world["n2"].tell("waiting", token="x", path="" if obstacle == "a full disk" else "out/optimizer.pt")
+    for _ in range(5):
+        with contextlib.suppress(CopyFailed):
+            await world.leader.copy_finished_save()
+        world.now += 30
+    assert not mark.exists()
+
+
+async def test_many_small_crowds_of_files_are_left_out_in_one_go(world, monkeypatch):
+    monkeypatch.setattr(workdir, "MAX_FILES", 40)
+    await world.begin()
+    for outer, inner, name in itertools.product("abcd", "abcd", "abcde"):
+        world.write("n1", f"out/cache/{outer}/{inner}/{name}.o", b"")
+    monkeypatch.setattr(listing, "walk", walk := Mock(wraps=listing.walk))
+    assert len(world["n1"].workdir.written(world.now)) <= 40 and walk.call_count == 2

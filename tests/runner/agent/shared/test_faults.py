@@ -11,7 +11,18 @@ from hypothesis import strategies as st
 
 from rankdeck.runner.agent.shared.model import CopyFailed
 
-from .world import STYLES, World, archive, hugging_face, in_place, pair_in_place, resumed_step, save, two_folders
+from .world import (
+    STYLES,
+    World,
+    archive,
+    hugging_face,
+    in_place,
+    next_tick,
+    pair_in_place,
+    resumed_step,
+    save,
+    two_folders,
+)
 
 
 async def play(world, style, chance):
@@ -159,3 +170,77 @@ async def test_hundreds_of_files_written_twice_are_one_save_each_time(world):
         await world.train()
         assert set(world["n2"].contents().values()) == {b"%d" % step}
     assert world["n2"].held() == {2: None, 1: "previous"}
+
+
+@pytest.mark.parametrize(("name", "content"), [("args.json", b"{'lr': 0.1, 'epochs': 10}"), ("results.json", b"")])
+async def test_a_broken_note_in_a_new_folder_hides_no_checkpoint_there(world, name, content):
+    await world.begin()
+    world.write("n1", f"out/run/{name}", content)
+    world.write("n1", "out/run/model.pt", archive(1))
+    await world.train(60), await world.train()
+    assert world["n2"].contents()["out/run/model.pt"] == archive(1)
+
+
+async def test_a_checkpoint_that_was_given_up_hides_no_later_one_in_its_folder(world):
+    await world.begin()
+    world.write("n1", "out/run/epoch_1.pt", archive(1)[:20])
+    await world.train(60)
+    world.write("n1", "out/run/epoch_2.pt", archive(2))
+    await world.train()
+    assert world["n2"].contents() == {"out/run/epoch_2.pt": archive(2)}
+
+
+async def test_a_last_save_counts_beside_a_json_file_that_is_no_json(world):
+    await world.begin()
+    world.write("n1", "out/model.pt", archive(1))
+    world.write("n1", "out/results.json", b"{'accuracy': 0.9, 'loss': 0.1}")
+    await world.finish()
+    assert world["n2"].contents().keys() == {"out/model.pt", "out/results.json"}
+
+
+@pytest.mark.parametrize("saves_first", [False, True])
+async def test_exit_0_after_sigterm_vouches_only_for_what_was_written_since(world, saves_first):
+    await world.begin()
+    await save(world, pair_in_place, 1)
+    if not saves_first:
+        world.write("n1", "out/model.pt", archive(2))
+    next_tick()
+    world["n1"].member.end_attempt(world.attempt)
+    if saves_first:
+        next_tick()
+        world.write("n1", "out/model.pt", archive(2))
+    await world.end(0, is_told=True)
+    assert (await world.begin())["out/model.pt"] == archive(2 if saves_first else 1)
+
+
+async def test_a_slow_save_after_a_very_long_evaluation_is_not_taken_halfway(world):
+    await world.begin()
+    await save(world, pair_in_place, 1)
+    await world.wait(900)
+    for part in range(8):
+        world.write("n1", f"out/checkpoint-2/shard_{part}.pt", archive(2))
+        await world.wait(5)
+        assert len(world["n2"].contents()) == 2
+    await world.wait(40)
+    assert len(world["n2"].contents()) == 10
+
+
+async def test_a_file_that_takes_long_to_write_is_not_taken_for_a_log(tmp_path, monkeypatch):
+    world = World(tmp_path, monkeypatch, has_optimizer=False)
+    await world.begin()
+    writing = world.writing("n1", "out/state.pkl", content := b"x" * (4 << 20))
+    next(writing), next(writing)
+    await world.wait(35)
+    next(writing)
+    await world.wait(2)
+    assert world["n2"].contents() == {"out/state.pkl": content} and world["n2"].held() == {1: None}
+
+
+async def test_checkpoints_that_come_quickly_under_any_suffix_are_not_taken_for_logs(world):
+    await world.begin()
+    for step in range(1, 25):
+        world.write("n1", f"out/step_{step}.pkl", b"state")
+        world.step()
+        await world.wait(0.2)
+    await world.train(20)
+    assert world["n2"].store.save.checkpoint == "out/step_24.pkl"

@@ -160,6 +160,58 @@ async def test_a_nodes_own_version_of_a_file_is_set_aside_and_never_dropped(worl
     assert [path.read_bytes() for path in world["n2"].kept] == [archive(1), b"rank 1"]
 
 
+async def test_a_log_that_a_rank_holds_open_is_not_replaced_under_it(world):
+    world.write("n1", "out/train.log", b"start\n")
+    await world.begin()
+    with (path := world["n2"].path / "out/train.log").open("ab") as log:
+        world["n2"].open.add(str(path))
+        world.write("n1", "out/train.log", b"start\nrank 0\n")
+        await save(world, in_place, 1)
+        log.write(b"rank 1\n")
+    await world.finish()
+    assert [path.read_bytes() for path in world["n2"].kept] == [b"start\nrank 1\n"]
+
+
+async def test_what_a_script_writes_to_set_itself_up_is_nothing_to_resume_from(world):
+    await world.begin(steps=False)
+    world.write("n1", "out/vocabulary.pkl", b"words")
+    await world.wait(4)
+    await world.train()
+    assert "out/vocabulary.pkl" in world["n2"].contents() and not world["n2"].store.save.checkpoint
+    await save(world, in_place, 1)
+    first = world["n2"].store.held()
+    await world.end(1)
+    await world.begin(steps=False)
+    world.write("n1", "out/vocabulary.pkl", b"words")
+    await world.wait(40)
+    await world.train()
+    assert world["n2"].store.held() == first
+
+
+async def test_a_checkpoint_that_is_written_again_before_the_first_step_keeps_its_step(world):
+    """As nanoGPT's is, which begins with an evaluation."""
+    await world.begin()
+    await save(world, in_place, 1)
+    await world.end(1)
+    await world.begin(steps=False)
+    world.write("n1", "snapshot.pt", archive(1))
+    await world.wait(4)
+    await world.train()
+    assert [held.step for held in world["n2"].store.held()] == [1, 1]
+
+
+@pytest.mark.parametrize("start", [{"fresh": True}, {"from_save": 1}])
+async def test_a_launch_goes_back_only_once_whichever_node_leads(world, start):
+    await world.begin()
+    for step in (1, 2):
+        await save(world, in_place, step)
+    await world.finish()
+    await world.begin("n1", "n3", launch="second", **start)
+    await save(world, in_place, 3)
+    await world.end(1)
+    assert await world.begin("n2", "n3", launch="second", **start) == {"snapshot.pt": archive(3)}
+
+
 @pytest.mark.parametrize(
     ("written", "before", "expected"),
     [
@@ -177,6 +229,12 @@ async def test_a_nodes_own_version_of_a_file_is_set_aside_and_never_dropped(worl
         ("out/model.safetensors", "out/checkpoint-10", "out/checkpoint-10"),
         ("out/best.pt", "out/last.pt", "out/last.pt"),
         ("model7/ckpt.pt", "", "model7/ckpt.pt"),
+        ("out/best_model.pt out/history.npy", "", "out/best_model.pt"),
+        ("out/model.pt out/optimizer.pt out/scheduler.pt", "", "out/model.pt"),
+        ("out/model_v2/checkpoint-500/optimizer.pt", "", "out/model_v2/checkpoint-500"),
+        ("out/epochs3/ckpt.pt", "", "out/epochs3/ckpt.pt"),
+        ("out/20270105/checkpoint-500/optimizer.pt", "", "out/20270105/checkpoint-500"),
+        ("out/20270105/500/.metadata", "", "out/20270105/500"),
         ("out/dcp/.metadata out/dcp/__0_0.distcp", "", "out/dcp"),
     ],
 )

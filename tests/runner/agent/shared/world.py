@@ -106,7 +106,7 @@ class World:
             lambda n, call: self[n].member.answer(call), run, self.attempt, members, 1, lambda: self.now
         )
 
-    async def begin(self, *members, resumes=True, run="run", **options):
+    async def begin(self, *members, resumes=True, run="run", steps=True, **options):
         """Start an attempt, and return the files that all its members begin with."""
         self.attempt, self.steps, self.members = self.attempt + 1, 0, members or tuple(self.nodes)
         self.lead(self.members, run)
@@ -118,7 +118,8 @@ class World:
             self[name].member.script = self[name].new_script()
             for path in first if resumes else ():
                 self[name].tell("read", path=path)
-        self.step()
+        if steps:
+            self.step()
         return first
 
     def step(self):
@@ -144,9 +145,11 @@ class World:
             await self.leader.copy_finished_save()
             self.now += seconds / 3
 
-    async def end(self, code, rebooted=None):
-        """All ranks exit with `code`, but for those of a node that loses its power."""
+    async def end(self, code, rebooted=None, is_told=False):
+        """All ranks exit with `code`, but for those of a node that loses its power. They may first be told to."""
         for node in map(self.nodes.get, self.members):
+            if not is_told:
+                node.member.script.exited(0, code)
             node.member.end_attempt(self.attempt)
             node.open.clear()
             if node.name != rebooted:

@@ -24,6 +24,10 @@ weight = torch.ones(2, requires_grad=True)
 weight.grad = torch.ones(2)
 torch.optim.SGD([weight])
 optimizers = [Wrapping([weight]), torch.optim.Adam([weight])]
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+model = torch.nn.Linear(1, 1)
+get_optimizer_state_dict(model, loaded_into := torch.optim.Adam(model.parameters()))
+assert loaded_into.state and not clock.count, "the step that only makes room for a checkpoint is none"
 for _ in range(7):
     for optimizer in optimizers:
         optimizer.step()
