@@ -24,6 +24,7 @@ from .store import CHUNK, Store, sync_file
 MAX_FILES = 20_000
 _SMALL = 1 << 20
 _TRIES = 5
+_STEPS_OPEN = 3
 
 
 @dataclass
@@ -162,8 +163,9 @@ class Workdir:
             # A file that stays open while the ranks step is a log or a database, whatever its name.
             if (opened := self._opened.get(path)) and (not doings.steps or doings.step_at(opened[1]) < doings.steps):
                 is_side_file = status.st_size < _SMALL
-                # Without a step, it may as well be a save that takes long to write.
-                if now - opened[0] > PATIENCE and (doings.steps or not may_hold_state(path)):
+                # With few steps or none, it may as well be part of saves that take long to write.
+                outlasts_steps = doings.steps - doings.step_at(opened[1]) >= _STEPS_OPEN
+                if now - opened[0] > PATIENCE and (outlasts_steps or not may_hold_state(path)):
                     self.moving.add(series(path))
             is_moving = series(path) in self.moving
             if is_log(path) or (is_moving and change.whole is not False):

@@ -21,6 +21,7 @@ from .world import (
     pair_in_place,
     resumed_step,
     save,
+    state_then_model,
     two_folders,
 )
 
@@ -234,6 +235,21 @@ async def test_a_file_that_takes_long_to_write_is_not_taken_for_a_log(tmp_path, 
     next(writing)
     await world.wait(2)
     assert world["n2"].contents() == {"out/state.pkl": content} and world["n2"].held() == {1: None}
+
+
+async def test_a_file_that_two_saves_in_a_row_hold_open_is_not_taken_for_a_log(world):
+    await world.begin()
+    await save(world, state_then_model, 1)
+    next(writing := state_then_model(world, 2))
+    await world.wait(1)
+    for _ in writing:
+        pass
+    world.step()
+    next(writing := state_then_model(world, 3))
+    await world.wait(40)
+    next(writing), next(writing), next(writing)
+    await world.end(-9)
+    assert resumed_step(state_then_model, await world.begin()) == 1
 
 
 async def test_checkpoints_that_come_quickly_under_any_suffix_are_not_taken_for_logs(world):
