@@ -18,8 +18,8 @@ reads the logs of a run, or any torchrun, NCCL or Gloo log, and puts the likelie
 Where a message has several causes, `explain` reports the likeliest as an error and the others as warnings, each
 with a way to tell it apart. Give it the logs of all nodes: most of them only show that a peer went away.
 
-The rules for GPUs, NCCL, WSL2 and Docker are tested on model-written reconstructions of public bug reports. They
-and their fixes have not run on the real thing.
+The rules for GPUs, NCCL, WSL2 and Docker are tested on model-written reconstructions of public bug reports: see
+[what has not run](limits.md#what-has-not-run-on-real-hardware).
 """
 
 

@@ -1,4 +1,4 @@
-"""The limits that docs/safety.md states. Those on logs and records are tested with the keeper."""
+"""The limits that docs/limits.md states. Those on logs and records are tested with the keeper."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ LOCAL = "[nodes.a]\nlocal = true\n"
 
 
 def test_the_manual_gives_the_sizes_that_the_code_has():
-    manual = (Path(__file__).parents[1] / "docs/safety.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/limits.md").read_text()
     for row in (
         f"operator and agent | {wire.MAX_FRAME >> 20} MiB",
         f"A heartbeat | {peers.MAX_HEARTBEAT >> 20} MiB",

@@ -78,20 +78,20 @@ ACTIONS = {
     "save": Action("S", "Save", "Save the lines to a file"),
 }
 EVERYWHERE = tuple(ACTIONS)[: tuple(ACTIONS).index("quit") + 1]
-_FOR_LOGS = tuple(ACTIONS)[tuple(ACTIONS).index("follow") :]
-_FOR_HISTORY = tuple(ACTIONS)[tuple(ACTIONS).index("mark") : tuple(ACTIONS).index("follow")]
-_GIVING_WAY = ("start_with", "debug", "figure", "smooth", "resume", *_FOR_HISTORY)
+FOR_LOGS = tuple(ACTIONS)[tuple(ACTIONS).index("follow") :]
+FOR_HISTORY = tuple(ACTIONS)[tuple(ACTIONS).index("mark") : tuple(ACTIONS).index("follow")]
+_GIVING_WAY = ("start_with", "debug", "figure", "smooth", "resume", *FOR_HISTORY)
 """A `[keys]` table that is older than these actions may have their keys. They are then only in the palette."""
 _NO_KEY = "f24"
 _SHARED = ("next_tab", "previous_tab", "copy", "again")
 # Actions that can meet in one view, and so need different keys.
 _GROUPS = (
-    [name for name in ACTIONS if name not in (*_FOR_LOGS, *_FOR_HISTORY, "next_tab")],
-    [*EVERYWHERE, *_FOR_HISTORY, "open", "filter", "figure"],
+    [name for name in ACTIONS if name not in (*FOR_LOGS, *FOR_HISTORY, "next_tab")],
+    [*EVERYWHERE, *FOR_HISTORY, "open", "filter", "figure"],
     [*EVERYWHERE, *_SHARED],
     [
         *(name for name in EVERYWHERE if name not in ("network", "start_with")),
-        *_FOR_LOGS,
+        *FOR_LOGS,
         *_SHARED,
         "shell",
         "reconnect",

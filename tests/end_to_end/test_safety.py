@@ -1,4 +1,4 @@
-"""The promises of docs/safety.md that no single part's tests cover."""
+"""The promises of docs/limits.md that no single part's tests cover."""
 
 import re
 

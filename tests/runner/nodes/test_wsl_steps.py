@@ -21,9 +21,7 @@ def test_the_catalogue_has_the_same_rule():
 
 
 def test_the_guide_has_the_steps_that_are_printed():
-    guide = " ".join(
-        (Path(__file__).parents[3] / "docs/guides/linux-and-wsl2.md").read_text().replace("`\n", "").split()
-    )
+    guide = " ".join((Path(__file__).parents[3] / "docs/setup.md").read_text().replace("`\n", "").split())
     for command in (*SSHD_COMMANDS, *(line.strip() for line in port_proxy(""))):
         assert command in guide and command in reach_wsl()
     rule = hyperv_rule([])

@@ -5,14 +5,11 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import typer
 
 from rankdeck.tui.cli import app as cli
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -28,37 +25,14 @@ def rankdeck(tmp_path):
     return run
 
 
-def test_every_command_has_an_example_that_parses_and_is_documented():
+def test_every_command_has_an_example_that_parses():
     cli.register_commands()
     commands = typer.main.get_command(cli.app).commands
-    manual = (ROOT / "docs/commands.md").read_text()
     assert len(commands) == len(cli.COMMANDS)
     for name, command in commands.items():
         example, program, used, *words = shlex.split(command.epilog)
         assert (example, program, used) == ("Example:", "rankdeck", name)
         command.make_context(name, words)
-        assert re.search(rf"[`,] ?{name}\b", manual), name
-
-
-def test_the_manual_has_every_flag_and_no_other():
-    """A command's row lists its flags, or links to the page that does."""
-    cli.register_commands()
-    rows = [row for row in (ROOT / "docs/commands.md").read_text().splitlines() if row.startswith("| `")]
-    for name, command in typer.main.get_command(cli.app).commands.items():
-        row = next(row for row in rows if re.search(rf"`{name}\b", row.partition("` | ")[0]))
-        usage = re.search(rf"`{name}\b[^`]*", row)[0]
-        options = [set(param.opts) for param in command.params if param.opts[0].startswith("-")]
-        listed = set(re.findall(r"--?[a-z][\w-]*", usage))
-        assert listed <= set().union(*options), name
-        pages = "".join((ROOT / "docs" / page).read_text() for page in re.findall(r"\]\((\w+\.md)", row))
-        described = listed | {"-c"} | (set() if listed else set(re.findall(r"--[a-z][\w-]*", pages)))
-        assert [option for option in options if not option & described] == [], name
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 @pytest.mark.parametrize(

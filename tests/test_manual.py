@@ -1,4 +1,4 @@
-"""What the guides show is what the product does."""
+"""What the manual shows is what the product does."""
 
 import re
 import subprocess
@@ -11,17 +11,39 @@ import tomli
 from rankdeck.runner.config import parse_config
 from rankdeck.runner.enrol.adopt import adopt
 from rankdeck.runner.enrol.importers.tables import Additions
+from scripts import reference_pages
 
-GUIDES = Path(__file__).parents[1] / "docs/guides"
-LAUNCHERS = GUIDES / "coming-from-other-launchers.md"
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"]
+LAUNCHERS = ROOT / "docs/launchers.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_lists_of_commands_and_keys_are_current():
+    for page, text in reference_pages.pages().items():
+        assert page.read_text(encoding="utf-8") == text, "run: python scripts/reference_pages.py"
+
+
 def test_every_toml_block_is_a_valid_config():
-    found = [(page, block) for page in GUIDES.glob("*.md") for block in blocks(page, "toml")]
+    found = [(page, block) for page in PAGES for block in blocks(page, "toml")]
     assert found
     for page, block in found:
         whole = block if "nodes" in tomli.loads(block) else f"{block}\n[nodes.a]\n[nodes.b]\n"
