@@ -145,7 +145,7 @@ def test_a_script_that_does_not_resume_is_told_how_and_its_save_outlasts_the_new
     assert kept[1] == "not-resumed" and "before-nan" in kept.values()
     project.config["jobs"]["train"]["resume"] = "--resume {{checkpoint}}"
     project.save()
-    lab.rankdeck("resume", run, "--save", "1", "--detach", check=True)
+    lab.rankdeck("resume", run, "--save", "1", check=True)
     project.await_log(lab["n2"], "resumed 1000 1000")
     assert "is running" in lab.rankdeck("clean", "--saves", "--yes").stderr
     lab.rankdeck("stop", check=True)
