@@ -47,7 +47,10 @@ async def dry_run(
         inside = f", in the container {node.container}" if node.container else ""
         lines = [f"# {node.name}: ranks {', '.join(map(str, placement.ranks))} of {placement.world_size}{inside}"]
         lines.append(f"cd {shlex.quote(node.workdir)}")
-        lines += [f"export {name}={shlex.quote(value)}" for name, value in sorted(placement.env.items())]
+        env = {
+            name: value for name, value in placement.env.items() if spec.launcher != "node" or "WORLD_SIZE" not in name
+        }
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in sorted(env.items())]
         lines += [f"# {name} is set too; it is a secret" for name in node.secret_names]
         sections.append("\n".join([*lines, shown_command(placement.argv, ())]))
     return "\n\n".join(sections)
