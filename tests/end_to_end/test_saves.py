@@ -203,7 +203,7 @@ optimizer.register_step_post_hook(meet)
 )
 def test_every_rank_ends_with_the_best_checkpoint(make_lab, script, best):
     lab = make_lab(2)
-    project = Project(lab, script, shared=["out"])
+    project = Project(lab, script, {"n1": {}, "n2": {"workdir": "~/elsewhere"}}, shared=["out"])
     ran = lab.rankdeck("run", timeout=240)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     (ending,) = {re.search(r"ends with (.*)", project.log(host))[1] for host in lab.hosts}

@@ -5,7 +5,9 @@ Lightning finds the callback by an entry point on the ranks' path, so other scri
 """
 
 import importlib
+import itertools
 import math
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 from .saves import saves
 
 _SECONDS_BETWEEN_LINES = 1.0
+_CHECKPOINT_PATHS = ("best_model_path", "last_model_path")
 
 
 class _Printer:
@@ -31,8 +34,15 @@ class _Printer:
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         # One rank may fit a Trainer of its own, and the others would never come.
-        if trainer.world_size > 1:
-            saves.wait_with_all_ranks()
+        if trainer.world_size == 1 or not saves.roots:
+            return
+        saves.wait_with_all_ranks()
+        # Lightning gives every rank the first one's absolute paths, and the workdir differs from node to node.
+        here = {root: os.path.realpath(place) for root, place in saves.roots.items()}
+        for root, there in trainer.strategy.broadcast(here).items():
+            for checkpoints, name in itertools.product(trainer.checkpoint_callbacks, _CHECKPOINT_PATHS):
+                if f"{(path := getattr(checkpoints, name, ''))}/".startswith(f"{there}/"):
+                    setattr(checkpoints, name, here[root] + path[len(there) :])
 
     def _print(self, trainer: Any, module: Any) -> None:
         self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
