@@ -104,7 +104,12 @@ def seconds_around_the_work(mode, turns):
     os.mkfifo(events := f"{folder.name}/events")
     os.open(events, os.O_RDWR)
     os.environ.update(RANKDECK_EVENTS=events, RANKDECK_SHARED=json.dumps({"out": f"{folder.name}/out"}))
-    if mode != "plain":
+    if mode == "off, with the clock alone":
+        from rankdeck.runner.rank.hooks import saves, steps
+
+        steps.clock.start(events)
+        saves.saves.start(events)
+    elif mode != "plain":
         from rankdeck.runner.rank import hooks
         from rankdeck.runner.rank.hooks import steps, timing
 
@@ -137,7 +142,7 @@ def hooks(rounds):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     forks, costs = multiprocessing.get_context("fork"), collections.defaultdict(list)
     for _ in range(rounds):
-        pipes = {mode: forks.Pipe() for mode in ("plain", "as in a run", "every step")}
+        pipes = {mode: forks.Pipe() for mode in ("plain", "off, with the clock alone", "as in a run", "every step")}
         spans = collections.defaultdict(list)
         for turn in range(HOOKED_STEPS // TURN):
             for mode, (ours, theirs) in pipes.items():
@@ -149,7 +154,7 @@ def hooks(rounds):
         for ours, _ in pipes.values():
             ours.send(None)
         seconds = {mode: statistics.fmean(found[1:]) for mode, found in spans.items()}
-        for mode in ("as in a run", "every step"):
+        for mode in [*pipes][1:]:
             costs[mode].append(100 * (seconds[mode] - seconds["plain"]) / (0.01 + seconds["plain"]))
     for mode, found in costs.items():
         print(f"hooks, timing {mode}: {spread(found, 2, '%')} of a step")

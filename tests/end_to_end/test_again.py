@@ -54,6 +54,7 @@ class Counting(Project):
         return result
 
 
+@pytest.mark.slow
 def test_a_queued_run_is_restarted_resumed_on_another_node_and_built_on(make_lab):
     lab = make_lab(2)
     project, (n1, _) = Counting(lab), lab.hosts

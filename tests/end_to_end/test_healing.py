@@ -53,7 +53,10 @@ def test_a_lost_nodes_spread_run_goes_back_into_the_queue_and_counts_once(lab):
     assert "4 succeeded" in lab.rankdeck("wait", check=True).stderr
     runs = {run["settings"]["tag"]: run for run in project.runs()}
     assert len(runs) == 4 and runs[lost]["attempt"] == 2 and runs[lost]["findings"][0]["id"] == "node-lost"
-    assert len(events(lab, "run-ended")) == 4 and "goes back into the queue" in events(lab, "node-lost")[0]
+    assert len(events(lab, "run-ended")) == 4
+    # The node that is cut off tells of its side too, and may be the first.
+    (told,) = (event for event in events(lab, "node-lost") if "lost touch with n1" in event)
+    assert "goes back into the queue" in told
     assert events(lab, "sweep-ended") == [f"sweep-ended The sweep {sweep[-4:]} of train has ended: 4 succeeded."]
 
 
@@ -139,6 +142,7 @@ async def test_a_rebooted_node_rejoins_a_tunnelled_run_while_an_operator_watches
     assert said == ["n2 is back, and waits to rejoin train."]
 
 
+@pytest.mark.slow
 def test_a_second_node_holds_a_spread_runs_save_and_the_run_goes_on_from_it(lab):
     project = Counting(lab, shared=["out/"], restarts=1, node_timeout=3)
     run = project.do("run", "train", "-d", "--spread")

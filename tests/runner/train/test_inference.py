@@ -66,7 +66,7 @@ def test_a_split_model_answers_as_transformers_does(nodes, tmp_path, tiny_llama,
     assert not (nodes[0] / "output").exists()
 
 
-@pytest.mark.parametrize("more", [("--lora",), slow(())])
+@pytest.mark.parametrize("more", [slow(("--lora",)), slow(())])
 def test_the_result_of_a_split_run_can_be_tried_whole_or_split(nodes, tiny_llama, questions, generate, more):
     data = ("--dataset", questions, "--global-batch-size", 8)
     train(nodes[:2], "--model", tiny_llama, *data, "--lr", 0.01, "--max-steps", 4, "--warmup-steps", 0, *SPLIT, *more)

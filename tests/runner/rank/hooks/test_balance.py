@@ -38,8 +38,10 @@ def passes(ranks):
     "options",
     [
         {"include_num_input_tokens_seen": "all"},
-        {"kind": "classifier", "world": 3},
-        {"kind": "lora", "gradient_checkpointing": True, "average_tokens_across_devices": False},
+        pytest.param({"kind": "classifier", "world": 3}, marks=slow),
+        pytest.param(
+            {"kind": "lora", "gradient_checkpointing": True, "average_tokens_across_devices": False}, marks=slow
+        ),
         pytest.param({"kind": "stream"}, marks=slow),
         pytest.param({"env": {"RANKDECK_COMPRESS": "fp16"}}, marks=slow),
     ],
@@ -62,6 +64,7 @@ def test_trl_does_not_hang_and_says_which_figures_differ(tmp_path, kind):
     assert ours.keys() == theirs.keys() and ours.get("entropy", 0) == pytest.approx(theirs.get("entropy", 0), rel=0.01)
 
 
+@slow
 def test_it_follows_a_rank_that_throttles_and_resumes_on_another_split(tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 10}
     plain, balanced = both(tmp_path, slow=trainers.other_one_throttles, max_steps=28, **saving)
