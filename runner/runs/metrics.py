@@ -20,6 +20,7 @@ _NO_PART_OF_A_NAME = re.compile(
 _PROSE_OR_PLACE = re.compile(r"\b(?:in|to|at|by|for|on|from|than|took|version|cuda|localhost)$|\.(?:py|c|cc|cpp|h)$")
 _TRAINING = re.compile(r"\btrain(?:ing)?\b")
 _HELD_OUT_WORD = re.compile(rf"(?:^|_)(?:{HELD_OUT}|held_?out)(?:_|$)")
+_OF_ANOTHER_TIME = re.compile(r"(?:^|_)(?:best|initial|init|start|starting|first|before|baseline|prev|previous)(?:_|$)")
 _SET_NAMES = {"val": "val", "dev": "dev", "eva": "eval", "tes": "test"}
 _COUNTER = re.compile(r"(?:^|_)(?:steps?|epochs?|it|itr|iter(?:ation)?s?|batch|idx|rank|v_num)$")
 _LOWER_IS_BETTER = re.compile(r"loss|err|ppl|perplexity")
@@ -144,7 +145,8 @@ def _measures_quality(name: str) -> bool:
 
 def default_figure(names: Iterable[str]) -> str:
     """The validation loss if there is one, else the test loss, else the training loss."""
-    held_out = [name for name in names if "loss" in name and "best" not in name and _HELD_OUT_WORD.search(name)]
+    held_out = [name for name in names if "loss" in name and _HELD_OUT_WORD.search(name)]
+    held_out = [name for name in held_out if not _OF_ANOTHER_TIME.search(name)]
     return min(held_out, key=lambda name: ("test" in name, name.count("_"), name), default=LOSS)
 
 

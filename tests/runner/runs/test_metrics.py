@@ -75,6 +75,7 @@ def test_a_whole_number_after_a_bare_word_counts_when_asked_for():
 def test_the_default_is_the_validation_loss():
     names = {"best_val_loss", "test_loss", "val_loss", "val_box_loss", "val_acc", "lr", "epoch"}
     assert default_figure(names) == "val_loss" and default_figure({"train_loss", "val_acc"}) == "loss"
+    assert default_figure({"initial_eval_loss", "val_loss_before", "loss"}) == "loss"
     assert choices(names)[:2] == ["val_loss", "loss"] and choices(names)[-1] == "lr" and "epoch" not in choices(names)
     assert [meant_by(name, names) for name in ("Val/Acc", "acc", "loss", "f1")] == ["val_acc", "val_acc", "loss", None]
 
