@@ -178,13 +178,14 @@ def test_gpus_are_leased_across_projects_and_shared_by_what_runs_declare(make_la
 @pytest.mark.slow
 def test_a_sweep_that_keeps_failing_pauses_and_ctrl_c_stops_the_rest(make_lab):
     lab = make_lab(1)
-    project, (node,) = Queue(lab), lab.hosts
+    project, (node,) = Queue(lab, on_event="touch ~/$RANKDECK_EVENT"), lab.hosts
     node.write("broken", "")
     for tag in "abc":
         project.end(tag)
     attached = lab.rankdeck_process("run", "--sweep", "tag=a,b,c,d,e")
     assert "FileNotFoundError" in read_until(attached, "its sweep is paused")
     assert project.tags(node) == ["a", "b", "c"]
+    wait_until((node.home / "sweep-paused").exists)
     lab.rankdeck("queue", "--resume", check=True)
     read_until(attached, "tag=d trains on n1")
     attached.send_signal(signal.SIGINT)

@@ -7,6 +7,7 @@ import pytest
 from tests.lab import wait_until
 
 from .project import ORDERS, Project, order
+from .test_healing import TELL, events
 
 # torch is imported late, after other statements.
 STEPPING = f"""{ORDERS}
@@ -129,7 +130,7 @@ def test_a_power_cut_between_two_files_and_a_users_rm_cost_no_save(lab):
 
 def test_a_script_that_does_not_resume_is_told_how_and_its_save_outlasts_the_new_ones(make_lab):
     lab = make_lab(2)
-    project = Project(lab, STEPPING, shared=["out"], restarts=1)
+    project = Project(lab, STEPPING, shared=["out"], restarts=1, on_event=TELL)
     run = project.start()
     order(lab["n1"], "both(1000)")
     await_save(project, 1, lab.hosts)
@@ -140,6 +141,7 @@ def test_a_script_that_does_not_resume_is_told_how_and_its_save_outlasts_the_new
         await_save(project, number, lab.hosts)
     order(lab["n1"], "print('loss=nan'); print('loss=nan')")
     project.await_finding("loss-not-finite")
+    wait_until(lambda: events(lab, "did-not-resume") and events(lab, "loss-not-finite"))
     lab.rankdeck("stop", check=True)
     kept = {save["number"]: save["kept"] for save in project.runs()[0]["saves"]}
     assert kept[1] == "not-resumed" and "before-nan" in kept.values()
