@@ -51,7 +51,7 @@ async def tour(lab, config):
             save(screen, name)
         await screen.press("escape", "K", "y")
         await screen.shows("stopped")
-        sweep = ("--spread", "--sweep", "lr=1e-2,3e-3,1e-3,3e-4", "--", "--max-steps", "200")
+        sweep = ("--spread", "--sweep", "lr=1e-2,3e-3,1e-3,3e-4", "--", "--max-steps", "200", "--eval-every", "20")
         await asyncio.to_thread(lab.rankdeck, "run", *sweep, check=True, timeout=300)
         await screen.press("h", "C")
         await screen.shows("Best first", "━━")
