@@ -37,8 +37,3 @@ def may_hold_state(path: str) -> bool:
 def series(path: str) -> str:
     """`path` without its numbers, which is what the saves of one script have in common."""
     return _NUMBER.sub("", path)
-
-
-def ancestors(path: str) -> list[str]:
-    """The folders that `path` lies in, outermost first."""
-    return [path[: slash.start()] for slash in re.finditer("/", path)]

@@ -5,7 +5,8 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping
 
-from ..model.file_names import ancestors, is_checkpoint, may_hold_state, series
+from ..model.file_names import is_checkpoint, may_hold_state, series
+from ..sync.files import ancestors
 from .finished import Changes, Looks, has_usual_shape, holds_state, is_all_new, shape_of, unfinished
 from .model import Change, File, Look, Save, Version
 
@@ -158,10 +159,10 @@ def newest_checkpoint(files: Mapping[str, File], written: Collection[str], befor
 def _place(path: str) -> str:
     """The numbered folder that `path` is a part of, or else `path` itself."""
     # Lightning's .ckpt is always a checkpoint by itself.
-    folders = [] if path.endswith(".ckpt") else ancestors(path)[1:]
+    folders = [] if path.endswith(".ckpt") else [*ancestors(path)][:-1]
     # DeepSpeed puts a numbered folder inside the script's. A bare number further out may be a date or a seed.
-    named = (folder for folder in folders if _CHECKPOINT_FOLDER.search(folder))
-    bare = (folder for folder in reversed(folders) if posixpath.basename(folder).isdecimal())
+    named = (folder for folder in reversed(folders) if _CHECKPOINT_FOLDER.search(folder))
+    bare = (folder for folder in folders if posixpath.basename(folder).isdecimal())
     return next(named, None) or next(bare, posixpath.dirname(path) if path.endswith((".distcp", ".metadata")) else path)
 
 

@@ -18,6 +18,7 @@ from typing import BinaryIO
 from ..base import codec
 from ..base.files import flush_folder, write_whole
 from ..model.record import HeldSave
+from ..sync.files import within
 from .model import Ending, File, Reason, Save
 from .rules import newest_checkpoint
 
@@ -51,12 +52,8 @@ class Training:
     removed: tuple[str, ...] = ()
 
 
-def is_under(path: str, roots: Collection[str]) -> bool:
-    return any(path == root or path.startswith(f"{root}/") for root in roots)
-
-
 def overlap(some: Collection[str], others: Collection[str]) -> bool:
-    return any(is_under(path, others) for path in some) or any(is_under(path, some) for path in others)
+    return any(within(path, others) for path in some) or any(within(path, some) for path in others)
 
 
 def sync_file(path: Path) -> None:
@@ -185,13 +182,13 @@ class Store:
             status = self._manifest.stat()
             if self._read != (status.st_ino, status.st_mtime_ns):
                 self._read, state = (status.st_ino, status.st_mtime_ns), _load(self._manifest)
-                placed = {path: file for path, file in state.placed.items() if is_under(path, self._roots)}
+                placed = {path: file for path, file in state.placed.items() if within(path, self._roots)}
                 self._state = _State(self._roots, self._within_roots(state.save), placed, state.kept)
                 earlier = (_load(self._listing(number)).save for number in state.kept.values())
                 self._earlier = {save.number: self._within_roots(save) for save in earlier if save.files}
 
     def _within_roots(self, save: Save) -> Save:
-        return dataclasses.replace(save, files={p: f for p, f in save.files.items() if is_under(p, self._roots)})
+        return dataclasses.replace(save, files={p: f for p, f in save.files.items() if within(p, self._roots)})
 
     def _listing(self, number: int) -> Path:
         return self.folder / f"earlier/{number}.json"

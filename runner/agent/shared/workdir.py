@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..base.files import flush_folder
-from ..model.file_names import ancestors, is_checkpoint, is_draft, is_log, may_hold_state, series
+from ..model.file_names import is_checkpoint, is_draft, is_log, may_hold_state, series
+from ..sync.files import ancestors
 from . import formats, listing
 from .finished import PATIENCE
 from .model import Change, File, Save
