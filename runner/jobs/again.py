@@ -35,7 +35,7 @@ async def restart(
     run = _require_in_sight(cluster, run)
     label = await _with_todays_code(cluster, run.label)
     (command,) = sweep.commands(spec.command, [label.settings], cluster.config.root)
-    spec = dataclasses.replace(spec, command=command, label=label)
+    spec = dataclasses.replace(spec, command=command, label=label, from_save=run.settings.from_save)
     if not run.waiting and (not run.live or run.state == "stopping"):
         spec = dataclasses.replace(spec, label=dataclasses.replace(label, retry_of=run.id if label.sweep else None))
         await _start(cluster, {run.id: spec}, [run], report, force)
@@ -191,7 +191,8 @@ async def _start_all(
     """Start each run's command and code again, as `adapted` changes its spec. Runs that are alike start together."""
     batches: dict[tuple[object, ...], list[Run]] = {}
     for run in ended:
-        batches.setdefault((run.job, run.label.code, run.label.spread, run.settings.chosen), []).append(run)
+        kind = run.job, run.label.code, run.label.spread, run.settings.chosen, run.newest.after
+        batches.setdefault(kind, []).append(run)
     ids = []
     for batch in batches.values():
         base, specs = await _spec_like(cluster, batch[0], nodes, report), {}
@@ -214,14 +215,14 @@ async def _start(
     first: bool = False,
 ) -> None:
     """Start `specs`, which are keyed by the ids of the `earlier` runs. They are queued if those were."""
-    job, continued = cluster.config.job(earlier[0].job), [run for run in earlier if specs[run.id].id == run.id]
+    job = cluster.config.job(earlier[0].job)
     if not earlier[0].settings.queued:
         for run in earlier:
-            if continued:
+            if continued := specs[run.id].id == run.id:
                 await _bring_save(cluster, run, specs[run.id], report, force)
             await launch.perform(cluster, job, specs[run.id], report, force, run if continued else None)
         return
     # Imported late: a plain run's restart should be quick.
     from . import enqueue
 
-    await enqueue.again(cluster, job, list(specs.values()), continued, report, force, first)
+    await enqueue.again(cluster, job, list(specs.values()), earlier, report, force, first)

@@ -78,18 +78,20 @@ async def again(
     cluster: Cluster,
     job: Job,
     specs: Sequence[RunSpec],
-    continued: Sequence[Run],
+    earlier: Sequence[Run],
     report: Report,
     force: bool,
     first: bool,
 ) -> None:
-    """Queue `specs`, which repeat earlier runs or are the next generation of the `continued` ones."""
+    """Queue `specs`, which repeat the `earlier` runs or are their next generation."""
     _refuse_too_many(cluster, len(specs))
+    continued = [run for run, spec in zip(earlier, specs, strict=True) if spec.id == run.id]
     trained = {run.id for run in continued if run.trained}
     origin_ids = {spec.label.origin for spec in specs if spec.id not in trained}
     origins = [await _origin(cluster, origin, force) for origin in origin_ids if origin]
     waiting = next((run.waiting for run in continued if run.waiting), None)
     after = [run for run in runs(cluster) if waiting and run.id in waiting.after]
+    after += _going_on(cluster, earlier[0].newest.after)
     sources = (*await _with_files(cluster, origins, whole=True), *await _with_files(cluster, continued, whole=False))
     turn = Turn(first, _unfinished([*after, *origins]), sources, waiting.order if waiting else None)
     await _submit(cluster, job, specs, turn, report, force)
@@ -128,6 +130,15 @@ async def _origin(cluster: Cluster, name: str, force: bool) -> Run:
     if not force:
         guards.refuse_if_overwritten(cluster, run)
     return run
+
+
+def _going_on(cluster: Cluster, ids: Sequence[str]) -> list[Run]:
+    """Those of the runs `ids`, and of their retries, that have not ended."""
+    repeats = set(ids)
+    for run in reversed(runs(cluster)):
+        if run.label.retry_of in repeats:
+            repeats.add(run.id)
+    return [run for run in runs(cluster) if run.id in repeats and (run.live or run.waiting)]
 
 
 def _unfinished(earlier: Sequence[Run]) -> tuple[Run, ...]:

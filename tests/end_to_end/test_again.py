@@ -155,6 +155,34 @@ def test_a_run_that_waits_for_another_still_does_after_a_restart(make_lab):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("verb", ["resume", "retry"])
+def test_a_cancelled_follower_waits_again_for_the_run_that_goes_on(make_lab, verb):
+    project = Counting(make_lab(2))
+    run = project.do("run", "train", "-d", "--queue", "--nodes", "n1")
+    follower = project.do("run", "train", "-d", "--after", run, "--nodes", "n2")
+    project.do("stop", run)
+    wait_until(lambda: [each["state"] for each in project.runs()] == ["stopped", "stopped"])
+    run, follower = project.do(verb, run), project.do(verb, follower)
+    assert f"it follows {run}" in project.do("queue")
+    assert project.finish(follower)["state"] == "succeeded"
+
+
+@pytest.mark.slow
+def test_a_restart_keeps_the_save_that_a_waiting_run_is_to_begin_from(make_lab):
+    lab = make_lab(1)
+    project = Counting(lab, shared=["out/"])
+    run = project.do("run", "train", "-d", "--queue")
+    earlier = project.await_run(lambda run: run["saves"])["saves"][0]["number"]
+    project.finish(run)
+    (lab["n1"].home / "end").unlink()
+    project.do("run", "train", "-d", "--queue")
+    project.do("resume", run, "--save", str(earlier))
+    project.do("restart", run)
+    project.finish(run)
+    assert project.beginnings(run) == ["n1 VERSION at 0", "n1 VERSION at 3"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["stop", "wait"])
 def test_a_follower_does_not_go_by_how_a_resumed_run_ended_the_first_time(make_lab, verb):
     lab = make_lab(2)

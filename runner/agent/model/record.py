@@ -127,8 +127,9 @@ class Record:
     time of the save of the `shared` paths that this node holds.
 
     A `queued` run's `workdir` is its own. While it is `waiting` it has no keeper, and its record comes from the queue.
-    One that was `cancelled` left the queue without ever starting. A record of a run that started `elsewhere` is what
-    this node's queue has heard of it, so that the run is known while its own `nodes` are out of reach.
+    One that was `cancelled` left the queue without ever starting, and was to start `after` those runs. `from_save` is
+    the save that one which waits is to begin from. A record of a run that started `elsewhere` is what this node's queue
+    has heard of it, so that the run is known while its own `nodes` are out of reach.
     """
 
     run: str
@@ -169,7 +170,9 @@ class Record:
     slot: int = 0
     queued: bool = False
     waiting: Waiting | None = None
+    from_save: int | None = None
     cancelled: bool = False
+    after: tuple[str, ...] = ()
     elsewhere: bool = False
     torch: dict[str, str] | None = None
     updated: float = 0.0

@@ -22,7 +22,11 @@ def blank(ticket: Ticket, node: str, generation: int, waiting: Waiting | None = 
     takes_part = node in ticket.spec.names
     record = first_record(ticket.spec, node if takes_part else ticket.spec.names[0])
     workdir = record.workdir if takes_part else ""
-    return dataclasses.replace(record, node=node, generation=generation, workdir=workdir, waiting=waiting)
+    # A run that went back into the queue has trained on since that save.
+    save = ticket.spec.from_save if waiting and generation == ticket.spec.generation else None
+    return dataclasses.replace(
+        record, node=node, generation=generation, workdir=workdir, waiting=waiting, from_save=save
+    )
 
 
 def write_elsewhere(ticket: Ticket, node: str, fate: Fate, saves: tuple[HeldSave, ...] = ()) -> None:
@@ -39,7 +43,7 @@ def write_unstarted(ticket: Ticket, node: str, fate: Fate) -> None:
     record = dataclasses.replace(blank(ticket, node, fate.generation), updated=now(ticket), outcome=fate.outcome)
     if fate.outcome == "stopped":
         notice = Notice("run-cancelled", None, fate.why, fix=f"`rankdeck retry {record.run}` queues it again.")
-        record = dataclasses.replace(record, cancelled=True, notices=(notice,) if fate.why else ())
+        record = dataclasses.replace(record, cancelled=True, after=ticket.after, notices=(notice,) if fate.why else ())
     else:
         attempt = fate.attempt - 1
         incidents = (Incident("launch", node, attempt, record.updated, fate.why, fatal=True),) if fate.why else ()
