@@ -33,6 +33,8 @@ DATA, PASSES, UPDATE, SYNC, WAITING, OTHER = range(6)
 _WARM_UP_STEPS = 2
 """The first step compiles and allocates, and in the second DDP rearranges its buckets."""
 _MOST_MARKS = 10_000
+_FEWEST_TO_COMPRESS = 2**16
+"""A gradient of fewer numbers takes under 2 ms on 1 Gbit. It waits for round trips, which fp16 does not shorten."""
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
 _is_compiling = compile_check(torch)
 # Unlike torch.compiler.disable, it does not import the compiler until it is called.
@@ -271,7 +273,7 @@ class Stopwatch:
         is_open: dict[Fix, bool] = {
             "workers": can_add_workers,
             "balance": bool(trainer and not self.is_balancing and not obstacle(trainer)),
-            "fp16": any(map(_sends_32_bits, models)),
+            "fp16": any(map(_gains_from_fp16, models)),
             "accumulation": bool(models),
             "fewer-nodes": bool(models),
         }
@@ -331,9 +333,10 @@ class _LastGradient:
                 hook.remove()
 
 
-def _sends_32_bits(model: DistributedDataParallel) -> bool:
+def _gains_from_fp16(model: DistributedDataParallel) -> bool:
     has_hook = model._get_ddp_logging_data().get("comm_hook")
-    return not has_hook and any(each.element_size() > 2 for each in model.parameters() if each.requires_grad)
+    wide = (each.numel() for each in model.parameters() if each.requires_grad and each.element_size() > 2)
+    return not has_hook and sum(wide) >= _FEWEST_TO_COMPRESS
 
 
 stopwatch = Stopwatch()

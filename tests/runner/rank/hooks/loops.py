@@ -52,6 +52,18 @@ def weights(*models):
     return torch.cat([each.detach().flatten() for model in models for each in model.parameters()])
 
 
+def open_fixes(rank, width):
+    from rankdeck.runner.rank.hooks.timing import stopwatch
+
+    dist.init_process_group("gloo")
+    model = DistributedDataParallel(torch.nn.Linear(width, width))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        model(torch.ones(width)).sum().backward()
+        optimizer.step()
+    return stopwatch._setup().fixes
+
+
 def slow_somewhere(rank, where, wrap=DistributedDataParallel, reentrant=False):
     """Rank 1 is slow, or with `link` the sum of the gradient."""
     late = DELAY * rank

@@ -28,6 +28,11 @@ def test_a_delay_is_found_where_it_is(tmp_path, where, more, bottleneck, parts):
     assert all(getattr(rank, part) > MOST for rank, part in zip(found.ranks, parts, strict=True)), found
 
 
+@pytest.mark.parametrize(("width", "is_offered"), [(8, False), (256, True)])
+def test_compression_is_not_offered_for_a_tiny_gradient(tmp_path, width, is_offered):
+    assert ("fp16" in run(tmp_path, loops.open_fixes, width=width).results[0]) == is_offered
+
+
 def test_fsdp_gets_its_loader_timed_and_a_dash_for_the_rest(tmp_path):
     found = run(tmp_path, loops.sharded).progress.profile.timing
     assert found.bottleneck == "data" and found.ranks[1].data > MOST
