@@ -47,7 +47,7 @@ stress: $(VENV)/dev.done system-packages  ## Hundreds of runs under faults
 	$(PYTEST) tests/stress -o python_files='stress_*.py'
 
 fuzz: $(VENV)/dev.done  ## The property tests, long and unseeded
-	HYPOTHESIS_PROFILE=fuzz $(PYTEST) -m hypothesis --timeout 3600
+	HYPOTHESIS_PROFILE=fuzz $(PYTEST) $(PARALLEL) -m hypothesis --timeout 3600
 
 pictures: $(VENV)/dev.done system-packages  ## The pictures in docs/images, from the real screen
 	$(BIN)/python -m scripts.screenshots
