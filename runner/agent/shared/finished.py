@@ -22,6 +22,8 @@ PAUSE = 3.0
 """Seconds of rest after which the usual shape is enough. Files that never rest are asked about after as long."""
 PATIENCE = 30.0
 """Seconds to wait where the shape says nothing."""
+_LONGEST_SAVE = 120.0
+"""Seconds to wait, with no clock, for files that do not rest to end as the last save did."""
 _BETWEEN_NOTES = 10.0
 _CLOCK_STOPPED = 600.0
 """Seconds without a step after which no answer is expected any more."""
@@ -154,7 +156,8 @@ class Judge:
     def _rests_without_clock(self, base: Save, changes: Changes, now: float) -> bool:
         if not any(change.file for change in changes.values()):
             return False
-        if now - self._began >= PATIENCE:
+        may_have_ended = not holds_state(changes) or set(base.shape.last) <= set(shape_of(changes).last)
+        if now - self._changed >= PATIENCE or now - self._began >= (PATIENCE if may_have_ended else _LONGEST_SAVE):
             return True
         rests = now - self._changed >= QUIET or (self._rewritten and now - self._began >= PAUSE)
         return rests and (has_usual_shape(base, changes) or is_all_new(base, changes))

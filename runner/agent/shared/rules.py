@@ -78,8 +78,7 @@ def _is_whole_save(base: Save, changes: Changes, looks: Looks) -> bool:
     by_disk = disks(looks)
     endings = {node: by_disk[look.disk].ending for node, look in looks.items()}
     writers = {node for node, look in by_disk.items() if any(not c.loose for c in look.changes.values())}
-    members = {member for look in looks.values() for member in look.trained_with}
-    expected = members & set(base.writers or members)
+    expected = _may_have_written(base, changes, looks)
     # A part may lie on a missing node, or have been in the page cache when the power failed.
     if unfinished(changes) or any(endings.get(node, "lost") == "lost" for node in writers | expected):
         return False
@@ -91,6 +90,14 @@ def _is_whole_save(base: Save, changes: Changes, looks: Looks) -> bool:
     has_shrunk = any(c.file and c.whole is None and c.file.size < sizes.get(series(p), 0) for p, c in changes.items())
     is_first = "killed" not in ended and holds_state(changes) and is_all_new(base, changes)
     return is_first or (has_usual_shape(base, changes) and not has_shrunk)
+
+
+def _may_have_written(base: Save, changes: Changes, looks: Looks) -> set[str]:
+    """The members of the last attempt that may hold a part of its save. They need not be those of the save before."""
+    members = [member for look in looks.values() for member in look.trained_with]
+    if len(base.writers) != 1 or len({change.file.writer for change in changes.values() if change.file}) > 1:
+        return set(members)
+    return {*members[:1], *base.writers}.intersection(members)
 
 
 def successor(base: Save, epoch: int, name: str, members: tuple[str, ...]) -> Save:

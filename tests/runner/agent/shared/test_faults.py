@@ -260,3 +260,38 @@ async def test_checkpoints_that_come_quickly_under_any_suffix_are_not_taken_for_
         await world.wait(0.2)
     await world.train(20)
     assert world["n2"].store.save.checkpoint == "out/step_24.pkl"
+
+
+@pytest.mark.parametrize(("earlier", "lost"), [(("n2", "n3"), "n1"), (("n2",), "n1"), (("n1", "n2"), "n3")])
+async def test_a_save_is_not_whole_without_the_part_of_a_node_that_had_just_joined(world, earlier, lost):
+    await world.begin(*earlier)
+    await save(world, hugging_face, 1)
+    await world.end(-9)
+    await world.begin()
+    for _ in hugging_face(world, 2):
+        pass
+    world.step()
+    await world.end(1, rebooted=lost)
+    assert resumed_step(hugging_face, await world.begin(*(name for name in world.nodes if name != lost))) == 1
+
+
+async def test_without_an_optimizer_a_save_that_takes_a_minute_is_not_taken_halfway(tmp_path, monkeypatch):
+    world = World(tmp_path, monkeypatch, has_optimizer=False)
+    await world.begin()
+    await save(world, hugging_face, 1)
+    for _ in hugging_face(world, 2):
+        await world.wait(2)
+        held = world["n3"].store.save.files
+        assert ("out/checkpoint-2" in held) == ("out/checkpoint-2/trainer_state.json" in held)
+    await world.wait(4)
+    assert resumed_step(hugging_face, world["n3"].contents()) == 2
+
+
+async def test_without_an_optimizer_files_that_never_rest_or_end_as_usual_are_still_copied(tmp_path, monkeypatch):
+    world = World(tmp_path, monkeypatch, has_optimizer=False)
+    await world.begin()
+    await save(world, pair_in_place, 1)
+    for step in range(2, 12):
+        world.write("n1", "out/model.pt", archive(step))
+        await world.wait(10)
+    assert world["n2"].contents()["out/model.pt"] != archive(1)
