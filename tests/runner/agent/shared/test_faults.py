@@ -15,6 +15,7 @@ from .world import (
     STYLES,
     World,
     archive,
+    distributed_in_place,
     hugging_face,
     in_place,
     next_tick,
@@ -29,6 +30,8 @@ from .world import (
 async def play(world, style, chance):
     """The model is `safe`, the newest step that a surviving node has held, and `step`, the newest that was begun."""
     pauses = [0.1, 4, 40] if world.has_optimizer else [0.1, 2]
+    # Only a step says that one node's part is newer than another's: their files' dates cannot be compared.
+    may_hurry = world.has_optimizer or style is not distributed_in_place
 
     async def write(parts):
         for _ in parts:
@@ -43,7 +46,7 @@ async def play(world, style, chance):
     for _ in range(4):
         for _ in range(chance.randint(0, 2)):
             await write(style(world, step := step + 1))
-            if chance.random() < 0.3:
+            if chance.random() < 0.3 and may_hurry:
                 # The next save comes before a keeper has looked.
                 world.step()
                 world.now += 1
