@@ -23,7 +23,7 @@ PAUSE = 3.0
 PATIENCE = 30.0
 """Seconds to wait where the shape says nothing."""
 _LONGEST_SAVE = 120.0
-"""Seconds to wait, with no clock, for files that do not rest to end as the last save did."""
+"""Seconds after which, with no clock, files that neither rest nor end like a save are taken all the same."""
 _BETWEEN_NOTES = 10.0
 _CLOCK_STOPPED = 600.0
 """Seconds without a step after which no answer is expected any more."""
@@ -156,8 +156,8 @@ class Judge:
     def _rests_without_clock(self, base: Save, changes: Changes, now: float) -> bool:
         if not any(change.file for change in changes.values()):
             return False
-        may_have_ended = not holds_state(changes) or set(base.shape.last) <= set(shape_of(changes).last)
-        if now - self._changed >= PATIENCE or now - self._began >= (PATIENCE if may_have_ended else _LONGEST_SAVE):
+        is_midway = holds_state(changes) and not set(base.shape.last) <= set(shape_of(changes).last)
+        if now - self._changed >= PATIENCE or now - self._began >= (_LONGEST_SAVE if is_midway else PATIENCE):
             return True
         rests = now - self._changed >= QUIET or (self._rewritten and now - self._began >= PAUSE)
         return rests and (has_usual_shape(base, changes) or is_all_new(base, changes))
@@ -178,7 +178,7 @@ class Judge:
         self._changes, self._steps = changes, steps
         if stepped:
             self._stepped = now
-        if not before or (holds_state(changes) and not holds_state(before)):
+        if not any(change.file for change in before.values()) or (holds_state(changes) and not holds_state(before)):
             self._began = now
         if _same(before, changes):
             return

@@ -298,3 +298,15 @@ async def test_without_an_optimizer_files_that_never_rest_or_end_as_usual_are_st
         world.write("n1", "out/model.pt", archive(step))
         await world.wait(10)
     assert world["n2"].contents()["out/model.pt"] != archive(1)
+
+
+async def test_without_an_optimizer_an_earlier_deletion_does_not_hurry_a_save(tmp_path, monkeypatch):
+    world = World(tmp_path, monkeypatch, has_optimizer=False)
+    await world.begin()
+    for step in (1, 2):
+        await save(world, hugging_face, step)
+    world.delete("n1", "out/checkpoint-1")
+    await world.wait(200)
+    world.write("n1", "out/checkpoint-3/config.json", b"{}")
+    await world.wait(4)
+    assert resumed_step(hugging_face, world["n2"].contents()) == 2
