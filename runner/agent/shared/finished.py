@@ -168,7 +168,8 @@ class Judge:
         if any(each.answers is None for each in ranks):
             return False
         if _same(question, changes):
-            return not unfinished(changes)
+            # The ranks may have stepped with more files, which they have deleted again.
+            return not unfinished(changes) and all(each.saw_same or not each.removed_since for each in ranks)
         # The next save has begun already. It is enough if all saw the files unchanged at one and the same step.
         return all(each.saw_same for each in ranks) and len({n for each in ranks for n in each.answers or ()}) == 1
 

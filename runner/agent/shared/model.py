@@ -119,7 +119,8 @@ class Ranks:
     """What one node's ranks have told their keeper in this attempt.
 
     `steps` is the count of the one that has taken the fewest. `answers` are their counts at their first step after the
-    leader's question, once all have answered; `saw_same` says that the files were then as they were at the question.
+    leader's question, once all have answered; `saw_same` says that the files were then as they were at the question,
+    and `removed_since` that the script has deleted or moved one since.
     Before their first step they `read` these shared files, and `restored` says that an optimizer had state by then.
     They are `waiting` for these paths to be copied, where "" is all of them.
     """
@@ -127,6 +128,7 @@ class Ranks:
     steps: int = 0
     answers: tuple[int, ...] | None = None
     saw_same: bool = False
+    removed_since: bool = False
     failed: bool = False
     read: tuple[str, ...] = ()
     restored: bool = False

@@ -123,6 +123,7 @@ class Script:
             steps=min(self._steps.values(), default=0),
             answers=tuple(each.count for each in self._answers.values()) if due <= self._answers.keys() else None,
             saw_same=any(answer.digest == self._digest for answer in self._answers.values()),
+            removed_since=any(answer.count <= self._last_removal for answer in self._answers.values()),
             failed=any(self._exits.values()),
             read=tuple(self._read),
             restored=self._restored,

@@ -310,3 +310,26 @@ async def test_without_an_optimizer_an_earlier_deletion_does_not_hurry_a_save(tm
     world.write("n1", "out/checkpoint-3/config.json", b"{}")
     await world.wait(4)
     assert resumed_step(hugging_face, world["n2"].contents()) == 2
+
+
+@pytest.mark.parametrize("parts_left", [0, 1])
+async def test_a_step_does_not_vouch_for_what_a_later_deletion_leaves(world, parts_left):
+    def write(step, names):
+        for name in names:
+            world.write("n1", f"out/{name}_{step}.pt", archive(step))
+
+    def delete(step, names):
+        for name in names:
+            world.delete("n1", f"out/{name}_{step}.pt")
+
+    parts = ["model", "optimizer"]
+    await world.begin()
+    write(1, parts)
+    await world.train(70)
+    delete(1, parts), write(2, parts[:parts_left])
+    await world.wait(4)
+    # Unseen by the keeper, the save is finished, the ranks step, and the folder is again as it was at the question.
+    write(2, parts[parts_left:]), world.step(), delete(2, parts[parts_left:])
+    await world.wait(4)
+    await world.end(-9, rebooted="n1")
+    assert await world.begin("n2", "n3") == {f"out/{name}_1.pt": archive(1) for name in parts}
